@@ -1,0 +1,1 @@
+"""Schemas, regexes and grammars compiled to token bitmasks."""

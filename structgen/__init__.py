@@ -1,0 +1,1 @@
+"""Run a language model so that its output always fits a JSON schema, regex or grammar."""

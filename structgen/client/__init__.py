@@ -1,0 +1,1 @@
+"""Clients for a structgen server. Nothing here imports torch or the server."""

@@ -1,0 +1,198 @@
+"""What passes between the engine's front end (text) and its core (tokens).
+
+Everything here is plain data, so the two can sit in one process or in two.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from structgen.models.images import PromptImage
+    from structgen_grammars import Lowered
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """Validated parameters of one sample. A temperature below 1e-6 is greedy."""
+
+    max_new_tokens: int
+    seed: int = 0  # Signed 64-bit, already derived for this sample.
+    temperature: float = 1.0
+    top_k: int = -1
+    top_p: float = 1.0
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    min_new_tokens: int = 0
+    stop_token_ids: frozenset[int] = frozenset()
+    ignore_eos: bool = False
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    processor: str | None = None
+    custom_params: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class LogprobOptions:
+    """Which logprobs to report beside each token's own."""
+
+    top: int = 0
+    token_ids: tuple[int, ...] = ()
+    prompt_start: int = -1  # -1 reports none for the prompt.
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """One sample of one prompt. The prompt plus `max_new_tokens` fits `CoreInfo.context_length`."""
+
+    id: str  # Never reused, unlike a caller's rid.
+    prompt_ids: list[int]
+    sampling: Sampling
+    constraint: Lowered | None = None
+    source: str | None = None  # What verbatim strings are taken from.
+    finish_within_budget: bool = False
+    logprobs: LogprobOptions | None = None
+    confidence: bool = False  # Report a TokenConfidence for each token.
+    cache_salt: str = ""
+    adapter: str | None = None
+    images: tuple[PromptImage, ...] = ()
+    embed: bool = False  # Return the prompt's embedding and generate nothing.
+
+
+@dataclass(frozen=True, slots=True)
+class Submit:
+    """Queue jobs. They are admitted in this order."""
+
+    jobs: list[Job]
+
+
+@dataclass(frozen=True, slots=True)
+class Abort:
+    """End jobs, each with a last update of kind "abort". Unknown ids are passed over."""
+
+    ids: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """Run an action between two steps. A CallResult with the same id answers it.
+
+    "stats" gives CoreStats. "flush_cache" gives False while jobs are active, else True.
+    "apply_model" gives `function(model)` of each worker, in a list.
+    """
+
+    id: str
+    action: Literal["stats", "flush_cache", "apply_model"]
+    function: Callable[[Any], Any] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Shutdown:
+    """Abort all jobs and leave the loop."""
+
+
+Command = Submit | Abort | Call | Shutdown
+
+
+@dataclass(slots=True)
+class TokenLogprobs:
+    """Natural logs at one position, never -inf or NaN. The first prompt entry has None and no alternatives."""
+
+    token_id: int
+    logprob: float | None
+    top: list[tuple[float, int]]  # (logprob, token id), best first
+    chosen: list[tuple[float, int]]  # The same for LogprobOptions.token_ids.
+
+
+@dataclass(slots=True)
+class TokenConfidence:
+    """How sure the model was of one token, from its raw logits. A forced token has 1, 1."""
+
+    probability: float  # Among the tokens that the grammar allowed.
+    allowed_mass: float  # The share of probability that the mask left.
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    """Why a job ended.
+
+    "token": the last id is an EOS or stop token, and no part of the text.
+    "grammar": the constraint admits nothing further; the last id is part of the text.
+    "error": this job alone failed; `status` is 400 where the request is to blame, else 500.
+    """
+
+    kind: Literal["token", "grammar", "length", "abort", "error"]
+    message: str = ""
+    status: int = 200
+    param: str | None = None
+
+
+@dataclass(slots=True)
+class Update:
+    """A job's progress since its last update. Lists run parallel to `token_ids`."""
+
+    id: str
+    token_ids: list[int]
+    num_forced: int = 0  # This many ids at the end of `token_ids` needed no sampling step.
+    logprobs: list[TokenLogprobs] | None = None
+    confidence: list[TokenConfidence] | None = None
+    prompt_logprobs: list[TokenLogprobs] | None = None  # Whole, in the first update.
+    cached_tokens: int = 0
+    finish: Finish | None = None
+    complete: bool = False  # With `finish`: the constraint may end where the tokens do.
+    steered: bool = False
+    num_preemptions: int = 0
+    embedding: list[float] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class CallResult:
+    """The answer to a Call: its value, or the exception that it raised."""
+
+    id: str
+    value: Any = None
+    error: BaseException | None = None
+
+
+Event = Update | CallResult
+
+
+@dataclass(frozen=True, slots=True)
+class CoreInfo:
+    """What the core found when it started."""
+
+    vocab_size: int  # Ids below this exist in both the tokenizer and the logits.
+    eos_token_ids: tuple[int, ...]
+    context_length: int  # Also no more than the KV pool holds.
+    max_running_requests: int
+    max_total_tokens: int
+    chunked_prefill_size: int
+    page_size: int
+    device: str
+    dtype: str
+    model_type: str
+    architectures: tuple[str, ...]
+    cuda_graphs: int  # How many were captured.
+    takes_images: bool = False
+
+
+@dataclass(slots=True)
+class CoreStats:
+    """Gauges, then totals since the start."""
+
+    running: int = 0
+    waiting: int = 0
+    free_slots: int = 0
+    total_pages: int = 0
+    used_pages: int = 0  # Held by running jobs.
+    cached_pages: int = 0  # Held by the prefix cache alone, so free to take.
+    steps: int = 0
+    graph_steps: int = 0
+    step_seconds: float = 0.0
+    model_tokens: int = 0
+    preemptions: int = 0
+    masks: int = 0
+    mask_seconds: float = 0.0

@@ -1,0 +1,1 @@
+"""Transformers models, run over a paged KV pool."""

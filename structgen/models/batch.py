@@ -1,0 +1,24 @@
+"""The input of one forward pass."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from structgen_kernels.layouts import AttentionBatch
+
+
+@dataclass(frozen=True)
+class ForwardBatch:
+    """A flat run of T tokens from many requests, on the model's device.
+
+    A request may read pages that another writes in this same batch, so each layer stores all its keys
+    and values before it attends. Padding tokens have id 0 and position 0 and write to the scratch page.
+    """
+
+    input_ids: Tensor  # [T] int32
+    positions: Tensor  # [T] int32
+    kv_rows: Tensor  # [T] int32, page * page_size + offset
+    attention: AttentionBatch
+    adapters: Tensor | None = None  # [T] int32, index of each token's LoRA adapter or -1
+    image_rows: Tensor | None = None  # [N] int64, tokens whose embeddings are replaced
+    image_embeddings: Tensor | None = None  # [N, hidden]
