@@ -1,1 +1,85 @@
-"""Run a language model so that its output always fits a JSON schema, regex or grammar."""
+"""Run a language model so that its output always fits a JSON schema, regex or grammar.
+
+Each name is imported when it is first used, so a program that only talks to a server never loads torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from structgen.client.async_client import AsyncClient
+    from structgen.client.documents import Document
+    from structgen.client.errors import (
+        AuthenticationError,
+        ChunkError,
+        ClientError,
+        InputError,
+        InvalidOutputError,
+        RequestError,
+        ServerError,
+        TruncatedError,
+        UnreachableError,
+    )
+    from structgen.client.result import Result
+    from structgen.client.sync_client import Client
+    from structgen.client.verbatim import Verbatim
+    from structgen.engine.engine import Engine
+    from structgen_grammars import (
+        GrammarCompiler,
+        GrammarError,
+        GrammarLimitError,
+        InvalidSchemaError,
+        UnsatisfiableSchemaError,
+        UnsupportedSchemaError,
+    )
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AsyncClient",
+    "AuthenticationError",
+    "ChunkError",
+    "Client",
+    "ClientError",
+    "Document",
+    "Engine",
+    "GrammarCompiler",
+    "GrammarError",
+    "GrammarLimitError",
+    "InputError",
+    "InvalidOutputError",
+    "InvalidSchemaError",
+    "RequestError",
+    "Result",
+    "ServerError",
+    "TruncatedError",
+    "UnreachableError",
+    "UnsatisfiableSchemaError",
+    "UnsupportedSchemaError",
+    "Verbatim",
+    "__version__",
+]
+
+# Where the public names live. The errors are in one of two modules.
+_ERROR_HOMES = ("structgen.client.errors", "structgen_grammars")
+_HOMES = {
+    "AsyncClient": "structgen.client.async_client",
+    "Client": "structgen.client.sync_client",
+    "Document": "structgen.client.documents",
+    "Engine": "structgen.engine.engine",
+    "GrammarCompiler": "structgen_grammars",
+    "Result": "structgen.client.result",
+    "Verbatim": "structgen.client.verbatim",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    return next(getattr(module, name) for module in map(import_module, _ERROR_HOMES) if hasattr(module, name))
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
