@@ -1,0 +1,31 @@
+"""Fused row-wise layers. A row's result never depends on the other rows, bit for bit."""
+
+import torch
+from torch import Tensor
+
+from structgen_kernels.dispatch import with_triton_twin
+
+
+@with_triton_twin
+def rms_norm(
+    x: Tensor,  # [..., hidden]
+    weight: Tensor,  # [hidden]
+    eps: float,
+    residual: Tensor | None = None,  # like x; becomes residual + x in place, and that sum is what is normed
+) -> Tensor:
+    """Llama's RMS norm: normalise in float32, round to x's type, then multiply by the weight."""
+    if residual is not None:
+        x = residual.add_(x)
+    wide = x.float()
+    inverse_rms = (wide * wide).sum(-1, keepdim=True).div_(x.shape[-1]).add_(eps).rsqrt_()
+    return (wide * inverse_rms).to(x.dtype).mul_(weight)
+
+
+@with_triton_twin
+def silu_and_mul(gate_up: Tensor) -> Tensor:
+    """silu(gate) * up, where `gate_up` is [..., 2 * n] with the gate first."""
+    gate, up = gate_up.chunk(2, dim=-1)
+    gate = gate.float()
+    # torch's own silu rounds the tail of a vectorised loop differently from its body; exp does not.
+    denominator = gate.neg().exp_().add_(1)
+    return torch.div(gate, denominator, out=denominator).to(up.dtype).mul_(up)
