@@ -1,0 +1,119 @@
+"""The entry point: constraints in, grammars out."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from structgen_grammars import lowering
+from structgen_grammars.cache import ByteCache
+from structgen_grammars.constraint import Constraint, Lowered, json_text
+from structgen_grammars.disk_cache import DiskCache
+from structgen_grammars.errors import GrammarError, GrammarLimitError
+from structgen_grammars.grammar import Grammar
+from structgen_grammars.vocabulary import Vocabulary
+
+DEFAULT_CACHE_BYTES = 256 << 20
+
+
+class GrammarCompiler:
+    """Compiles constraints for one tokenizer. Thread-safe; it starts no thread or process of its own.
+
+    Args:
+        tokenizer: A transformers tokenizer, or a Vocabulary.
+        vocab_size: The masks' width in tokens, where the model's logits are wider or narrower than the tokenizer.
+        eos_token_ids: The tokens that end an output. By default, the tokenizer's own.
+        backend: "auto", or one of "llguidance", "xgrammar" and "outlines" to refuse what that one cannot enforce.
+        cache_bytes: The bound on the memory that cached grammars hold.
+        cache_dir: A folder in which lowered constraints outlive the process.
+
+    A pickled compiler has the same settings and an empty memory cache.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        *,
+        vocab_size: int | None = None,
+        eos_token_ids: int | Iterable[int] | None = None,
+        backend: str = "auto",
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
+        cache_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if backend not in lowering.BACKENDS:
+            raise ValueError(f"backend must be one of {', '.join(lowering.BACKENDS)}, got {backend!r}")
+        if not isinstance(tokenizer, Vocabulary):
+            tokenizer = Vocabulary.from_tokenizer(tokenizer, vocab_size, eos_token_ids)
+        elif vocab_size is not None or eos_token_ids is not None:
+            raise ValueError("a Vocabulary has its own size and end-of-sequence tokens")
+        self.vocabulary: Vocabulary = tokenizer
+        self.backend = backend
+        self._grammars: ByteCache[Grammar] = ByteCache(cache_bytes)
+        self._disk = None if cache_dir is None else DiskCache(cache_dir)
+
+    def json_schema(
+        self, schema: Any, *, whitespace: str = "standard", key_order: str = "schema", extra_keys: bool = False
+    ) -> Grammar:
+        """The output is one JSON value that is valid under the schema: JSON data, JSON text or a Pydantic class."""
+        return self.compile(Constraint("json_schema", json_text(schema), whitespace, key_order, extra_keys))
+
+    def regex(self, pattern: str) -> Grammar:
+        """The whole output matches the pattern."""
+        return self.compile(Constraint("regex", pattern))
+
+    def ebnf(self, text: str) -> Grammar:
+        """The whole output derives from the rule `root`."""
+        return self.compile(Constraint("ebnf", text))
+
+    def choice(self, choices: Sequence[str]) -> Grammar:
+        """The output is one of the strings."""
+        if isinstance(choices, str):
+            raise GrammarError("choices must be a list of strings, got one string")
+        return self.compile(Constraint("choice", json_text(list(choices))))
+
+    def structural_tag(
+        self, tag: Any, *, whitespace: str = "standard", key_order: str = "schema", extra_keys: bool = False
+    ) -> Grammar:
+        """The output is free text with constrained spans. The options apply to the schemas inside."""
+        return self.compile(Constraint("structural_tag", json_text(tag), whitespace, key_order, extra_keys))
+
+    def compile(self, constraint: Constraint) -> Grammar:
+        """Lower and bind."""
+        return self.bind(self.lower(constraint))
+
+    def lower(self, constraint: Constraint) -> Lowered:
+        """Do all the slow work, and raise every refusal as a GrammarError."""
+        key = self._key(constraint)
+        if grammar := self._grammars.get(key):
+            return grammar.lowered
+        if self._disk and (stored := self._disk.get(key, constraint)):
+            return stored
+        try:
+            lowered = lowering.lower(key, constraint, self.vocabulary, self.backend)
+        except RecursionError:
+            raise GrammarLimitError("the constraint is nested deeper than Python's recursion limit") from None
+        if self._disk:
+            self._disk.put(lowered)
+        return lowered
+
+    def bind(self, lowered: Lowered) -> Grammar:
+        """Load what `lower` gave, here or in another process with the same vocabulary."""
+        grammar = self._grammars.get(lowered.key)
+        if grammar is None:
+            program = lowering.load(lowered, self.vocabulary)
+            grammar = Grammar(lowered, program, self.vocabulary)
+            self._grammars.put(lowered.key, grammar, lowered.size_bytes + program.size_bytes)
+        return grammar
+
+    @property
+    def cached_bytes(self) -> int:
+        """About how much memory the cached grammars hold."""
+        return self._grammars.size_bytes
+
+    def _key(self, constraint: Constraint) -> str:
+        identity = [self.vocabulary.fingerprint, self.backend, *dataclasses.astuple(constraint)]
+        return hashlib.sha256(json.dumps(identity).encode()).hexdigest()

@@ -1,0 +1,102 @@
+"""The tokens that masks range over, as bytes."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from llguidance import LLTokenizer
+from numpy.typing import NDArray
+
+from structgen_grammars.tokenizer_spec import TokenizerSpec, byte_tokenizer, rewrite_tokenizer
+
+
+class Vocabulary:
+    """What each token id spells. Immutable and picklable.
+
+    A constraint applies to the tokens' bytes joined together. SentencePiece's "▁" is a space wherever it stands,
+    at the start of the output too.
+    """
+
+    def __init__(self, spec: TokenizerSpec) -> None:
+        self._spec = spec
+        self.size = spec.size
+        self.num_words = (spec.size + 31) // 32
+        self.eos_token_ids = spec.eos_token_ids
+        self.markup = spec.markup
+        self.native = LLTokenizer(spec.json_text, eos_token=list(spec.eos_token_ids))
+
+    @classmethod
+    def from_tokenizer(
+        cls, tokenizer: Any, size: int | None = None, eos_token_ids: int | Iterable[int] | None = None
+    ) -> Vocabulary:
+        """Read a transformers tokenizer. Its own end-of-sequence token serves unless `eos_token_ids` names some."""
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        if backend is None:
+            raise ValueError(f"constraints need a tokenizer with a tokenizer.json, and {type(tokenizer)} has none")
+        eos_ids = [eos_token_ids] if isinstance(eos_token_ids, int) else list(eos_token_ids or ())
+        if not eos_ids and tokenizer.eos_token_id is not None:
+            eos_ids = [tokenizer.eos_token_id]
+        return cls(rewrite_tokenizer(backend.to_str(), size, eos_ids, tokenizer.all_special_ids))
+
+    @classmethod
+    def of_bytes(cls) -> Vocabulary:
+        """A vocabulary that needs no model: ids 0 to 255 are the bytes, and 256 ends the sequence."""
+        return cls(byte_tokenizer())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Vocabulary, (self._spec,)
+
+    def is_special(self, token: int) -> bool:
+        """Whether the token is a control token or padding, which no text matches."""
+        return token in self._spec.control or not 0 <= token < self.size
+
+    def token_bytes(self, token: int) -> bytes:
+        """The token's spelling. That of a control token is its name, and padding has none."""
+        if self.is_special(token):
+            return self._spec.control.get(token, "").encode()
+        return self.text_bytes[token]
+
+    def encode(self, text: bytes) -> list[int]:
+        """The tokenizer's own tokens for text in mid-output: no added space, no control or markup token."""
+        return self.native.tokenize_bytes(text)
+
+    def mask_of(self, tokens: Iterable[int]) -> NDArray[np.int32]:
+        """The mask that allows just these tokens."""
+        bits = np.zeros(self.num_words * 32, dtype=np.bool_)
+        bits[np.fromiter(tokens, dtype=np.int64)] = True
+        return np.packbits(bits, bitorder="little").view(np.int32)
+
+    def tokens_in(self, mask: NDArray[np.int32]) -> list[int]:
+        """The tokens that a mask allows."""
+        return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
+
+    @cached_property
+    def eos_mask(self) -> NDArray[np.int32]:
+        """The mask that allows nothing but the end."""
+        return self.mask_of(self.eos_token_ids)
+
+    @cached_property
+    def text_bytes(self) -> list[bytes]:
+        """The text of each token by id; empty for control tokens."""
+        # llguidance reserves the byte 0xFF, which UTF-8 never uses, and decodes its token to nothing.
+        texts = [self.native.decode_bytes([token]) or b"\xff" for token in range(self.size)]
+        for token in self._spec.control:
+            texts[token] = b""
+        for token, name in self.markup.items():
+            texts[token] = name.encode()
+        return texts
+
+    @cached_property
+    def markers(self) -> dict[str, int]:
+        """The control and markup tokens that a tag may name, by spelling. One that ends the output cannot serve."""
+        named = self._spec.control | self.markup
+        return {name: token for token, name in named.items() if name and token not in self.eos_token_ids}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Differs between any two vocabularies that could give different masks."""
+        return hashlib.sha256(repr(self._spec).encode()).hexdigest()
