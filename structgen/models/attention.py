@@ -1,0 +1,114 @@
+"""Paged attention, plugged into transformers' modules through its AttentionInterface."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from structgen.models import latent
+from structgen.models.batch import ForwardBatch
+from structgen.models.errors import ModelError
+from structgen.models.kv_pool import KVPool, KVShape
+from structgen_kernels import paged_attention, store_kv
+
+# transformers builds no mask for an implementation that has registered no mask function.
+_IMPLEMENTATION = "structgen"
+_UNSUPPORTED_ARGUMENTS = {"s_aux": "attention sinks", "position_bias": "a learned position bias"}
+
+
+class Step(Protocol):
+    """Travels down the model as the keyword argument `paged_step`, and does each layer's attention."""
+
+    def attend(self, index: int, query: Tensor, key: Tensor, value: Tensor, settings: dict[str, Any]) -> Tensor:
+        """Take [T, heads, dim] tensors and the kernel's scale, window and soft cap; return [T, heads, v_dim]."""
+
+
+@dataclass(frozen=True)
+class PagedStep:
+    """Attention of one batch over the pool."""
+
+    batch: ForwardBatch
+    pool: KVPool
+    kernel_options: dict[str, Any]  # Those that are the same in every layer.
+
+    def attend(self, index: int, query: Tensor, key: Tensor, value: Tensor, settings: dict[str, Any]) -> Tensor:
+        keys, values = self.pool.layers[index]
+        with torch._C.DisableTorchFunction():  # The kernels see to their own batch invariance.
+            store_kv(key, value, keys, values, self.batch.kv_rows)
+            return paged_attention(query, keys, values, self.batch.attention, **settings, **self.kernel_options)
+
+
+@dataclass
+class SurveyStep:
+    """Notes what each layer asks of attention, and answers with zeros."""
+
+    shapes: dict[int, KVShape] = field(default_factory=dict)
+    settings: dict[int, dict[str, Any]] = field(default_factory=dict)
+    query_heads: int = 0
+
+    def attend(self, index: int, query: Tensor, key: Tensor, value: Tensor, settings: dict[str, Any]) -> Tensor:
+        if index in self.shapes:
+            raise ModelError("it attends more than once in a layer")
+        is_latent = value.data_ptr() == key.data_ptr()
+        self.shapes[index] = KVShape(key.shape[1], key.shape[2], value.shape[2], is_latent)
+        self.settings[index] = settings
+        self.query_heads = query.shape[1]
+        return query.new_zeros(*query.shape[:2], value.shape[2])
+
+
+class AttentionHook:
+    """Switches a decoder between paged attention and the attention that it came with."""
+
+    def __init__(self, decoder: Any) -> None:
+        AttentionInterface.register(_IMPLEMENTATION, _attention_forward)
+        self._decoder = decoder
+        self._original = decoder.config._attn_implementation
+
+    def install(self) -> None:
+        self._decoder.config._attn_implementation = _IMPLEMENTATION
+        latent.keep_compressed(self._decoder)
+
+    def remove(self) -> None:
+        self._decoder.config._attn_implementation = self._original
+        latent.expand_again(self._decoder)
+
+
+def _attention_forward(
+    module: Any,
+    query: Tensor,  # [1, heads, T, dim], as are key and value
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    paged_step: Step | None = None,
+    scaling: float | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    if paged_step is None:
+        raise ModelError("its layers do not pass keyword arguments on to their attention")
+    if attention_mask is not None:
+        raise ModelError("it builds an attention mask of its own")
+    for name, feature in _UNSUPPORTED_ARGUMENTS.items():
+        if kwargs.get(name) is not None:
+            raise ModelError(f"it uses {feature}")
+    settings = {
+        "scale": query.shape[-1] ** -0.5 if scaling is None else scaling,
+        "window": kwargs["sliding_window"] if "sliding_window" in kwargs else _configured_window(module),
+        "soft_cap": kwargs.get("softcap"),
+    }
+    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+    if latent.is_latent(module):
+        attended = paged_step.attend(module.layer_idx, latent.absorb_query(module, query), key, value, settings)
+        return latent.expand_output(module, attended)[None], None
+    return paged_step.attend(module.layer_idx, query, key, value, settings)[None], None
+
+
+def _configured_window(module: nn.Module) -> int | None:
+    """Some families state their window only in the mask, which is not built here."""
+    config: Any = getattr(module, "config", None)
+    if not hasattr(type(config), "sliding_window"):
+        return None
+    kinds = getattr(config, "layer_types", None)
+    return config.sliding_window if not kinds or kinds[module.layer_idx] == "sliding_attention" else None

@@ -1,0 +1,131 @@
+"""From a folder or Hub id to a transformers model."""
+
+import copy
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file
+from torch import Tensor
+
+from structgen.models.devices import choose_dtype, require_memory
+from structgen.models.errors import ModelError
+from structgen.models.hub import explained, find_file, read_json
+from structgen.models.options import ModelOptions
+from structgen.models.registry import find_converter
+from structgen.models.support import check_config, check_skeleton, refusal
+
+_LOAD_FORMATS = ("auto", "safetensors", "dummy")
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+class Checkpoint:
+    """A model whose config has been read and found servable. No weight is fetched until `load`."""
+
+    def __init__(self, options: ModelOptions, device: torch.device) -> None:
+        if options.load_format not in _LOAD_FORMATS:
+            raise ModelError(f"--load-format must be one of {', '.join(_LOAD_FORMATS)}; got {options.load_format!r}.")
+        self._options = options
+        self._path = options.model_path
+        self._source = {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
+        self.device = device
+        with explained("the model", self._path):
+            self._raw = read_json(self._path, "config.json", options.revision)
+            if self._raw is None:
+                raise ValueError("it has no config.json")
+            self.model_type = self._raw.get("model_type", "")
+            self.converter = find_converter(self.model_type)
+            self.config = self._read_config()
+            check_config(self.config, generates=not options.is_embedding)
+            self._dtype = choose_dtype(options.dtype, self.config.dtype, device)
+            self._auto_class = self._choose_auto_class()
+            self.skeleton = self._build(torch.device("meta"))
+        if not options.is_embedding:
+            check_skeleton(self.skeleton)
+
+    def load(self) -> Any:
+        """Return the whole model: dummy weights on the device, and real ones mapped into the CPU's memory."""
+        dummy = self._options.load_format == "dummy"
+        size = sum(parameter.nbytes for parameter in self.skeleton.parameters())
+        ranks = 1 if dummy or self.device.type == "cpu" else self._options.tp_size
+        remedy = "Use a smaller model" + (" or --dtype bfloat16." if self._dtype == torch.float32 else ".")
+        require_memory(f"the weights of {self._path!r}", size // ranks, self.device, remedy)
+        with explained("the weights", self._path):
+            model = self._build_random() if dummy else self._read_weights()
+            if (dummy or self.converter) and not self._options.is_embedding:
+                self._read_generation_config(model)
+        return model.eval().requires_grad_(False)
+
+    def _read_config(self) -> Any:
+        if self.converter is None:
+            return transformers.AutoConfig.from_pretrained(self._path, **self._source)
+        try:
+            config = self.converter.config(self._raw)
+        except KeyError as error:
+            raise ValueError(f"its config.json lacks {error}") from error
+        config.name_or_path = self._path
+        return config
+
+    def _choose_auto_class(self) -> Any:
+        kind = type(self.config)
+        if self._options.is_embedding:
+            if kind in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
+                return transformers.AutoModelForTextEncoding
+            return transformers.AutoModel
+        if hasattr(self.config, "vision_config") and kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return transformers.AutoModelForImageTextToText
+        if kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in self._raw.get("auto_map", ()):
+            return transformers.AutoModelForCausalLM
+        raise refusal(self.config, "it is not a causal language model; an encoder needs --is-embedding")
+
+    def _model_arguments(self) -> dict[str, Any]:
+        # Only the plain loop over experts goes through matrix products that can be made batch-invariant.
+        return {"dtype": self._dtype} | ({"experts_implementation": "eager"} if self._options.deterministic else {})
+
+    def _build(self, device: torch.device) -> Any:
+        trusted = self._options.trust_remote_code
+        with device:
+            config = copy.deepcopy(self.config)
+            return self._auto_class.from_config(config, trust_remote_code=trusted, **self._model_arguments())
+
+    def _build_random(self) -> Any:
+        gpus = [self.device] if self.device.type == "cuda" else []
+        seed = (self._options.random_seed or 0) % 2**64
+        with torch.random.fork_rng(devices=gpus):
+            torch.default_generator.manual_seed(seed)
+            if gpus:
+                torch.cuda.manual_seed(seed)
+            return self._build(self.device)
+
+    def _read_weights(self) -> Any:
+        arguments = {"config": self.config, "output_loading_info": True, **self._model_arguments()}
+        if self.converter is None:
+            only_safetensors = True if self._options.load_format == "safetensors" else None
+            model, report = self._auto_class.from_pretrained(
+                self._path, use_safetensors=only_safetensors, **self._source, **arguments
+            )
+        else:
+            tensors = self.converter.weights(self._raw, self._read_tensors())
+            model, report = type(self.skeleton).from_pretrained(None, state_dict=tensors, **arguments)
+        # transformers fills what is missing with random numbers. Embeddings never use an encoder's pooler.
+        if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
+            raise ValueError(f"{len(missing)} tensors are missing, among them {missing[0]}")
+        return model
+
+    def _read_tensors(self) -> dict[str, Tensor]:
+        revision = self._options.revision
+        for whole in _WEIGHT_FILES[: 1 if self._options.load_format == "safetensors" else None]:
+            index = read_json(self._path, f"{whole}.index.json", revision)
+            names = sorted(set(index["weight_map"].values())) if index else [whole]
+            files = [file for name in names if (file := find_file(self._path, name, revision))]
+            if len(files) == len(names):
+                return {name: tensor for file in files for name, tensor in _read_tensor_file(str(file)).items()}
+        raise ValueError("its weight files are missing")
+
+    def _read_generation_config(self, model: Any) -> None:
+        if settings := read_json(self._path, "generation_config.json", self._options.revision):
+            model.generation_config.eos_token_id = settings.get("eos_token_id")
+
+
+def _read_tensor_file(file: str) -> dict[str, Tensor]:
+    return load_file(file) if file.endswith(".safetensors") else torch.load(file, "cpu", weights_only=True)

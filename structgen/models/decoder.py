@@ -1,0 +1,166 @@
+"""A transformers language model, run over a paged KV pool."""
+
+import logging
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from structgen.models.attention import AttentionHook, PagedStep, Step, SurveyStep
+from structgen.models.batch import ForwardBatch
+from structgen.models.devices import choose_kv_dtype
+from structgen.models.edits import Snapshot, intercepts_calls
+from structgen.models.errors import ModelError
+from structgen.models.fused import FusedDecoder, can_fuse
+from structgen.models.head import Head
+from structgen.models.images import PromptImage
+from structgen.models.invariant import InvariantMode
+from structgen.models.kv_pool import KVPool
+from structgen.models.lora import Adapters
+from structgen.models.options import ModelOptions
+from structgen.models.paged import PagedModel
+from structgen.models.positions import alibi_slopes, fix_positions, uses_alibi
+from structgen.models.support import IMAGE_FAMILIES, refusal
+from structgen.models.weights import Weights
+
+logger = logging.getLogger(__name__)
+
+
+class DecoderModel(PagedModel):
+    """One rank of a generating model. It runs fused where it can, and else through transformers' modules."""
+
+    def __init__(self, weights: Weights, options: ModelOptions) -> None:
+        self.module = module = weights.module
+        self.config, self.device, self.dtype = module.config, module.device, module.dtype
+        self.vocab_size = len(module.get_output_embeddings().weight)
+        self.eos_token_ids = _eos_token_ids(module)
+        self.adapter_names = tuple(options.lora_paths)
+        self.takes_images = self.config.model_type in IMAGE_FAMILIES
+        self._weights = weights
+        self._invariant = options.deterministic
+        self._decoder = module.get_decoder()
+        self.context_length = fix_positions(self._decoder, options.context_length)
+
+        self.hook = AttentionHook(self._decoder)
+        self.hook.install()
+        self._survey = self._run_survey()
+        self.pool = KVPool(self._survey.shapes, choose_kv_dtype(options.kv_cache_dtype, self.dtype), self.device)
+        self.kv_bytes_per_token = self.pool.bytes_per_token
+        self._kernel_options = {"invariant": self._invariant, "alibi_slopes": self._alibi_slopes()}
+
+        self._pristine_decoder = Snapshot(self._decoder)
+        self._pristine_head = module.get_output_embeddings()
+        self._pristine_head_state = Snapshot(self._pristine_head)
+        self.capturable = weights.shard is None  # The other ranks would not replay a graph.
+        self._bind()
+
+    @property
+    def is_fused(self) -> bool:
+        return self._fused is not None
+
+    @property
+    def graph_safe(self) -> bool:  # type: ignore[override]
+        # A graph would not call a user's Python code again.
+        return self.capturable and not self._edited
+
+    def allocate_kv(self, num_pages: int, page_size: int) -> None:
+        with torch.inference_mode(False):
+            self.pool.allocate(num_pages, page_size)
+
+    def forward(self, batch: ForwardBatch) -> Tensor:
+        embeddings = self._embedding(batch.input_ids[None])[0]
+        if batch.image_rows is not None and batch.image_embeddings is not None:
+            embeddings.index_copy_(0, batch.image_rows, batch.image_embeddings.to(embeddings.dtype))
+        step = PagedStep(batch, self.pool, self._kernel_options)
+        if self._fused is not None:
+            return self._fused(embeddings, step)
+        with self._adapters.applied(batch.adapters), self._mode:
+            return self._run_modules(embeddings, batch.positions, step)
+
+    def logits(self, hidden: Tensor, token_ids: Tensor | None = None) -> Tensor:
+        with self._mode if self._head_edited else nullcontext():
+            return self._head(hidden, token_ids)
+
+    def image_embeddings(self, image: PromptImage) -> Tensor:
+        if not self.takes_images:
+            return super().image_embeddings(image)
+        inputs = {name: torch.tensor(array, device=self.device) for name, array in image.pixels.items()}
+        inputs["pixel_values"] = inputs["pixel_values"].to(self.dtype)
+        features = self.module.get_image_features(**inputs, return_dict=True).pooler_output
+        embeddings = torch.cat([part.reshape(-1, part.shape[-1]) for part in features])
+        if len(embeddings) != len(image.positions):
+            raise ModelError(f"The image gave {len(embeddings)} embeddings for {len(image.positions)} placeholders.")
+        return embeddings
+
+    def apply(self, func: Callable[[Any], Any]) -> list[Any]:
+        self.hook.remove()  # So that `func` can call the model as it would any other.
+        with torch.inference_mode(False), torch.no_grad():
+            try:
+                return [func(self.module)]
+            finally:
+                self.hook.install()
+                self._bind()
+
+    def close(self) -> None:
+        kept = {name: vars(self)[name] for name in ("config", "device", "dtype")}
+        vars(self).clear()
+        vars(self).update(kept)
+
+    def _bind(self) -> None:
+        """Derive from the modules, as they are now, all that a pass needs."""
+        module, decoder, shard = self.module, self._decoder, self._weights.shard
+        module.requires_grad_(False)
+        if intercepts_calls(module):
+            logger.warning("The engine never calls the outermost module. Hook its decoder or its head instead.")
+        linear = module.get_output_embeddings()
+        self._head_edited = linear is not self._pristine_head or self._pristine_head_state.changed()
+        decoder_edited = self._pristine_decoder.changed()
+        self._edited = decoder_edited or self._head_edited
+
+        self._embedding = decoder.get_input_embeddings()
+        self._adapters = Adapters(module, self._weights.adapters, self._invariant)
+        self._fused: FusedDecoder | None = None  # Frees the old packed weights before new ones are made.
+        fusable = not decoder_edited and (shard is None or shard.keeps_activations_local)
+        if fusable and can_fuse(decoder, plain_modules=not (self._invariant or self.adapter_names)):
+            reduce = shard.group.sum if shard else None
+            self._fused = FusedDecoder(
+                decoder, self._survey.settings, self.context_length, self._adapters, self._invariant, reduce
+            )
+        self._head = Head(linear, decoder.config, invariant=self._invariant, edited=self._head_edited)
+        self._mode: Any = InvariantMode(module) if self._invariant else nullcontext()
+
+    def _run_modules(self, embeddings: Tensor, positions: Tensor, step: Step) -> Tensor:
+        output = self._decoder(
+            inputs_embeds=embeddings[None], position_ids=positions[None].long(), use_cache=False, paged_step=step
+        )
+        return output[0][0]
+
+    def _run_survey(self) -> SurveyStep:
+        survey = SurveyStep()
+        positions = torch.arange(2, device=self.device)
+        try:
+            self._run_modules(self._decoder.get_input_embeddings()(positions), positions, survey)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise refusal(self.config, str(error)) from error
+        if not survey.shapes:
+            raise refusal(self.config, "its attention does not go through transformers' AttentionInterface")
+        return survey
+
+    def _alibi_slopes(self) -> Tensor | None:
+        config, shard = self._decoder.config, self._weights.shard
+        if not uses_alibi(config):
+            return None
+        slopes = alibi_slopes(config.num_attention_heads).to(self.device)
+        return slopes.split(self._survey.query_heads)[shard.group.rank].clone() if shard else slopes
+
+
+def _eos_token_ids(module: Any) -> tuple[int, ...]:
+    found: list[int] = []
+    for source in (module.generation_config, module.config, module.config.get_text_config()):
+        ids = getattr(source, "eos_token_id", None)
+        found += [ids] if isinstance(ids, int) else ids or []
+    return tuple(dict.fromkeys(found))

@@ -1,0 +1,67 @@
+"""Choosing the device and number types, and checking that the weights fit."""
+
+import psutil
+import torch
+
+from structgen.models.errors import ModelError
+
+_DTYPES = {
+    "half": torch.float16,
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "float": torch.float32,
+    "float32": torch.float32,
+}
+_GIB = 2**30
+
+
+def choose_device(name: str | None, count: int = 1) -> torch.device:
+    """Return the first of `count` consecutive devices: the one named, else a GPU where there is one."""
+    if name in (None, "auto"):
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, number = str(name).partition(":")
+    if kind not in ("cpu", "cuda") or (number and not number.isdecimal()):
+        raise ModelError(f"--device must be cpu, cuda or cuda:N, got {name!r}.")
+    if kind == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        why = "PyTorch finds no NVIDIA GPU" if torch.version.cuda else "this build of PyTorch has no CUDA support"
+        raise ModelError(f"--device {name} cannot be used: {why}. Use --device cpu.")
+    first, found = int(number or 0), torch.cuda.device_count()
+    if first + count > found:
+        raise ModelError(f"--device {name} with --tp-size {count} needs {first + count} GPUs, but there are {found}.")
+    return torch.device("cuda", first)
+
+
+def choose_dtype(name: str, stored: torch.dtype | None, device: torch.device) -> torch.dtype:
+    """Return the type to compute in. "auto" is the checkpoint's on a GPU and float32 on a CPU."""
+    if name == "auto":
+        return stored if device.type == "cuda" and stored in _DTYPES.values() and stored else torch.float32
+    if name not in _DTYPES:
+        raise ModelError(f"--dtype must be one of auto, {', '.join(_DTYPES)}; got {name!r}.")
+    return _DTYPES[name]
+
+
+def choose_kv_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
+    """Return the type that keys and values are stored in."""
+    if name not in ("auto", "fp8_e5m2"):
+        raise ModelError(f"--kv-cache-dtype must be auto or fp8_e5m2, got {name!r}.")
+    return dtype if name == "auto" else torch.float8_e5m2
+
+
+def free_bytes(device: torch.device) -> int:
+    """Return how much memory new tensors on the device can take."""
+    if device.type == "cpu":
+        return psutil.virtual_memory().available
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + unused
+
+
+def require_memory(what: str, needed: int, device: torch.device, remedy: str) -> None:
+    """Raise ModelError unless the device has `needed` bytes free."""
+    free = free_bytes(device)
+    if needed > free:
+        raise ModelError(
+            f"Too little memory for {what}: {needed / _GIB:.1f} GiB is needed and {free / _GIB:.1f} GiB is free "
+            f"on {device}. {remedy}"
+        )

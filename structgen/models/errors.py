@@ -1,0 +1,5 @@
+"""The error that loading or running a model raises."""
+
+
+class ModelError(RuntimeError):
+    """A model cannot be loaded or run as asked. The message says why, and what to change."""

@@ -1,0 +1,144 @@
+"""Fused layers for the Llama-style families: nine kernel launches a layer.
+
+transformers' modules are left as they are and keep the weights. Merged projections are laid out so that the
+modules' parameters are views of them.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from structgen.models.attention import PagedStep
+from structgen.models.lora import Adapters
+from structgen_kernels import PackedLinear, paged_attention, rms_norm, rope_and_store, silu_and_mul
+
+_DENSE_FAMILIES = frozenset({"llama", "mistral", "phi3", "qwen2", "qwen3"})
+_EXPERT_FAMILIES = frozenset({"mixtral", "qwen2_moe", "qwen3_moe"})
+
+Reduce = Callable[[Tensor], Tensor]
+
+
+def can_fuse(decoder: Any, *, plain_modules: bool) -> bool:
+    """Whether FusedDecoder computes what this decoder does.
+
+    Experts stay transformers' modules, so they qualify only with `plain_modules`: no adapters, no invariance.
+    """
+    config = decoder.config
+    families = _DENSE_FAMILIES | _EXPERT_FAMILIES if plain_modules else _DENSE_FAMILIES
+    return (
+        config.model_type in families
+        and type(decoder).__module__.startswith("transformers.models.")
+        and config.hidden_act == "silu"
+    )
+
+
+class FusedDecoder:
+    """The layers and final norm of a decoder that `can_fuse`."""
+
+    def __init__(
+        self,
+        decoder: Any,
+        settings: dict[int, dict[str, Any]],
+        context_length: int,
+        adapters: Adapters,
+        invariant: bool,
+        reduce: Reduce | None,
+    ) -> None:
+        def project(linears: Sequence[nn.Linear], partial_sum: bool = False) -> _Projection:
+            return _Projection(linears, adapters, invariant, reduce if partial_sum else None)
+
+        self._layers = [_Layer(layer, settings[layer.self_attn.layer_idx], project) for layer in decoder.layers]
+        self._norm = _norm_arguments(decoder.norm)
+        weight = decoder.norm.weight
+        positions = torch.arange(context_length, device=weight.device)[None]
+        self._rotations = torch.cat(decoder.rotary_emb(weight, positions))  # [2, context, head_dim]: cos, sin
+
+    def __call__(self, embeddings: Tensor, step: PagedStep) -> Tensor:
+        """[T, hidden] -> [T, hidden]. The embeddings become the residual stream and are overwritten."""
+        cos, sin = self._rotations.index_select(1, step.batch.positions).unbind()
+        update = None
+        for layer in self._layers:
+            update = layer(update, embeddings, cos, sin, step)
+        assert update is not None
+        return rms_norm(update, *self._norm, embeddings)
+
+
+class _Projection:
+    """Linear layers that share an input, as one matrix product."""
+
+    def __init__(self, linears: Sequence[Any], adapters: Adapters, invariant: bool, reduce: Reduce | None) -> None:
+        bias = None if linears[0].bias is None else _merge([linear.bias for linear in linears])
+        self._linear = PackedLinear(_merge([linear.weight for linear in linears]), bias, invariant=invariant)
+        self._low_rank = adapters.stack(linears)
+        self._reduce = reduce
+
+    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+        y = self._linear(x)
+        if adapters is not None and self._low_rank is not None:
+            y += self._low_rank(x, adapters)
+        return y if self._reduce is None else self._reduce(y)
+
+
+class _Layer:
+    def __init__(self, layer: Any, settings: dict[str, Any], project: Callable[..., _Projection]) -> None:
+        attention, mlp = layer.self_attn, layer.mlp
+        self._index = attention.layer_idx
+        self._settings = settings
+        self._attention_norm = _norm_arguments(layer.input_layernorm)
+        self._mlp_norm = _norm_arguments(layer.post_attention_layernorm)
+        self._head_norms = [_norm_arguments(norm) for norm in _children(attention, "q_norm", "k_norm")]
+
+        qkv = _children(attention, "qkv_proj", "q_proj", "k_proj", "v_proj")
+        self._head_dim = attention.head_dim
+        query_heads = attention.o_proj.weight.shape[1] // self._head_dim
+        kv_heads = (sum(len(linear.weight) for linear in qkv) // self._head_dim - query_heads) // 2
+        self._heads = (query_heads, kv_heads, kv_heads)
+        self._qkv = project(qkv)
+        self._output = project([attention.o_proj], partial_sum=True)
+
+        self._experts = mlp if hasattr(mlp, "experts") else None
+        if self._experts is None:
+            self._gate_up = project(_children(mlp, "gate_up_proj", "gate_proj", "up_proj"))
+            self._down = project([mlp.down_proj], partial_sum=True)
+
+    def __call__(self, update: Tensor | None, residual: Tensor, cos: Tensor, sin: Tensor, step: PagedStep) -> Tensor:
+        """Add the last layer's update to the residual, in place, and return this layer's."""
+        batch, adapters = step.batch, step.batch.adapters
+        if update is None:
+            x = rms_norm(residual, *self._attention_norm)
+        else:
+            x = rms_norm(update, *self._attention_norm, residual)
+
+        rows = x.shape[0]
+        q, k, v = self._qkv(x, adapters).view(rows, -1, self._head_dim).split_with_sizes(self._heads, 1)
+        if self._head_norms:
+            q = rms_norm(q.reshape(-1, self._head_dim), *self._head_norms[0]).view(q.shape)
+            k = rms_norm(k.reshape(-1, self._head_dim), *self._head_norms[1]).view(k.shape)
+        keys, values = step.pool.layers[self._index]
+        rope_and_store(q, k, v, cos, sin, keys, values, batch.kv_rows)
+        attended = paged_attention(q, keys, values, batch.attention, **self._settings, **step.kernel_options)
+
+        x = rms_norm(self._output(attended.reshape(rows, -1), adapters), *self._mlp_norm, residual)
+        if self._experts is not None:
+            return self._experts(x[None])[0]
+        return self._down(silu_and_mul(self._gate_up(x, adapters)), adapters)
+
+
+def _children(module: nn.Module, *names: str) -> list[Any]:
+    return [getattr(module, name) for name in names if hasattr(module, name)]
+
+
+def _norm_arguments(norm: Any) -> tuple[Tensor, float]:
+    return norm.weight.detach(), norm.variance_epsilon
+
+
+def _merge(parameters: Sequence[Tensor]) -> Tensor:
+    """Join parameters by rows, and make each a view of the result so that none is held twice."""
+    if len(parameters) == 1:
+        return parameters[0].detach()
+    merged = torch.cat(list(parameters))
+    for parameter, rows in zip(parameters, merged.split([len(p) for p in parameters]), strict=True):
+        parameter.data = rows
+    return merged

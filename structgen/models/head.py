@@ -1,0 +1,38 @@
+"""From final hidden states to logits."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from structgen_kernels import PackedLinear
+
+
+class Head:
+    """The output projection, with the scale and soft cap that the family puts after it."""
+
+    def __init__(self, linear: Any, config: Any, *, invariant: bool, edited: bool) -> None:
+        plain = type(linear) is nn.Linear and not edited
+        self._linear = linear
+        self._project: Callable[[Tensor], Tensor] = (
+            PackedLinear(linear.weight, linear.bias, invariant=invariant) if plain else linear
+        )
+        # A product over fewer columns may round differently from the full one.
+        self._can_narrow = plain and not invariant
+        self._scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        self._cap = getattr(config, "final_logit_softcapping", None)
+
+    def __call__(self, hidden: Tensor, token_ids: Tensor | None) -> Tensor:
+        logits = self._project(hidden) if token_ids is None else self._columns(hidden, token_ids)
+        if self._scale != 1.0:
+            logits = logits * self._scale
+        return torch.tanh(logits / self._cap) * self._cap if self._cap else logits
+
+    def _columns(self, hidden: Tensor, token_ids: Tensor) -> Tensor:
+        if not self._can_narrow:
+            return self._project(hidden).index_select(1, token_ids)
+        weight, bias = self._linear.weight, self._linear.bias
+        return nn.functional.linear(
+            hidden, weight.index_select(0, token_ids), None if bias is None else bias[token_ids]
+        )

@@ -1,0 +1,36 @@
+"""Finding a model's files, in a folder or on the Hugging Face Hub."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from structgen.models.errors import ModelError
+
+
+@contextmanager
+def explained(what: str, path: str) -> Iterator[None]:
+    """Turn whatever the libraries raise while reading `path` into a ModelError that names it."""
+    try:
+        yield
+    except ModelError:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split()) or type(error).__name__
+        where = "" if Path(path).is_dir() else ", which is no folder here and so was taken as a Hugging Face id"
+        raise ModelError(f"Cannot load {what} from {path!r}{where}: {cause}") from error
+
+
+def find_file(path: str, name: str, revision: str | None = None) -> Path | None:
+    """Return the local copy of one of the model's files, or None if it has no such file."""
+    from transformers.utils import cached_file
+
+    found = cached_file(path, name, revision=revision, _raise_exceptions_for_missing_entries=False)
+    return Path(found) if found else None
+
+
+def read_json(path: str, name: str, revision: str | None = None) -> Any:
+    """Return the content of one of the model's JSON files, or None if it has no such file."""
+    file = find_file(path, name, revision)
+    return json.loads(file.read_text(encoding="utf-8")) if file else None

@@ -1,0 +1,97 @@
+"""Reading a PEFT LoRA adapter, and checking it against the model."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from structgen.models.hub import explained, find_file, read_json
+
+_KEY = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_[AB]\.weight")
+_OTHER_METHODS = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication", "target_parameters")
+_REWRITE_BASE_WEIGHTS = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+@dataclass(frozen=True)
+class Factors:
+    """One adapter's update to one linear layer, `x @ down.T @ up.T`, in float32 on the CPU."""
+
+    down: Tensor  # [rank, in]
+    up: Tensor  # [out, rank], with the adapter's scale
+
+
+def read_adapter(name: str, path: str, model: Any, max_rank: int | None) -> dict[str, Factors]:
+    """Return the adapter's factors by module name."""
+    with explained(f"the LoRA adapter {name!r}", path):
+        config = read_json(path, "adapter_config.json")
+        if config is None:
+            raise ValueError("it has no adapter_config.json")
+        _check_method(config)
+        tensors = _read_tensors(path)
+        adapter = {}
+        for target in dict.fromkeys(map(_target, tensors)):
+            down, up = (_factor(tensors, target, side) for side in "AB")
+            if max_rank is not None and len(down) > max_rank:
+                raise ValueError(f"{target} has rank {len(down)}, above --max-lora-rank {max_rank}")
+            _check_target(model, target, down, up)
+            adapter[target] = Factors(down, up * _scale(config, target, len(down)))
+        if not adapter:
+            raise ValueError("it has no weights")
+        return adapter
+
+
+def _check_method(config: dict[str, Any]) -> None:
+    if config.get("peft_type", "LORA") != "LORA":
+        raise ValueError(f"it is a {config['peft_type']} adapter, and only LORA is supported")
+    for option in _OTHER_METHODS:
+        if config.get(option):
+            raise ValueError(f"{option} is not supported; merge the adapter into the model instead")
+    if str(config.get("init_lora_weights")).lower().startswith(_REWRITE_BASE_WEIGHTS):
+        raise ValueError(f"{config['init_lora_weights']} changes the base weights; convert it to a plain LoRA in PEFT")
+
+
+def _read_tensors(path: str) -> dict[str, Tensor]:
+    if file := find_file(path, "adapter_model.safetensors"):
+        return load_file(file)
+    if file := find_file(path, "adapter_model.bin"):
+        return torch.load(file, map_location="cpu", weights_only=True)
+    raise ValueError("it has no adapter_model.safetensors")
+
+
+def _target(key: str) -> str:
+    if match := _KEY.fullmatch(key):
+        return match[1]
+    raise ValueError(f"{key} is not a low-rank update of a linear layer; merge the adapter into the model instead")
+
+
+def _factor(tensors: dict[str, Tensor], target: str, side: str) -> Tensor:
+    key = f"{target}.lora_{side}.weight"
+    found = tensors.get(f"base_model.model.{key}", tensors.get(key))
+    if found is None:
+        raise ValueError(f"{key} is missing")
+    return found.float()
+
+
+def _check_target(model: Any, target: str, down: Tensor, up: Tensor) -> None:
+    try:
+        module = model.get_submodule(target)
+    except AttributeError:
+        raise ValueError(f"the model has no {target}; the adapter was made for another model") from None
+    # Latent attention folds kv_b_proj into queries and outputs, and never calls it.
+    in_layers = any(module is other for other in model.get_decoder().modules()) and not target.endswith("kv_b_proj")
+    if not in_layers or not isinstance(module, nn.Linear | Conv1D):
+        raise ValueError(f"{target} cannot be adapted for each request; merge the adapter into the model instead")
+    shape = tuple(module.weight.shape if isinstance(module, nn.Linear) else module.weight.T.shape)
+    if (len(up), down.shape[1]) != shape or up.shape[1] != len(down):
+        raise ValueError(f"{target} is {shape} in the model and {(len(up), down.shape[1])} in the adapter")
+
+
+def _scale(config: dict[str, Any], target: str, rank: int) -> float:
+    patterns = config.get("alpha_pattern") or {}
+    matching = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", target))
+    return next(matching, config.get("lora_alpha", 8)) / (math.sqrt(rank) if config.get("use_rslora") else rank)

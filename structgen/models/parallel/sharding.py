@@ -1,0 +1,116 @@
+"""Cutting a model's linear layers as its family's `tp_plan` in transformers says.
+
+Each rank keeps plain tensors, and forward hooks do the collectives, so fused layers and adapters work as on one
+device. Embeddings, the head and any vision encoder stay whole, which lets rank 0 run them alone.
+"""
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from structgen.models.errors import ModelError
+from structgen.models.lora_files import Factors
+from structgen.models.parallel.group import Group
+
+_BY_OUTPUT = ("colwise", "colwise_gather_output")
+_BY_INPUT = ("rowwise", "rowwise_split_input")
+
+
+class Shard:
+    """Which part of each layer one rank holds."""
+
+    def __init__(self, skeleton: Any, group: Group) -> None:
+        self.group = group
+        decoder = skeleton.get_decoder()
+        self._config = decoder.config
+        self._styles = _read_plan(skeleton, decoder)
+        if not self._styles:
+            raise ModelError(f"--tp-size must be 1: transformers has no sharding plan for {self._config.model_type}.")
+        self._require_divisible(self._config.num_attention_heads, "attention heads")
+        self._slices = {name: self._slice(name, skeleton.get_submodule(name)) for name in self._styles}
+        self.keeps_activations_local = set(self._styles.values()) <= {"colwise", "rowwise"}
+
+    def split_model(self, model: nn.Module) -> None:
+        """Drop the other ranks' parts, in place."""
+        for name, style in self._styles.items():
+            split = self._split_outputs if style in _BY_OUTPUT else self._split_inputs
+            split(model.get_submodule(name), self._slices[name], style)
+        for module in model.modules():
+            if _has_plain_experts(module):
+                self._split_experts(module)
+
+    def split_adapter(self, adapter: dict[str, Factors]) -> dict[str, Factors]:
+        split = dict(adapter)
+        for name in adapter.keys() & self._styles.keys():
+            down, up, own = adapter[name].down, adapter[name].up, self._slices[name]
+            split[name] = Factors(down, up[own]) if self._styles[name] in _BY_OUTPUT else Factors(down[:, own], up)
+        return split
+
+    def _slice(self, name: str, linear: Any) -> slice:
+        style, rank, parts = self._styles[name], self.group.rank, self.group.size
+        width = linear.out_features if style in _BY_OUTPUT else linear.in_features
+        if style == "colwise" and name.endswith(("k_proj", "v_proj")):
+            kv_heads = getattr(self._config, "num_key_value_heads", None) or self._config.num_attention_heads
+            if parts % kv_heads == 0:  # Ranks whose query heads share a KV head each hold a copy of it.
+                rank, parts = rank * kv_heads // parts, kv_heads
+            else:
+                self._require_divisible(kv_heads, "KV heads")
+        else:
+            self._require_divisible(width, f"features of {name}")
+        return slice(rank * width // parts, (rank + 1) * width // parts)
+
+    def _require_divisible(self, count: int, what: str) -> None:
+        if count % self.group.size:
+            raise ModelError(f"--tp-size {self.group.size} does not divide the model's {count} {what}.")
+
+    def _split_outputs(self, linear: Any, own: slice, style: str) -> None:
+        for parameter in linear.parameters():
+            _keep(parameter, parameter[own])
+        linear.out_features = len(linear.weight)
+        if style == "colwise_gather_output":
+            linear.register_forward_hook(lambda _module, _inputs, output: self.group.join(output))
+
+    def _split_inputs(self, linear: Any, own: slice, style: str) -> None:
+        _keep(linear.weight, linear.weight[:, own])
+        linear.in_features = linear.weight.shape[1]
+        if linear.bias is not None and self.group.rank > 0:
+            _keep(linear.bias, torch.zeros_like(linear.bias))
+        if style == "rowwise_split_input":
+            linear.register_forward_pre_hook(lambda _module, inputs: inputs[0][..., own])
+        linear.register_forward_hook(self._sum_outputs)
+
+    def _split_experts(self, experts: Any) -> None:
+        """Every rank keeps a slice of every expert's inner width."""
+        rank, size = self.group.rank, self.group.size
+        self._require_divisible(experts.down_proj.shape[2], "features of each expert")
+        _keep(experts.gate_up_proj, experts.gate_up_proj.unflatten(1, (2, size, -1))[:, :, rank].flatten(1, 2))
+        _keep(experts.down_proj, experts.down_proj.chunk(size, dim=2)[rank])
+        experts.register_forward_hook(self._sum_outputs)
+
+    def _sum_outputs(self, _module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+        return self.group.sum(output)
+
+
+def _read_plan(model: nn.Module, decoder: Any) -> dict[str, str]:
+    """Return the style of each of the decoder's linear layers that the plan splits, by its name in the model."""
+    plan = decoder.config.base_model_tp_plan or {}
+    full_names = {module: name for name, module in model.named_modules()}
+    styles = {}
+    for name, module in decoder.named_modules():
+        style = plan.get(re.sub(r"(?<=\.)\d+(?=\.)", "*", name))
+        if isinstance(module, nn.Linear) and style in _BY_OUTPUT + _BY_INPUT:
+            styles[full_names[module]] = style
+    return styles
+
+
+def _has_plain_experts(module: Any) -> bool:
+    """Stacked experts, which the plans of some transformers versions leave to expert parallelism."""
+    stacked = isinstance(getattr(module, "gate_up_proj", None), nn.Parameter)
+    layout = (getattr(module, name, False) for name in ("has_bias", "is_transposed", "has_post_expert_norm"))
+    return stacked and getattr(module, "is_concatenated", False) and not any(layout)
+
+
+def _keep(parameter: Tensor, part: Tensor) -> None:
+    parameter.data = part.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,117 @@
+"""Short runs at start that show whether a model keeps the engine's promises."""
+
+import logging
+import warnings
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from structgen.models.batch import ForwardBatch
+from structgen.models.decoder import DecoderModel
+from structgen.models.errors import ModelError
+from structgen.models.positions import uses_alibi
+from structgen.models.support import TESTED_FAMILIES, refusal
+from structgen_kernels.layouts import AttentionBatch
+
+logger = logging.getLogger(__name__)
+
+_PAGE_SIZE = 16
+_LENGTH = 12  # Of each trial sequence, which so fits one page.
+_SEQUENCES = 3
+_ALL_WHOLE = [(index, 0, _LENGTH) for index in range(_SEQUENCES)]
+# Share of the logits' size by which two right implementations may differ.
+_TOLERANCE = {torch.float32: 0.002, torch.float16: 0.03, torch.bfloat16: 0.1}
+_FP8_TOLERANCE = 0.3
+
+
+def run_trials(model: DecoderModel, *, deterministic: bool, fp8: bool) -> None:
+    """Raise ModelError if the model would give wrong output, and note whether a graph can capture it."""
+    config = model.module.get_decoder().config
+    own_code = not type(model.module).__module__.startswith("transformers.models.")
+    model.allocate_kv(_SEQUENCES + 1, _PAGE_SIZE)
+    if (own_code or config.model_type not in TESTED_FAMILIES) and not uses_alibi(config):
+        _compare_with_transformers(model, _FP8_TOLERANCE if fp8 else _TOLERANCE[model.dtype])
+    if deterministic and not model.is_fused:
+        _check_invariance(model)
+    has_experts = any(hasattr(module, "experts") for module in model.module.modules())
+    if model.device.type == "cuda" and model.capturable and (has_experts or not model.is_fused):
+        model.capturable = not _waits_for_device(model)
+        if not model.capturable:
+            logger.warning("%s reads results back in mid-pass, so it runs without CUDA graphs.", config.model_type)
+
+
+def _compare_with_transformers(model: DecoderModel, tolerance: float) -> None:
+    model.hook.remove()
+    expected = model.module(input_ids=_tokens(model)[-1:].to(model.device), use_cache=False).logits[0].float()
+    model.hook.install()
+    half = _LENGTH // 2
+    model.forward(_batch(model, [(_SEQUENCES - 1, 0, half)]))
+    found = _logits(model, [(0, 0, _LENGTH), (_SEQUENCES - 1, half, _LENGTH)])[_LENGTH:].float()
+    expected = expected[half:]
+    # The median forgives a near tie between two experts.
+    if found.shape != expected.shape or not _relative_errors(found, expected).median() < tolerance:
+        raise refusal(model.config, "its logits in a paged batch differ from transformers' own")
+
+
+def _relative_errors(found: Tensor, expected: Tensor) -> Tensor:
+    return (found - expected).norm(dim=-1) / expected.norm(dim=-1)
+
+
+def _check_invariance(model: DecoderModel) -> None:
+    together = _logits(model, _ALL_WHOLE)[-_LENGTH:]
+    cuts = [(0, 1), (1, _LENGTH - 1), (_LENGTH - 1, _LENGTH)]
+    alone = torch.cat([_logits(model, [(_SEQUENCES - 1, start, end)]) for start, end in cuts])
+    if not torch.equal(together, alone):
+        raise ModelError(
+            f"--enable-deterministic-inference cannot be used with {model.config.model_type}: "
+            "it uses an operation whose rounding depends on the batch."
+        )
+
+
+def _waits_for_device(model: DecoderModel) -> bool:
+    """Whether a pass synchronises with the host, which a graph cannot record."""
+    batch = _batch(model, _ALL_WHOLE)
+    model.forward(batch)  # The first pass may compile kernels and fill caches.
+    previous = torch.cuda.get_sync_debug_mode()
+    try:
+        with warnings.catch_warnings(action="ignore"):  # That the mode is a prototype.
+            torch.cuda.set_sync_debug_mode("error")
+        model.forward(batch)
+    except RuntimeError as error:
+        if "synchroniz" not in str(error):
+            raise
+        return True
+    finally:
+        torch.cuda.set_sync_debug_mode(previous)
+    return False
+
+
+def _tokens(model: DecoderModel) -> Tensor:
+    # Low ids, because special and image tokens tend to come last.
+    return (torch.arange(_SEQUENCES * _LENGTH).view(_SEQUENCES, _LENGTH) * 7 + 11) % min(model.vocab_size, 1000)
+
+
+def _logits(model: DecoderModel, chunks: list[tuple[int, int, int]]) -> Tensor:
+    return model.logits(model.forward(_batch(model, chunks)))
+
+
+def _batch(model: DecoderModel, chunks: list[tuple[int, int, int]]) -> ForwardBatch:
+    """Each chunk is (sequence, start, end). Sequence i lives in slot i and page i + 1."""
+
+    def tensor(values: list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=model.device)
+
+    tokens = _tokens(model).tolist()
+    places = [(index, position) for index, start, end in chunks for position in range(start, end)]
+    return ForwardBatch(
+        input_ids=tensor([tokens[index][position] for index, position in places]),
+        positions=tensor([position for _, position in places]),
+        kv_rows=tensor([(index + 1) * _PAGE_SIZE + position for index, position in places]),
+        attention=AttentionBatch(
+            query_start=tensor([0, *accumulate(end - start for _, start, end in chunks)]),
+            seq_lens=tensor([end for _, _, end in chunks]),
+            slots=tensor([index for index, _, _ in chunks]),
+            page_table=tensor(list(range(1, _SEQUENCES + 1)))[:, None],
+        ),
+    )

@@ -1,0 +1,108 @@
+"""Tiny random models of each family, built without the network."""
+
+import torch
+import transformers
+
+from structgen.models.loading import load_model
+from structgen.models.options import ModelOptions
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+VOCAB = 160
+WINDOW = 8
+
+_TOKENS = {"vocab_size": VOCAB, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "initializer_range": 0.1}
+_DENSE = _TOKENS | {
+    "hidden_size": 64,
+    "intermediate_size": 88,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 128,
+}
+GROUPED = _DENSE | {"num_key_value_heads": 2, "head_dim": 16}
+_HYBRID = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_LATENT = (
+    _DENSE
+    | _EXPERTS
+    | {
+        "num_key_value_heads": 4,
+        "kv_lora_rank": 32,
+        "qk_rope_head_dim": 16,
+        "qk_nope_head_dim": 24,
+        "v_head_dim": 20,
+        "n_routed_experts": 4,
+        "n_shared_experts": 1,
+        "first_k_dense_replace": 1,
+        "n_group": 2,
+        "topk_group": 1,
+    }
+)
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "mscale_all_dim": 1.0}
+
+# Case name -> (transformers' model type, config).
+FAMILIES = {
+    "llama": ("llama", GROUPED | {"attention_bias": True, "mlp_bias": True}),
+    "mistral": ("mistral", GROUPED | {"sliding_window": WINDOW}),
+    "qwen2": ("qwen2", GROUPED | _HYBRID | {"use_sliding_window": True}),
+    "qwen3": ("qwen3", GROUPED | {"tie_word_embeddings": True}),
+    "gemma2": ("gemma2", GROUPED | _HYBRID | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}),
+    "gemma3": ("gemma3_text", GROUPED | _HYBRID),
+    "phi3": ("phi3", _DENSE | {"num_key_value_heads": 2, "sliding_window": WINDOW}),
+    "phi3_partial_rope": ("phi3", _DENSE | {"num_key_value_heads": 2, "partial_rotary_factor": 0.75}),
+    "gpt2": ("gpt2", _TOKENS | {"n_embd": 64, "n_layer": 2, "n_head": 4, "scale_attn_by_inverse_layer_idx": True}),
+    "gpt_neox": ("gpt_neox", _DENSE),
+    "cohere": ("cohere", _DENSE | {"num_key_value_heads": 2, "use_qk_norm": True, "logit_scale": 0.5}),
+    "glm": ("glm", GROUPED),
+    "glm4": ("glm4", GROUPED),
+    "mixtral": ("mixtral", GROUPED | {"num_local_experts": 4, "sliding_window": WINDOW}),
+    "qwen2_moe": (
+        "qwen2_moe",
+        GROUPED
+        | _EXPERTS
+        | _HYBRID
+        | {"num_experts": 4, "shared_expert_intermediate_size": 32, "use_sliding_window": True},
+    ),
+    "qwen3_moe": ("qwen3_moe", GROUPED | _EXPERTS | {"num_experts": 4, "mlp_only_layers": [0]}),
+    "dbrx": (
+        "dbrx",
+        _TOKENS
+        | {
+            "d_model": 64,
+            "n_heads": 4,
+            "n_layers": 2,
+            "max_seq_len": 128,
+            "attn_config": {"kv_n_heads": 2, "clip_qkv": 2.0, "rope_theta": 10000.0},
+            "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 32, "moe_num_experts": 4, "moe_top_k": 2},
+        },
+    ),
+    "deepseek_v2": ("deepseek_v2", _LATENT | {"q_lora_rank": None}),
+    "deepseek_v3": ("deepseek_v3", _LATENT | {"q_lora_rank": 24, "rope_parameters": _YARN | {"rope_theta": 1e4}}),
+}
+
+
+def randomized(build):
+    """Build a model whose norms and biases are random too, so that dropping one shows."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        model = build().eval()
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+def build(model_type, settings):
+    """transformers' own model, with the attention that honours every option."""
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    return randomized(lambda: transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+
+
+def save(family, folder, **changes):
+    model_type, settings = FAMILIES[family]
+    reference = build(model_type, settings | changes)
+    reference.save_pretrained(folder)
+    return reference
+
+
+def load(folder, **options):
+    return load_model(ModelOptions(str(folder), **{"device": DEVICE, "dtype": "float32"} | options))
