@@ -7,9 +7,11 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from structgen_grammars import lowering
+from structgen_grammars.backends import Importing
 from structgen_grammars.cache import ByteCache
 from structgen_grammars.constraint import Constraint, Lowered, json_text
 from structgen_grammars.disk_cache import DiskCache
@@ -85,15 +87,18 @@ class GrammarCompiler:
         """Lower and bind."""
         return self.bind(self.lower(constraint))
 
-    def lower(self, constraint: Constraint) -> Lowered:
-        """Do all the slow work, and raise every refusal as a GrammarError."""
+    def lower(self, constraint: Constraint, *, importing: Importing = nullcontext) -> Lowered:
+        """Do all the slow work, and raise every refusal as a GrammarError.
+
+        The context that `importing` gives surrounds the first import of xgrammar, for a caller that times the rest.
+        """
         key = self._key(constraint)
         if grammar := self._grammars.get(key):
             return grammar.lowered
         if self._disk and (stored := self._disk.get(key, constraint)):
             return stored
         try:
-            lowered = lowering.lower(key, constraint, self.vocabulary, self.backend)
+            lowered = lowering.lower(key, constraint, self.vocabulary, self.backend, importing)
         except RecursionError:
             raise GrammarLimitError("the constraint is nested deeper than Python's recursion limit") from None
         if self._disk:
@@ -108,6 +113,12 @@ class GrammarCompiler:
             grammar = Grammar(lowered, program, self.vocabulary)
             self._grammars.put(lowered.key, grammar, lowered.size_bytes + program.size_bytes)
         return grammar
+
+    def warm_up(self) -> None:
+        """Build the tables that the first compile would otherwise wait for."""
+        for constraint in (Constraint("json_schema", '{"type": "null"}'), Constraint("regex", "a")):
+            with suppress(GrammarError):
+                lowering.lower(self._key(constraint), constraint, self.vocabulary, "auto", nullcontext)
 
     @property
     def cached_bytes(self) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from structgen_grammars.backends import Program, llguidance
+from structgen_grammars.backends import Importing, Program, llguidance
 from structgen_grammars.constraint import Constraint, Lowered
 from structgen_grammars.errors import UnsupportedSchemaError
 from structgen_grammars.json_rules import json_rules
@@ -11,7 +11,7 @@ from structgen_grammars.vocabulary import Vocabulary
 BACKENDS = ("auto", "llguidance", "xgrammar", "outlines")
 
 
-def lower(key: str, constraint: Constraint, vocabulary: Vocabulary, backend: str) -> Lowered:
+def lower(key: str, constraint: Constraint, vocabulary: Vocabulary, backend: str, importing: Importing) -> Lowered:
     """Do all the slow work, and raise every refusal."""
     if constraint.kind != "json_schema" or constraint.after or backend not in ("auto", "llguidance"):
         raise UnsupportedSchemaError(f"the {backend} back end cannot enforce this {constraint.kind}")

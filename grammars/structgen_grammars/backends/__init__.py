@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+import importlib
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from types import ModuleType
 from typing import Protocol
 
 from structgen_grammars.matcher import Matcher
+
+Importing = Callable[[], AbstractContextManager[object]]
 
 
 class Program(Protocol):
@@ -14,3 +21,10 @@ class Program(Protocol):
 
     def matcher(self) -> Matcher:
         """A matcher at the start of the output."""
+
+
+def load_xgrammar(importing: Importing = nullcontext) -> ModuleType:
+    """Our xgrammar module. Its first import takes seconds, since it brings in torch, and runs inside `importing`."""
+    name = f"{__name__}.xgrammar"
+    with nullcontext() if name in sys.modules else importing():
+        return importlib.import_module(name)

@@ -1,0 +1,123 @@
+"""The program that a CompilePool runs in other processes.
+
+It starts as the nursery, which loads the vocabulary once and then forks a worker whenever it is asked to. So a
+worker that is killed is replaced in milliseconds. It is run by path and imports nothing of `structgen`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import resource
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from functools import partial
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+from typing import Any
+
+import psutil
+
+import structgen_grammars
+from structgen_grammars import Constraint, GrammarCompiler, GrammarError, GrammarLimitError
+from structgen_grammars.backends import Importing, load_xgrammar
+
+_NICENESS = 5
+_MAX_KEPT_BYTES = 256 << 20  # A worker that one compile has grown by more is replaced.
+
+
+def run_nursery(pool: Connection) -> None:
+    """Answer None with a new worker's pid, and a pid by killing that worker and giving its exit code."""
+    parent = os.getppid()
+    os.nice(_NICENESS)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    compiler, memory_bytes = pool.recv()
+    compiler.warm_up()
+    gc.freeze()  # Collecting would copy the shared pages into each worker.
+    while os.getppid() == parent:  # The connection alone may be held open by something that the parent forked.
+        if not pool.poll(1.0):
+            continue
+        pid = pool.recv()
+        if pid is None:
+            pool.send(_fork_worker(pool, compiler, memory_bytes))
+        else:
+            os.kill(pid, signal.SIGKILL)  # It has not been waited for, so the pid is still its own.
+            pool.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+
+
+def _fork_worker(pool: Connection, compiler: GrammarCompiler, memory_bytes: int) -> int:
+    with Connection(recv_handle(pool)) as jobs:
+        if pid := os.fork():
+            return pid
+        try:
+            pool.close()
+            while True:
+                _run_job(jobs, compiler, memory_bytes)
+        finally:
+            os._exit(0)
+
+
+def _run_job(jobs: Connection, compiler: GrammarCompiler, memory_bytes: int) -> None:
+    """Send ("started",), then ("done", outcome, whether the worker is fit for another job)."""
+    action, constraint = jobs.recv()
+    process = psutil.Process()
+    used = 0
+
+    def start() -> None:
+        nonlocal used
+        used = process.memory_info().rss
+        _limit_memory(process.memory_info().vms + memory_bytes)
+        jobs.send(("started",))
+
+    @contextlib.contextmanager
+    def off_the_clock() -> Iterator[None]:
+        jobs.send(("importing",))
+        _limit_memory(None)
+        yield
+        start()
+
+    start()
+    outcome = _outcome(partial(_work, action, compiler, constraint, off_the_clock), memory_bytes)
+    _limit_memory(None)
+    jobs.send(("done", outcome, process.memory_info().rss - used < _MAX_KEPT_BYTES))
+
+
+def _work(action: str, compiler: GrammarCompiler, constraint: Constraint, importing: Importing) -> Any:
+    if action == "lower":
+        return compiler.lower(constraint, importing=importing)
+    options = {name: getattr(constraint, name) for name in ("whitespace", "key_order", "extra_keys")}
+    if compiler.backend == "xgrammar":
+        load_xgrammar(importing)
+    return structgen_grammars.check_schema(constraint.text, backend=compiler.backend, **options).to_dict()
+
+
+def _outcome(work: Callable[[], Any], memory_bytes: int) -> Any:
+    """The result, or an exception that survives pickling."""
+    try:
+        return work()
+    except GrammarError as error:
+        return error.with_traceback(None)
+    except MemoryError:
+        pass  # The error is made below, once the traceback has let go of what filled the memory.
+    except BaseException:  # A panic in Rust is no Exception.
+        return RuntimeError(f"the grammar compiler failed:\n{traceback.format_exc(limit=-8)}")
+    return GrammarLimitError(f"compiling needs more than the limit of {memory_bytes >> 20} MB", hint="Simplify it.")
+
+
+def _limit_memory(num_bytes: int | None) -> None:
+    hard = resource.getrlimit(resource.RLIMIT_AS)[1]
+    with contextlib.suppress(ValueError, OSError):  # The hard limit is lower already, or the system has no such limit.
+        resource.setrlimit(resource.RLIMIT_AS, (hard if num_bytes is None else num_bytes, hard))
+
+
+if __name__ == "__main__":
+    try:
+        run_nursery(Connection(int(sys.argv[1])))
+    except (EOFError, ConnectionError):
+        pass
+    except BaseException:
+        traceback.print_exc()
+    os.killpg(os.getpid(), signal.SIGKILL)  # The pool made it the leader of a group: just it and its workers.
