@@ -11,6 +11,7 @@ from structgen.models import latent
 from structgen.models.batch import ForwardBatch
 from structgen.models.errors import ModelError
 from structgen.models.kv_pool import KVPool, KVShape
+from structgen.models.positions import SwitchedRope
 from structgen_kernels import paged_attention, store_kv
 
 # transformers builds no mask for an implementation that has registered no mask function.
@@ -61,18 +62,23 @@ class SurveyStep:
 class AttentionHook:
     """Switches a decoder between paged attention and the attention that it came with."""
 
-    def __init__(self, decoder: Any) -> None:
+    def __init__(self, decoder: Any, rope: SwitchedRope | None) -> None:
         AttentionInterface.register(_IMPLEMENTATION, _attention_forward)
         self._decoder = decoder
+        self._rope = rope
         self._original = decoder.config._attn_implementation
 
     def install(self) -> None:
         self._decoder.config._attn_implementation = _IMPLEMENTATION
         latent.keep_compressed(self._decoder)
+        if self._rope:
+            vars(self._rope.rotary).setdefault("forward", self._rope)
 
     def remove(self) -> None:
         self._decoder.config._attn_implementation = self._original
         latent.expand_again(self._decoder)
+        if self._rope and self._rope.rotary.forward is self._rope:
+            del self._rope.rotary.forward
 
 
 def _attention_forward(

@@ -5,18 +5,15 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import load_file
-from torch import Tensor
 
 from structgen.models.devices import choose_dtype, require_memory
 from structgen.models.errors import ModelError
-from structgen.models.hub import explained, find_file, read_json
+from structgen.models.hub import explained, read_json, read_tensors
 from structgen.models.options import ModelOptions
 from structgen.models.registry import find_converter
 from structgen.models.support import check_config, check_skeleton, refusal
 
 _LOAD_FORMATS = ("auto", "safetensors", "dummy")
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 class Checkpoint:
@@ -99,33 +96,21 @@ class Checkpoint:
 
     def _read_weights(self) -> Any:
         arguments = {"config": self.config, "output_loading_info": True, **self._model_arguments()}
+        safe_only = self._options.load_format == "safetensors"
         if self.converter is None:
-            only_safetensors = True if self._options.load_format == "safetensors" else None
             model, report = self._auto_class.from_pretrained(
-                self._path, use_safetensors=only_safetensors, **self._source, **arguments
+                self._path, use_safetensors=safe_only or None, **self._source, **arguments
             )
         else:
-            tensors = self.converter.weights(self._raw, self._read_tensors())
+            tensors = self.converter.weights(
+                self._raw, read_tensors(self._path, self._options.revision, safe_only=safe_only)
+            )
             model, report = type(self.skeleton).from_pretrained(None, state_dict=tensors, **arguments)
         # transformers fills what is missing with random numbers. Embeddings never use an encoder's pooler.
         if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
             raise ValueError(f"{len(missing)} tensors are missing, among them {missing[0]}")
         return model
 
-    def _read_tensors(self) -> dict[str, Tensor]:
-        revision = self._options.revision
-        for whole in _WEIGHT_FILES[: 1 if self._options.load_format == "safetensors" else None]:
-            index = read_json(self._path, f"{whole}.index.json", revision)
-            names = sorted(set(index["weight_map"].values())) if index else [whole]
-            files = [file for name in names if (file := find_file(self._path, name, revision))]
-            if len(files) == len(names):
-                return {name: tensor for file in files for name, tensor in _read_tensor_file(str(file)).items()}
-        raise ValueError("its weight files are missing")
-
     def _read_generation_config(self, model: Any) -> None:
         if settings := read_json(self._path, "generation_config.json", self._options.revision):
             model.generation_config.eos_token_id = settings.get("eos_token_id")
-
-
-def _read_tensor_file(file: str) -> dict[str, Tensor]:
-    return load_file(file) if file.endswith(".safetensors") else torch.load(file, "cpu", weights_only=True)

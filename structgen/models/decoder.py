@@ -15,14 +15,14 @@ from structgen.models.edits import Snapshot, intercepts_calls
 from structgen.models.errors import ModelError
 from structgen.models.fused import FusedDecoder, can_fuse
 from structgen.models.head import Head
-from structgen.models.images import PromptImage
+from structgen.models.images import IMAGE_FAMILIES, PromptImage
 from structgen.models.invariant import InvariantMode
 from structgen.models.kv_pool import KVPool
 from structgen.models.lora import Adapters
 from structgen.models.options import ModelOptions
 from structgen.models.paged import PagedModel
-from structgen.models.positions import alibi_slopes, fix_positions, uses_alibi
-from structgen.models.support import IMAGE_FAMILIES, refusal
+from structgen.models.positions import alibi_slopes, find_switched_rope, trained_length, uses_alibi
+from structgen.models.support import refusal
 from structgen.models.weights import Weights
 
 logger = logging.getLogger(__name__)
@@ -41,9 +41,13 @@ class DecoderModel(PagedModel):
         self._weights = weights
         self._invariant = options.deterministic
         self._decoder = module.get_decoder()
-        self.context_length = fix_positions(self._decoder, options.context_length)
+        rope = find_switched_rope(self._decoder)
+        self.rope_switch = rope.switch if rope else None
+        self.context_length = rope.context_length if rope else trained_length(self._decoder.config)
+        if uses_alibi(self._decoder.config):
+            self._decoder.rotary_emb.inv_freq.zero_()  # No position is rotated.
 
-        self.hook = AttentionHook(self._decoder)
+        self.hook = AttentionHook(self._decoder, rope)
         self.hook.install()
         self._survey = self._run_survey()
         self.pool = KVPool(self._survey.shapes, choose_kv_dtype(options.kv_cache_dtype, self.dtype), self.device)
@@ -103,11 +107,6 @@ class DecoderModel(PagedModel):
                 self.hook.install()
                 self._bind()
 
-    def close(self) -> None:
-        kept = {name: vars(self)[name] for name in ("config", "device", "dtype")}
-        vars(self).clear()
-        vars(self).update(kept)
-
     def _bind(self) -> None:
         """Derive from the modules, as they are now, all that a pass needs."""
         module, decoder, shard = self.module, self._decoder, self._weights.shard
@@ -125,8 +124,9 @@ class DecoderModel(PagedModel):
         fusable = not decoder_edited and (shard is None or shard.keeps_activations_local)
         if fusable and can_fuse(decoder, plain_modules=not (self._invariant or self.adapter_names)):
             reduce = shard.group.sum if shard else None
+            positions = self.context_length + (self.rope_switch or 0)
             self._fused = FusedDecoder(
-                decoder, self._survey.settings, self.context_length, self._adapters, self._invariant, reduce
+                decoder, self._survey.settings, positions, self._adapters, self._invariant, reduce
             )
         self._head = Head(linear, decoder.config, invariant=self._invariant, edited=self._head_edited)
         self._mode: Any = InvariantMode(module) if self._invariant else nullcontext()

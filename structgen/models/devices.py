@@ -15,8 +15,11 @@ _DTYPES = {
 _GIB = 2**30
 
 
-def choose_device(name: str | None, count: int = 1) -> torch.device:
-    """Return the first of `count` consecutive devices: the one named, else a GPU where there is one."""
+def use_device(name: str | None, count: int = 1) -> torch.device:
+    """Return the first of `count` consecutive devices: the one named, else a GPU where there is one.
+
+    A GPU becomes the thread's current device, which is where Triton launches.
+    """
     if name in (None, "auto"):
         name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, number = str(name).partition(":")
@@ -30,6 +33,7 @@ def choose_device(name: str | None, count: int = 1) -> torch.device:
     first, found = int(number or 0), torch.cuda.device_count()
     if first + count > found:
         raise ModelError(f"--device {name} with --tp-size {count} needs {first + count} GPUs, but there are {found}.")
+    torch.cuda.set_device(first)
     return torch.device("cuda", first)
 
 

@@ -41,7 +41,7 @@ class FusedDecoder:
         self,
         decoder: Any,
         settings: dict[int, dict[str, Any]],
-        context_length: int,
+        num_positions: int,
         adapters: Adapters,
         invariant: bool,
         reduce: Reduce | None,
@@ -52,8 +52,8 @@ class FusedDecoder:
         self._layers = [_Layer(layer, settings[layer.self_attn.layer_idx], project) for layer in decoder.layers]
         self._norm = _norm_arguments(decoder.norm)
         weight = decoder.norm.weight
-        positions = torch.arange(context_length, device=weight.device)[None]
-        self._rotations = torch.cat(decoder.rotary_emb(weight, positions))  # [2, context, head_dim]: cos, sin
+        positions = torch.arange(num_positions, device=weight.device)[None]
+        self._rotations = torch.cat(decoder.rotary_emb(weight, positions))  # [2, positions, head_dim]: cos, sin
 
     def __call__(self, embeddings: Tensor, step: PagedStep) -> Tensor:
         """[T, hidden] -> [T, hidden]. The embeddings become the residual stream and are overwritten."""

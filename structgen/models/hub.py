@@ -34,3 +34,22 @@ def read_json(path: str, name: str, revision: str | None = None) -> Any:
     """Return the content of one of the model's JSON files, or None if it has no such file."""
     file = find_file(path, name, revision)
     return json.loads(file.read_text(encoding="utf-8")) if file else None
+
+
+def read_tensors(path: str, revision: str | None, *, folder: str = "", safe_only: bool = False) -> dict[str, Any]:
+    """Return all tensors of a checkpoint, whole or in shards, by name."""
+    for whole in ("model.safetensors",) if safe_only else ("model.safetensors", "pytorch_model.bin"):
+        index = read_json(path, f"{folder}{whole}.index.json", revision)
+        names = sorted(set(index["weight_map"].values())) if index else [whole]
+        files = [file for name in names if (file := find_file(path, folder + name, revision))]
+        if len(files) == len(names):
+            return {name: tensor for file in files for name, tensor in read_tensor_file(file).items()}
+    raise ValueError("its weight files are missing")
+
+
+def read_tensor_file(file: Path) -> dict[str, Any]:
+    """Return the tensors of a safetensors file, or of a PyTorch file that holds nothing else."""
+    import torch
+    from safetensors.torch import load_file
+
+    return load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)

@@ -1,9 +1,22 @@
-"""Images in prompts: from text and pictures to token ids and pixel tensors."""
+"""Images in prompts: from pictures to placeholder tokens and pixel arrays. This is front-end work."""
 
 from __future__ import annotations
 
+import hashlib
+import threading
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from structgen.models.hub import explained, read_json
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+# Those whose image tokens are ordinary tokens to the decoder: causal, with one position each.
+IMAGE_FAMILIES = frozenset({"idefics3", "llava", "smolvlm"})
 
 
 @dataclass(frozen=True)
@@ -12,4 +25,75 @@ class PromptImage:
 
     digest: str  # Of the content; equal digests give equal embeddings.
     positions: list[int]  # Its placeholder tokens in the prompt.
-    pixels: dict[str, Any] = field(compare=False, repr=False)  # The processor's arrays, by argument name.
+    pixels: dict[str, np.ndarray] = field(compare=False, repr=False)  # By the vision encoder's argument names.
+
+
+class ImageEncoder:
+    """Expands each image placeholder of a prompt as the model's own processor does. Thread-safe."""
+
+    def __init__(self, processor: Any) -> None:
+        self._processor = processor
+        self._lock = threading.Lock()  # A processor reconfigures its tokenizer on each call.
+        self.chat_template: str | None = processor.chat_template  # It takes {"type": "image"} content parts.
+        self.placeholder: str = str(processor.image_token)
+        self.placeholder_id: int = processor.tokenizer.convert_tokens_to_ids(self.placeholder)
+
+    def expand(self, prompt_ids: Sequence[int], images: Sequence[Image]) -> tuple[list[int], tuple[PromptImage, ...]]:
+        """Return the ids to run and their images, for a prompt with one placeholder for each image.
+
+        Raises ValueError if the counts differ or the processor refuses an image.
+        """
+        if (count := prompt_ids.count(self.placeholder_id)) != len(images):
+            raise ValueError(f"the prompt has {count} {self.placeholder} placeholders for {len(images)} images")
+        ids: list[int] = []
+        placed: list[PromptImage] = []
+        for token in prompt_ids:
+            if token != self.placeholder_id:
+                ids.append(token)
+                continue
+            image = _upright_rgb(images[len(placed)])
+            run, pixels = self._process(image)
+            positions = [len(ids) + offset for offset, own in enumerate(run) if own == self.placeholder_id]
+            placed.append(PromptImage(_digest(image), positions, pixels))
+            ids += run
+        return ids, tuple(placed)
+
+    def _process(self, image: Image) -> tuple[list[int], dict[str, np.ndarray]]:
+        try:
+            with self._lock:
+                output = self._processor(text=[self.placeholder], images=[image], add_special_tokens=False)
+        except Exception as error:  # Processors fail in many ways on odd sizes.
+            raise ValueError(f"the model cannot take a {image.width}x{image.height} image: {error}") from error
+        pixels = {"pixel_values": np.asarray(output["pixel_values"], np.float32)}
+        if "pixel_attention_mask" in output:
+            pixels["pixel_attention_mask"] = np.asarray(output["pixel_attention_mask"]).astype(bool)
+        return list(output["input_ids"][0]), pixels
+
+
+def load_image_encoder(
+    path: str, *, revision: str | None = None, trust_remote_code: bool = False
+) -> ImageEncoder | None:
+    """Return the model's image encoder, or None if it takes no images."""
+    with explained("the image processor", path):
+        if (read_json(path, "config.json", revision) or {}).get("model_type") not in IMAGE_FAMILIES:
+            return None
+        from transformers import AutoProcessor
+
+        return ImageEncoder(AutoProcessor.from_pretrained(path, revision=revision, trust_remote_code=trust_remote_code))
+
+
+def _upright_rgb(image: Image) -> Image:
+    """Turn a photograph as its camera meant, and put what is transparent on white, as a viewer shows it."""
+    import PIL.Image
+    import PIL.ImageOps
+
+    image = PIL.ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):  # Pillow would clip a 16-bit scan to white.
+        image = PIL.Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _digest(image: Image) -> str:
+    return hashlib.sha256(repr(image.size).encode() + image.tobytes()).hexdigest()

@@ -5,12 +5,10 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from structgen.models.hub import explained, find_file, read_json
+from structgen.models.hub import explained, find_file, read_json, read_tensor_file
 
 _KEY = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_[AB]\.weight")
 _OTHER_METHODS = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication", "target_parameters")
@@ -56,10 +54,9 @@ def _check_method(config: dict[str, Any]) -> None:
 
 
 def _read_tensors(path: str) -> dict[str, Tensor]:
-    if file := find_file(path, "adapter_model.safetensors"):
-        return load_file(file)
-    if file := find_file(path, "adapter_model.bin"):
-        return torch.load(file, map_location="cpu", weights_only=True)
+    for name in ("adapter_model.safetensors", "adapter_model.bin"):
+        if file := find_file(path, name):
+            return read_tensor_file(file)
     raise ValueError("it has no adapter_model.safetensors")
 
 

@@ -21,4 +21,3 @@ class ModelOptions:
     is_embedding: bool = False
     lora_paths: Mapping[str, str] = field(default_factory=dict)
     max_lora_rank: int | None = None
-    context_length: int | None = None  # Chooses the frequencies of a RoPE that varies with length.

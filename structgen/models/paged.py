@@ -27,6 +27,9 @@ class PagedModel:
     graph_safe: bool = False  # Whether a CUDA graph can capture `forward` and `logits`; `apply` may change it.
     adapter_names: tuple[str, ...] = ()
     takes_images: bool = False
+    # Some models rotate a whole sequence differently once it has more tokens than this. Add this number to all
+    # positions of such a sequence, compute it afresh when it crosses, and share no page with a shorter one.
+    rope_switch: int | None = None
 
     def allocate_kv(self, num_pages: int, page_size: int) -> None:
         """Replace the KV pool, if the model has one, with an empty one. Page 0 is scratch."""
@@ -58,4 +61,6 @@ class PagedModel:
         """Raise ModelError if a process that the model needs has died. Cheap enough for an idle loop."""
 
     def close(self) -> None:
-        """Release the model's memory and processes. It cannot be used afterwards."""
+        """Release the model's memory and processes. Only the attributes listed above outlive this."""
+        for name in vars(self).keys() - PagedModel.__annotations__.keys():
+            delattr(self, name)

@@ -1,13 +1,13 @@
 """How a model sees positions: its context length, RoPE that varies with length, and ALiBi."""
 
-import logging
+import copy
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-logger = logging.getLogger(__name__)
+from structgen.models.support import refusal
 
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "n_positions", "seq_length", "model_max_length")
 _DEFAULT_LENGTH = 2048
@@ -17,27 +17,35 @@ def trained_length(config: Any) -> int:
     return next((length for key in _LENGTH_KEYS if (length := getattr(config, key, None))), _DEFAULT_LENGTH)
 
 
-def fix_positions(decoder: Any, wanted: int | None) -> int:
-    """Give every position one meaning for good, and return the context length that the model then has.
+class SwitchedRope:
+    """Stands in for the `forward` of a dynamic or LongRoPE rotary module.
 
-    Dynamic RoPE and LongRoPE pick their frequencies from the longest sequence in a batch. That would couple
-    requests and spoil cached keys, so the choice is made once, for the context length `wanted`.
+    transformers picks their frequencies from the longest sequence in the batch, which would couple requests.
+    Here there are two fixed sets, and each position says which it wants: see `PagedModel.rope_switch`.
     """
-    length = trained_length(decoder.config)
-    for rotary in decoder.modules():
-        kinds = getattr(rotary, "rope_type", None)
-        if isinstance(kinds, str) and _varies(kinds):
-            length = _context_length(rotary.config, rotary.config.rope_parameters, wanted)
-            _settle(rotary, length)
-            rotary.rope_type = "default"
-        elif isinstance(kinds, dict):
-            for layer_type in [name for name, kind in kinds.items() if _varies(kind)]:
-                length = _context_length(rotary.config, rotary.config.rope_parameters[layer_type], wanted)
-                _settle(rotary, length, layer_type)
-                kinds[layer_type] = "default"
-    if uses_alibi(decoder.config):
-        decoder.rotary_emb.inv_freq.zero_()  # No position is rotated.
-    return length
+
+    def __init__(self, rotary: Any) -> None:
+        self.rotary = rotary
+        rope, trained = rotary.config.rope_parameters, rotary.config.max_position_embeddings
+        if rotary.rope_type == "longrope":
+            self.switch, self.context_length = rope["original_max_position_embeddings"], trained
+        else:
+            self.switch, self.context_length = trained, int(trained * rope["factor"])
+        self._short = _frozen_at(rotary, self.switch)
+        self._long = _frozen_at(rotary, self.context_length)
+
+    def __call__(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
+        is_short = (position_ids < self.switch)[..., None]
+        both = zip(self._short(x, position_ids), self._long(x, position_ids - self.switch), strict=True)
+        return tuple(torch.where(is_short, short, long) for short, long in both)
+
+
+def find_switched_rope(decoder: Any) -> SwitchedRope | None:
+    """Return a stand-in for the decoder's rotary module if its frequencies depend on a sequence's length."""
+    varying = [module for module in decoder.modules() if _varies(str(getattr(module, "rope_type", "")))]
+    if len(varying) > 1 or (varying and not isinstance(varying[0].rope_type, str)):
+        raise refusal(decoder.config, "its layers have separate RoPEs that vary with a sequence's length")
+    return SwitchedRope(varying[0]) if varying else None
 
 
 def uses_alibi(config: Any) -> bool:
@@ -52,25 +60,14 @@ def alibi_slopes(num_heads: int) -> Tensor:
     return 2 ** (-8 * steps / coarse)
 
 
-def _varies(kind: str) -> bool:
-    return kind == "longrope" or "dynamic" in kind
+def _varies(rope_type: str) -> bool:
+    return "longrope" in rope_type or "dynamic" in rope_type
 
 
-def _context_length(config: Any, rope: dict[str, Any], wanted: int | None) -> int:
-    if rope["rope_type"] == "longrope":
-        short, long = rope["original_max_position_embeddings"], config.max_position_embeddings
-    else:
-        short, long = config.max_position_embeddings, int(config.max_position_embeddings * rope["factor"])
-    if wanted is None and long > short:
-        logger.warning(
-            "The context is %d tokens. --context-length up to %d switches all requests to the model's long RoPE.",
-            short,
-            long,
-        )
-    return max(short, min(wanted or short, long))
-
-
-def _settle(rotary: Any, length: int, *layer_type: str) -> None:
-    """Let transformers choose the frequencies for a sequence of this length."""
-    device = next(rotary.buffers()).device
-    rotary(torch.zeros(1, device=device), torch.tensor([[length - 1]], device=device), *layer_type)
+def _frozen_at(rotary: Any, length: int) -> Any:
+    """Return a copy that keeps the frequencies which transformers chooses for a sequence of this length."""
+    frozen = copy.deepcopy(rotary)
+    device = frozen.inv_freq.device
+    frozen(torch.zeros(1, device=device), torch.tensor([[length - 1]], device=device))
+    frozen.rope_type = "default"
+    return frozen

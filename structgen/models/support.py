@@ -29,8 +29,6 @@ TESTED_FAMILIES = frozenset(
         "qwen3_moe",
     }
 )
-# Those whose image tokens are ordinary tokens to the decoder: causal, with one position each.
-IMAGE_FAMILIES = frozenset({"idefics3", "llava", "smolvlm"})
 
 _PAGED_LAYER_TYPES = frozenset({"attention", "full_attention", "sliding_attention"})
 

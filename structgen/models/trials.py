@@ -10,8 +10,10 @@ from torch import Tensor
 from structgen.models.batch import ForwardBatch
 from structgen.models.decoder import DecoderModel
 from structgen.models.errors import ModelError
+from structgen.models.options import ModelOptions
 from structgen.models.positions import uses_alibi
 from structgen.models.support import TESTED_FAMILIES, refusal
+from structgen.models.weights import Weights
 from structgen_kernels.layouts import AttentionBatch
 
 logger = logging.getLogger(__name__)
@@ -25,20 +27,24 @@ _TOLERANCE = {torch.float32: 0.002, torch.float16: 0.03, torch.bfloat16: 0.1}
 _FP8_TOLERANCE = 0.3
 
 
-def run_trials(model: DecoderModel, *, deterministic: bool, fp8: bool) -> None:
-    """Raise ModelError if the model would give wrong output, and note whether a graph can capture it."""
+def start_decoder(weights: Weights, options: ModelOptions) -> DecoderModel:
+    """Return the model, or raise ModelError if it would give wrong output."""
+    model = DecoderModel(weights, options)
     config = model.module.get_decoder().config
     own_code = not type(model.module).__module__.startswith("transformers.models.")
     model.allocate_kv(_SEQUENCES + 1, _PAGE_SIZE)
     if (own_code or config.model_type not in TESTED_FAMILIES) and not uses_alibi(config):
-        _compare_with_transformers(model, _FP8_TOLERANCE if fp8 else _TOLERANCE[model.dtype])
-    if deterministic and not model.is_fused:
+        _compare_with_transformers(
+            model, _TOLERANCE[model.dtype] if options.kv_cache_dtype == "auto" else _FP8_TOLERANCE
+        )
+    if options.deterministic and (weights.shard or not model.is_fused):
         _check_invariance(model)
     has_experts = any(hasattr(module, "experts") for module in model.module.modules())
     if model.device.type == "cuda" and model.capturable and (has_experts or not model.is_fused):
         model.capturable = not _waits_for_device(model)
         if not model.capturable:
             logger.warning("%s reads results back in mid-pass, so it runs without CUDA graphs.", config.model_type)
+    return model
 
 
 def _compare_with_transformers(model: DecoderModel, tolerance: float) -> None:

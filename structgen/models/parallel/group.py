@@ -1,6 +1,7 @@
 """The collectives between ranks."""
 
 from datetime import timedelta
+from functools import reduce
 from typing import Any
 
 import torch
@@ -13,9 +14,10 @@ _TIMEOUT = timedelta(minutes=10)
 class Group:
     """A process group of its own, so that a program's default group and other engines are left alone."""
 
-    def __init__(self, rank: int, size: int) -> None:
+    def __init__(self, rank: int, size: int, *, in_order: bool = False) -> None:
         self.rank = rank
         self.size = size
+        self._in_order = in_order
         self._backend: Any = None
 
     def connect(self, store_file: str, device: torch.device) -> None:
@@ -32,18 +34,22 @@ class Group:
 
     def sum(self, part: Tensor) -> Tensor:
         """Return the sum of all ranks' tensors. `part` may be overwritten."""
+        if self._in_order:  # A ring adds in an order that depends on the tensor's size.
+            return reduce(torch.add, self._gather(part))
         total = part.contiguous()
         self._backend.allreduce([total]).wait()
         return total
 
     def join(self, part: Tensor) -> Tensor:
         """Return all ranks' tensors side by side."""
-        parts = [part.new_empty(part.shape) for _ in range(self.size)]
-        self._backend.allgather([parts], [part.contiguous()]).wait()
-        return torch.cat(parts, dim=-1)
+        return torch.cat(self._gather(part), dim=-1)
 
     def abort(self) -> None:
         """Give up on collectives in flight. NCCL, unlike gloo, would wait for a dead rank."""
-        backend, self._backend = self._backend, None
-        if backend is not None:
-            backend.abort()
+        if self._backend is not None and self._backend.name() == "nccl":
+            self._backend.abort()
+
+    def _gather(self, part: Tensor) -> list[Tensor]:
+        parts = [part.new_empty(part.shape) for _ in range(self.size)]
+        self._backend.allgather([parts], [part.contiguous()]).wait()
+        return parts
