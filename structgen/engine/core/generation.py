@@ -1,0 +1,222 @@
+"""The core's work for a generating model: one step after another over the live sequences."""
+
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from queue import SimpleQueue
+
+from torch import Tensor
+
+from structgen.engine.config import EngineConfig
+from structgen.engine.core.decoding import append_forced, append_sampled, grammar_failure
+from structgen.engine.core.masks import MaskTable
+from structgen.engine.core.processors import LogitProcessors
+from structgen.engine.core.runner import Runner
+from structgen.engine.core.sampler import Sampler
+from structgen.engine.core.scheduler import Plan, Scheduler
+from structgen.engine.core.sequence import Sequence
+from structgen.engine.core.sizing import choose_num_pages, choose_shape
+from structgen.engine.core.warmup import warm_up
+from structgen.engine.messages import CoreStats, Finish, Job, Update
+from structgen.models.paged import PagedModel
+from structgen_grammars import GrammarCompiler, Matcher
+
+
+class Generation:
+    """Takes jobs, steps the model and collects updates. `wake` is called, from any thread, when work appears."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        model: PagedModel,
+        compiler: GrammarCompiler,
+        processors: LogitProcessors,
+        wake: Callable[[], None],
+    ) -> None:
+        vocabulary = compiler.vocabulary
+        self._compiler = compiler
+        self._eos_token_ids = frozenset(vocabulary.eos_token_ids)
+        self._jump_forward = not config.disable_jump_forward
+        self._wake = wake
+
+        shape = choose_shape(config, model)
+        mask_threads = min(8, os.cpu_count() or 1) if model.device.type == "cuda" else 1
+        self._masks = MaskTable(shape.num_slots, vocabulary.size, self._eos_token_ids, model.device, mask_threads)
+        self._sampler = Sampler(model, self._masks, processors, vocabulary.size, config.enable_deterministic_inference)
+        self._runner = Runner(model, shape)
+        if model.device.type == "cuda":
+            model.allocate_kv(1, shape.page_size)
+            warm_up(self._runner, self._sampler, shape)
+        num_pages = choose_num_pages(config, model, shape)
+        model.allocate_kv(num_pages, shape.page_size)
+        self._runner.capture_graphs()
+        self._scheduler = Scheduler(
+            num_slots=shape.num_slots,
+            num_pages=num_pages,
+            page_size=shape.page_size,
+            chunk_size=shape.chunk_size,
+            prefix_cache=not config.disable_radix_cache,
+            max_adapters=config.max_loras_per_batch,
+            rope_switch=model.rope_switch,
+        )
+        self.max_total_tokens = (num_pages - 1) * shape.page_size
+        self.shape = replace(shape, context_length=min(shape.context_length, self.max_total_tokens))
+
+        self._live: dict[str, Sequence] = {}
+        self._binding: set[Sequence] = set()  # Live, but not yet the scheduler's.
+        self._binder = ThreadPoolExecutor(2, thread_name_prefix="structgen-bind")
+        self._bound: SimpleQueue[list[tuple[Sequence, Matcher | Exception]]] = SimpleQueue()
+        self._changed: dict[Sequence, None] = {}
+        self._openings: list[Update] = []
+        self._num_steps = 0
+        self._step_seconds = 0.0
+
+    @property
+    def job_ids(self) -> list[str]:
+        return list(self._live)
+
+    @property
+    def has_work(self) -> bool:
+        return len(self._live) > len(self._binding) or not self._bound.empty()
+
+    @property
+    def num_graphs(self) -> int:
+        return self._runner.num_graphs
+
+    def add(self, jobs: list[Job]) -> None:
+        guided = []
+        for job in jobs:
+            sequence = self._live[job.id] = Sequence(job, self._eos_token_ids)
+            if job.constraint is None:
+                self._start(sequence)
+            else:
+                guided.append(sequence)
+        if guided:
+            self._binding.update(guided)
+            self._binder.submit(self._bind, guided)
+
+    def abort(self, job_id: str) -> None:
+        if sequence := self._live.get(job_id):
+            sequence.finish, sequence.complete = Finish("abort"), False
+            self._retire(sequence)
+
+    def step(self, meanwhile: Callable[[], None]) -> None:
+        """Run one step. `meanwhile` is called once the device has its work, and must not add or abort jobs."""
+        started = time.perf_counter()
+        while not self._bound.empty():
+            self._start_bound(self._bound.get())
+        plan = self._scheduler.plan()
+        if not plan.chunks:
+            return
+        hidden = self._runner.forward(plan)
+
+        # On a GPU, all from here to the draw overlaps the forward pass.
+        meanwhile()
+        self._sampler.state.admit(plan.admitted)
+        caught_up = self._last_rows(plan, hidden)
+        drawing = {sequence: row for sequence, row in caught_up.items() if sequence.finish is None}
+        # Opening forced text gets an update of its own, since forced tokens stand last in one.
+        self._openings += [sequence.take_update() for sequence in drawing if sequence.num_forced]
+        self._changed.update(dict.fromkeys(caught_up))
+        draws = self._sampler.draw(hidden, drawing)
+        if not draws:
+            self._runner.wait()  # The next step overwrites this one's inputs.
+
+        for sequence, token in draws:
+            try:
+                append_sampled(sequence, token, self._jump_forward)
+            except Exception as error:
+                sequence.finish = grammar_failure(sequence, error)
+        for sequence in caught_up:
+            if sequence.finish is not None:
+                self._retire(sequence)
+        self._num_steps += 1
+        self._step_seconds += time.perf_counter() - started
+
+    def take_updates(self) -> list[Update]:
+        updates = self._openings + [sequence.take_update() for sequence in self._changed]
+        self._openings, self._changed = [], {}
+        return updates
+
+    def reset(self, model_changed: bool) -> None:
+        """Discard all keys and values, and after a change to the model its graphs too."""
+        self._scheduler.drop_kv()
+        if model_changed:
+            self._runner.capture_graphs()
+
+    def stats(self) -> CoreStats:
+        scheduler, pool = self._scheduler, self._scheduler.pool
+        return CoreStats(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting) + len(self._binding),
+            free_slots=len(scheduler.free_slots),
+            total_pages=pool.capacity,
+            used_pages=pool.capacity - pool.num_available,
+            cached_pages=pool.num_cached,
+            steps=self._num_steps,
+            graph_steps=self._runner.num_graph_steps,
+            step_seconds=self._step_seconds,
+            model_tokens=self._runner.num_tokens,
+            preemptions=scheduler.num_preemptions,
+            masks=self._masks.num_filled,
+            mask_seconds=self._masks.seconds,
+        )
+
+    def close(self) -> None:
+        self._binder.shutdown(cancel_futures=True)
+
+    def _bind(self, sequences: list[Sequence]) -> None:
+        """Make the matchers, off the loop. The sequences of one call start together and so share their prefix."""
+        self._bound.put([(seq, self._new_matcher(seq.job)) for seq in sequences if seq.finish is None])
+        self._wake()
+
+    def _new_matcher(self, job: Job) -> Matcher | Exception:
+        assert job.constraint is not None
+        try:
+            return self._compiler.bind(job.constraint).matcher(source=job.source)
+        except Exception as error:
+            return error
+
+    def _start_bound(self, bound: list[tuple[Sequence, Matcher | Exception]]) -> None:
+        for sequence, matcher in bound:
+            if sequence not in self._binding:
+                continue  # Aborted meanwhile.
+            if isinstance(matcher, Exception):
+                sequence.finish = grammar_failure(sequence, matcher)
+                self._retire(sequence)
+            else:
+                self._binding.remove(sequence)
+                sequence.matcher = matcher
+                self._start(sequence)
+
+    def _start(self, sequence: Sequence) -> None:
+        """Queue a sequence with its opening forced text. One that is already finished still reads its prompt."""
+        self._scheduler.add(sequence)
+        try:
+            append_forced(sequence, self._jump_forward)
+        except Exception as error:
+            sequence.finish = grammar_failure(sequence, error)
+            self._retire(sequence)
+
+    def _last_rows(self, plan: Plan, hidden: Tensor) -> dict[Sequence, int]:
+        """Score prompts where asked, and find the last row of each sequence that has no token left to compute."""
+        rows = {}
+        offset = 0
+        for sequence, start, end in plan.chunks:
+            if sequence.prompt_logprobs:
+                self._sampler.score_prompt(sequence, hidden[offset : offset + end - start], start)
+            offset += end - start
+            if end == len(sequence.tokens):
+                rows[sequence] = offset - 1
+        return rows
+
+    def _retire(self, sequence: Sequence) -> None:
+        """The one way out, for a finish, a failure and an abort alike."""
+        del self._live[sequence.job.id]
+        if sequence in self._binding:
+            self._binding.remove(sequence)
+        else:
+            self._scheduler.remove(sequence)
+        self._changed[sequence] = None

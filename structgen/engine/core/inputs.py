@@ -1,0 +1,106 @@
+"""Lays a plan out as the tensors of a forward pass."""
+
+from itertools import accumulate, pairwise
+
+import numpy as np
+import torch
+
+from structgen.engine.core.scheduler import Plan
+from structgen.engine.core.transfer import upload
+from structgen.models.batch import ForwardBatch
+from structgen_kernels.layouts import AttentionBatch
+
+
+def _offsets(num_tokens: int, num_sequences: int) -> list[int]:
+    """Where each input starts in the packed buffer, at a multiple of 16 bytes, and where the last one ends."""
+    sizes = [num_tokens] * 4 + [num_sequences + 1] * 3
+    return [0, *accumulate(-(-size // 4) * 4 for size in sizes)]
+
+
+class StepInputs:
+    """One packed buffer at a fixed address, so that a step costs one copy and a CUDA graph can read it."""
+
+    def __init__(
+        self,
+        *,
+        max_tokens: int,
+        num_slots: int,
+        context_length: int,
+        page_size: int,
+        adapter_names: tuple[str, ...],
+        device: torch.device,
+    ) -> None:
+        size = _offsets(max_tokens, num_slots)[-1]
+        self._host = torch.zeros(size, dtype=torch.int32, pin_memory=device.type == "cuda")
+        self._array = self._host.numpy()
+        self._packed = self._host.to(device)
+        self._page_table = torch.zeros(num_slots, -(-context_length // page_size), dtype=torch.int32, device=device)
+        self._page_size = page_size
+        self._adapter_index = {name: index for index, name in enumerate(adapter_names)}
+
+    def batch(self, num_tokens: int, num_sequences: int) -> ForwardBatch:
+        """Views of what `write` leaves for this shape."""
+        input_ids, positions, kv_rows, adapters, query_start, seq_lens, slots = (
+            self._packed[start:end] for start, end in pairwise(_offsets(num_tokens, num_sequences))
+        )
+        attention = AttentionBatch(
+            query_start[: num_sequences + 1], seq_lens[:num_sequences], slots[:num_sequences], self._page_table
+        )
+        return ForwardBatch(
+            input_ids[:num_tokens],
+            positions[:num_tokens],
+            kv_rows[:num_tokens],
+            attention,
+            adapters[:num_tokens] if self._adapter_index else None,
+        )
+
+    def write(self, plan: Plan, num_tokens: int, num_sequences: int) -> None:
+        """Send a plan to the device, padded to this shape. The device must be done with the last one."""
+        page_size = self._page_size
+        input_ids: list[int] = []
+        positions: list[int] = []
+        kv_rows: list[int] = []
+        query_start = [0]
+        for sequence, start, end in plan.chunks:
+            pages = sequence.pages
+            if end - start == 1:  # The common case, on the path that the device waits for.
+                input_ids.append(sequence.tokens[start])
+                positions.append(start + sequence.position_offset)
+                kv_rows.append(pages[start // page_size] * page_size + start % page_size)
+            else:
+                input_ids += sequence.tokens[start:end]
+                positions += range(start + sequence.position_offset, end + sequence.position_offset)
+                kv_rows += [pages[at // page_size] * page_size + at % page_size for at in range(start, end)]
+            query_start.append(len(input_ids))
+        query_start += [len(input_ids)] * (num_sequences - len(plan.chunks))
+        seq_lens = [end for _, _, end in plan.chunks]
+        slots = [sequence.slot for sequence, _, _ in plan.chunks]
+        sections = (input_ids, positions, kv_rows, self._adapters(plan, num_tokens), query_start, seq_lens, slots)
+
+        *starts, size = _offsets(num_tokens, num_sequences)
+        self._array[:size] = 0  # Padding is token 0 at position 0, stored in the scratch page.
+        for offset, values in zip(starts, sections, strict=True):
+            self._array[offset : offset + len(values)] = values
+        if self._packed is not self._host:
+            self._packed[:size].copy_(self._host[:size], non_blocking=True)
+        if plan.new_pages:
+            self._write_pages(plan)
+
+    def _adapters(self, plan: Plan, num_tokens: int) -> list[int]:
+        if not self._adapter_index:
+            return []
+        indices: list[int] = []
+        for sequence, start, end in plan.chunks:
+            adapter = sequence.job.adapter
+            indices += [-1 if adapter is None else self._adapter_index[adapter]] * (end - start)
+        return indices + [-1] * (num_tokens - len(indices))
+
+    def _write_pages(self, plan: Plan) -> None:
+        width = self._page_table.shape[1]
+        cells: list[int] = []
+        values: list[int] = []
+        for slot, column, pages in plan.new_pages:
+            cells += range(slot * width + column, slot * width + column + len(pages))
+            values += pages
+        packed = upload([cells, values], np.int32, self._page_table.device)
+        self._page_table.view(-1).index_put_((packed[0],), packed[1])

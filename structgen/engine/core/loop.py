@@ -1,0 +1,150 @@
+"""The core's loop: commands in, steps, events out."""
+
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import torch
+
+from structgen.engine.config import EngineConfig
+from structgen.engine.core.embedding import Embedding
+from structgen.engine.core.generation import Generation
+from structgen.engine.core.processors import LogitProcessors
+from structgen.engine.messages import Abort, Call, CallResult, Command, CoreInfo, Event, Shutdown, Submit
+from structgen.models.loading import load_model
+from structgen.models.options import ModelOptions
+from structgen.models.tokenizer import load_tokenizer
+from structgen_grammars import GrammarCompiler
+
+_IDLE_CHECK_S = 1.0
+
+
+class EngineCore:
+    """Loads the model, then serves commands. Construct and run it on one thread; `send` from any."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._inbox: SimpleQueue[Command | None] = SimpleQueue()  # None only wakes the loop.
+        processors = LogitProcessors(config.logit_processors)
+        tokenizer = load_tokenizer(
+            config.tokenizer_path or config.model_path,
+            revision=config.revision,
+            trust_remote_code=config.trust_remote_code,
+        )
+        model = self._model = load_model(_model_options(config))
+        try:
+            vocab_size = min(model.vocab_size, len(tokenizer))
+            candidates = dict.fromkeys([*model.eos_token_ids, tokenizer.eos_token_id])
+            eos_token_ids = tuple(token for token in candidates if token is not None and token < vocab_size)
+            self._work: Generation | Embedding
+            if config.is_embedding:
+                self._work = Embedding(config, model)
+            else:
+                compiler = GrammarCompiler(
+                    tokenizer, vocab_size=vocab_size, eos_token_ids=eos_token_ids, backend=config.grammar_backend
+                )
+                with torch.inference_mode():
+                    self._work = Generation(config, model, compiler, processors, lambda: self._inbox.put(None))
+        except BaseException:
+            model.close()
+            raise
+        shape = self._work.shape
+        self.info = CoreInfo(
+            vocab_size=vocab_size,
+            eos_token_ids=eos_token_ids,
+            context_length=shape.context_length,
+            max_running_requests=shape.num_slots,
+            max_total_tokens=self._work.max_total_tokens,
+            chunked_prefill_size=shape.chunk_size,
+            page_size=shape.page_size,
+            device=str(model.device),
+            dtype=str(model.dtype).removeprefix("torch."),
+            model_type=model.config.model_type,
+            architectures=tuple(model.config.architectures or ()),
+            cuda_graphs=self._work.num_graphs,
+            takes_images=model.takes_images,
+        )
+
+    def send(self, command: Command) -> None:
+        self._inbox.put(command)
+
+    def run(self, emit: Callable[[list[Event]], None]) -> None:
+        """Serve until Shutdown. `emit` must not block. An exception here means that the engine is dead."""
+        work = self._work
+
+        def report(*results: CallResult) -> None:
+            if events := [*work.take_updates(), *results]:
+                emit(events)
+
+        # A GPU is given its next step before the last one is reported. A CPU would only delay the report.
+        reports_late = self._model.device.type == "cuda"
+        try:
+            with torch.inference_mode():
+                while self._serve_commands(report):
+                    work.step(meanwhile=report)
+                    if not reports_late:
+                        report()
+            for job_id in work.job_ids:
+                work.abort(job_id)
+            report()
+        finally:
+            work.close()
+            self._model.close()
+
+    def _serve_commands(self, report: Callable[..., None]) -> bool:
+        """Carry out commands until none is left and there is a step to run. False on Shutdown."""
+        while not (self._inbox.empty() and self._work.has_work):
+            if self._inbox.empty():
+                report()
+            match self._next_command():
+                case Submit(jobs):
+                    self._work.add(jobs)
+                case Abort(ids):
+                    for job_id in ids:
+                        self._work.abort(job_id)
+                case Call() as call:
+                    report(self._answer(call))
+                case Shutdown():
+                    return False
+        return True
+
+    def _next_command(self) -> Command | None:
+        try:
+            return self._inbox.get(timeout=_IDLE_CHECK_S)
+        except Empty:
+            self._model.check_alive()
+            return None
+
+    def _answer(self, call: Call) -> CallResult:
+        if call.action == "stats":
+            return CallResult(call.id, self._work.stats())
+        if call.action == "flush_cache":
+            idle = not self._work.job_ids
+            if idle:
+                self._work.reset(model_changed=False)
+            return CallResult(call.id, idle)
+        assert call.function is not None
+        try:
+            value: Any = self._model.apply(call.function)
+        except Exception as error:
+            return CallResult(call.id, error=error)
+        finally:
+            self._work.reset(model_changed=True)  # Even a function that raised may have changed something.
+        return CallResult(call.id, value)
+
+
+def _model_options(config: EngineConfig) -> ModelOptions:
+    return ModelOptions(
+        model_path=config.model_path,
+        revision=config.revision,
+        trust_remote_code=config.trust_remote_code,
+        load_format=config.load_format,
+        dtype=config.dtype,
+        device=config.device,
+        random_seed=config.random_seed,
+        deterministic=config.enable_deterministic_inference,
+        kv_cache_dtype=config.kv_cache_dtype,
+        tp_size=config.tp_size,
+        is_embedding=config.is_embedding,
+        lora_paths=config.lora_paths,
+        max_lora_rank=config.max_lora_rank,
+    )

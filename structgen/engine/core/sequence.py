@@ -1,0 +1,81 @@
+"""The state of one job inside the core."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from structgen.engine.messages import Finish, Job, TokenConfidence, TokenLogprobs, Update
+
+if TYPE_CHECKING:
+    from structgen_grammars import Matcher
+
+NO_SLOT = -1
+
+
+class Sequence:
+    """A job's tokens, its place in the KV pool and what is still to be reported.
+
+    Preemption takes the slot and the pages. All else stays, so the job goes on exactly where it was.
+    """
+
+    def __init__(self, job: Job, eos_token_ids: frozenset[int] = frozenset()) -> None:
+        self.job = job
+        self.sampling = job.sampling
+        self.tokens = list(job.prompt_ids)
+        self.num_prompt = len(job.prompt_ids)
+        self.max_tokens = self.num_prompt + job.sampling.max_new_tokens
+        self.ending_ids = frozenset() if job.sampling.ignore_eos else eos_token_ids | job.sampling.stop_token_ids
+        self.matcher: Matcher | None = None
+        self.finish: Finish | None = None
+        self.complete = False
+
+        self.slot = NO_SLOT
+        self.pages: list[int] = []
+        self.page_keys: list[bytes] = []
+        self.num_computed = 0  # Tokens whose keys and values are in the pool, or will be after the planned step.
+        self.num_published = 0  # Leading pages that were offered to the prefix cache.
+        self.num_counted = 0  # Tokens that the slot's penalty counts have seen.
+        self.position_offset = 0  # See PagedModel.rope_switch.
+        self.cached_tokens = 0
+        self.num_preemptions = 0
+
+        self.num_reported = self.num_prompt
+        self.num_forced = 0  # Of the unreported tokens; they are the last ones.
+        self.logprobs: list[TokenLogprobs] = []  # Parallel to the unreported tokens, as is the next.
+        self.confidence: list[TokenConfidence] = []
+        self.prompt_logprobs: list[TokenLogprobs] | None = None
+        start = job.logprobs.prompt_start if job.logprobs else -1
+        if start >= 0:
+            self.prompt_logprobs = [TokenLogprobs(token, None, [], []) for token in self.tokens[start : start + 1]]
+
+    @property
+    def num_output(self) -> int:
+        return len(self.tokens) - self.num_prompt
+
+    @property
+    def next_scored(self) -> int | None:
+        """The first prompt position whose logits are still needed for prompt logprobs."""
+        if not self.prompt_logprobs or self.job.logprobs is None:
+            return None
+        position = self.job.logprobs.prompt_start + len(self.prompt_logprobs) - 1
+        return position if position < self.num_prompt - 1 else None
+
+    @property
+    def max_cached(self) -> int:
+        """How many leading tokens may come from the prefix cache, which holds no logits."""
+        position = self.next_scored
+        return len(self.tokens) - 1 if position is None else position
+
+    def take_update(self) -> Update:
+        """Everything since the last update."""
+        update = Update(self.job.id, self.tokens[self.num_reported :], self.num_forced)
+        update.cached_tokens, update.num_preemptions = self.cached_tokens, self.num_preemptions
+        self.num_reported, self.num_forced = len(self.tokens), 0
+        if self.job.logprobs:
+            update.logprobs, self.logprobs = self.logprobs, []
+            update.prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
+        if self.job.confidence:
+            update.confidence, self.confidence = self.confidence, []
+        if self.finish:
+            update.finish, update.complete = self.finish, self.complete
+        return update

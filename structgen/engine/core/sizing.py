@@ -1,0 +1,94 @@
+"""Chooses the sizes that the settings leave open: slots, step size and the KV pool."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from structgen.engine.config import EngineConfig
+from structgen.models.errors import ModelError
+from structgen.models.paged import PagedModel
+
+_GIB = 2**30
+_MIN_POOL_TOKENS = 64
+_CPU_POOL_BYTES = 2 * _GIB  # The prefix cache fills any pool in time, and a laptop has other uses for its memory.
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The bounds of a step."""
+
+    context_length: int
+    num_slots: int
+    chunk_size: int
+    page_size: int
+    graph_tokens: int  # The largest step that replays a CUDA graph; 0 for none.
+
+    @property
+    def max_step_tokens(self) -> int:
+        return self.chunk_size + self.num_slots
+
+
+def choose_shape(config: EngineConfig, model: PagedModel) -> Shape:
+    on_gpu = model.device.type == "cuda"
+    context_length = config.context_length or model.context_length
+    if context_length > model.context_length:
+        raise ModelError(f"--context-length {context_length} is more than the model's {model.context_length} tokens")
+    num_slots = config.max_running_requests or (256 if on_gpu else 32)
+    chunk_size = config.chunked_prefill_size or (4096 if on_gpu else 512)
+    if chunk_size < 0:
+        chunk_size = context_length
+    graph_tokens = min(config.cuda_graph_max_bs or 768, chunk_size + num_slots)
+    return Shape(
+        context_length=context_length,
+        num_slots=num_slots,
+        chunk_size=chunk_size,
+        # Only whole pages are shared, and on a CPU each token of a prefix that is computed again is felt.
+        page_size=config.page_size or (16 if on_gpu else 4),
+        graph_tokens=graph_tokens if on_gpu and not config.disable_cuda_graph else 0,
+    )
+
+
+def choose_num_pages(config: EngineConfig, model: PagedModel, shape: Shape) -> int:
+    """The KV pool's size, scratch page included. On a GPU, call it after a full-sized step has run."""
+    free, total = _memory(model.device)
+    bytes_per_token = model.kv_bytes_per_token
+    if config.max_total_tokens:
+        tokens = config.max_total_tokens
+        if tokens * bytes_per_token > free:
+            raise ModelError(
+                f"--max-total-tokens {tokens} needs {tokens * bytes_per_token / _GIB:.1f} GiB for the KV cache, "
+                f"but {free / _GIB:.1f} GiB are free. Lower it, or leave it out."
+            )
+        return -(-tokens // shape.page_size) + 1
+
+    if config.mem_fraction_static:
+        budget = min(config.mem_fraction_static * total - _static_bytes(model.device), 0.98 * free)
+    elif model.device.type == "cuda":
+        budget = free - max(0.06 * total, _GIB)  # For graphs, logits and fragmentation.
+    else:
+        budget = min(free / 2, max(_CPU_POOL_BYTES, shape.context_length * bytes_per_token))
+    if budget < _MIN_POOL_TOKENS * bytes_per_token:
+        raise ModelError(
+            f"too little memory is left for the KV cache: {free / _GIB:.1f} of {total / _GIB:.1f} GiB are free after "
+            "loading the model. Use a smaller model or --dtype, or raise --mem-fraction-static."
+        )
+    useful = shape.num_slots * -(-shape.context_length // shape.page_size)
+    return min(int(budget) // (bytes_per_token * shape.page_size), useful) + 1
+
+
+def _static_bytes(device: torch.device) -> int:
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+
+
+def _memory(device: torch.device) -> tuple[int, int]:
+    """Free and total bytes, within the container's limit where there is one."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)
+    memory = psutil.virtual_memory()
+    try:
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+    except (OSError, ValueError):  # No cgroup, or "max".
+        return memory.available, memory.total
+    return min(memory.available, limit - _static_bytes(device)), min(memory.total, limit)
