@@ -1,46 +1,144 @@
 """The engine's settings: the launch flags, in snake_case."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, TypeVar
+
+from pydantic import ConfigDict, Field, ValidationError, field_validator
+from pydantic.dataclasses import dataclass
+
+from structgen.engine.errors import ConfigError
+from structgen.engine.validation import explain, suggest
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+STRICT = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+Config = TypeVar("Config")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, config=STRICT)
 class EngineConfig:
     """Settings of one engine. None means that the engine chooses."""
 
-    model_path: str = DEFAULT_MODEL
-    tokenizer_path: str | None = None
-    revision: str | None = None
-    trust_remote_code: bool = False
-    load_format: str = "auto"
-    dtype: str = "auto"
-    device: str | None = None
-    random_seed: int | None = None
+    model_path: str = Field(default=DEFAULT_MODEL, min_length=1, description="model directory or Hugging Face id")
+    tokenizer_path: str | None = Field(default=None, description="tokenizer directory or id, if not the model's")
+    revision: str | None = Field(default=None, description="branch, tag or commit of the model")
+    served_model_name: str | None = Field(default=None, description="the name that clients see")
+    trust_remote_code: bool = Field(default=False, description="run Python code that comes with the model")
+    load_format: Literal["auto", "safetensors", "dummy"] = Field(
+        default="auto", description="dummy makes random weights from the config alone"
+    )
+    dtype: Literal["auto", "half", "float16", "bfloat16", "float", "float32"] = Field(
+        default="auto", description="auto is the checkpoint's type on a GPU and float32 on a CPU"
+    )
+    device: str | None = Field(default=None, description="cpu, cuda or cuda:N")
+    random_seed: int | None = Field(
+        default=None, ge=0, lt=2**63, description="seeds dummy weights and requests that bring no seed"
+    )
 
-    context_length: int | None = None
-    max_running_requests: int | None = None
-    chunked_prefill_size: int | None = None
-    mem_fraction_static: float | None = None
-    max_total_tokens: int | None = None
-    page_size: int | None = None
-    cuda_graph_max_bs: int | None = None
+    context_length: int | None = Field(default=None, ge=2, description="most tokens of prompt plus output")
+    max_running_requests: int | None = Field(default=None, ge=1, description="samples decoded together")
+    chunked_prefill_size: int | None = Field(default=None, description="prompt tokens a step; -1 turns chunking off")
+    mem_fraction_static: float | None = Field(
+        default=None, gt=0, le=1, description="share of memory for weights plus KV cache"
+    )
+    max_total_tokens: int | None = Field(default=None, ge=1, description="size of the KV cache in tokens")
+    page_size: int | None = Field(default=None, ge=1, description="tokens in a KV page, a power of two")
+    cuda_graph_max_bs: int | None = Field(default=None, ge=1, description="largest batch that gets a CUDA graph")
 
-    disable_radix_cache: bool = False
-    disable_cuda_graph: bool = False
-    disable_jump_forward: bool = False
-    enable_deterministic_inference: bool = False
+    disable_radix_cache: bool = Field(default=False, description="turn the prefix cache off")
+    disable_cuda_graph: bool = Field(default=False, description="run every step eagerly")
+    disable_jump_forward: bool = Field(default=False, description="sample even the tokens that a grammar forces")
+    enable_deterministic_inference: bool = Field(default=False, description="make logits independent of the batch")
 
-    grammar_backend: str = "auto"
-    grammar_cache_dir: str | None = None
-    # Name to "module:function", or to the function itself where the core shares the caller's process.
-    logit_processors: Mapping[str, str | Callable[..., Any]] = field(default_factory=dict)
+    grammar_backend: Literal["auto", "llguidance", "xgrammar", "outlines"] = Field(
+        default="auto", description="force one mask engine; what it cannot enforce is refused"
+    )
+    grammar_cache_dir: str | None = Field(default=None, description="keep compiled grammars here across restarts")
+    constrained_json_disable_any_whitespace: bool = Field(
+        default=False, description="refuse requests for flexible whitespace"
+    )
+    # The function itself may be given where the core shares the caller's process.
+    logit_processors: Mapping[str, str | Callable[..., Any]] = Field(
+        default_factory=dict, description="NAME=module:function, for requests to choose by name"
+    )
 
-    kv_cache_dtype: str = "auto"
-    tp_size: int = 1
-    is_embedding: bool = False
-    lora_paths: Mapping[str, str] = field(default_factory=dict)
-    max_lora_rank: int | None = None
-    max_loras_per_batch: int | None = None
+    kv_cache_dtype: str = Field(default="auto", description="auto, or fp8_e5m2 on a GPU")
+    tp_size: int = Field(default=1, ge=1, description="devices that one copy of the model is split over")
+    is_embedding: bool = Field(default=False, description="serve embeddings and generate nothing")
+    lora_paths: Mapping[str, str] = Field(default_factory=dict, description="PEFT adapters, each NAME=PATH or PATH")
+    max_lora_rank: int | None = Field(default=None, ge=1, description="refuse adapters of a higher rank")
+    max_loras_per_batch: int | None = Field(default=None, ge=1, description="most adapters in one step")
+
+    chat_template: str | None = Field(default=None, description="a Jinja template, or its file, for the model's own")
+    preferred_sampling_params: dict[str, Any] = Field(
+        default_factory=dict, description="JSON object of sampling parameters for requests that leave them out"
+    )
+    allow_auto_truncate: bool = Field(default=False, description="shorten a request that exceeds the context")
+    stream_interval: int = Field(default=1, ge=1, description="tokens between stream events")
+    incremental_streaming_output: bool = Field(default=False, description="stream deltas on /generate")
+
+    max_batch_size: int = Field(default=8192, ge=1, description="most samples (prompts times n) in one request")
+    max_queued_requests: int = Field(default=16384, ge=0, description="most samples that wait for their turn")
+    max_constrained_tokens: int = Field(
+        default=32768, ge=1, description="output limit of a constrained request that sets none"
+    )
+    request_timeout: float = Field(default=21600.0, gt=0, description="seconds that one request may take in all")
+    compile_workers: int = Field(default=2, ge=1, description="processes that compile grammars")
+    compile_timeout: float = Field(default=5.0, gt=0, description="seconds that one grammar may take to compile")
+    max_pending_compiles: int = Field(default=1024, ge=1, description="most grammars that wait to be compiled")
+    max_image_bytes: int = Field(default=32 << 20, ge=1, description="largest image file")
+    max_image_pixels: int = Field(default=64_000_000, ge=1, description="most pixels in one image")
+    max_pending_images: int = Field(default=128, ge=1, description="most images in all the requests in flight")
+    allowed_media_dir: str | None = Field(
+        default=None, min_length=1, description="let requests name image files inside this folder"
+    )
+    allowed_media_hosts: list[str] = Field(
+        default_factory=list, description="let requests name image URLs on these hosts, each HOST or HOST:PORT"
+    )
+    watchdog_timeout: float = Field(
+        default=600.0, gt=0, description="seconds that one step may take before the server gives up"
+    )
+
+    @field_validator("chunked_prefill_size")
+    @classmethod
+    def _check_chunk(cls, size: int | None) -> int | None:
+        if size is not None and size < 1 and size != -1:
+            raise ValueError(f"must be -1 or at least 1, got {size}")
+        return size
+
+    @field_validator("page_size")
+    @classmethod
+    def _check_page(cls, size: int | None) -> int | None:
+        if size is not None and size & (size - 1):
+            raise ValueError(f"must be a power of two, got {size}")
+        return size
+
+    @field_validator("lora_paths", "logit_processors", mode="before")
+    @classmethod
+    def _name_entries(cls, entries: Any) -> Any:
+        """Take a list of NAME=VALUE, as on the command line. A bare value is its own name."""
+        if not isinstance(entries, list) or not all(isinstance(entry, str) for entry in entries):
+            return entries
+        named: dict[str, str] = {}
+        for entry in entries:
+            name, equals, value = entry.partition("=")
+            if not name or (equals and not value):
+                raise ValueError(f"{entry!r} is not NAME=VALUE")
+            if name in named:
+                raise ValueError(f"the name {name!r} is given twice")
+            named[name] = value or name
+        return named
+
+
+def configure(kind: type[Config], settings: Mapping[str, Any]) -> Config:
+    """Build a config from a user's settings, or raise a ConfigError that names the one at fault."""
+    known = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
+    for name in settings:
+        if name not in known:
+            raise ConfigError(f"{name}: is not a setting{suggest(name, known)}")
+    given = {name: value for name, value in settings.items() if value is not None}
+    try:
+        return kind(**given)
+    except ValidationError as error:
+        raise ConfigError(": ".join(filter(None, explain(error, given)))) from None

@@ -1,0 +1,218 @@
+"""The engine for async callers: one method for each native route, taking its body and giving its reply."""
+
+import asyncio
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from prometheus_client import Metric
+
+from structgen import __version__
+from structgen.engine import startup, tokenizing
+from structgen.engine.config import EngineConfig
+from structgen.engine.core_client import CoreClient
+from structgen.engine.errors import EngineError, RequestError, UnavailableError
+from structgen.engine.front_end import FrontEnd
+from structgen.engine.requests import (
+    AbortRequest,
+    ChatOptions,
+    CheckRequest,
+    DetokenizeRequest,
+    GenerateOptions,
+    TokenizeRequest,
+)
+from structgen.engine.threads import run_on_own_thread
+from structgen.engine.validation import parse
+
+__all__ = ["AsyncEngine", "ChatProfile"]
+
+_POLL_S = 0.05
+_PROBE_TIMEOUT_S = 20.0
+
+
+@dataclasses.dataclass(frozen=True)
+class ChatProfile:
+    """What a chat protocol needs to know of the model."""
+
+    template: str  # Its Jinja source; empty if it has none.
+    added_tokens: tuple[str, ...]
+    sampling_defaults: Mapping[str, Any]  # From generation_config.json.
+
+
+class AsyncEngine:
+    """Use it from one event loop. Until `start` returns, and after the core ends, methods raise UnavailableError.
+
+    Cancelling a call aborts its work.
+    """
+
+    def __init__(self, config: EngineConfig, *, own_process: bool = True) -> None:
+        """The core runs in a process of its own, or else on a thread."""
+        startup.check_config(config)
+        self._config = config
+        self._own_process = own_process
+        self._core: CoreClient | None = None
+        self._front: FrontEnd | None = None
+        self._sampling_defaults: dict[str, Any] = {}
+
+    async def start(self) -> None:
+        """Load the model, or raise a ModelError that says why it cannot be."""
+        config = self._config
+        try:
+            # transformers' lazy imports are not safe on two threads at once, so a core on a thread starts second.
+            core = self._core = CoreClient(config, own_process=True) if self._own_process else None
+            encoder = await run_on_own_thread(lambda: startup.load_encoder(config))
+            self._sampling_defaults = await run_on_own_thread(lambda: startup.read_sampling_defaults(config))
+            core = self._core = core or CoreClient(config, own_process=False)
+            info = await core.started()
+            compiler = await run_on_own_thread(lambda: startup.load_compiler(config, encoder, info))
+            self._front = FrontEnd(config, core, info, encoder, compiler)
+        except BaseException:
+            await self.close()
+            raise
+
+    async def close(self) -> None:
+        """Fail the requests in flight, stop every thread and process, and wait for them."""
+        if self._core is not None:
+            await self._core.close()
+        front, self._front = self._front, None
+        if front is not None:
+            await run_on_own_thread(front.close)
+
+    async def wait_ended(self) -> str:
+        """Wait until the engine dies or is closed, and say why."""
+        assert self._core is not None, "start() comes first"
+        return await self._core.ended()
+
+    async def generate(self, body: Mapping[str, Any], options: GenerateOptions | None = None) -> Any:
+        """The reply of /generate: a dict, or a list of them for a batch.
+
+        With `stream`, an async iterator of dicts, returned once the request has passed every check. Exhaust it or
+        call its `aclose`.
+        """
+        return await self._ready().generate(body, options or GenerateOptions())
+
+    async def encode(self, body: Mapping[str, Any]) -> dict[str, Any] | list[dict[str, Any]]:
+        """The reply of /encode."""
+        return await self._ready().encode(body)
+
+    async def tokenize(self, body: Mapping[str, Any]) -> dict[str, Any]:
+        """The reply of /tokenize."""
+        front = self._ready()
+        return await front.off_loop(tokenizing.tokenize, parse(TokenizeRequest, body), front.encoder, front.info)
+
+    async def detokenize(self, body: Mapping[str, Any]) -> dict[str, Any]:
+        """The reply of /detokenize."""
+        front = self._ready()
+        return await front.off_loop(tokenizing.detokenize, parse(DetokenizeRequest, body), front.encoder, front.info)
+
+    async def check(self, body: Mapping[str, Any]) -> dict[str, Any]:
+        """The reply of /check."""
+        return await self._ready().grammars.check(parse(CheckRequest, body))
+
+    async def render_chat(self, messages: list[dict[str, Any]], chat: ChatOptions) -> str:
+        """The prompt text that `generate` would make of these messages."""
+        front = self._ready()
+        checked = parse(TokenizeRequest, {"messages": messages}).messages or []
+        return await front.off_loop(front.encoder.render, checked, chat)
+
+    async def abort(self, body: Mapping[str, Any]) -> None:
+        """Do what /abort_request does."""
+        request, traffic = parse(AbortRequest, body), self._ready().traffic
+        if request.abort_all:
+            traffic.abort_all()
+        else:
+            traffic.abort(request.rid)
+
+    async def flush_cache(self, timeout_s: float = 0.0) -> None:
+        """Empty the prefix cache, waiting this long for the engine to be idle."""
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + timeout_s
+        while not await self._live_core().call("flush_cache"):
+            if loop.time() >= deadline:
+                raise RequestError("the cache was not flushed, because requests are active; ?timeout= waits for them")
+            await asyncio.sleep(_POLL_S)
+
+    async def apply_model(self, function: Callable[[Any], Any]) -> list[Any]:
+        """Run a function on the live model in every worker, between two steps."""
+        if self._own_process:
+            raise EngineError("apply_model needs the core in the caller's process, as `Engine` has it")
+        return await self._live_core().call("apply_model", function)
+
+    async def health(self, *, generate: bool = False) -> None:
+        """Raise UnavailableError unless the engine serves. With `generate`, prove that it can run the model."""
+        if self._live_core().stuck:
+            raise UnavailableError("the engine is stuck in a step")
+        if generate:
+            await self._probe()
+
+    async def model_info(self) -> dict[str, Any]:
+        """The reply of /model_info."""
+        config, info = self._config, self._ready().info
+        return {
+            "model_path": config.model_path,
+            "served_model_name": config.served_model_name or config.model_path,
+            "tokenizer_path": config.tokenizer_path or config.model_path,
+            "is_generation": not config.is_embedding,
+            "preferred_sampling_params": dict(config.preferred_sampling_params) or None,
+            "weight_version": config.revision or "default",
+            "has_image_understanding": info.takes_images,
+            "has_audio_understanding": False,
+            "model_type": info.model_type,
+            "architectures": list(info.architectures),
+            "max_model_len": info.context_length,
+            "lora_adapters": list(config.lora_paths),
+        }
+
+    async def chat_profile(self) -> ChatProfile:
+        """Facts that never change, so a caller may keep them."""
+        encoder = self._ready().encoder
+        return ChatProfile(encoder.template_text, tuple(encoder.tokenizer.get_added_vocab()), self._sampling_defaults)
+
+    async def server_info(self) -> dict[str, Any]:
+        """The settings, with what the engine chose in place of those left open, and its state."""
+        config, front, names = self._config, self._ready(), await self.model_info()
+        state = {**dataclasses.asdict(await self._live_core().stats()), "in_flight": len(front.traffic)}
+        return {
+            **{field.name: getattr(config, field.name) for field in dataclasses.fields(config)},
+            **dataclasses.asdict(front.info),
+            **{name: names[name] for name in ("served_model_name", "tokenizer_path")},
+            "logit_processors": list(config.logit_processors),
+            "lora_paths": dict(config.lora_paths),
+            "version": __version__,
+            "internal_states": [state],
+        }
+
+    async def metrics(self) -> list[Metric]:
+        """The engine's metrics, with no prefix to their names."""
+        front = self._ready()
+        return front.metrics.collect(await self._live_core().stats(), len(front.traffic))
+
+    def _live_core(self) -> CoreClient:
+        core = self._core
+        if core is not None and core.ending is not None:
+            raise UnavailableError(core.ending)
+        if core is None or self._front is None:
+            raise UnavailableError("the model is still loading")
+        return core
+
+    def _ready(self) -> FrontEnd:
+        self._live_core()
+        assert self._front is not None
+        return self._front
+
+    async def _probe(self) -> None:
+        """A busy engine proves itself by its steps, since a probe would have to queue behind the others."""
+        core, prompt = self._live_core(), {"input_ids": [0]}
+        steps = (await core.stats()).steps
+        try:
+            async with asyncio.timeout(_PROBE_TIMEOUT_S):
+                while len(self._ready().traffic):
+                    await asyncio.sleep(_POLL_S)
+                    if (await core.stats()).steps > steps:
+                        return
+                if self._config.is_embedding:
+                    await self.encode(prompt)
+                else:
+                    await self.generate({**prompt, "sampling_params": {"max_new_tokens": 1, "min_new_tokens": 0}})
+        except (TimeoutError, EngineError) as error:
+            raise UnavailableError(f"the engine could not produce a token: {str(error) or 'timed out'}") from None

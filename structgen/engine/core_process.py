@@ -1,0 +1,65 @@
+"""The program that runs the core for a server: `python -m structgen.engine.core_process DESCRIPTOR`.
+
+It is sent the config, then commands. It sends the CoreInfo, then lists of events, and a string if it fails.
+"""
+
+import logging
+import os
+import queue
+import sys
+import threading
+import time
+from typing import Any
+
+from structgen.engine.channel import Channel, pack_events
+from structgen.engine.links import describe_failure
+from structgen.engine.logs import log_to_stderr
+from structgen.engine.messages import Shutdown
+
+_ORPHAN_GRACE_S = 2.0
+
+
+class _Inbox:
+    """Reads the pipe from the start, so that the parent's death is noticed even while the model loads."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._early: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.deliver: Any = self._early.put
+        self.first = self._early.get
+        threading.Thread(target=self._read, args=(channel,), name="structgen-inbox", daemon=True).start()
+
+    def _read(self, channel: Channel) -> None:
+        try:
+            for message in channel:
+                self.deliver(message)
+            self.deliver(Shutdown())
+            time.sleep(_ORPHAN_GRACE_S)
+        except BaseException:
+            logging.getLogger("structgen.engine").exception("could not read a command")
+        os._exit(1)
+
+
+def main(descriptor: int) -> int:
+    """Run the core until it is shut down, fails or loses its parent."""
+    os.set_inheritable(descriptor, False)  # A grandchild that held the pipe would hide this process's death.
+    channel = Channel(descriptor)
+    inbox = _Inbox(channel)
+    config, log_level = inbox.first()
+    log_to_stderr(log_level)
+    try:
+        from structgen.engine.core.loop import EngineCore
+
+        core = EngineCore(config)
+        inbox.deliver = core.send
+        channel.send(core.info)
+        core.run(lambda events: channel.send(pack_events(events)) if events else None)
+    except Exception as error:
+        channel.send(describe_failure(error))
+        return 1
+    finally:
+        channel.flush(_ORPHAN_GRACE_S)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(int(sys.argv[1])))

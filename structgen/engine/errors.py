@@ -1,0 +1,55 @@
+"""The engine's errors, each with the HTTP status and body that stand for it."""
+
+from typing import Any
+
+__all__ = ["ConfigError", "EngineError", "RequestError", "UnavailableError"]
+
+_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    500: "internal_error",
+    503: "service_unavailable_error",
+}
+
+
+class ConfigError(ValueError):
+    """A launch setting is unknown, out of range or at odds with another."""
+
+
+class EngineError(Exception):
+    """A request failed. Raised as it is when the request was not to blame.
+
+    `param` is the field at fault and `details` holds further keys of the error body, such as a JSON pointer.
+    """
+
+    status = 500
+
+    def __init__(
+        self, cause: str, param: str | None = None, status: int | None = None, details: dict[str, Any] | None = None
+    ) -> None:
+        super().__init__(cause, param, status, details)  # Pickling rebuilds the error from these arguments.
+        self.cause = cause
+        self.param = param
+        self.status = status or self.status
+        self.details = details or {}
+
+    def __str__(self) -> str:
+        text = f"{self.param}: {self.cause}" if self.param else self.cause
+        return text.encode("utf-8", "backslashreplace").decode()  # It may quote a lone surrogate.
+
+    def to_dict(self) -> dict[str, Any]:
+        """The body of the error reply."""
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.status, **self.details}}
+
+
+class RequestError(EngineError, ValueError):
+    """The request is at fault, so sending it again cannot help."""
+
+    status = 400
+
+
+class UnavailableError(EngineError):
+    """The engine is starting, overloaded, stopping or dead. The same request may succeed later."""
+
+    status = 503

@@ -1,0 +1,185 @@
+"""A request's way from its body to the core, once the model is loaded."""
+
+import asyncio
+import random
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from structgen.engine.config import EngineConfig
+from structgen.engine.core_client import CoreClient
+from structgen.engine.errors import RequestError
+from structgen.engine.generation import Generation
+from structgen.engine.grammar_service import GrammarService
+from structgen.engine.items import Batch, Item, split_request
+from structgen.engine.logprobs import Spell
+from structgen.engine.messages import CoreInfo, Job, Sampling, Submit
+from structgen.engine.metrics import EngineMetrics
+from structgen.engine.output import Output
+from structgen.engine.plans import Planner, sample_seed
+from structgen.engine.prompts import PromptEncoder
+from structgen.engine.reader import ReplyReader
+from structgen.engine.requests import (
+    ChatOptions,
+    EncodeRequest,
+    GenerateOptions,
+    GenerateRequest,
+    PromptRequest,
+    parse_prompt_request,
+)
+from structgen.engine.sample import Sample
+from structgen.engine.sampling_params import SamplingParams
+from structgen.engine.traffic import Traffic
+from structgen_grammars import GrammarCompiler
+
+__all__ = ["FrontEnd"]
+
+T = TypeVar("T")
+
+_THREADS = 8  # Enough that a few long documents being tokenized do not hold up the short ones.
+_IMAGE_THREADS = 2  # A decoded photograph takes hundreds of megabytes.
+
+
+class FrontEnd:
+    """Lives on the event loop, and sends all slow work to threads or to the compile pool."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        core: CoreClient,
+        info: CoreInfo,
+        encoder: PromptEncoder,
+        compiler: GrammarCompiler | None,
+    ) -> None:
+        self.info = info
+        self.encoder = encoder
+        self.metrics = EngineMetrics()
+        self.traffic = Traffic(config, info.max_running_requests, core.send, self.metrics)
+        self.planner = Planner(config, info, encoder)
+        self._config = config
+        self._send = core.send
+        self._grammars = None if compiler is None else GrammarService(config, compiler, self.metrics)
+        self._seeds = random.Random(config.random_seed)
+        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="structgen-text")
+        self._image_threads = ThreadPoolExecutor(_IMAGE_THREADS, thread_name_prefix="structgen-images")
+        core.on_update, core.on_end = self.traffic.route, self.traffic.fail_all
+
+    @property
+    def grammars(self) -> GrammarService:
+        """The compile pool, which only an engine that generates has."""
+        if self._grammars is None:
+            raise RequestError("this engine was started with --is-embedding, so it serves embeddings only")
+        return self._grammars
+
+    async def off_loop(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Run text work on a thread."""
+        return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
+
+    async def generate(self, body: Mapping[str, Any], options: GenerateOptions) -> Any:
+        """The reply of /generate, or a ReplyReader once nothing but decoding can fail."""
+        request = parse_prompt_request(GenerateRequest, body, self._config.preferred_sampling_params)
+        batch = Batch(request)
+        n = batch.pick("sampling_params", 0).n
+        spell = self._speller(request, options)
+        generation = self._enter(request, batch, n)
+        delta = self._config.incremental_streaming_output if options.incremental is None else options.incremental
+        reader = ReplyReader(generation, self._judge, spell, is_batch=batch.is_batch or n > 1, delta=delta)
+        try:
+            items = split_request(request, batch, options)
+            if request.stream:
+                intervals = (item.params.stream_interval or self._config.stream_interval for item in items)
+                generation.stream_intervals = [interval for interval in intervals for _ in range(n)]
+            await generation.prepare(self._submit(generation, items, self._draw_seeds(items), options.chat))
+            if not request.stream:
+                return await reader.whole()
+            if any(sample.plan and sample.plan.core_may_refuse for sample in generation.samples):
+                await generation.wait_for(lambda: generation.each_prompt_started(n))
+            return reader
+        except BaseException:
+            generation.hang_up()
+            raise
+
+    async def encode(self, body: Mapping[str, Any]) -> dict[str, Any] | list[dict[str, Any]]:
+        """The reply of /encode."""
+        if not self._config.is_embedding:
+            raise RequestError("this engine generates text; start it with --is-embedding to get embeddings")
+        request = parse_prompt_request(EncodeRequest, body)
+        batch = Batch(request)
+        generation = self._enter(request, batch, 1)
+        try:
+            await generation.prepare(self._submit_embeddings(generation, batch))
+            await generation.wait_for(lambda: not generation.unfinished)
+        finally:
+            generation.hang_up()
+        if any(sample.embedding is None for sample in generation.samples):
+            raise RequestError("the request was aborted", "rid")
+        replies = [sample.embedding_reply() for sample in generation.samples]
+        return replies if batch.is_batch else replies[0]
+
+    def close(self) -> None:
+        """Stop the compile workers and the threads. Blocks."""
+        if self._grammars is not None:
+            self._grammars.close()
+        self._threads.shutdown(wait=False)
+        self._image_threads.shutdown(wait=False)
+
+    def _enter(self, request: PromptRequest, batch: Batch, n: int) -> Generation:
+        if request.rid:
+            batch.pick("rid", 0)
+        self.traffic.check_room(len(batch.prompts), n, batch.input_name if batch.is_batch else "sampling_params.n")
+        return self.traffic.enter(request.rid, len(batch.prompts), n, is_batch=batch.is_batch)
+
+    def _draw_seeds(self, items: list[Item]) -> list[int]:
+        given = (item.params.sampling_seed for item in items)
+        return [self._seeds.getrandbits(63) if seed is None else seed for seed in given]
+
+    async def _submit(self, generation: Generation, items: list[Item], seeds: list[int], chat: ChatOptions) -> None:
+        threads = self._threads
+        if num_images := sum(len(item.images) for item in items):
+            self.traffic.admit_images(generation, num_images)
+            threads = self._image_threads
+        plans = await asyncio.get_running_loop().run_in_executor(threads, self.planner.plan, items, chat)
+        await self.grammars.attach(plans)
+        jobs = []
+        for sample in generation.samples:
+            if sample.finish_reason is None:
+                prompt, number = divmod(sample.index, items[0].params.n)
+                sample.plan = plans[prompt]
+                sample.output = Output(sample.plan, self.grammars.compiler.vocabulary)
+                jobs.append(sample.plan.job(sample.job_id, sample_seed(seeds[prompt], number)))
+        self._send(Submit(jobs))
+        for plan in plans:
+            plan.images = ()  # The core has the pixels now.
+
+    async def _submit_embeddings(self, generation: Generation, batch: Batch) -> None:
+        params = SamplingParams(max_new_tokens=0)
+        items = [Item(prompt, batch.prompt_param(index), params) for index, prompt in enumerate(batch.prompts)]
+        plans = await self.off_loop(self.planner.plan_embeddings, items)
+        jobs = []
+        for sample, plan in zip(generation.samples, plans, strict=True):
+            if sample.finish_reason is None:
+                sample.plan = plan
+                jobs.append(Job(sample.job_id, plan.prompt_ids, Sampling(max_new_tokens=0), embed=True))
+        self._send(Submit(jobs))
+
+    async def _judge(self, samples: list[Sample]) -> None:
+        constrained = [sample for sample in samples if sample.plan and sample.plan.lowered]
+        if not constrained:
+            return
+
+        def judge_all() -> None:
+            for sample in constrained:
+                sample.judge(self.grammars.compiler)
+
+        await self.off_loop(judge_all)
+        for sample in constrained:
+            if not sample.verdict["valid"] and sample.finish_reason:
+                self.metrics.invalid.labels(sample.finish_reason["type"]).inc()
+
+    def _speller(self, request: GenerateRequest, options: GenerateOptions) -> Spell:
+        token_bytes = self.grammars.compiler.vocabulary.token_bytes
+        if options.token_bytes:
+            return token_bytes
+        if request.return_text_in_logprobs:
+            return lambda token_id: token_bytes(token_id).decode("utf-8", "replace")
+        return lambda token_id: None

@@ -1,0 +1,36 @@
+"""/tokenize and /detokenize."""
+
+from typing import Any
+
+from structgen.engine.errors import RequestError
+from structgen.engine.messages import CoreInfo
+from structgen.engine.plans import check_token_ids
+from structgen.engine.prompts import PromptEncoder
+from structgen.engine.requests import ChatOptions, DetokenizeRequest, TokenizeRequest
+
+__all__ = ["detokenize", "tokenize"]
+
+
+def tokenize(request: TokenizeRequest, encoder: PromptEncoder, info: CoreInfo) -> dict[str, Any]:
+    """The tokens that /generate would make of the same input. One longer than the context is counted too."""
+    prompt, messages = request.prompt, request.messages
+    if (prompt is None) == (messages is None):
+        raise RequestError("give exactly one of prompt and messages", "prompt")
+    if messages is not None:
+        rows = [encoder.encode_chat(messages, ChatOptions(), encoder.render(messages, ChatOptions()))]
+    else:
+        texts = [prompt] if isinstance(prompt, str) else prompt or []
+        rows = [encoder.encode(text, add_special_tokens=request.add_special_tokens) for text in texts]
+    tokens, count = (rows, list(map(len, rows))) if isinstance(prompt, list) else (rows[0], len(rows[0]))
+    return {"tokens": tokens, "count": count, "max_model_len": info.context_length}
+
+
+def detokenize(request: DetokenizeRequest, encoder: PromptEncoder, info: CoreInfo) -> dict[str, Any]:
+    """The tokenizer's own decoding, which undoes `tokenize`."""
+    is_batch = bool(request.tokens) and isinstance(request.tokens[0], list)
+    rows: Any = request.tokens if is_batch else [request.tokens]
+    texts = []
+    for row in rows:
+        check_token_ids(row, info.vocab_size, "tokens")
+        texts.append(encoder.tokenizer.decode(row, skip_special_tokens=request.skip_special_tokens))
+    return {"text": texts if is_batch else texts[0]}

@@ -1,0 +1,130 @@
+"""Strict pydantic models whose errors name the field and the cause."""
+
+import difflib
+import json
+import reprlib
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from structgen.engine.errors import RequestError
+
+__all__ = ["Items", "Text", "WireModel", "explain", "parse", "quote", "suggest"]
+
+T = TypeVar("T")
+Model = TypeVar("Model", bound=BaseModel)
+
+_TYPE_NAMES = {
+    "bool_type": "true or false",
+    "callable_type": "a function",
+    "dict_type": "an object",
+    "float_type": "a number",
+    "int_type": "an integer",
+    "list_type": "a list",
+    "mapping_type": "an object",
+    "model_attributes_type": "an object",
+    "model_type": "an object",
+    "string_type": "a string",
+}
+_UNKNOWN = {"extra_forbidden", "unexpected_keyword_argument"}
+
+
+def _check_unicode(text: str) -> str:
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"character {error.start} is a lone surrogate, which is not Unicode text") from None
+    return text
+
+
+Text = Annotated[str, AfterValidator(_check_unicode)]
+Items = Annotated[list[T], Field(fail_fast=True)]  # A million bad items make one error.
+
+
+def _allow_nulls(schema: dict[str, Any]) -> None:
+    for name, field in schema.get("properties", {}).items():
+        if name not in schema.get("required", ()) and {"type": "null"} not in field.get("anyOf", ()):
+            notes = {key: field.pop(key) for key in ("title", "description", "default") if key in field}
+            schema["properties"][name] = {"anyOf": [*field.get("anyOf", [field]), {"type": "null"}], **notes}
+
+
+class WireModel(BaseModel):
+    """A JSON object of the protocol. No value is converted from another type, and null means the default."""
+
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, json_schema_extra=_allow_nulls)
+    null_is_a_value: ClassVar[frozenset[str]] = frozenset()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if value is not None or key in cls.null_is_a_value}
+
+
+def parse(model: type[Model], data: Any, context: Any = None) -> Model:
+    """Validate a request body, or raise a RequestError."""
+    try:
+        return model.model_validate(data, context=context)
+    except ValidationError as error:
+        param, cause = explain(error, data)
+        raise RequestError(cause if param else f"the request body {cause}", param or None) from None
+
+
+def explain(error: ValidationError, data: Any) -> tuple[str, str]:
+    """The place and the cause of the first fault in `data`.
+
+    A union reports one error for each of its branches. The branch that got furthest is the one that was meant.
+    """
+    faults = [(_path(fault, data), fault) for fault in error.errors(include_url=False)]
+    path, fault = faults[0]
+    for other_path, other in faults[1:]:
+        further = other_path[: len(path)] == path and len(other_path) > len(path)
+        if further or (other_path == path and fault["type"] in _TYPE_NAMES and other["type"] not in _TYPE_NAMES):
+            path, fault = other_path, other
+    place = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:80]}" for step in path).removeprefix(".")
+    if fault["type"] not in _TYPE_NAMES:
+        return place, _cause(fault)
+    wanted = dict.fromkeys(_TYPE_NAMES[f["type"]] for p, f in faults if p == path and f["type"] in _TYPE_NAMES)
+    return place, f"must be {' or '.join(wanted)}, got {quote(fault['input'])}"
+
+
+def _path(fault: ErrorDetails, data: Any) -> list[int | str]:
+    """The fault's location without the labels that pydantic gives to a union's branches."""
+    path = []
+    for step in fault["loc"]:
+        in_list = isinstance(data, list) and isinstance(step, int) and step < len(data)
+        if in_list or (isinstance(data, dict) and step in data):
+            path.append(step)
+            data = data[step]
+    return [*path, fault["loc"][-1]] if fault["type"] == "missing" else path
+
+
+def _cause(fault: ErrorDetails) -> str:
+    if fault["type"] == "missing":
+        return "is required"
+    if fault["type"] in _UNKNOWN:
+        return "is not a known field"
+    if fault["type"] == "value_error":
+        return str(fault["ctx"]["error"])
+    subject, should, rest = fault["msg"].partition(" should ")
+    text = f"must {rest}" if should else subject
+    return text if fault["type"] in ("too_long", "too_short") else f"{text}, got {quote(fault['input'])}"
+
+
+def quote(value: Any) -> str:
+    """A caller's value, short enough for a message."""
+    if value is None or isinstance(value, bool):
+        return json.dumps(value)
+    if isinstance(value, int) and value.bit_length() > 128:
+        return "a huge integer"
+    return reprlib.repr(value)
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The tail of a message about a misspelt name."""
+    close: Sequence[str] = difflib.get_close_matches(name[:80], list(known), n=1, cutoff=0.75)
+    return f"; did you mean {close[0]}?" if close else ""
