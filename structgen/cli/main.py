@@ -1,0 +1,40 @@
+"""The `structgen` command."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from structgen import __version__
+
+__all__ = ["main"]
+
+_COMMANDS = {
+    "serve": "serve a model over HTTP",
+    "extract": "turn documents into records that fit a schema",
+    "check": "say whether schemas are enforced, with no model",
+}
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="structgen", description="Run a language model so that its output always fits a schema or grammar."
+    )
+    parser.add_argument("--version", action="version", version=f"structgen {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        if words[:1] == [name]:  # No command pays for another's imports.
+            importlib.import_module(f"structgen.cli.{name}").add_arguments(command)
+    args = parser.parse_args(words)
+    try:
+        return importlib.import_module(f"structgen.cli.{args.command}").run(args)
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+
+
+if __name__ == "__main__":
+    sys.exit(main())

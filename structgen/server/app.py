@@ -1,0 +1,49 @@
+"""The FastAPI application."""
+
+import functools
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from structgen import __version__
+from structgen.engine.errors import RequestError
+from structgen.engine.validation import quote
+from structgen.server import playground
+from structgen.server.backend import Backend
+from structgen.server.config import ServerConfig
+from structgen.server.gate import Gate, GateState
+from structgen.server.openapi import describe
+from structgen.server.responses import error_reply
+from structgen.server.routes import native_router
+
+__all__ = ["create_app"]
+
+
+def create_app(backend: Backend, config: ServerConfig) -> FastAPI:
+    """An app that serves the backend. The caller starts and closes that; `app.state.gate` is the GateState."""
+    app = FastAPI(
+        title="structgen",
+        version=__version__,
+        description="Runs a language model so that its output always fits a JSON schema, regex or grammar.",
+        redoc_url=None,
+        redirect_slashes=False,
+        exception_handlers={HTTPException: _routing_error, RequestValidationError: _parameter_error},
+    )
+    app.state.gate = GateState()
+    app.add_middleware(Gate, backend=backend, config=config, state=app.state.gate)
+    app.include_router(native_router())
+    app.include_router(playground.router)
+    app.openapi = functools.cache(lambda: describe(app, needs_key=config.api_key is not None))  # type: ignore[method-assign]
+    return app
+
+
+async def _routing_error(request: Request, error: Any) -> Response:
+    cause = f"{error.detail}: {request.method} {quote(request.scope['path'])}; /docs lists the routes"
+    return error_reply(RequestError(cause, status=error.status_code), error.headers)
+
+
+async def _parameter_error(request: Request, error: Any) -> Response:
+    fault = error.errors()[0]
+    return error_reply(RequestError(fault["msg"], str(fault["loc"][-1])))

@@ -1,0 +1,43 @@
+"""The settings of the HTTP server, beside those of its engine."""
+
+from typing import Literal
+
+from pydantic import Field
+from pydantic.dataclasses import dataclass
+
+from structgen.engine.config import STRICT
+
+__all__ = ["ServerConfig"]
+
+
+@dataclass(frozen=True, config=STRICT)
+class ServerConfig:
+    """Each field is a launch flag."""
+
+    host: str = Field(default="127.0.0.1", min_length=1, description="address to listen on")
+    port: int = Field(default=30000, ge=0, le=65535, description="port to listen on; 0 picks a free one")
+    api_key: str | None = Field(
+        default=None, min_length=1, repr=False, description="require this bearer token (default: $STRUCTGEN_API_KEY)"
+    )
+    log_level: Literal["debug", "info", "warning", "error", "critical"] = Field(
+        default="info", description="info has one line for each request"
+    )
+    metrics_prefix: str = Field(
+        default="structgen", pattern=r"^[a-zA-Z_][a-zA-Z0-9_]*$", description="what metric names begin with"
+    )
+
+    max_body_bytes: int = Field(default=64 << 20, ge=1, description="largest request body")
+    max_json_depth: int = Field(default=256, ge=4, le=800, description="deepest nesting in a request body")
+    client_timeout: float = Field(
+        default=60.0, gt=0, description="seconds that a client may stall while it sends a body or reads a stream"
+    )
+    drain_timeout: float = Field(default=60.0, ge=0, description="seconds that requests get to finish after SIGTERM")
+
+    dp_size: int = Field(default=1, ge=1, description="engine replicas behind the one port, on Ray")
+    ray_address: str | None = Field(default=None, description="the Ray cluster for the replicas, if not a local one")
+
+    tool_call_parser: str | None = Field(default=None, description="the model's syntax for tool calls")
+    reasoning_parser: str | None = Field(default=None, description="the model's delimiters for its thinking")
+    sampling_defaults: Literal["model", "openai"] = Field(
+        default="model", description="whether chat requests take defaults from the model's generation_config.json"
+    )

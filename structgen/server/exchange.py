@@ -1,0 +1,86 @@
+"""What a route has of its HTTP request: the body, the backend, and a part in the request's log line."""
+
+import json
+from collections import Counter
+from collections.abc import AsyncIterator, Mapping
+from typing import Any
+
+from fastapi import Request
+
+from structgen.engine.errors import EngineError
+from structgen.engine.requests import GenerateOptions
+from structgen.server.backend import Backend
+from structgen.server.bodies import parse_body
+from structgen.server.config import ServerConfig
+
+__all__ = ["SCOPE_KEY", "Exchange", "exchange_of"]
+
+SCOPE_KEY = "structgen.exchange"
+
+_COUNTED = ("prompt_tokens", "cached_tokens", "completion_tokens", "forced_tokens")
+
+
+class Exchange:
+    """One request. When it ends, for whatever reason, the work that it started is aborted."""
+
+    def __init__(self, backend: Backend, config: ServerConfig) -> None:
+        self.backend = backend
+        self.config = config
+        self.raw_body = b""
+        self.error: EngineError | None = None
+        self._streams: list[Any] = []
+        self._rid: str | None = None
+        self._totals: Counter[str] = Counter()
+
+    def body(self) -> dict[str, Any]:
+        """The JSON object that was sent, or a RequestError."""
+        return parse_body(self.raw_body, self.config.max_json_depth)
+
+    async def generate(self, body: Mapping[str, Any], options: GenerateOptions | None = None) -> Any:
+        """The backend's `generate`: a reply, a list of them, or an async iterator that needs no closing."""
+        reply = await self.backend.generate(body, options)
+        if isinstance(reply, dict | list):
+            return self._noted(reply)
+        self._streams.append(reply)
+        return self._follow(reply)
+
+    async def encode(self, body: Mapping[str, Any]) -> Any:
+        """The backend's `encode`."""
+        return self._noted(await self.backend.encode(body))
+
+    async def close(self) -> None:
+        """Abort the streams that were not read to their end."""
+        for stream in self._streams:
+            await stream.aclose()
+
+    def summary(self) -> str:
+        """The tail of the log line. It holds no prompt, no output and no error text, which may quote them."""
+        notes: dict[str, Any] = {"id": self._rid, **self._totals}
+        if self.error is not None:
+            notes.update(error=self.error.status, param=self.error.param)
+        return "".join(f" {name}={json.dumps(value)}" for name, value in notes.items() if value is not None)
+
+    async def _follow(self, stream: AsyncIterator[dict[str, Any]]) -> AsyncIterator[dict[str, Any]]:
+        try:
+            async for event in stream:
+                self._rid = self._rid or event["meta_info"]["id"]
+                yield event if event["meta_info"]["finish_reason"] is None else self._noted(event)
+        except EngineError as error:
+            self.error = error
+            raise
+
+    def _noted(self, replies: Any) -> Any:
+        for reply in replies if isinstance(replies, list) else [replies]:
+            meta = reply["meta_info"]
+            self._rid = self._rid or meta["id"]
+            self._totals.update({name: meta[name] for name in _COUNTED if name in meta})
+            if "finish_reason" in meta:
+                self._totals[meta["finish_reason"]["type"]] += 1
+            if meta.get("valid") is False:
+                self._totals["invalid"] += 1
+        return replies
+
+
+def exchange_of(request: Request) -> Exchange:
+    """The exchange that the gate opened for this request."""
+    return request.scope[SCOPE_KEY]

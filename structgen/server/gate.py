@@ -1,0 +1,107 @@
+"""What every HTTP request passes through: the key, the limits, the watch for a hang-up, and the log line."""
+
+import asyncio
+import hashlib
+import hmac
+import logging
+import time
+from urllib.parse import quote as url_quote
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from structgen.engine.errors import RequestError, UnavailableError
+from structgen.server.backend import Backend
+from structgen.server.config import ServerConfig
+from structgen.server.exchange import SCOPE_KEY, Exchange
+from structgen.server.metrics import HttpMetrics
+from structgen.server.responses import as_engine_error, error_reply
+from structgen.server.transfer import Transfer
+
+__all__ = ["Gate", "GateState"]
+
+logger = logging.getLogger(__name__)
+
+PROBE_PATHS = frozenset({"/health", "/health_generate", "/ready", "/metrics"})
+OPEN_PATHS = PROBE_PATHS | {"/"}
+_WHILE_DRAINING = PROBE_PATHS | {"/abort_request"}
+_HUNG_UP = 499  # The status that nginx logs for it. It is never sent.
+
+
+class GateState:
+    """What the gate shares with the routes and with whoever stops the server."""
+
+    def __init__(self) -> None:
+        self.draining = False
+        self.in_flight = 0
+        self.metrics = HttpMetrics()
+
+    def check_open(self) -> None:
+        """Raise UnavailableError once the server is stopping."""
+        if self.draining:
+            raise UnavailableError("the server is shutting down")
+
+
+class Gate:
+    """ASGI middleware. A route runs only once its body is whole, and is cancelled if the client goes away."""
+
+    def __init__(self, app: ASGIApp, backend: Backend, config: ServerConfig, state: GateState) -> None:
+        self._app = app
+        self._backend = backend
+        self._config = config
+        self._state = state
+        self._key = None if config.api_key is None else hashlib.sha256(config.api_key.encode()).digest()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        start = time.perf_counter()
+        exchange = scope[SCOPE_KEY] = Exchange(self._backend, self._config)
+        transfer = Transfer(receive, send, self._config.client_timeout)
+        self._state.in_flight += 1
+        try:
+            await transfer.run(lambda: self._handle(scope, exchange, transfer))
+        finally:
+            self._state.in_flight -= 1
+            self._record(scope, exchange, transfer.status if transfer.complete else _HUNG_UP, start)
+            await exchange.close()
+
+    async def _handle(self, scope: Scope, exchange: Exchange, transfer: Transfer) -> None:
+        try:
+            headers = dict(scope["headers"])
+            self._admit(scope["path"], headers)
+            exchange.raw_body = await transfer.read_body(headers.get(b"content-length"), self._config.max_body_bytes)
+            await self._app(scope, _replay(exchange.raw_body), transfer.send)
+        except Exception as error:
+            exchange.error = as_engine_error(error)
+            if not transfer.status:
+                await error_reply(exchange.error)(scope, _replay(b""), transfer.send)
+
+    def _admit(self, path: str, headers: dict[bytes, bytes]) -> None:
+        if self._key is not None and path not in OPEN_PATHS:
+            scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+            # Digests have one length, so the time taken does not even tell how long the key is.
+            matches = hmac.compare_digest(hashlib.sha256(token.strip()).digest(), self._key)
+            if not matches or scheme.lower() != b"bearer":
+                raise RequestError("the API key is missing or wrong; send Authorization: Bearer <key>", status=401)
+        if path not in _WHILE_DRAINING:
+            self._state.check_open()
+
+    def _record(self, scope: Scope, exchange: Exchange, status: int, start: float) -> None:
+        route = getattr(scope.get("route"), "path", "other")
+        self._state.metrics.count(route, status)
+        level = logging.DEBUG if scope["path"] in PROBE_PATHS else logging.INFO
+        if logger.isEnabledFor(level):
+            path = url_quote(scope["path"][:200], errors="replace")
+            line = f"{scope['method']} {path} {status} {time.perf_counter() - start:.3f}s{exchange.summary()}"
+            logger.log(level, "%s", line.replace(self._config.api_key, "***") if self._config.api_key else line)
+
+
+def _replay(body: bytes) -> Receive:
+    """A `receive` that gives the body and then waits for ever, since the gate watches for the hang-up."""
+    messages = [{"type": "http.request", "body": body}]
+
+    async def receive() -> Message:
+        return messages.pop() if messages else await asyncio.Future()
+
+    return receive

@@ -1,0 +1,37 @@
+"""Running a server as the whole of a process."""
+
+import asyncio
+import gc
+import signal
+import sys
+
+import uvicorn
+
+from structgen.engine.async_engine import AsyncEngine
+from structgen.engine.config import EngineConfig
+from structgen.engine.errors import ConfigError
+from structgen.server.backend import Backend
+from structgen.server.config import ServerConfig
+from structgen.server.lifecycle import Server
+
+__all__ = ["serve"]
+
+# The event loop gives up the GIL at every write, and would wait 5 ms to get it back from a busy text thread.
+_SWITCH_INTERVAL_S = 0.0002
+
+
+def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
+    """Serve until SIGTERM or SIGINT, and then drain. Raises ConfigError, ModelError or EngineError."""
+    server = Server(_backend(engine_config, config), config)
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    with asyncio.Runner(loop_factory=uvicorn.Config(app="", log_config=None).get_loop_factory()) as runner:
+        for signal_number in (signal.SIGINT, signal.SIGTERM):
+            runner.get_loop().add_signal_handler(signal_number, server.stop)
+        # A full collection over transformers' modules would stall every stream for a quarter of a second.
+        runner.run(server.run(on_ready=gc.freeze))
+
+
+def _backend(engine_config: EngineConfig, config: ServerConfig) -> Backend:
+    if config.dp_size > 1 or config.ray_address is not None:
+        raise ConfigError("dp_size: replicas are not implemented")
+    return AsyncEngine(engine_config)

@@ -1,0 +1,124 @@
+"""A server's life: listen, load, serve, and drain or die."""
+
+import asyncio
+import contextlib
+import dataclasses
+import errno
+import logging
+import socket
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
+
+import uvicorn
+
+from structgen.engine.errors import ConfigError, EngineError
+from structgen.server.app import create_app
+from structgen.server.backend import Backend
+from structgen.server.config import ServerConfig
+
+__all__ = ["Server"]
+
+logger = logging.getLogger(__name__)
+
+_POLL_S = 0.05
+_DEATH_NOTICE_S = 1.0  # How long a dead engine's server still answers, so that callers learn why.
+_KEEP_ALIVE_S = 75  # Longer than clients and proxies keep theirs, so that they are the ones to close.
+
+
+class _Uvicorn(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # uvicorn would close the port at once, and /health must answer while we drain.
+
+
+class Server:
+    """Takes the port at once, so that a busy one is an error before the model loads."""
+
+    def __init__(self, backend: Backend, config: ServerConfig) -> None:
+        self._backend = backend
+        self._socket = _listen(config.host, config.port)
+        self._config = dataclasses.replace(config, port=self._socket.getsockname()[1])
+        self.url = f"http://{f'[{config.host}]' if ':' in config.host else config.host}:{self._config.port}"
+        self._app = create_app(backend, self._config)
+        self._stopping = asyncio.Event()
+        self._drain_s = config.drain_timeout
+
+    def stop(self) -> None:
+        """Begin to drain. A second call ends the wait."""
+        if self._stopping.is_set():
+            self._drain_s = 0
+        self._stopping.set()
+
+    async def run(self, on_ready: Callable[[], None]) -> None:
+        """Serve until stopped. Raises if the model cannot be loaded or the engine dies."""
+        settings = uvicorn.Config(
+            self._app,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_graceful_shutdown=2,
+        )
+        http = _Uvicorn(settings)
+        serving = asyncio.ensure_future(http.serve([self._socket]))
+        try:
+            await self._live(on_ready)
+        finally:
+            await self._backend.close()
+            http.should_exit = True
+            await serving
+
+    async def _live(self, on_ready: Callable[[], None]) -> None:
+        logger.info("Loading the model. %s/health answers 503 until it is ready.", self.url)
+        await self._unless_stopped(self._backend.start())
+        if self._stopping.is_set():
+            return
+        await self._announce()
+        on_ready()
+        cause = await self._unless_stopped(self._backend.wait_ended())
+        if cause is not None:
+            await asyncio.sleep(_DEATH_NOTICE_S)
+            raise EngineError(cause)
+        await self._drain()
+
+    async def _unless_stopped(self, work: Awaitable[Any]) -> Any:
+        task, stopped = asyncio.ensure_future(work), asyncio.ensure_future(self._stopping.wait())
+        try:
+            await asyncio.wait([task, stopped], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            task.cancel()
+            stopped.cancel()
+            await asyncio.wait([task])
+        return None if task.cancelled() else task.result()
+
+    async def _announce(self) -> None:
+        info = await self._backend.server_info()
+        message = (
+            "Ready: %(served_model_name)s on %(device)s in %(dtype)s; context %(context_length)d tokens, KV cache "
+            "%(max_total_tokens)d tokens, %(max_running_requests)d requests at once. Serving at %(url)s"
+        )
+        logger.info(message, {**info, "url": self.url})
+
+    async def _drain(self) -> None:
+        gate, loop = self._app.state.gate, asyncio.get_running_loop()
+        gate.draining = True
+        start = loop.time()
+        logger.info("Stopping. %d requests in flight have %g s to finish.", gate.in_flight, self._drain_s)
+        while gate.in_flight and loop.time() - start < self._drain_s:
+            await asyncio.sleep(_POLL_S)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=4096
+        )
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise ConfigError(
+                f"port: {port} is already in use on {host}; stop that program or choose another"
+            ) from None
+        raise ConfigError(f"host: cannot listen on {host}:{port}: {error.strerror or error}") from None

@@ -1,0 +1,79 @@
+"""JSON replies, error replies and event streams."""
+
+import json
+import logging
+from collections.abc import AsyncIterator, Mapping
+from typing import Any
+
+import orjson
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from structgen.engine.errors import EngineError
+
+__all__ = ["EventStream", "JsonReply", "as_engine_error", "error_reply"]
+
+logger = logging.getLogger(__name__)
+
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 413: {"Connection": "close"}, 503: {"Retry-After": "1"}}
+# Python's splitlines, and so httpx's iter_lines, would break an event at these.
+_LINE_BREAKS = {character.encode(): json.dumps(character)[1:-1].encode() for character in "\x85\u2028\u2029"}
+
+
+def _dumps(content: Any) -> bytes:
+    try:
+        return orjson.dumps(content)
+    except orjson.JSONEncodeError:  # It takes no integer beyond 64 bits, and a schema's example may hold one.
+        return json.dumps(content, separators=(",", ":")).encode()
+
+
+class JsonReply(Response):
+    """Plain data as JSON. Returning one skips FastAPI's slow walk over the content."""
+
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return _dumps(content)
+
+
+def as_engine_error(error: Exception) -> EngineError:
+    """Any other exception is a fault of ours. It is logged, and the caller is told no more than its type."""
+    if isinstance(error, EngineError):
+        return error
+    logger.error("a request failed", exc_info=error)
+    return EngineError(f"internal error ({type(error).__name__}); the server's log has the details")
+
+
+def error_reply(error: EngineError, headers: Mapping[str, str] | None = None) -> JsonReply:
+    """The one shape of every error."""
+    return JsonReply(error.to_dict(), error.status, {**_ERROR_HEADERS.get(error.status, {}), **(headers or {})})
+
+
+class EventStream(Response):
+    """Server-sent events: one for each item, one for an error if the items end in it, and then [DONE]."""
+
+    media_type = "text/event-stream"
+
+    def __init__(self, events: AsyncIterator[Any]) -> None:
+        self._events = events
+        self.status_code = 200
+        self.background = None
+        self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        ending = b"data: [DONE]\n\n"
+        try:
+            async for event in self._events:
+                await send({"type": "http.response.body", "body": _event(event), "more_body": True})
+        except Exception as error:
+            ending = _event(as_engine_error(error).to_dict()) + ending
+        await send({"type": "http.response.body", "body": ending})
+
+
+def _event(content: Any) -> bytes:
+    data = _dumps(content)
+    if not data.isascii():
+        for raw, escaped in _LINE_BREAKS.items():
+            data = data.replace(raw, escaped)
+    return b"data: " + data + b"\n\n"
