@@ -59,7 +59,7 @@ def append_forced(sequence: Sequence, jump_forward: bool) -> None:
 def _accept_forced(sequence: Sequence, matcher: Matcher) -> list[int]:
     if not sequence.sampling.stop_token_ids:
         return matcher.accept_forced()
-    # A stop token is masked inside a document, so the model has to find another spelling from there.
+    # A stop token is left to a sampling step, where the mask and the ending checks deal with it.
     forced = takewhile(lambda token: token not in sequence.ending_ids, matcher.forced_tokens())
     return list(takewhile(matcher.accept, forced))
 
