@@ -29,6 +29,7 @@ Ids = NDArray[np.int64]
 
 NO_TOKEN = -1
 LARGEST_LOGIT = 1e38  # An infinite logit counts as this, so that differences of logits are never NaN.
+TEMPERATURE_RANGE = (1e-6, 1e30)  # Beyond these, float32 would turn some scaled logits into NaN.
 
 
 def check_table_width(logits: Tensor, tables: SamplerTables) -> None:
@@ -119,11 +120,11 @@ def _penalise_and_bias(values: Floats, tokens: Ids, tables: SamplerTables, slot:
 def _draw(values: Floats, tokens: Ids, params: list[float], seed: int, position: int) -> int:
     if len(values) == 0 or not values.max() > -np.inf:  # The maximum is NaN if any value is.
         return NO_TOKEN
-    top_k, top_p = params[TOP_K] or math.inf, params[TOP_P]
+    top_k, top_p = params[TOP_K] if params[TOP_K] > 0 else math.inf, params[TOP_P]
     if top_k == 1:
         return int(tokens[values.argmax()])
     values = np.minimum(values, LARGEST_LOGIT)
-    gaps = (values - values.max()) / np.float32(params[TEMPERATURE])
+    gaps = (values - values.max()) / np.float32(np.clip(params[TEMPERATURE], *TEMPERATURE_RANGE))
     mass_limit = top_p * float(np.exp(gaps).sum(dtype=np.float64)) if top_p < 1 else math.inf
     near = np.flatnonzero(gaps >= _lowest_useful_gap(gaps, top_k, top_p, params[MIN_P]))
     values, gaps, tokens = values[near], gaps[near], tokens[near]

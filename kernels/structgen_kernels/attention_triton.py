@@ -1,0 +1,266 @@
+"""The Triton twin of attention.py: one kernel for prompt chunks, decoding and forced text.
+
+A sequence's query rows (its tokens times the heads of one KV group) are cut into tiles, and each program finds its
+own tile from `query_start`, so the launch depends on shapes alone. Where tiles are too few to fill the GPU the keys
+are split among programs too, and a second kernel merges their partial softmaxes.
+
+In invariant mode the keys are always cut at the same positions and the segments merged in order, by the same
+arithmetic whether one program works through them all or each has its own.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from structgen_kernels.launch_triton import Gpu, await_inputs, ceil_div, dense_rows, gpu_of, power_of_two
+from structgen_kernels.layouts import AttentionBatch
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+NO_SCORE = tl.constexpr(-1e30)  # The running maximum before any key; finite, so that differences are never NaN.
+MAX_SPLITS = 32
+# Segment i starts at SEGMENT_UNIT * i * (i + 3). Short contexts have one, and long ones about the root of their length.
+SEGMENT_UNIT = 256
+
+
+class Tile(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+
+@triton.jit
+def _find_tile(query_start, num_seqs, GROUP: tl.constexpr, ROWS: tl.constexpr, SEQS: tl.constexpr):
+    """This program's sequence (at least `num_seqs` if it has none), and its tile's index within it."""
+    seqs = tl.arange(0, SEQS)
+    starts = tl.load(query_start + seqs, mask=seqs < num_seqs, other=0)
+    ends = tl.load(query_start + seqs + 1, mask=seqs < num_seqs, other=0)
+    tile_ends = tl.cumsum(tl.cdiv((ends - starts) * GROUP, ROWS), 0)
+    earlier = tile_ends <= tl.program_id(0)
+    return tl.sum(earlier.to(tl.int32)), tl.program_id(0) - tl.max(tl.where(earlier, tile_ends, 0))
+
+
+@triton.jit
+def _load_dims(rows, live, START: tl.constexpr, BLOCK: tl.constexpr, END: tl.constexpr):
+    dims = START + tl.arange(0, BLOCK)[None, :]
+    mask = live[:, None]
+    if START + BLOCK > END:
+        mask = mask & (dims < END)
+    return tl.load(rows[:, None] + dims, mask=mask, other=0.0)
+
+
+@triton.jit
+def _merge_weights(top, other_top):
+    new_top = tl.maximum(top, other_top)
+    return new_top, tl.exp2(top - new_top), tl.exp2(other_top - new_top)
+
+
+@triton.jit
+def _normalise(acc, mass):
+    return acc * tl.math.div_rn(1.0, tl.maximum(mass, 1e-30))
+
+
+@triton.jit(
+    do_not_specialize=["num_tokens", "num_seqs", "table_stride", "num_splits", "window"],
+    do_not_specialize_on_alignment=["query_start", "seq_lens", "slots", "page_table"],
+)
+def _attention_kernel(
+    q, k_pool, v_pool, out, parts, part_stats, query_start, seq_lens, slots, page_table, slopes,
+    scale, soft_cap, window, num_tokens, num_seqs, num_splits, table_stride, q_token, q_head,
+    k_page, k_row, k_head, v_page, v_row, v_head,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE_SIZE: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
+    MAIN: tl.constexpr, TAIL: tl.constexpr, V_BLOCK: tl.constexpr, LATENT: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, SEQS: tl.constexpr, SEGMENT: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """A head is MAIN + TAIL wide, both powers of two. LATENT: the values are the keys' MAIN part."""
+    await_inputs(OVERLAP)
+    kv_head, split = tl.program_id(1), tl.program_id(2)
+    v_dims = tl.arange(0, V_BLOCK)[None, :]
+    owned_tokens = tl.load(query_start + num_seqs)
+    seq, tile = _find_tile(query_start, num_seqs, GROUP, ROWS, SEQS)
+
+    spare = owned_tokens * GROUP + tl.program_id(0) * ROWS
+    if (num_splits == 1) & (spare < num_tokens * GROUP):
+        padding = spare + tl.arange(0, ROWS)[:, None]
+        padding_rows = (padding // GROUP).to(tl.int64) * HEADS + kv_head * GROUP + padding % GROUP
+        tl.store(out + padding_rows * V_DIM + v_dims, 0.0, mask=(padding < num_tokens * GROUP) & (v_dims < V_DIM))
+    if seq >= num_seqs:
+        return
+
+    first_token = tl.load(query_start + seq)
+    new_tokens = tl.load(query_start + seq + 1) - first_token
+    past = tl.load(seq_lens + seq) - new_tokens
+    pages = page_table + tl.load(slots + seq).to(tl.int64) * table_stride
+    rows = tile * ROWS + tl.arange(0, ROWS)
+    live = rows < new_tokens * GROUP
+    tokens, heads = (first_token + rows // GROUP).to(tl.int64), kv_head * GROUP + rows % GROUP
+    positions = past + rows // GROUP
+    key_end = past + tl.minimum((tile * ROWS + ROWS - 1) // GROUP + 1, new_tokens)
+    key_start = 0
+    if window is not None:
+        key_start = tl.maximum(past + tile * ROWS // GROUP - window + 1, 0) // KEYS * KEYS
+
+    q_rows = q + tokens * q_token + heads.to(tl.int64) * q_head
+    q_main = _load_dims(q_rows, live, 0, MAIN, DIM)
+    if TAIL > 0:
+        q_tail = _load_dims(q_rows, live, MAIN, TAIL, DIM)
+    if slopes is not None:
+        slope = tl.load(slopes + heads).to(tl.float32)[:, None] * LOG2_E
+    k_pool += kv_head.to(tl.int64) * k_head
+    v_pool += kv_head.to(tl.int64) * v_head
+
+    last_segment = split
+    if SEGMENT > 0:
+        while (num_splits == 1) & (SEGMENT * (last_segment + 1) * (last_segment + 4) < key_end):
+            last_segment += 1
+    total = tl.zeros((ROWS, V_BLOCK), tl.float32)
+    total_top = tl.full((ROWS,), NO_SCORE, tl.float32)
+    total_mass = tl.zeros((ROWS,), tl.float32)
+    for segment in range(split, last_segment + 1):
+        if SEGMENT > 0:
+            start = tl.maximum(SEGMENT * segment * (segment + 3), key_start)
+            end = tl.minimum(SEGMENT * (segment + 1) * (segment + 4), key_end)
+        else:
+            share = tl.cdiv(key_end - key_start, num_splits * KEYS) * KEYS
+            start = key_start + segment * share
+            end = tl.minimum(start + share, key_end)
+        acc = tl.zeros((ROWS, V_BLOCK), tl.float32)
+        top = tl.full((ROWS,), NO_SCORE, tl.float32)
+        mass = tl.zeros((ROWS,), tl.float32)
+        for block in range(start, end, KEYS):
+            keys = block + tl.arange(0, KEYS)
+            present = keys < end
+            page = tl.load(pages + keys // PAGE_SIZE, mask=present, other=0).to(tl.int64)
+            offset = (keys % PAGE_SIZE).to(tl.int64)
+            k_rows = k_pool + page * k_page + offset * k_row
+            k = _load_dims(k_rows, present, 0, MAIN, DIM).to(q_main.dtype)
+            scores = tl.dot(q_main, tl.trans(k), input_precision="ieee")
+            if TAIL > 0:
+                k_tail = _load_dims(k_rows, present, MAIN, TAIL, DIM).to(q_main.dtype)
+                scores = tl.dot(q_tail, tl.trans(k_tail), scores, input_precision="ieee")
+            if soft_cap is None:
+                scores *= scale * LOG2_E
+            else:
+                scores = (2 * tl.sigmoid(scores * (2 * scale / soft_cap)) - 1) * (soft_cap * LOG2_E)
+            distance = positions[:, None] - keys[None, :]
+            if slopes is not None:
+                scores -= slope * distance.to(tl.float32)
+            visible = distance >= 0
+            if window is not None:
+                visible &= distance < window
+            scores = tl.where(visible, scores, float("-inf"))
+            new_top = tl.maximum(top, tl.max(scores, 1))
+            weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+            top, mass = new_top, mass * fade + tl.sum(weights, 1)
+            if LATENT:
+                v = k
+            else:
+                v = _load_dims(v_pool + page * v_page + offset * v_row, present, 0, V_BLOCK, V_DIM).to(q_main.dtype)
+            acc = tl.dot(weights.to(v.dtype), v, acc * fade[:, None], input_precision="ieee")
+        if SEGMENT > 0:
+            total_top, old, new = _merge_weights(total_top, top)
+            total, total_mass = tl.fma(total, old[:, None], acc * new[:, None]), tl.fma(total_mass, old, mass * new)
+        else:
+            total, total_top, total_mass = acc, top, mass
+
+    out_rows = tokens * HEADS + heads
+    inside = live[:, None] & (v_dims < V_DIM)
+    if num_splits == 1:
+        tl.store(out + out_rows[:, None] * V_DIM + v_dims, _normalise(total, total_mass[:, None]), mask=inside)
+    else:
+        part_rows = out_rows * num_splits + split
+        tl.store(parts + part_rows[:, None] * V_DIM + v_dims, total, mask=inside)
+        tl.store(part_stats + 2 * part_rows, total_top, mask=live)
+        tl.store(part_stats + 2 * part_rows + 1, total_mass, mask=live)
+
+
+@triton.jit(do_not_specialize=["num_seqs", "num_splits"], do_not_specialize_on_alignment=["query_start"])
+def _merge_kernel(
+    parts, part_stats, out, query_start, num_seqs, num_splits,
+    V_DIM: tl.constexpr, V_BLOCK: tl.constexpr, SPLITS: tl.constexpr, IN_ORDER: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    await_inputs(OVERLAP)
+    row = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+    owned = tl.program_id(0) < tl.load(query_start + num_seqs)
+    dims, splits = tl.arange(0, V_BLOCK), tl.arange(0, SPLITS)
+    parts += row * num_splits * V_DIM
+    part_stats += 2 * row * num_splits
+    masses = tl.load(part_stats + 2 * splits + 1, mask=splits < num_splits, other=0)
+    if IN_ORDER:
+        total = tl.zeros((V_BLOCK,), tl.float32)
+        top, mass = tl.full((), NO_SCORE, tl.float32), tl.zeros((), tl.float32)
+        for split in range(tl.max(tl.where(owned & (masses != 0), splits + 1, 0))):
+            top, old, new = _merge_weights(top, tl.load(part_stats + 2 * split))
+            total = tl.fma(total, old, tl.load(parts + split * V_DIM + dims, mask=dims < V_DIM, other=0) * new)
+            mass = tl.fma(mass, old, tl.load(part_stats + 2 * split + 1) * new)
+    else:
+        tops = tl.load(part_stats + 2 * splits, mask=splits < num_splits, other=NO_SCORE)
+        inside = (splits[:, None] < num_splits) & (dims[None, :] < V_DIM)
+        accs = tl.load(parts + splits[:, None] * V_DIM + dims[None, :], mask=inside, other=0)
+        weights = tl.exp2(tops - tl.max(tops))
+        total, mass = tl.sum(accs * weights[:, None], 0), tl.sum(masses * weights)
+    tl.store(out + row * V_DIM + dims, tl.where(owned, _normalise(total, mass), 0.0), mask=dims < V_DIM)
+
+
+def choose_tile(dim: int, v_dim: int, element_size: int, gpu: Gpu) -> Tile:
+    """Depends on the model and the GPU alone, so a service compiles one kernel and invariance costs no more."""
+    key_bytes = (power_of_two(dim) + power_of_two(v_dim)) * element_size
+    if element_size > 2 or v_dim > 256:
+        return Tile(16, 32 if key_bytes <= 1024 else 16, 4, 2 if key_bytes * 64 <= gpu.shared_bytes else 1)
+    if key_bytes > 512:
+        return Tile(32, 32, 4, 2)
+    return Tile(64, 64, 4, 3 if gpu.shared_bytes > 128 * 1024 else 2)
+
+
+def count_splits(programs: int, max_keys: int, tile: Tile, gpu: Gpu, invariant: bool) -> int:
+    if not invariant:
+        return max(1, min(MAX_SPLITS, 2 * gpu.multiprocessors // programs, ceil_div(max_keys, tile.keys)))
+    if 4 * programs <= gpu.multiprocessors:
+        return next((n for n in range(1, MAX_SPLITS + 1) if SEGMENT_UNIT * n * (n + 3) >= max_keys), 1)
+    return 1
+
+
+def paged_attention(
+    q: Tensor,
+    k_pool: Tensor,
+    v_pool: Tensor,
+    batch: AttentionBatch,
+    *,
+    scale: float,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    invariant: bool = False,
+) -> Tensor:
+    q = dense_rows(q)
+    (num_tokens, heads, dim), (_, page_size, kv_heads, v_dim) = q.shape, v_pool.shape
+    out = q.new_empty(num_tokens, heads, v_dim)
+    if num_tokens == 0:
+        return out
+    gpu, group, num_seqs, table = gpu_of(q.device), heads // kv_heads, len(batch.seq_lens), batch.page_table
+    tile = choose_tile(dim, v_dim, q.element_size(), gpu)
+    tiles = min(num_tokens * ceil_div(group, tile.rows), num_tokens * group // tile.rows + max(num_seqs, 1))
+    splits = count_splits(tiles * kv_heads, table.shape[1] * page_size, tile, gpu, invariant)
+    part_rows = num_tokens * heads * splits if splits > 1 else 1
+    parts, part_stats = (q.new_empty(part_rows, width, dtype=torch.float32) for width in (v_dim, 2))
+    main, v_block = max(16, power_of_two(dim + 1) // 2), power_of_two(v_dim, 16)
+    latent = v_dim == main and v_pool.data_ptr() == k_pool.data_ptr() and v_pool.stride() == k_pool.stride()
+    _attention_kernel[tiles, kv_heads, splits](
+        q, k_pool, v_pool, out, parts, part_stats, batch.query_start, batch.seq_lens, batch.slots, table, alibi_slopes,
+        float(scale), soft_cap and float(soft_cap), window, num_tokens, num_seqs, splits, table.stride(0),
+        *q.stride()[:2], *k_pool.stride()[:3], *v_pool.stride()[:3],
+        HEADS=heads, GROUP=group, PAGE_SIZE=page_size, DIM=dim, V_DIM=v_dim,
+        MAIN=main, TAIL=power_of_two(dim - main, 16) if dim > main else 0, V_BLOCK=v_block, LATENT=latent,
+        ROWS=tile.rows, KEYS=tile.keys, SEQS=power_of_two(max(num_seqs, len(table)), 128),
+        SEGMENT=SEGMENT_UNIT if invariant else 0, num_warps=tile.warps, num_stages=tile.stages, **gpu.overlap,
+    )  # fmt: skip
+    if splits > 1:
+        _merge_kernel[num_tokens, heads](
+            parts, part_stats, out, batch.query_start, num_seqs, splits,
+            V_DIM=v_dim, V_BLOCK=v_block, SPLITS=MAX_SPLITS, IN_ORDER=invariant, **gpu.overlap,
+        )  # fmt: skip
+    return out

@@ -1,0 +1,109 @@
+import random
+
+import pytest
+import torch
+
+from structgen_kernels import paged_attention
+from tests.kernels.attention_cases import make_case, part_of, plain_attention
+from tests.kernels.closeness import assert_near
+
+# (new tokens, length, shared): a decode, a prompt, forced text, a later chunk, a first token.
+MIXED = [(1, 70, 0), (19, 19, 0), (5, 131, 64), (21, 50, 16), (1, 1, 0)]
+OPTIONS = {
+    "plain": {},
+    "window": {"window": 9},
+    "soft cap": {"soft_cap": 1.5},
+    "alibi": {"alibi_slopes": [0.5, 0.25, 0.1, 0.01]},
+}
+
+
+def options_on(device, name):
+    return {
+        key: torch.tensor(value, device=device) if isinstance(value, list) else value
+        for key, value in OPTIONS[name].items()
+    }
+
+
+def check(case, invariant=False, **options):
+    scale = case.q.shape[-1] ** -0.5
+    out = paged_attention(*case.arguments, scale=scale, invariant=invariant, **options)
+    assert_near(out, plain_attention(*case.arguments, scale=scale, **options))
+
+
+def test_mixed_batch_with_padding(device, dtype):
+    check(make_case(MIXED, dtype=dtype, padding=3, device=device))
+
+
+@pytest.mark.parametrize("name", ["window", "soft cap", "alibi"])
+def test_score_options(device, name):
+    check(make_case(MIXED[1:4], device=device), **options_on(device, name))
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+@pytest.mark.parametrize("window", [None, 150])
+def test_one_long_sequence_with_padding(device, invariant, window):
+    case = make_case([(2, 1100 if invariant else 300, 0)], heads=2, kv_heads=1, padding=1, device=device)
+    check(case, invariant, window=window)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"heads": 9, "kv_heads": 3, "dim": 64, "page_size": 16},
+        {"heads": 2, "kv_heads": 2, "dim": 80, "page_size": 1},
+        {"heads": 7, "kv_heads": 1, "dim": 6},
+        {"heads": 1, "kv_heads": 1, "dim": 256, "page_size": 128},
+        {"heads": 2, "kv_heads": 2, "dim": 24, "v_dim": 40},
+        {"heads": 20, "kv_heads": 1, "dim": 576, "v_dim": 512, "latent": True},
+        {"heads": 2, "kv_heads": 1, "dim": 28, "v_dim": 20, "latent": True},
+    ],
+    ids=lambda shape: "-".join(map(str, shape.values())),
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_head_shapes(device, shape, dtype):
+    check(make_case([(1, 35, 0), (3, 5, 0)], dtype=dtype, device=device, **shape))
+
+
+def test_fp8_pools(device, dtype):
+    check(make_case(MIXED[:2], dtype=dtype, pool_dtype=torch.float8_e5m2, device=device))
+
+
+def test_pools_that_interleave_their_pages(device):
+    case = make_case(MIXED[:2], device=device)
+    case.k_pool, case.v_pool = torch.stack([case.k_pool, case.v_pool], dim=1).unbind(1)
+    check(case)
+
+
+def test_a_step_of_nothing_but_padding_is_zero(device):
+    case = make_case([(0, 0, 0)], padding=2, device=device)
+    assert not paged_attention(*case.arguments, scale=1.0).any()
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_invariant_mode_ignores_batch_chunking_and_pages(device, ordered_dot, name):
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    length = 2570 if device == "cuda" else 1028 if name == "plain" else 68
+    case = make_case([(7, length, 0), (1, 30, 16), (1, 40, 16)], kv_heads=1, dtype=dtype, device=device)
+    options = {"scale": 0.3, "invariant": True, **options_on(device, name)}
+    whole = paged_attention(*case.arguments, **options)
+    for piece in [(0, 6, 7), (0, 1, 6), (1, 0, 1)]:
+        part, tokens = part_of(case, *piece)
+        assert torch.equal(paged_attention(*part.arguments, **options), whole[tokens])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_torch_path_on_random_trees_of_shared_prefixes(seed):
+    rng = random.Random(seed)
+    shapes = [(rng.choice([1, 300]), 700, 0)]
+    for _ in range(rng.randint(1, 12)):
+        shared, new = rng.choice([0, 200, 200, 640]), rng.choice([1, 1, 3, 8, 40])
+        shapes.append((new, shared + rng.randint(0, 60) + new, shared))
+    case = make_case(shapes, page_size=rng.choice([1, 8]))
+    check(case, **options_on("cpu", list(OPTIONS)[seed % 4]))
+
+
+def test_torch_path_reads_a_shared_prefix_once():
+    case = make_case([(1, 330, 0)] + [(2, 330, 320)] * 7, page_size=16)
+    check(case)
+    ((own, prefixes),) = case.batch.memo.values()
+    assert sum(gather.shape[0] * gather.num_keys for gather in own + prefixes) == 320 + 8 * 10
