@@ -1,6 +1,5 @@
 """A transformers language model, run over a paged KV pool."""
 
-import logging
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -14,7 +13,7 @@ from structgen.models.devices import choose_kv_dtype
 from structgen.models.edits import Snapshot, intercepts_calls
 from structgen.models.errors import ModelError
 from structgen.models.fused import FusedDecoder, can_fuse
-from structgen.models.head import Head
+from structgen.models.head import Head, OuterHead
 from structgen.models.images import IMAGE_FAMILIES, PromptImage
 from structgen.models.invariant import InvariantMode
 from structgen.models.kv_pool import KVPool
@@ -24,8 +23,6 @@ from structgen.models.paged import PagedModel
 from structgen.models.positions import alibi_slopes, find_switched_rope, trained_length, uses_alibi
 from structgen.models.support import refusal
 from structgen.models.weights import Weights
-
-logger = logging.getLogger(__name__)
 
 
 class DecoderModel(PagedModel):
@@ -55,8 +52,7 @@ class DecoderModel(PagedModel):
         self._kernel_options = {"invariant": self._invariant, "alibi_slopes": self._alibi_slopes()}
 
         self._pristine_decoder = Snapshot(self._decoder)
-        self._pristine_head = module.get_output_embeddings()
-        self._pristine_head_state = Snapshot(self._pristine_head)
+        self._pristine_head = Snapshot(module.get_output_embeddings())
         self.capturable = weights.shard is None  # The other ranks would not replay a graph.
         self._bind()
 
@@ -67,7 +63,7 @@ class DecoderModel(PagedModel):
     @property
     def graph_safe(self) -> bool:  # type: ignore[override]
         # A graph would not call a user's Python code again.
-        return self.capturable and not self._edited
+        return self.capturable and not (self._decoder_edited or self._head_edited)
 
     def allocate_kv(self, num_pages: int, page_size: int) -> None:
         with torch.inference_mode(False):
@@ -109,32 +105,42 @@ class DecoderModel(PagedModel):
 
     def _bind(self) -> None:
         """Derive from the modules, as they are now, all that a pass needs."""
-        module, decoder, shard = self.module, self._decoder, self._weights.shard
-        module.requires_grad_(False)
-        if intercepts_calls(module):
-            logger.warning("The engine never calls the outermost module. Hook its decoder or its head instead.")
-        linear = module.get_output_embeddings()
-        self._head_edited = linear is not self._pristine_head or self._pristine_head_state.changed()
-        decoder_edited = self._pristine_decoder.changed()
-        self._edited = decoder_edited or self._head_edited
+        self.module.requires_grad_(False)
+        self._mode: Any = InvariantMode(self.module) if self._invariant else nullcontext()
+        self._bind_decoder()
+        self._bind_head()
 
+    def _bind_decoder(self) -> None:
+        decoder, shard = self._decoder, self._weights.shard
+        self._decoder_edited = self._pristine_decoder.changed()
         self._embedding = decoder.get_input_embeddings()
-        self._adapters = Adapters(module, self._weights.adapters, self._invariant)
+        self._adapters = Adapters(self.module, self._weights.adapters, self._invariant)
         self._fused: FusedDecoder | None = None  # Frees the old packed weights before new ones are made.
-        fusable = not decoder_edited and (shard is None or shard.keeps_activations_local)
+        fusable = not self._decoder_edited and (shard is None or shard.keeps_activations_local)
         if fusable and can_fuse(decoder, plain_modules=not (self._invariant or self.adapter_names)):
-            reduce = shard.group.sum if shard else None
             positions = self.context_length + (self.rope_switch or 0)
+            reduce = shard.group.sum if shard else None
             self._fused = FusedDecoder(
                 decoder, self._survey.settings, positions, self._adapters, self._invariant, reduce
             )
-        self._head = Head(linear, decoder.config, invariant=self._invariant, edited=self._head_edited)
-        self._mode: Any = InvariantMode(module) if self._invariant else nullcontext()
+
+    def _bind_head(self) -> None:
+        linear = self.module.get_output_embeddings()
+        outer = [module for module in (self.module, self.module.base_model) if module is not self._decoder]
+        self._head_edited = (
+            linear is not self._pristine_head.root or self._pristine_head.changed() or any(map(intercepts_calls, outer))
+        )
+        self._head: Head | OuterHead
+        if self._head_edited:
+            self._head = OuterHead(self.module, self._decoder_output)
+        else:
+            self._head = Head(linear, self._decoder.config, invariant=self._invariant)
 
     def _run_modules(self, embeddings: Tensor, positions: Tensor, step: Step) -> Tensor:
         output = self._decoder(
             inputs_embeds=embeddings[None], position_ids=positions[None].long(), use_cache=False, paged_step=step
         )
+        self._decoder_output = type(output)
         return output[0][0]
 
     def _run_survey(self) -> SurveyStep:

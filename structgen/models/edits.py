@@ -13,7 +13,7 @@ class Snapshot:
     """A module tree's structure, hooks, methods and settings; not its weights, which are simply read again."""
 
     def __init__(self, root: nn.Module) -> None:
-        self._root = root
+        self.root = root
         self._attributes = {name for module in root.modules() for name in vars(module) if not name.startswith("_")}
         self._state = self._read()
 
@@ -23,9 +23,9 @@ class Snapshot:
 
     def _read(self) -> list[Any]:
         state: list[Any] = [*torch_module._global_forward_hooks, *torch_module._global_forward_pre_hooks]
-        if config := getattr(self._root, "config", None):
+        if config := getattr(self.root, "config", None):
             state.append(repr(config.to_dict()))
-        for module in self._root.modules():
+        for module in self.root.modules():
             kind = type(module)
             state += [module, kind, kind.forward, *module._forward_hooks, *module._forward_pre_hooks]
             state += [method for method in vars(kind).values() if isinstance(method, FunctionType)]

@@ -12,8 +12,8 @@ from structgen_kernels import PackedLinear
 class Head:
     """The output projection, with the scale and soft cap that the family puts after it."""
 
-    def __init__(self, linear: Any, config: Any, *, invariant: bool, edited: bool) -> None:
-        plain = type(linear) is nn.Linear and not edited
+    def __init__(self, linear: Any, config: Any, *, invariant: bool) -> None:
+        plain = type(linear) is nn.Linear
         self._linear = linear
         self._project: Callable[[Tensor], Tensor] = (
             PackedLinear(linear.weight, linear.bias, invariant=invariant) if plain else linear
@@ -36,3 +36,23 @@ class Head:
         return nn.functional.linear(
             hidden, weight.index_select(0, token_ids), None if bias is None else bias[token_ids]
         )
+
+
+class OuterHead:
+    """Computes logits by calling the outermost module, for the sake of a user's hooks on it.
+
+    The decoder has run already, so for this call it only hands back the hidden states.
+    """
+
+    def __init__(self, model: Any, decoder_output: Any) -> None:
+        self._model = model
+        self._decoder_output = decoder_output  # The class of what the decoder returns.
+
+    def __call__(self, hidden: Tensor, token_ids: Tensor | None) -> Tensor:
+        decoder = self._model.get_decoder()
+        decoder._call_impl = lambda *_args, **_kwargs: self._decoder_output(last_hidden_state=hidden[None])
+        try:
+            logits = self._model(inputs_embeds=hidden[None], use_cache=False).logits[0]
+        finally:
+            del decoder._call_impl
+        return logits if token_ids is None else logits.index_select(1, token_ids)

@@ -1,8 +1,8 @@
 """Batch invariance for transformers' own modules.
 
 Three kinds of torch function round a row differently when its neighbours change: matrix products, which pick
-an algorithm by shape; means on a GPU, which split a row among more threads in a small batch; and activations on
-a CPU, which finish a vector with scalar code. Inside InvariantMode each is replaced with one that does not.
+an algorithm by shape; means on a GPU, which split a row among more threads in a small batch; and activations and
+complex products on a CPU, which finish a vector with scalar code. InvariantMode replaces each with one that does not.
 """
 
 import math
@@ -37,6 +37,7 @@ class InvariantMode(TorchFunctionMode):
                 nn.functional.gelu: _gelu,
                 torch.sigmoid: _sigmoid,
                 Tensor.sigmoid: _sigmoid,
+                Tensor.mul: _multiply,
             }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -69,6 +70,12 @@ def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, **options: Any) -> 
     # Layer norm gives each row to one block of threads, whatever the batch, and returns the rows' means.
     means = torch.native_layer_norm(x, x.shape[-1:], None, None, 1.0)[1].to(x.dtype)
     return means if keepdim else means.squeeze(-1)
+
+
+def _multiply(x: Tensor, y: Any) -> Tensor:
+    if not (x.is_complex() and torch.is_tensor(y) and y.is_complex()):
+        return torch.mul(x, y)
+    return torch.complex(x.real * y.real - x.imag * y.imag, x.real * y.imag + x.imag * y.real)
 
 
 def _sigmoid(x: Tensor) -> Tensor:

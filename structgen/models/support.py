@@ -31,6 +31,7 @@ TESTED_FAMILIES = frozenset(
 )
 
 _PAGED_LAYER_TYPES = frozenset({"attention", "full_attention", "sliding_attention"})
+_RECURRENT_LAYER_TYPES = frozenset({"conv", "hybrid", "linear_attention", "mamba"})
 
 
 def refusal(config: Any, reason: str) -> ModelError:
@@ -55,9 +56,9 @@ def check_config(config: Any, *, generates: bool) -> None:
 def check_skeleton(model: Any) -> None:
     """Refuse a generating model by its modules, which need no weights yet."""
     config = model.config
-    if getattr(model, "_is_stateful", False):
-        raise refusal(config, "it has state-space or recurrent layers, whose state a paged KV pool cannot hold")
     kinds = set(getattr(config.get_text_config(), "layer_types", None) or ()) - _PAGED_LAYER_TYPES
+    if getattr(model, "_is_stateful", False) or kinds & _RECURRENT_LAYER_TYPES:
+        raise refusal(config, "it has state-space or recurrent layers, whose state a paged KV pool cannot hold")
     if kinds:
         raise refusal(config, f"it has {' and '.join(sorted(kinds))} layers, which a paged KV pool cannot serve")
     if not model._can_set_attn_implementation():

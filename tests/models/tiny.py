@@ -1,5 +1,8 @@
 """Tiny random models of each family, built without the network."""
 
+import copy
+
+import pytest
 import torch
 import transformers
 
@@ -106,3 +109,15 @@ def save(family, folder, **changes):
 
 def load(folder, **options):
     return load_model(ModelOptions(str(folder), **{"device": DEVICE, "dtype": "float32"} | options))
+
+
+def save_peft_adapter(reference, folder, **settings):
+    """Save a random LoRA adapter, and return PEFT's model with it."""
+    peft = pytest.importorskip("peft")
+    conv1d = reference.config.model_type == "gpt2"
+    config = peft.LoraConfig(init_lora_weights=False, fan_in_fan_out=conv1d, **settings)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(settings["r"])
+        adapted = peft.get_peft_model(copy.deepcopy(reference), config).eval()
+    adapted.save_pretrained(folder, save_embedding_layers=False)
+    return adapted

@@ -1,0 +1,106 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+from structgen.models.images import IMAGE_FAMILIES, ImageEncoder, PromptImage, load_image_encoder
+from tests.models import tiny
+from tests.models.driver import SEQUENCES, Driver, assert_close, reference_logits
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+IMAGE_ID = tiny.VOCAB - 1
+VISION = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "image_size": 16,
+    "patch_size": 4,
+}
+
+
+def save(model_type, folder, text_type="llama", **settings):
+    config = transformers.AutoConfig.for_model(
+        model_type, text_config=tiny.GROUPED | {"model_type": text_type}, vision_config=dict(VISION), **settings
+    )
+    reference = tiny.randomized(lambda: transformers.AutoModelForImageTextToText.from_config(config))
+    reference.save_pretrained(folder)
+    return reference
+
+
+@pytest.mark.parametrize("family", sorted(IMAGE_FAMILIES))
+def test_logits_after_an_image_match_transformers(family, tmp_path):
+    reference = save(family, tmp_path, image_token_id=IMAGE_ID, pad_token_id=0)
+    shape, count = ((1, 3, 16, 16), 16) if family == "llava" else ((1, 2, 3, 16, 16), 8)
+    pixels = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    ids = [5, 6, *[IMAGE_ID] * count, 7, 8]
+    image = PromptImage("digest", list(range(2, 2 + count)), {"pixel_values": pixels})
+    model = tiny.load(tmp_path)
+    assert model.takes_images and model.is_fused
+
+    def execute(batch):
+        rows = torch.tensor(image.positions, device=model.device)
+        batch = replace(batch, image_rows=rows, image_embeddings=model.image_embeddings(image))
+        return model.logits(model.forward(batch))
+
+    with torch.no_grad():
+        expected = reference(input_ids=torch.tensor([ids]), pixel_values=torch.from_numpy(pixels)).logits[0]
+    assert_close(Driver(model, [ids]).run([(len(ids),)], execute=execute), [expected])
+
+
+def test_gemma3_with_a_vision_tower_serves_text(tmp_path):
+    reference = save("gemma3", tmp_path, "gemma3_text", mm_tokens_per_image=4)
+    model = tiny.load(tmp_path)
+    assert not model.takes_images
+    assert_close(Driver(model).run(), reference_logits(reference, SEQUENCES))
+
+
+@pytest.fixture(scope="module")
+def processor():
+    """SmolVLM's, with smaller tiles."""
+    sizes = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
+    return transformers.AutoProcessor.from_pretrained(SMOLVLM, **sizes)
+
+
+@pytest.fixture(scope="module")
+def encoder(processor):
+    return ImageEncoder(processor)
+
+
+def noise(width, height):
+    return Image.fromarray(np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8))
+
+
+def test_a_prompt_expands_as_in_the_models_processor(encoder, processor):
+    text, images = "User:<image>and <image> differ how?", [noise(40, 50), noise(90, 30)]
+    ids, placed = encoder.expand(processor.tokenizer.encode(text), images)
+    expected = processor(text=text, images=images, return_tensors="np")
+    assert ids == expected["input_ids"][0].tolist()
+    assert placed[0].positions + placed[1].positions == [i for i, t in enumerate(ids) if t == encoder.placeholder_id]
+    tiles = np.concatenate([image.pixels["pixel_values"] for image in placed], axis=1)
+    assert np.array_equal(tiles, expected["pixel_values"])
+
+
+def test_placeholders_must_match_the_images(encoder):
+    with pytest.raises(ValueError, match="2 <image> placeholders for 1 images"):
+        encoder.expand([encoder.placeholder_id] * 2, [noise(8, 8)])
+
+
+def test_the_digest_follows_what_a_viewer_sees(encoder):
+    def digest(image):
+        return encoder.expand([encoder.placeholder_id], [image])[1][0].digest
+
+    white, photo = Image.new("RGB", (8, 4), "white"), noise(8, 4)
+    sideways = photo.transpose(Image.Transpose.ROTATE_90)
+    sideways.getexif()[0x0112] = 6
+    assert digest(sideways) == digest(photo) != digest(white)
+    assert digest(Image.new("RGBA", (8, 4))) == digest(white) != digest(Image.new("RGB", (4, 8), "white"))
+    assert digest(Image.new("I;16", (8, 4), 0x8000)) == digest(Image.new("L", (8, 4), 0x80))
+
+
+def test_only_image_models_have_an_encoder(saved):
+    assert load_image_encoder(str(saved("llama")[0])) is None
+    assert load_image_encoder(SMOLVLM).placeholder == "<image>"

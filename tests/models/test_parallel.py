@@ -1,0 +1,75 @@
+"""Two ranks over gloo. Each test starts a process, so each checks several things."""
+
+import os
+import signal
+
+import psutil
+import pytest
+import torch
+
+from structgen.models import ModelError
+from tests.models import tiny
+from tests.models.driver import SEQUENCES, Driver, assert_close, reference_logits
+
+
+@pytest.fixture
+def two_ranks():
+    models = []
+
+    def load(folder, **options):
+        models.append(tiny.load(folder, tp_size=2, device="cpu", **options))
+        return models[-1]
+
+    yield load
+    for model in models:
+        model.close()
+
+
+def test_two_fused_ranks_equal_one_with_adapters_and_edits(saved, two_ranks, tmp_path):
+    folder, reference = saved("llama")
+    tiny.save_peft_adapter(reference, tmp_path, r=2, target_modules="all-linear")
+    options = {"lora_paths": {"a": str(tmp_path)}, "deterministic": True}
+    one, two = tiny.load(folder, device="cpu", **options), two_ranks(folder, **options)
+    assert 2 * two.kv_bytes_per_token == one.kv_bytes_per_token
+    mixed = Driver(two, adapters=[0, -1, 0]).run()
+    assert_close(mixed, Driver(one, adapters=[0, -1, 0]).run())
+    assert_close(Driver(two, SEQUENCES[:1], [0]).run([(37,)]), mixed[:1], tolerance=0)
+
+    assert two.apply(lambda model: len(model.model.layers[0].self_attn.k_proj.weight)) == [16, 16]
+    leader = os.getpid()
+    with pytest.raises(ModelError, match="rank 1: ZeroDivisionError"):
+        two.apply(lambda model: 1 / (os.getpid() == leader))
+    for model in (one, two):
+        model.apply(lambda model: setattr(model.model.layers[0].mlp, "forward", torch.sin))
+    assert_close(Driver(two, adapters=[0, -1, 0]).run(), Driver(one, adapters=[0, -1, 0]).run())
+
+    worker = two.apply(lambda model: os.getpid())[1]
+    two.close()
+    assert not psutil.pid_exists(worker)
+
+
+def test_latent_attention_and_experts_on_two_ranks_and_a_rank_that_dies_in_mid_pass(saved, two_ranks):
+    folder, reference = saved("deepseek_v2")
+    model = two_ranks(folder)
+    assert_close(Driver(model).run(), reference_logits(reference))
+    leader = os.getpid()
+
+    def die(*_):
+        if os.getpid() != leader:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    model.apply(lambda module: module.model.layers[1].register_forward_pre_hook(die).id)
+    with pytest.raises(ModelError, match="rank 1 was killed by signal 9"):
+        Driver(model).run()
+    with pytest.raises(ModelError, match="rank 1 was killed by signal 9"):
+        model.check_alive()
+
+
+def test_a_plan_that_gathers_and_one_kv_head_shared_by_two_ranks(tmp_path, two_ranks):
+    reference = tiny.save("glm", tmp_path, num_key_value_heads=1)
+    assert_close(Driver(two_ranks(tmp_path)).run(), reference_logits(reference))
+
+
+def test_a_family_without_a_plan_is_refused(saved, two_ranks):
+    with pytest.raises(ModelError, match="no sharding plan for gpt2"):
+        two_ranks(saved("gpt2")[0])
