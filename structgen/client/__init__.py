@@ -1,1 +1,1 @@
-"""Clients for a structgen server. Nothing here imports torch or the server."""
+"""Clients of a structgen server or engine, and the extraction pipeline. `structgen` exports the public names."""

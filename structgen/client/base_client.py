@@ -1,0 +1,68 @@
+"""What `Client` and `AsyncClient` share: their arguments, and the flow behind each method."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import httpx
+
+from structgen.client.documents import Document
+from structgen.client.engine_transport import EngineTransport
+from structgen.client.errors import InputError
+from structgen.client.extraction import Extraction
+from structgen.client.protocol import DEFAULT_URL, Api, Json
+from structgen.client.steps import Flow, emitting
+
+if TYPE_CHECKING:
+    from structgen.engine.engine import Engine
+
+DEFAULT_CONCURRENCY = 16
+
+
+class BaseClient:
+    """A client without I/O."""
+
+    def __init__(
+        self,
+        target: str | Engine = DEFAULT_URL,
+        *,
+        api_key: str | None = None,
+        timeout: float | None = 600.0,
+        max_retries: int = 4,
+        transport: Any = None,
+    ) -> None:
+        """Talk to the server at a URL, or to an `Engine` in this process, which stays the caller's to close.
+
+        `api_key` defaults to $STRUCTGEN_API_KEY. `timeout` is the longest silence of a server, in seconds. A request
+        that fails for a passing cause is sent up to `max_retries` more times. `transport` is an httpx transport.
+        """
+        if not isinstance(target, str):
+            if transport is not None or not hasattr(target, "generate"):
+                raise InputError("the target must be a URL, or an Engine with no transport")
+            target, transport = "http://engine.invalid", EngineTransport(target)
+        self._api = Api(target, api_key, timeout, max_retries)
+        # Callers bound their own concurrency, and a bounded pool would quietly cap it.
+        self._open(transport, httpx.Limits(max_connections=None, max_keepalive_connections=None))
+
+    def _open(self, transport: Any, limits: httpx.Limits) -> None:
+        raise NotImplementedError
+
+    def _generate_flow(self, text: Any, sampling_params: Any, stream: bool, fields: Json) -> Flow[None]:
+        given = {"text": text, "sampling_params": sampling_params, **fields}
+        body = {name: value for name, value in given.items() if value is not None}
+        return self._api.generate_stream(body) if stream else emitting(self._api.generate(body))
+
+    def _extract_flow(
+        self, document: str | Document, schema: Any, images: Sequence[Any], stream: bool, options: Any
+    ) -> Flow[None]:
+        return emitting(Extraction(self._api, schema, **options).run(document, images, stream=stream))
+
+
+def read_ahead(documents: Iterable[Any] | Any, concurrency: int) -> int:
+    """How many documents `extract_many` holds at once: more than run, so that one slow one stalls no others."""
+    if isinstance(documents, str | bytes | Document):
+        raise InputError("extract_many takes an iterable of documents; use extract for one")
+    if concurrency < 1:
+        raise InputError(f"concurrency must be 1 or more, got {concurrency}")
+    return 2 * concurrency

@@ -1,0 +1,83 @@
+"""The errors that the clients raise, or put in a failed result.
+
+ClientError
+├── InputError            a document, file or argument that cannot be used
+├── RequestError          the server refused the request
+│   └── AuthenticationError
+├── ServerError           the server failed, was overloaded or aborted the request
+├── UnreachableError      no answer came
+├── TruncatedError        the output reached the token limit
+├── InvalidOutputError    the output failed validation
+└── ChunkError            some parts of a long document failed
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from structgen.client.result import Result
+
+
+class ClientError(Exception):
+    """The base of all the client's errors. Details are keyword arguments with defaults, so that pickling works."""
+
+
+class InputError(ClientError, ValueError):
+    """A document, file or argument cannot be used. Nothing was sent."""
+
+
+class _StatusError(ClientError):
+    def __init__(self, message: str, *, status: int = 0, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+
+
+class RequestError(_StatusError):
+    """The server refused the request. `status` is the HTTP status and `param` the field at fault, if one is."""
+
+
+class AuthenticationError(RequestError):
+    """The API key is missing or wrong."""
+
+
+class ServerError(_StatusError):
+    """The server failed, was overloaded or aborted the request. `status` is the HTTP status."""
+
+
+class UnreachableError(ClientError):
+    """The connection failed, broke or timed out."""
+
+
+class _OutputError(ClientError):
+    def __init__(self, message: str, *, text: str = "") -> None:
+        super().__init__(message)
+        self.text = text
+
+
+class TruncatedError(_OutputError):
+    """The output reached the token limit before it was complete. `text` is what there is of it."""
+
+
+class InvalidOutputError(_OutputError):
+    """The output, kept in `text`, failed validation. Where Pydantic refused it, its error is the `__cause__`."""
+
+
+class ChunkError(ClientError):
+    """Parts of a long document failed.
+
+    `failures` maps each one's (start, end) in the document to its error. `partial` is the result of the others.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        failures: Mapping[tuple[int, int], ClientError] | None = None,
+        partial: Result | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.failures = dict(failures or {})
+        self.partial = partial

@@ -1,0 +1,22 @@
+"""JSON pointers into plain data."""
+
+from collections.abc import Iterator
+from typing import Any
+
+
+def child(pointer: str, key: str | int) -> str:
+    """The pointer of a member or item of the value at `pointer`."""
+    return f"{pointer}/{str(key).replace('~', '~0').replace('/', '~1')}"
+
+
+def children(value: Any) -> Iterator[tuple[str | int, Any]]:
+    """The members or items of a value, by key or index. A leaf, which may be an empty container, has none."""
+    if isinstance(value, dict):
+        yield from value.items()
+    elif isinstance(value, list):
+        yield from enumerate(value)
+
+
+def is_within(pointer: str, outer: str) -> bool:
+    """Whether `pointer` is `outer` or leads into it."""
+    return pointer == outer or pointer.startswith(outer + "/")

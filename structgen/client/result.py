@@ -1,0 +1,42 @@
+"""What an extraction gives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NotRequired, TypedDict
+
+from structgen.client.errors import ClientError
+
+
+class FieldReport(TypedDict):
+    """What is known of one leaf value. Offsets count characters."""
+
+    pointer: str
+    span: list[int]  # In the result's `text`.
+    confidence: float
+    allowed_mass: float
+    forced: bool
+    source_span: NotRequired[list[int]]  # In the whole document; for verbatim strings.
+
+
+@dataclass(frozen=True)
+class Result:
+    """The record of one document, or why there is none."""
+
+    value: Any = None  # An instance of the Pydantic class, or plain data for a schema dict or a partial result.
+    fields: list[FieldReport] = field(default_factory=list)
+    error: ClientError | None = None
+    text: str = ""  # The value as JSON.
+    steered: bool = False  # `finish_within_budget` closed the output early.
+    partial: bool = False  # A stream's view of the value so far: unfinished and not validated.
+
+    @property
+    def confidence(self) -> float:
+        """The confidence of the least certain field, or 0 where there is no report."""
+        return least_confidence(self.fields)
+
+
+def least_confidence(reports: Iterable[FieldReport]) -> float:
+    """How far a group of values can be believed: as far as the least certain."""
+    return min((report["confidence"] for report in reports), default=0.0)

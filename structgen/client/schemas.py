@@ -1,0 +1,90 @@
+"""A caller's schema: its JSON form, and how output under it becomes a value."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+from urllib.parse import unquote
+
+from structgen.client.errors import InputError, InvalidOutputError
+
+
+class Schema:
+    """A JSON schema as a dict or as text, or a type that Pydantic can validate."""
+
+    def __init__(self, schema: Any) -> None:
+        self._adapter = None
+        try:
+            if isinstance(schema, str):
+                schema = json.loads(schema)
+            elif not isinstance(schema, Mapping):
+                from pydantic import TypeAdapter
+
+                self._adapter = TypeAdapter(schema)
+                schema = self._adapter.json_schema()
+            self.text = json.dumps(dict(schema), ensure_ascii=False, allow_nan=False)
+        except Exception as error:  # Pydantic's errors for a type that it cannot describe share no base.
+            raise InputError(f"the schema must be a JSON schema or a Pydantic class: {error}") from error
+        self.json: dict[str, Any] = json.loads(self.text)
+        self.is_verbatim = '"x-verbatim": true' in self.text
+
+    def parse(self, text: str) -> Any:
+        """The value of an output, after the class's validators have passed it."""
+        try:
+            return json.loads(text) if self._adapter is None else self._adapter.validate_json(text)
+        except ValueError as error:
+            raise InvalidOutputError(_message_of(error), text=text) from error
+
+    def violations(self, data: Any) -> list[tuple[list[str | int], str]]:
+        """The path and message of each way in which data breaks the JSON schema.
+
+        The server tolerates some schemas that the validator does not, and against those nothing is a violation.
+        """
+        errors = self._validator.iter_errors(data) if self._validator else ()
+        return [(error.instance_path, error.message) for error in errors]
+
+    def resolve(self, node: Any) -> dict[str, Any]:
+        """A subschema with its local `$ref`s followed. Keywords beside a `$ref` win."""
+        node, followed = dict(node) if isinstance(node, dict) else {}, set()
+        while isinstance(reference := node.get("$ref"), str) and reference not in followed:
+            followed.add(reference)
+            del node["$ref"]
+            node = {**self._at(reference), **node}
+        return node
+
+    def _at(self, reference: str) -> dict[str, Any]:
+        target: Any = self.json
+        base, *steps = unquote(reference).split("/")
+        for step in steps:
+            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+        return target if base == "#" and isinstance(target, dict) else {}
+
+    @cached_property
+    def _validator(self) -> Any:
+        import jsonschema_rs
+
+        try:
+            return jsonschema_rs.validator_for(self.json, retriever=_refuse_to_fetch)
+        except (ValueError, jsonschema_rs.ReferencingError):
+            return None
+
+
+def plain_data(value: Any) -> Any:
+    """A value as JSON data, whether it is that already or holds Pydantic objects."""
+    from pydantic_core import to_jsonable_python
+
+    return to_jsonable_python(value, by_alias=True, inf_nan_mode="null")
+
+
+def _refuse_to_fetch(uri: str) -> Any:
+    raise ValueError(f"{uri} is not fetched")
+
+
+def _message_of(error: ValueError) -> str:
+    """Pydantic's findings without its links and echoes of the input, since the model reads this too."""
+    if not hasattr(error, "errors"):
+        return f"the output is not JSON: {error}"
+    findings = [(".".join(map(str, item["loc"])), item["msg"]) for item in error.errors()]
+    return "; ".join(f"{place}: {message}" if place else message for place, message in findings)
