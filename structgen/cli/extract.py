@@ -1,0 +1,203 @@
+"""Turn documents into records under a schema. Run again, it goes on where it stopped."""
+
+from __future__ import annotations
+
+import argparse
+import codecs
+import re
+import signal
+import sys
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from structgen.client.batch.job import Job
+
+_SOME_FAILED, _COULD_NOT_RUN, _INTERRUPTED = 1, 2, 130
+_RESUME = "Run the same command again to go on."
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("input", metavar="INPUT", help="a JSON Lines, CSV or TSV file, a folder of texts or images, or - for stdin")
+    add("--schema", required=True, metavar="FILE|module:Class", help="a JSON schema file, or a Pydantic class")
+    add("-o", "--output", required=True, metavar="OUT", help="a .jsonl, .csv or .tsv file, or - for stdout")
+
+    target = parser.add_argument_group("model")
+    add = target.add_mutually_exclusive_group().add_argument
+    add("--url", help="the server (default: http://127.0.0.1:30000)")
+    add("--model", "--model-path", help="load this model here, and use no server")
+    add = target.add_argument
+    add("--api-key", help="the server's key (default: $STRUCTGEN_API_KEY)")
+    add("--concurrency", type=_positive, default=16, metavar="N", help="documents at a time (default: 16)")
+    add("--max-new-tokens", type=_positive, metavar="N", help="the longest record, in tokens (default: the server's)")
+    add("--chunk-tokens", type=_positive, metavar="N", help="split longer documents (default: what fits the context)")
+
+    add = parser.add_argument_group("prompt").add_argument
+    add("--instructions", default="", metavar="TEXT", help="added to the prompt")
+    add("--examples", metavar="FILE", help='worked examples, each with a "text" and a "value"')
+
+    add = parser.add_argument_group("input").add_argument
+    add("--text-column", default="text", metavar="NAME", help="the column with the document (default: text)")
+    add("--id-column", metavar="NAME", help="the column with a unique id (default: id, else the record's number)")
+    add("--format", choices=("jsonl", "csv", "tsv", "text", "lines"), help="(default: by name and content)")
+    add("--encoding", type=_encoding, metavar="NAME", help="(default: UTF-8, UTF-16 or Windows-1252, by content)")
+
+    add = parser.add_argument_group("trust").add_argument
+    add("--expected", metavar="COLUMN", help="score the records against the JSON in this column")
+    add("--min-confidence", type=_share, metavar="P", help="flag records with a less certain field for review")
+
+    add = parser.add_argument_group("running again").add_mutually_exclusive_group().add_argument
+    add("--update", action="store_true", help="accept an edited input: redo edited documents, drop removed ones")
+    add("--overwrite", action="store_true", help="discard what the output holds and start again")
+
+
+def run(args: argparse.Namespace) -> int:
+    import sqlite3
+
+    from structgen.client.errors import ClientError
+
+    try:
+        with ExitStack() as resources:
+            return _extract(args, resources)
+    except ClientError as error:
+        _say(f"structgen extract: {error}")
+    except (OSError, sqlite3.Error) as error:
+        _say(f"structgen extract: cannot write {args.output}: {error}. What was finished is kept. {_RESUME}")
+    except KeyboardInterrupt:
+        _say(f"Interrupted. {_RESUME}")
+        return _INTERRUPTED
+    return _COULD_NOT_RUN
+
+
+def _extract(args: argparse.Namespace, resources: ExitStack) -> int:
+    import asyncio
+
+    from structgen.client.errors import ClientError, RequestError
+
+    job = _load_job(args, resources)
+    has_work = job.plan(_model_name(args), update=args.update)
+    status = 0
+    try:
+        if has_work:
+            asyncio.run(_run_job(job, _start_engine(args, resources) if args.model else args.url, args))
+    except ClientError as error:
+        status = _COULD_NOT_RUN
+        _say(f"structgen extract: stopped: {error}" + ("" if isinstance(error, RequestError) else f"\n{_RESUME}"))
+    except (KeyboardInterrupt, asyncio.CancelledError):
+        status = _INTERRUPTED
+        _say(f"Interrupted. {_RESUME}")
+    summary = job.finish(args.min_confidence)
+    _say("\n".join(summary.lines(job.total, job.reused)))
+    if summary.scores.records:
+        _say(f"Scored {summary.scores.records}:\n{summary.scores.report()}", to_stdout=args.output != "-")
+    return status or (_SOME_FAILED if summary.failed else 0)
+
+
+def _load_job(args: argparse.Namespace, resources: ExitStack) -> Job:
+    from itertools import chain
+
+    from structgen.client.batch.definitions import load_examples, load_schema
+    from structgen.client.batch.formats import format_for
+    from structgen.client.batch.job import Job
+    from structgen.client.batch.output import Output, own_files
+    from structgen.client.batch.reading import Reader
+    from structgen.client.batch.rows import Columns
+    from structgen.client.errors import InputError
+    from structgen.client.extraction import ExtractOptions
+    from structgen.client.schemas import Schema
+
+    read = [Path(name).resolve() for name in (args.input, args.schema, args.examples) if name and name != "-"]
+    if any(path in read for path in own_files(args.output)):
+        raise InputError(f"writing {args.output} would destroy a file that this command reads; choose another output")
+    schema = load_schema(args.schema)
+    output_format = format_for(args.output, Schema(schema), args.min_confidence)
+    columns = Columns(args.text_column, args.id_column, args.expected)
+    options = ExtractOptions(
+        instructions=args.instructions,
+        examples=load_examples(args.examples, columns, _say) if args.examples else [],
+        sampling_params={"max_new_tokens": args.max_new_tokens},
+        chunk_tokens=args.chunk_tokens,
+    )
+    rows = Reader(columns, _say, args.format, args.encoding, skip={*read, *own_files(args.output)}).rows(args.input)
+    first = next(rows, None)  # Before any file is made, in case the input cannot be read at all.
+    if first is None:
+        raise InputError(f"{'standard input' if args.input == '-' else args.input} holds no documents")
+    output = resources.enter_context(closing(Output(args.output, output_format, overwrite=args.overwrite)))
+    job = Job(output, schema, options, _say)
+    job.load(chain([first], rows))
+    return job
+
+
+def _model_name(args: argparse.Namespace) -> str:
+    from structgen.client.errors import UnreachableError
+    from structgen.client.protocol import DEFAULT_URL
+    from structgen.client.sync_client import Client
+
+    if args.model:
+        return str(Path(args.model).resolve()) if Path(args.model).exists() else args.model
+    args.url = args.url or DEFAULT_URL
+    try:
+        with Client(args.url, api_key=args.api_key) as client:
+            return str(client.model_info().get("model_path", "unnamed"))
+    except UnreachableError as error:
+        raise UnreachableError(f"{error}. Start one with `structgen serve`, or pass --model to use none.") from None
+
+
+def _start_engine(args: argparse.Namespace, resources: ExitStack) -> Any:
+    from structgen.client.errors import InputError
+    from structgen.engine.engine import Engine
+    from structgen.models.errors import ModelError
+
+    _say(f"Loading {args.model} ...")
+    try:
+        return resources.enter_context(Engine(args.model, max_running_requests=args.concurrency))
+    except ModelError as error:
+        raise InputError(str(error)) from None
+
+
+async def _run_job(job: Job, target: Any, args: argparse.Namespace) -> None:
+    import asyncio
+    from contextlib import suppress
+
+    from structgen.client.async_client import AsyncClient
+
+    task = asyncio.current_task()
+    assert task is not None
+    with suppress(NotImplementedError, RuntimeError):  # Windows, or not the main thread.
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+    async with AsyncClient(target, api_key=args.api_key) as client:
+        await job.run(client, args.concurrency)
+
+
+def _say(message: str, *, to_stdout: bool = False) -> None:
+    """Print a message. It may quote a file or a server, so control characters are shown and not obeyed."""
+    stream = sys.stdout if to_stdout else sys.stderr
+    shown = _CONTROL.sub(lambda match: repr(match[0])[1:-1], message)
+    encoding = stream.encoding or "utf-8"
+    print(shown.encode(encoding, errors="backslashreplace").decode(encoding), file=stream)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of 1 or more, got {text!r}")
+    return int(text)
+
+
+def _share(text: str) -> float:
+    try:
+        if 0 <= float(text) <= 1:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a number from 0 to 1, got {text!r}")
+
+
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{name!r} is not a text encoding") from None
+    return codecs.lookup(name).name

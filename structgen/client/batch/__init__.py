@@ -1,0 +1,1 @@
+"""Extraction over files: reading them, keeping progress, writing and scoring the records."""

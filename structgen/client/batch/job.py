@@ -1,0 +1,139 @@
+"""Running an extraction over the rows of an input, from wherever an earlier run stopped."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import aclosing
+from typing import Any
+
+from tqdm import tqdm
+
+from structgen.client.async_client import AsyncClient
+from structgen.client.batch.journal import Entry, failed_record, text_digest
+from structgen.client.batch.output import Output
+from structgen.client.batch.records import Record
+from structgen.client.batch.rows import Row
+from structgen.client.batch.summary import Summary
+from structgen.client.documents import Document
+from structgen.client.errors import (
+    AuthenticationError,
+    ChunkError,
+    ClientError,
+    InputError,
+    InvalidOutputError,
+    RequestError,
+    ServerError,
+    TruncatedError,
+    UnreachableError,
+)
+from structgen.client.extraction import ExtractOptions
+from structgen.client.prompt import Prompt
+from structgen.client.result import Result
+from structgen.client.schemas import Schema, plain_data
+
+# After this many documents in a row got no answer, or an error of the server's own, the server counts as gone.
+_MOST_OUTAGES = 16
+
+
+class Job:
+    """One input, schema and output. Call `load`, `plan`, `run` if anything is left to do, and `finish`."""
+
+    def __init__(self, output: Output, schema: Any, options: ExtractOptions, notify: Callable[[str], None]) -> None:
+        self.total = self.reused = 0
+        self._output = output
+        self._journal = output.journal
+        self._schema = schema
+        self._options = options
+        self._notify = notify
+        self._reached = 0  # The number of the last row that this run has dealt with.
+        described = Schema(schema)
+        prompt = Prompt(described, options.get("instructions", ""), options.get("examples", ()))
+        self._identity = {
+            "schema": text_digest(described.text),
+            "prompt": text_digest(json.dumps([prompt.messages(""), options.get("chunk_tokens")])),
+        }
+
+    def load(self, rows: Iterable[Row]) -> None:
+        """Read the whole input, so that its faults show before any work is done."""
+        self.total = self._journal.load(rows)
+
+    def plan(self, model: str, *, update: bool) -> bool:
+        """Take over what earlier runs did, or refuse to. Returns whether any document is left for the model."""
+        self._output.claim({**self._identity, "model": model})
+        outdated, example = self._journal.outdated()
+        if outdated and not update:
+            raise InputError(
+                f"the input has changed: {outdated} of the documents already extracted were edited or removed "
+                f"(one has id {example}); pass --update to redo or drop just those, or --overwrite to start again"
+            )
+        limits = json.dumps(self._options.get("sampling_params"))
+        if self._journal.setting("limits") != limits:
+            self._journal.forget("failed")
+            self._journal.set("limits", limits)
+        self.reused = self.total - self._journal.plan()
+        self._output.begin(self._records(), self._notify)
+        return any(not entry.row.problem for entry in self._journal.pending())
+
+    async def run(self, client: AsyncClient, concurrency: int) -> None:
+        """Extract what is left. Raises where every further document would fail too."""
+        documents = (_document(entry.row) for entry in self._journal.pending() if not entry.row.problem)
+        results = client.extract_many(documents, self._schema, concurrency=concurrency, **self._options)
+        outages = 0
+        interval_s = 0.1 if sys.stderr.isatty() else 30  # A log file gets a line now and then.
+        with tqdm(total=self.total, initial=self.reused, unit="doc", mininterval=interval_s, smoothing=0.05) as bar:
+            async with aclosing(results):
+                for entry in self._journal.pending():
+                    result = None if entry.row.problem else await anext(results)
+                    self._keep(entry, result)
+                    bar.update()
+                    if result:
+                        outages = outages + 1 if isinstance(result.error, UnreachableError | ServerError) else 0
+                        if result.error and outages == _MOST_OUTAGES:
+                            raise result.error
+
+    def _keep(self, entry: Entry, result: Result | None) -> None:
+        if result is None:
+            record = failed_record(entry.row)
+        elif result.error and _spoils_the_job(result.error):
+            raise result.error
+        else:
+            error = result.error and f"{entry.row.place}: {result.error}"
+            record = Record(entry.row.id, plain_data(result.value), result.fields, error)
+            self._journal.save(entry, record, _status(result.error))
+        self._reached = entry.number
+        self._output.append(record)
+
+    def finish(self, min_confidence: float | None) -> Summary:
+        """Leave the output in order, whether the run came to its end or not."""
+        for entry in self._journal.pending():
+            if entry.number > self._reached:
+                if not entry.row.problem:
+                    break
+                self._keep(entry, None)
+        self._output.finish(self._records())
+        return Summary(self._journal.records(self._reached), min_confidence)
+
+    def _records(self) -> Iterator[Record]:
+        return (record for _, record in self._journal.records(self._reached))
+
+
+def _document(row: Row) -> Document:
+    return Document(row.text, [row.image] if row.image else [])
+
+
+def _spoils_the_job(error: ClientError) -> bool:
+    """Whether the fault lies in what all requests share: the key, the address or the schema."""
+    if not isinstance(error, RequestError):
+        return False
+    is_schema = "json_schema" in (error.param or "")
+    return is_schema or isinstance(error, AuthenticationError) or error.status in (404, 405, 501)
+
+
+def _status(error: ClientError | None) -> str:
+    """Greedy decoding repeats itself, so a bad output is final. All else may pass, and is cheap to try again."""
+    if error is None:
+        return "done"
+    causes = error.failures.values() if isinstance(error, ChunkError) else [error]
+    return "failed" if all(isinstance(cause, TruncatedError | InvalidOutputError) for cause in causes) else "retry"

@@ -1,0 +1,161 @@
+"""A job's progress, in an SQLite file beside its output.
+
+The journal is the truth and the output a view of it, so a torn or missing last line costs nothing. Rows live in a
+temporary table, which keeps memory level and means that the input is read once.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import sqlite3
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from structgen.client.batch.records import Record
+from structgen.client.batch.rows import Row
+from structgen.client.errors import InputError
+
+VERSION = 1  # Of the tables below and of the output formats.
+
+_TABLES = f"""
+BEGIN;
+CREATE TABLE IF NOT EXISTS settings (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS results (
+    id TEXT PRIMARY KEY,     -- as JSON
+    digest TEXT NOT NULL,    -- SHA-256 of the document
+    status TEXT NOT NULL,    -- 'done'; 'failed': it would fail again; 'retry': it may not
+    record TEXT NOT NULL     -- JSON: value, fields, error
+);
+PRAGMA user_version = {VERSION};
+COMMIT;
+CREATE TEMP TABLE inputs (
+    number INTEGER PRIMARY KEY, id TEXT UNIQUE, digest TEXT, pending INTEGER NOT NULL DEFAULT 1, row TEXT NOT NULL
+);
+"""
+_STALE = "NOT EXISTS (SELECT 1 FROM inputs WHERE inputs.id = results.id AND inputs.digest = results.digest)"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A row with its number in the input, from 1."""
+
+    number: int
+    row: Row
+
+
+class Journal:
+    """The results so far, and the rows of this run's input. Only one process can have a journal open."""
+
+    def __init__(self, path: Path | None) -> None:
+        """Open or create a journal. With no path it is temporary."""
+        self._db = sqlite3.connect(path or "", isolation_level=None, timeout=0)
+        try:
+            self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
+            (version,) = self._db.execute("PRAGMA user_version").fetchone()
+            if version > VERSION:
+                raise InputError(f"{path} was written by a newer structgen (format {version}); upgrade to go on")
+            self._db.executescript(f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; {_TABLES}")
+        except BaseException:
+            self._db.close()
+            raise
+
+    def close(self) -> None:
+        self._db.close()
+
+    def setting(self, name: str) -> str | None:
+        return self._value("SELECT value FROM settings WHERE name = ?", name)
+
+    def set(self, name: str, value: str) -> None:
+        self._db.execute("INSERT OR REPLACE INTO settings VALUES (?, ?)", (name, value))
+
+    def has_results(self) -> bool:
+        """Whether any document was read with success, so that there is something to lose."""
+        return bool(self._value("SELECT 1 FROM results WHERE status = 'done'"))
+
+    def forget(self, status: str | None = None) -> None:
+        """Drop the results with a status, or all."""
+        self._db.execute("DELETE FROM results WHERE status = coalesce(?, status)", (status,))
+
+    def load(self, rows: Iterable[Row]) -> int:
+        """Take in the input, and return how many rows it has. If no row has an id, their numbers serve."""
+        number, has_ids = 0, False
+        with self._db:
+            self._db.execute("BEGIN")
+            for number, row in enumerate(rows, 1):
+                has_ids = has_ids or row.id is not None
+                self._add(number, row)
+            if not has_ids:
+                self._db.execute("UPDATE inputs SET id = number, row = json_set(row, '$.id', number)")
+        return number
+
+    def _add(self, number: int, row: Row) -> None:
+        key = None if row.id is None else json.dumps(row.id)
+        if key and (first := self._value("SELECT json_extract(row, '$.place') FROM inputs WHERE id = ?", key)):
+            key, row = None, replace(row, text="", problem=f"the id {key} is already that of {first}; see --id-column")
+        self._db.execute(
+            "INSERT INTO inputs (number, id, digest, row) VALUES (?, ?, ?, ?)",
+            (number, key, _digest(row), json.dumps(vars(row))),
+        )
+
+    def outdated(self) -> tuple[int, str | None]:
+        """How many finished records are of documents that have since been edited or removed, and the id of one."""
+        return self._db.execute(f"SELECT count(*), min(id) FROM results WHERE status = 'done' AND {_STALE}").fetchone()
+
+    def plan(self) -> int:
+        """Drop results that are outdated or worth another try, and return how many rows are left to do."""
+        self._db.execute(f"DELETE FROM results WHERE status = 'retry' OR {_STALE}")
+        self._db.execute("UPDATE inputs SET pending = 0 WHERE id IN (SELECT id FROM results)")
+        return self._value("SELECT count(*) FROM inputs WHERE pending")
+
+    def pending(self) -> Iterator[Entry]:
+        """The rows that `plan` left to do, in order. No statement stays open between two of them."""
+        query = "SELECT number, row FROM inputs WHERE number > ? AND pending ORDER BY number LIMIT 1"
+        number = 0
+        while found := self._db.execute(query, (number,)).fetchone():
+            number = found[0]
+            yield Entry(number, Row(**json.loads(found[1])))
+
+    def save(self, entry: Entry, record: Record, status: str) -> None:
+        """Keep a result. Once this returns, killing the process cannot lose it."""
+        content = json.dumps({"value": record.value, "fields": record.fields, "error": record.error})
+        self._db.execute(
+            "INSERT INTO results SELECT id, digest, ?, ? FROM inputs WHERE number = ?", (status, content, entry.number)
+        )
+
+    def records(self, bad_rows_through: int = 0) -> Iterator[tuple[Row, Record]]:
+        """The rows that have a result, with it, in the input's order; and the bad rows up to a number."""
+        query = "SELECT number, row, record FROM inputs LEFT JOIN results USING (id) ORDER BY number"
+        for number, row_json, content in self._db.execute(query):
+            row = Row(**json.loads(row_json))
+            if content:
+                yield row, Record(row.id, **json.loads(content))
+            elif row.problem and number <= bad_rows_through:
+                yield row, failed_record(row)
+
+    def _value(self, query: str, *parameters: Any) -> Any:
+        found = self._db.execute(query, parameters).fetchone()
+        return found and found[0]
+
+
+def failed_record(row: Row) -> Record:
+    """The record of a bad row."""
+    return Record(row.id, error=f"{row.place}: {row.problem}")
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def text_digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+
+
+def _digest(row: Row) -> str:
+    try:
+        return file_digest(Path(row.image)) if row.image else text_digest(row.text)
+    except OSError:
+        return ""  # Reading it again fails that row, with the reason.

@@ -1,0 +1,82 @@
+"""The rows of an input file, and the columns that they are read from."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from structgen.client.errors import InputError
+
+
+@dataclass(frozen=True)
+class Row:
+    """One document, or the `problem` that keeps a row from being one."""
+
+    place: str  # For messages: "line 7", or a file's name.
+    id: Any = None  # None where the row gives none.
+    text: str = ""
+    image: str | None = None  # A path.
+    expected: str | None = None  # JSON text.
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The names that the user asked for. Without `id`, a column called "id" is used if there is one."""
+
+    text: str = "text"
+    id: str | None = None
+    expected: str | None = None
+
+    def locate(self, names: Sequence[str]) -> Columns:
+        """These columns as a file spells them. Raises if one is missing."""
+        for option, wanted in (("--text-column", self.text), ("--id-column", self.id), ("--expected", self.expected)):
+            if wanted is not None and find_name(names, wanted) is None:
+                listed = ", ".join(repr(name[:40]) for name in names[:20] if name.strip())
+                raise InputError(f"no column {wanted!r}, only {listed}; name the right one with {option}")
+        expected = self.expected and find_name(names, self.expected)
+        return Columns(find_name(names, self.text) or "", find_name(names, self.id or "id"), expected)
+
+    def row(self, place: str, record: dict[str, Any]) -> Row:
+        """The row of a record whose keys are these columns, in any letter case."""
+
+        def cell(column: str | None) -> Any:
+            name = column and find_name(list(record), column)
+            return record[name] if name else None
+
+        row_id, text, expected = cell(self.id), cell(self.text), cell(self.expected)
+        row_id = (row_id.strip() or None) if isinstance(row_id, str) else row_id
+        if isinstance(row_id, float) and row_id.is_integer():
+            row_id = int(row_id)
+        if self.id is not None and not isinstance(row_id, str | int):
+            return Row(place, problem=f"{self.id!r} is {_kind(row_id)}; it must be a string or a whole number")
+        if not isinstance(text, str) or not text.strip():
+            return Row(place, row_id, problem=f"{self.text!r} is {_kind(text)}; it must hold the document's text")
+        if expected is not None and not isinstance(expected, str):
+            expected = json.dumps(expected)
+        return Row(place, row_id, text, expected=expected or None)
+
+
+def find_name(names: Sequence[str], wanted: str) -> str | None:
+    """The name that is `wanted`, or failing that differs from it only in letter case and outer spaces."""
+    found = [name for name in names if name == wanted]
+    found = found or [name for name in names if same_name(name, wanted)]
+    if len(found) > 1:
+        raise InputError(f"{len(found)} columns are called {wanted!r}; rename all but one")
+    return found[0] if found else None
+
+
+def same_name(name: str, wanted: str) -> bool:
+    return name.strip().casefold() == wanted.strip().casefold()
+
+
+def is_filler(line: str) -> bool:
+    """Whether a line is blank, or the code fence that comes along when data is copied from a page."""
+    stripped = line.strip()
+    return not stripped or (stripped.startswith("```") and (stripped == "```" or stripped[3:].isalnum()))
+
+
+def _kind(value: Any) -> str:
+    return "missing or empty" if value is None or isinstance(value, str) else json.dumps(value)[:40]
