@@ -1,0 +1,159 @@
+"""The engine against the hardware's limit and against its own unconstrained rate."""
+
+import json
+import random
+from statistics import median
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from benchmarks.engine.servers import Run
+from benchmarks.engine.workloads import require_valid, unconstrained
+
+_CONTEXT = 512
+_SHORT, _LONG = 16, 144
+# Nearly every step is inside a string, so it has a mask, and one token for each sequence as the floor assumes.
+_ENDLESS = json.dumps({"type": "array", "items": {"type": "string"}, "minItems": 200})
+_DETERMINISTIC = "--enable-deterministic-inference"
+
+
+def over_memory_floor(launcher, workloads, args):
+    config = AutoConfig.from_pretrained(args.model)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    looked_up = 0 if config.tie_word_embeddings else model.get_input_embeddings().weight.numel()
+    weight_bytes = (model.num_parameters() - looked_up) * model.dtype.itemsize
+    kv_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * model.dtype.itemsize
+    server, bandwidth = launcher.server(), _bandwidth()
+    print(f"{torch.cuda.get_device_name()}, {bandwidth / 1e12:.2f} TB/s in a large copy")
+    for batch in args.clients:
+        floor = (weight_bytes + batch * _CONTEXT * kv_bytes) / bandwidth
+        step = _step_seconds(server, workloads, batch)
+        print(f"batch {batch}: {step * 1e3:.2f} ms a step, floor {floor * 1e3:.2f} ms, {step / floor:.2f}x", flush=True)
+
+
+def restaurants_over_free_text(launcher, workloads, args):
+    for clients in args.clients:
+        _report(clients, *_restaurant_runs(launcher.server(), workloads, clients, args.rounds))
+
+
+def maskbench_over_free_text(launcher, workloads, args):
+    server, clients = launcher.server(), max(args.clients)
+    bodies = workloads.maskbench(clients * (args.rounds + 1), max_new_tokens=256)
+    server.run(bodies[:clients], clients)
+    server.flush()
+    bodies, before = bodies[clients:], server.state()
+    run = server.run(bodies, clients)
+    after = server.state()
+    served = [(body, reply) for body, reply in zip(bodies, run.replies, strict=True) if "error" not in reply]
+    guided = Run([reply for _, reply in served], run.seconds)
+    ended = [reply["meta_info"] for reply in guided.replies if reply["meta_info"]["finish_reason"]["type"] == "stop"]
+    valid = sum(meta["valid"] for meta in ended)
+    print(
+        f"{len(served)} of {len(bodies)} schemas served, each compiled in the run; {valid} of {len(ended)} ended valid"
+    )
+    steps, step_s, mask_s = (after[key] - before[key] for key in ("steps", "step_seconds", "mask_seconds"))
+    print(f"{steps} steps of {step_s / steps * 1e3:.1f} ms, with {mask_s / steps * 1e3:.1f} ms of masks")
+    server.flush()
+    _report(clients, guided, server.run(unconstrained([body for body, _ in served], guided.replies), clients))
+
+
+def deterministic_cost(launcher, workloads, args):
+    servers = launcher.server(), launcher.server(_DETERMINISTIC)
+    for batch in args.clients:
+        usual, steady = (_step_seconds(server, workloads, batch) for server in servers)
+        print(
+            f"batch {batch}: {usual * 1e3:.2f} ms a step, deterministic {steady * 1e3:.2f}, {steady / usual - 1:+.1%}"
+        )
+    clients = max(args.clients)
+    usual, steady = (
+        _restaurant_runs(server, workloads, clients, args.rounds)[0].tokens_per_second for server in servers
+    )
+    print(
+        f"restaurants, {clients} clients: {usual:.0f} tokens/s, deterministic {steady:.0f}, {usual / steady - 1:+.1%}"
+    )
+    usual, steady = (_count_distinct(server, workloads, clients) for server in servers)
+    print(f"distinct outputs, logprobs included, in 200 runs: {usual}, deterministic {steady}", flush=True)
+
+
+def by_concurrency(launcher, workloads, args):
+    from matplotlib.figure import Figure
+
+    rates = []
+    for clients in (levels := [2**power for power in range(9)]):
+        runs = _restaurant_runs(launcher.server(), workloads, clients, max(2, args.rounds // 2))
+        _report(clients, *runs)
+        rates.append([run.tokens_per_second for run in runs])
+    figure = Figure(figsize=(6, 3.5), layout="tight")
+    axes = figure.subplots()
+    axes.plot(levels, rates, marker="o", label=["restaurant schema", "no constraint"])
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(levels, map(str, levels))
+    axes.set(xlabel="clients", ylabel="output tokens a second", ylim=(0, None))
+    axes.legend(frameon=False)
+    figure.savefig(args.plot, metadata={"Date": None})
+
+
+def memory_level(launcher, workloads, args):
+    server, sizes = launcher.server(), []
+    for _ in range(10):
+        require_valid(workloads.schema, server.run(workloads.restaurants(workloads.rows(1000)), max(args.clients)))
+        sizes.append(server.resident_bytes() // 2**20)
+    print(f"resident MiB after each 1,000 requests: {sizes}; pages in use at the end: {server.state()['used_pages']}")
+
+
+def _restaurant_runs(server, workloads, clients, rounds):
+    """The job with its schema, then with none. Each starts with only the instructions in the prefix cache."""
+    warm_up, bodies = (workloads.restaurants(workloads.rows(clients * count)) for count in (1, rounds))
+    server.flush()
+    server.run(warm_up, clients)
+    guided = server.run(bodies, clients)
+    require_valid(workloads.schema, guided)
+    server.flush()
+    server.run(warm_up, clients)
+    return guided, server.run(unconstrained(bodies, guided.replies), clients)
+
+
+def _report(clients, guided, free):
+    rates = f"{guided.tokens_per_second:.0f} tokens/s with a schema, {free.tokens_per_second:.0f} without"
+    ratio = guided.tokens_per_second / free.tokens_per_second
+    print(f"{clients} clients: {rates}, {ratio:.2f}x; {guided.forced_share:.0%} forced", flush=True)
+
+
+def _step_seconds(server, workloads, batch):
+    """What further steps add to a request's time, with distinct prompts that make the mean context 512 tokens."""
+    prompts = workloads.random_prompts(batch, _CONTEXT - (_SHORT + _LONG) // 2)
+
+    def timed(length):
+        params = {"json_schema": _ENDLESS, "max_new_tokens": length, "temperature": 1.0}
+        before = server.state()["steps"]
+        run = server.run([{"input_ids": prompts, "sampling_params": params}], 1)
+        assert all(reply["meta_info"]["completion_tokens"] == length for reply in run.replies[0]), run.replies
+        return run.seconds, server.state()["steps"] - before
+
+    timed(_SHORT)  # Puts the prompts in the prefix cache.
+    pairs = [(timed(_SHORT), timed(_LONG)) for _ in range(3)]
+    return median((long[0] - short[0]) / (long[1] - short[1]) for short, long in pairs)
+
+
+def _count_distinct(server, workloads, clients):
+    """One request, 200 times, among a changing number of others and with the prefix cache emptied in between."""
+    rng, outputs = random.Random(0), set()
+    probe = {"text": workloads.prompt("Tell a story. " * 30), "return_logprob": True}
+    probe["sampling_params"] = {"temperature": 0, "max_new_tokens": 32, "ignore_eos": True}
+    for count, load in [(1, 1), (9, 3), *((38, rng.randint(8, 2 * clients)) for _ in range(5))]:
+        bodies = [probe] * count + workloads.restaurants(workloads.rows(load - 1))
+        rng.shuffle(bodies)
+        server.flush()
+        found = [reply["meta_info"].get("output_token_logprobs") for reply in server.run(bodies, load).replies]
+        outputs.update(json.dumps(logprobs) for logprobs in found if logprobs)
+    return len(outputs)
+
+
+def _bandwidth():
+    """Bytes read and written a second by a copy much larger than the GPU's cache."""
+    from triton.testing import do_bench
+
+    source = torch.randn(2**28, device="cuda")
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / (do_bench(lambda: target.copy_(source), return_mode="median") / 1e3)

@@ -1,0 +1,97 @@
+"""The restaurant job on structgen and on a peer, greedy, with the same prompts in the same run."""
+
+import json
+import time
+
+import torch
+import xgrammar
+from transformers import AutoConfig, AutoModelForCausalLM
+from xgrammar.contrib.hf import LogitsProcessor
+
+from benchmarks.engine.servers import Endpoint
+from benchmarks.engine.workloads import RECORD_TOKENS, count_valid, field_accuracy, require_valid
+
+
+def against_transformers(launcher, workloads, args):
+    server, peer = launcher.server(), _Transformers(workloads, args)
+    for clients in args.clients:
+        _compare(server, "transformers + xgrammar", peer.run, workloads, clients, args)
+
+
+def against_llama_server(launcher, workloads, args):
+    peer = Endpoint(args.llama_server)
+
+    def run(prompts, clients):
+        settings = {"json_schema": workloads.schema, "temperature": 0, "n_predict": RECORD_TOKENS, "cache_prompt": True}
+        done = peer.run([{"prompt": prompt, **settings} for prompt in prompts], clients, "/completion")
+        tokens = sum(reply["tokens_predicted"] for reply in done.replies)
+        return [reply["content"] for reply in done.replies], tokens, done.seconds
+
+    for clients in args.clients:
+        _compare(launcher.server(), "llama-server", run, workloads, clients, args)
+
+
+def _compare(server, peer_name, run_peer, workloads, clients, args):
+    warm_up, rows = workloads.rows(clients), workloads.rows(clients * args.rounds)
+    server.run(workloads.restaurants(warm_up, temperature=0), clients)
+    bodies, before = workloads.restaurants(rows, temperature=0), server.state()
+    ours = server.run(bodies, clients)
+    require_valid(workloads.schema, ours)
+    after = server.state()
+
+    run_peer([body["text"] for body in workloads.restaurants(warm_up)], clients)
+    texts, tokens, seconds = run_peer([body["text"] for body in bodies], clients)
+
+    def report(name, texts, tokens, seconds):
+        accuracy = "" if args.dummy else f", {field_accuracy(rows, texts):.1%} of fields right"
+        valid = f"{count_valid(workloads.schema, texts)}/{len(rows)} valid"
+        print(f"  {name}: {len(rows) / seconds:.2f} records/s, {tokens / seconds:.0f} tokens/s, {valid}{accuracy}")
+
+    steps, replays = (after[key] - before[key] for key in ("steps", "graph_steps"))
+    print(
+        f"{clients} at a time; {ours.forced_share:.0%} of our tokens forced; {replays} of {steps} steps by CUDA graph"
+    )
+    report("structgen", [reply["text"] for reply in ours.replies], ours.total("completion_tokens"), ours.seconds)
+    report(peer_name, texts, tokens, seconds)
+    ratios = f"{seconds / ours.seconds:.2f}x in records, {ours.tokens_per_second * seconds / tokens:.2f}x in tokens"
+    print(f"  ratio: {ratios}", flush=True)
+
+
+class _Transformers:
+    """`generate` on left-padded batches, with xgrammar held to the same whitespace as ours."""
+
+    def __init__(self, workloads, args):
+        self._device = "cuda" if torch.cuda.is_available() else "cpu"
+        with torch.device(self._device):
+            if args.dummy:
+                self._model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(args.model)).eval()
+            else:
+                dtype = "auto" if self._device == "cuda" else torch.float32
+                self._model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
+        self._tokenizer = tokenizer = workloads.tokenizer
+        tokenizer.pad_token = tokenizer.eos_token
+        info = xgrammar.TokenizerInfo.from_huggingface(
+            tokenizer, vocab_size=self._model.config.vocab_size, stop_token_ids=[tokenizer.eos_token_id]
+        )
+        compiler = xgrammar.GrammarCompiler(info)
+        self._grammar = compiler.compile_json_schema(json.dumps(workloads.schema), any_whitespace=False)
+
+    def run(self, prompts, clients):
+        started, outputs, eos = time.perf_counter(), [], self._tokenizer.eos_token_id
+        for start in range(0, len(prompts), clients):
+            batch = self._tokenizer(
+                prompts[start : start + clients], padding=True, padding_side="left", return_tensors="pt"
+            ).to(self._device)
+            generated = self._model.generate(
+                batch.input_ids,
+                attention_mask=batch.attention_mask,
+                do_sample=False,
+                max_new_tokens=RECORD_TOKENS,
+                pad_token_id=eos,
+                logits_processor=[LogitsProcessor(self._grammar)],
+            )
+            outputs += [
+                [token for token in row if token != eos] for row in generated[:, batch.input_ids.shape[1] :].tolist()
+            ]
+        texts = self._tokenizer.batch_decode(outputs)
+        return texts, sum(len(output) + 1 for output in outputs), time.perf_counter() - started

@@ -1,0 +1,130 @@
+"""Starts the servers under test, and sends them requests from a fixed number of clients."""
+
+import http.client
+import json
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+import psutil
+from transformers import AutoTokenizer, LlamaConfig
+
+_LLAMA_3 = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
+SHAPES = {
+    "llama-1b": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
+    "llama-8b": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
+}
+_START_TIMEOUT_S = 600
+
+
+def write_shape(name, tokenizer_path, folder):
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_path)
+    ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
+    config = LlamaConfig(**_LLAMA_3, **SHAPES[name], **ids, dtype="bfloat16", architectures=["LlamaForCausalLM"])
+    config.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@dataclass
+class Run:
+    """The replies of one timed run."""
+
+    replies: list
+    seconds: float
+
+    def total(self, key):
+        return sum(reply["meta_info"].get(key, 0) for reply in self.replies)
+
+    @property
+    def tokens_per_second(self):
+        return self.total("completion_tokens") / self.seconds
+
+    @property
+    def forced_share(self):
+        return self.total("forced_tokens") / self.total("completion_tokens")
+
+
+class Endpoint:
+    """A JSON server. Each thread keeps one connection to it."""
+
+    def __init__(self, url):
+        self._address = urlsplit(url).netloc
+        self._local = threading.local()
+
+    def call(self, path, body=None):
+        """The decoded reply, an error's too."""
+        if time.monotonic() > getattr(self._local, "idle_until", 0):  # The server closes an idle connection.
+            self._local.connection = http.client.HTTPConnection(self._address, timeout=600)
+        method, payload = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
+        self._local.connection.request(method, path, payload, {"Content-Type": "application/json"})
+        response = self._local.connection.getresponse()
+        content = response.read()
+        self._local.idle_until = time.monotonic() + 2
+        return json.loads(content) if "json" in response.getheader("Content-Type", "") else response.status
+
+    def run(self, bodies, clients, path="/generate"):
+        """Each client sends its next request as soon as it has a reply."""
+        with ThreadPoolExecutor(clients) as pool:
+            started = time.perf_counter()
+            replies = list(pool.map(lambda body: self.call(path, body), bodies))
+            return Run(replies, time.perf_counter() - started)
+
+
+class Server(Endpoint):
+    """A `structgen serve` process."""
+
+    def __init__(self, model, flags):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        super().__init__(f"http://127.0.0.1:{port}")
+        command = [sys.executable, "-m", "structgen.cli.main", "serve", "--model", model, "--port", str(port)]
+        self.process = subprocess.Popen([*command, "--log-level", "warning", *flags])
+
+    def wait_ready(self):
+        deadline = time.monotonic() + _START_TIMEOUT_S
+        while self.process.poll() is None and time.monotonic() < deadline:
+            try:
+                if self.call("/ready") == 200:
+                    return self
+            except OSError:
+                pass
+            time.sleep(0.2)
+        raise SystemExit("the server did not start")
+
+    def state(self):
+        return self.call("/server_info")["internal_states"][0]
+
+    def flush(self):
+        assert self.call("/flush_cache?timeout=30") == 200
+
+    def resident_bytes(self):
+        parent = psutil.Process(self.process.pid)
+        return sum(process.memory_info().rss for process in [parent, *parent.children(recursive=True)])
+
+
+class Launcher:
+    """Starts a server when a measure first asks for it, and keeps it for the next."""
+
+    def __init__(self, model, flags):
+        self._model, self._flags = model, flags
+        self._servers = {}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for server in self._servers.values():
+            server.process.terminate()
+        for server in self._servers.values():
+            server.process.wait()
+
+    def server(self, *flags):
+        if flags not in self._servers:
+            self._servers[flags] = Server(self._model, [*self._flags, *flags])
+        return self._servers[flags].wait_ready()
