@@ -1,0 +1,105 @@
+"""Jobs that share a batch do not disturb one another."""
+
+import pytest
+
+from structgen.engine.messages import Abort, LogprobOptions
+from structgen.models.errors import ModelError
+from structgen_grammars.backends.llguidance import LarkMatcher
+from tests.core.driver import Driver, job
+
+PROMPT = [504, 2644, 2643, 335]
+TEXT = {"type": "object", "properties": {"text": {"type": "string", "minLength": 90}}, "required": ["text"]}
+
+
+@pytest.fixture(scope="module")
+def mixed_jobs(lower):
+    def make():
+        drawn = {"temperature": 1.0, "logprobs": LogprobOptions()}
+        return [
+            job(PROMPT, 30, constraint=lower("json_schema", TEXT), presence_penalty=-2.0, seed=1, **drawn),
+            job([*PROMPT, 9], 30, constraint=lower("regex", "[a-c]{9}"), logit_bias={81: 3.0}, seed=2, **drawn),
+            job([7, 8], 25, frequency_penalty=-2.0, top_k=20, min_new_tokens=9, seed=3, **drawn),
+            job([7, 8], 30, constraint=lower("json_schema", TEXT), repetition_penalty=0.2, seed=4, **drawn),
+            job([11], 12, seed=5, **drawn),
+        ]
+
+    return make
+
+
+def summary(outcome):
+    return outcome.tokens, pytest.approx([entry.logprob for entry in outcome.logprobs], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"max_running_requests": 1}, {"max_total_tokens": 48, "page_size": 4, "disable_radix_cache": True}],
+    ids=["together", "one reused slot", "preempted"],
+)
+def test_each_job_equals_its_solo_run(driver, tiny_model_dir, mixed_jobs, settings):
+    alone = [summary(driver.run(each)[0]) for each in mixed_jobs()]
+    with Driver(tiny_model_dir, dtype="float32", **settings) as other:
+        outcomes = other.run(*mixed_jobs())
+        stats = other.call("stats")
+    for outcome, (tokens, logprobs) in zip(outcomes, alone, strict=True):
+        assert outcome.tokens == tokens
+        assert [entry.logprob for entry in outcome.logprobs] == logprobs
+    assert (stats.preemptions > 0) == ("max_total_tokens" in settings)
+    assert (stats.used_pages, stats.free_slots) == (0, other.core.info.max_running_requests)
+
+
+def test_deterministic_logprobs_are_bit_identical(tiny_model_dir, mixed_jobs):
+    def exact(outcomes):
+        return [[(entry.token_id, entry.logprob) for entry in outcome.logprobs] for outcome in outcomes]
+
+    with Driver(tiny_model_dir, enable_deterministic_inference=True) as roomy:
+        alone = exact([roomy.run(each)[0] for each in mixed_jobs()])
+        assert exact(roomy.run(*mixed_jobs())) == alone
+    cramped = {"max_total_tokens": 48, "page_size": 4, "chunked_prefill_size": 3}
+    with Driver(tiny_model_dir, enable_deterministic_inference=True, **cramped) as tight:
+        assert exact(tight.run(*mixed_jobs())) == alone
+        assert tight.call("stats").preemptions > 0
+
+
+def test_a_late_job_does_not_wait_and_an_aborted_one_frees_its_slot(driver, lower):
+    long_job = job(PROMPT, 2000, ignore_eos=True)
+    (long,) = driver.submit(long_job)
+    driver.wait(lambda: long.tokens)
+    assert len(driver.one([9], 3).tokens) == 3
+    assert long.finish is None
+    assert driver.call("flush_cache") is False
+
+    compiling = job(PROMPT, 2000, constraint=lower("regex", "a+"), ignore_eos=True)
+    (early,) = driver.submit(compiling)
+    driver.core.send(Abort([compiling.id, long_job.id, "unknown"]))
+    driver.wait(lambda: long.finish and early.finish)
+    assert (long.finish.kind, early.finish.kind) == ("abort", "abort")
+    assert driver.call("flush_cache") is True
+    stats = driver.call("stats")
+    assert (stats.running, stats.waiting, stats.used_pages, stats.cached_pages) == (0, 0, 0, 0)
+
+
+@pytest.mark.parametrize("method", ["finish_mask", "_advance", "accept_forced"])
+def test_a_matcher_that_raises_fails_its_own_job_alone(driver, lower, monkeypatch, method):
+    def broken(*_):
+        raise RuntimeError("worn out")
+
+    alone, constraint = driver.one(PROMPT), lower("json_schema", TEXT)
+    monkeypatch.setattr(LarkMatcher, method, broken)
+    bad, neighbour = driver.run(job(PROMPT, 20, constraint=constraint), job(PROMPT))
+    assert (bad.finish.kind, bad.finish.status) == ("error", 500)
+    assert "worn out" in bad.finish.message
+    assert neighbour.tokens == alone.tokens
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"context_length": 4096}, "more than the model's 2048"),
+        ({"max_total_tokens": 10**13}, "--max-total-tokens"),
+        ({"mem_fraction_static": 1e-9}, "too little memory"),
+        ({"logit_processors": {"p": "json:nothing"}}, "logit processor 'p'"),
+    ],
+)
+def test_settings_that_cannot_work_are_named(tiny_model_dir, settings, cause):
+    with pytest.raises(ModelError, match=cause):
+        Driver(tiny_model_dir, **settings)
