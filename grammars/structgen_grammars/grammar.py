@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from functools import cached_property
 
@@ -53,9 +52,8 @@ class Grammar:
     def _matches(self, text: str, source: str | None) -> bool:
         """Feed the text to a matcher, reading a marker's name as its token wherever the grammar takes that."""
         matcher, vocabulary = self.matcher(source), self.vocabulary
-        names = sorted((name for name in vocabulary.markers if name in text), key=len, reverse=True)
-        for part in re.split(f"({'|'.join(map(re.escape, names))})", text) if names else [text]:
-            if part in vocabulary.markers and matcher.accept(vocabulary.markers[part]):
+        for index, part in enumerate(vocabulary.split_at_markers(text, control=True)):
+            if index % 2 and matcher.accept(vocabulary.markers[part]):
                 continue
             data = part.encode(errors="surrogatepass")
             tokens = vocabulary.encode(data)

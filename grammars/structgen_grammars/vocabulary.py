@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
@@ -27,6 +28,7 @@ class Vocabulary:
         self.num_words = (spec.size + 31) // 32
         self.eos_token_ids = spec.eos_token_ids
         self.markup = spec.markup
+        self._longer_than: dict[int, NDArray[np.int32]] = {}
         self.native = LLTokenizer(spec.json_text, eos_token=list(spec.eos_token_ids))
 
     @classmethod
@@ -60,9 +62,36 @@ class Vocabulary:
             return self._spec.control.get(token, "").encode()
         return self.text_bytes[token]
 
-    def encode(self, text: bytes) -> list[int]:
-        """The tokenizer's own tokens for text in mid-output: no added space, no control or markup token."""
-        return self.native.tokenize_bytes(text)
+    def encode(self, text: bytes, *, markup: bool = False) -> list[int]:
+        """The tokenizer's own tokens for text in mid-output: no added space, and never a control token.
+
+        Added tokens such as "<tool_call>" are spelt out in pieces, unless `markup` is set.
+        """
+        if not (markup and self.markup):
+            return self.native.tokenize_bytes(text)
+        tokens = []
+        for index, part in enumerate(self.split_at_markers(text.decode(errors="surrogateescape"), control=False)):
+            tokens += [self.markers[part]] if index % 2 else self.encode(part.encode(errors="surrogateescape"))
+        return tokens
+
+    def split_at_markers(self, text: str, *, control: bool) -> list[str]:
+        """The text in parts, of which every second one names a markup token or, with `control`, a control token."""
+        return self._marker_patterns[control].split(text)
+
+    def made_of(self, alphabet: Iterable[int]) -> list[int]:
+        """The text tokens that have no byte outside the alphabet."""
+        foreign = np.ones(256, dtype=np.bool_)
+        foreign[list(alphabet)] = False
+        joined, starts = self._joined
+        unusable = np.logical_or.reduceat(foreign[joined], starts) | (self._lengths == 0)
+        return np.flatnonzero(~unusable).tolist()
+
+    def longer_than(self, num_bytes: int) -> NDArray[np.int32]:
+        """The mask of the tokens with more bytes than this."""
+        num_bytes = min(num_bytes, self._longest)
+        if num_bytes not in self._longer_than:
+            self._longer_than[num_bytes] = self.mask_of(np.flatnonzero(self._lengths > num_bytes).tolist())
+        return self._longer_than[num_bytes]
 
     def mask_of(self, tokens: Iterable[int]) -> NDArray[np.int32]:
         """The mask that allows just these tokens."""
@@ -100,3 +129,29 @@ class Vocabulary:
     def fingerprint(self) -> str:
         """Differs between any two vocabularies that could give different masks."""
         return hashlib.sha256(repr(self._spec).encode()).hexdigest()
+
+    @cached_property
+    def byte_tokens(self) -> dict[bytes, int]:
+        """A token for each byte that has one to itself."""
+        return {text: token for token, text in enumerate(self.text_bytes) if len(text) == 1}
+
+    @cached_property
+    def _marker_patterns(self) -> list[re.Pattern[str]]:
+        markup = [name for name in self.markers if not self.is_special(self.markers[name])]
+        longest_first = (sorted(names, key=len, reverse=True) for names in (markup, self.markers))
+        return [re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})") for names in longest_first]
+
+    @cached_property
+    def _lengths(self) -> NDArray[np.int64]:
+        return np.fromiter(map(len, self.text_bytes), dtype=np.int64)
+
+    @cached_property
+    def _longest(self) -> int:
+        return int(self._lengths.max())
+
+    @cached_property
+    def _joined(self) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+        """All the tokens' bytes, with one standing in for a token that has none, and where each token starts."""
+        sizes = np.maximum(self._lengths, 1)
+        joined = np.frombuffer(b"".join(text or b" " for text in self.text_bytes), dtype=np.uint8)
+        return joined, np.cumsum(sizes) - sizes

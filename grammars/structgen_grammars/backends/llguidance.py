@@ -1,14 +1,22 @@
-"""Masks by llguidance: an Earley parser over a lazily built lexer. Its programs are Lark text."""
+"""Masks by llguidance: an Earley parser over a lazily built lexer. Its grammars are Lark text."""
 
 from __future__ import annotations
 
+import json
 import os
 import threading
 
 from llguidance import LLMatcher, LLParserLimits
 
+from structgen_grammars.backends import Program
+from structgen_grammars.backends.lark import print_lark
+from structgen_grammars.backends.spans import find_spans, split_branches
+from structgen_grammars.backends.union import UnionProgram
+from structgen_grammars.constraint import Constraint
 from structgen_grammars.errors import GrammarError, GrammarLimitError, UnsatisfiableSchemaError, UnsupportedSchemaError
+from structgen_grammars.json_rules import JsonRules, json_rules
 from structgen_grammars.matcher import Mask, Matcher
+from structgen_grammars.syntax.expression import Expression, Json, sequence
 from structgen_grammars.vocabulary import Vocabulary
 
 _LIMITS = LLParserLimits(
@@ -33,23 +41,57 @@ _MAX_REMEMBERED_SPELLINGS = 256
 _MAX_REMEMBERED_BYTES = 128
 
 
-def build(lark: str, vocabulary: Vocabulary) -> bytes:
-    """Check that llguidance takes the grammar and can begin to match it."""
+def build(root: Expression, prefix: Expression, options: Constraint, vocabulary: Vocabulary) -> tuple[bytes, bool]:
+    """The program for `prefix` and then `root`, and whether it needs a source.
+
+    A program is a JSON list with {"lark", "spans"} for each branch. A span says where a JSON value stands: just
+    after the fixed text "opener", and with "from_start" that text is the first after `prefix`.
+    """
+    schemas: dict[str, JsonRules] = {}
+    program = []
+    for branch in split_branches(root):
+        spans = find_spans(branch)
+        for node, _ in spans:
+            if node.schema_text not in schemas:
+                schemas[node.schema_text] = _json_rules(node, options, f"json{len(schemas)}")
+        lark = print_lark(sequence(prefix, branch), vocabulary, lambda node: schemas[node.schema_text].start)
+        lark += "".join(schemas[text].lark for text in dict.fromkeys(node.schema_text for node, _ in spans))
+        _try_out(lark, vocabulary)
+        places = [{"pointer": node.pointer, "opener": lead.text, "from_start": lead.from_start} for node, lead in spans]
+        program.append({"lark": lark, "spans": places})
+    return json.dumps(program).encode(), any(rules.needs_source for rules in schemas.values())
+
+
+def load(program: bytes, vocabulary: Vocabulary) -> Program:
+    """Make a program ready to give out matchers."""
+    branches: list[Program] = [LarkProgram(branch["lark"], vocabulary) for branch in json.loads(program)]
+    return branches[0] if len(branches) == 1 else UnionProgram(branches, vocabulary)
+
+
+def _json_rules(node: Json, options: Constraint, prefix: str) -> JsonRules:
+    try:
+        return json_rules(node.schema_text, options, prefix)
+    except GrammarError as error:
+        raise error.inside(node.pointer) from None
+
+
+def _try_out(lark: str, vocabulary: Vocabulary) -> None:
+    """Check that llguidance takes the grammar and can begin to match it, so that loading it cannot fail later."""
     native = LLMatcher(vocabulary.native, lark, log_level=0, limits=_LIMITS)
+    native.consume_tokens(native.compute_ff_tokens())
     native.compute_bitmask()
     if native.is_error():
         raise _refusal(native)
-    return lark.encode()
 
 
 class LarkProgram:
     """A Lark grammar, ready to give out matchers."""
 
-    def __init__(self, program: bytes, vocabulary: Vocabulary) -> None:
+    def __init__(self, lark: str, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
-        self.size_bytes = 300_000 + 100 * len(program)  # llguidance does not say; a small schema in use holds this.
+        self.size_bytes = 300_000 + 100 * len(lark)  # llguidance does not say; a small schema in use holds this.
         self.spellings: dict[tuple[int, bytes], list[int]] = {}  # (last token, forced bytes) to forced tokens
-        self._lark = program.decode()
+        self._lark = lark
         self._originals = {0: self.load()}
         self._num_copies = 0
         self._num_originals = min(_MAX_ORIGINALS, (os.cpu_count() or 1) // 2 or 1)

@@ -1,0 +1,173 @@
+"""Masks by outlines-core: a table from state and token to state. Its programs are that table, serialised."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import outlines_core
+
+from structgen_grammars.backends.dfa_size import has_small_dfa
+from structgen_grammars.backends.notation import char_class, counts, escape
+from structgen_grammars.backends.spelling import SpellingMatcher
+from structgen_grammars.errors import GrammarLimitError, UnsupportedSchemaError
+from structgen_grammars.matcher import Mask, Matcher
+from structgen_grammars.syntax.expression import Chars, Choice, Expression, FreeText, Repeat, Text, children, walk
+from structgen_grammars.vocabulary import Vocabulary
+
+MAX_PATTERN_CHARS = 1_000_000
+_MAX_KNOWN_STATES = 256
+_MAX_KNOWN_SPELLINGS = 128  # For each state.
+_MAX_FORCED_BYTES = 1024  # The rest is forced at the next step.
+_HINT = 'Use the back end "auto".'
+
+
+def is_small(root: Expression, vocabulary: Vocabulary) -> bool:
+    """Whether the table is quick to build and light to keep."""
+    if not has_small_dfa(root, b""):  # This much is known without a look at the vocabulary.
+        return False
+    return has_small_dfa(root, bytes(text[0] for text in _usable_tokens(root, vocabulary)))
+
+
+def build(root: Expression, vocabulary: Vocabulary) -> bytes:
+    """Build the table."""
+    tokens = _usable_tokens(root, vocabulary)
+    tokens.setdefault(b"\0", []).append(vocabulary.size)
+    try:
+        # Without the anchor, the automaton would stop at "a" in `a|ab`, as a search does. Since outlines takes no
+        # anchor that the start can reach, the pattern opens with a byte that a token past the vocabulary skips.
+        pattern = rf"\x00(?:{_pattern(root)})\z"
+        index = outlines_core.Index(pattern, outlines_core.Vocabulary(vocabulary.eos_token_ids[0], tokens))
+    except ValueError as error:
+        raise UnsupportedSchemaError(f"outlines cannot enforce this: {str(error)[:200]}", hint=_HINT) from None
+    return bytes(index.__reduce__()[1][0])
+
+
+def _pattern(root: Expression) -> str:
+    patterns: dict[Expression, str] = {}
+    for node in walk(root):
+        if isinstance(node, FreeText) or not all(child in patterns for child in children(node)):
+            what = "free text before a marker" if isinstance(node, FreeText) else "recursion"
+            raise UnsupportedSchemaError(f"the outlines back end cannot enforce {what}", hint=_HINT)
+        parts = [patterns[child] for child in children(node)]
+        if sum(map(len, parts)) > MAX_PATTERN_CHARS:
+            raise GrammarLimitError(f"as a regex, it is over the limit of {MAX_PATTERN_CHARS} characters", hint=_HINT)
+        match node:
+            case Text(value):
+                patterns[node] = "".join(escape(ord(char)) for char in value)
+            case Chars():
+                patterns[node] = char_class(node)
+            case Choice():
+                patterns[node] = f"(?:{'|'.join(parts)})"
+            case Repeat():
+                patterns[node] = f"(?:{parts[0]}){counts(node)}"
+            case _:
+                patterns[node] = "".join(parts)
+    return patterns[root]
+
+
+def _usable_tokens(root: Expression, vocabulary: Vocabulary) -> dict[bytes, list[int]]:
+    """The tokens made only of bytes that the expression has. The table's cost grows with their number."""
+    alphabet: set[int] = set()
+    for node in walk(root):
+        if isinstance(node, Text):
+            alphabet.update(node.value.encode())
+        elif isinstance(node, Chars):
+            for low, high in node.ranges:
+                alphabet.update(range(min(low, 128), high + 1 if high < 128 else 256))
+    tokens = defaultdict(list)
+    for token in vocabulary.made_of(alphabet):
+        tokens[vocabulary.text_bytes[token]].append(token)
+    return tokens
+
+
+@dataclass(slots=True)
+class _State:
+    """What has been worked out about one state of the table."""
+
+    mask: Mask
+    is_last: bool
+    only_byte: bytes  # The byte that must come next, if there is one.
+    forced: dict[int, list[int]] = field(default_factory=dict)  # By the token before.
+
+
+class TableProgram:
+    """A table, ready to give out matchers."""
+
+    def __init__(self, program: bytes, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        self.index = outlines_core.Index.from_binary(program)
+        self._states: dict[int, _State] = {}
+        most_states = min(_MAX_KNOWN_STATES, len(program) // 4)
+        self.size_bytes = 8 * len(program) + most_states * (4 * vocabulary.num_words + 1024)
+
+    def matcher(self) -> Matcher:
+        """A matcher at the start of the output."""
+        return TableMatcher(self)
+
+    def state(self, number: int) -> _State:
+        """The facts about a state."""
+        state = self._states.get(number)
+        if state is None:
+            if len(self._states) >= _MAX_KNOWN_STATES:
+                self._states.clear()
+            state = self._states[number] = self._study(number)
+        return state
+
+    def _study(self, number: int) -> _State:
+        vocabulary, is_final = self.vocabulary, self.index.is_final_state(number)
+        tokens = set(self.index.get_allowed_tokens(number) or ()) - {*vocabulary.eos_token_ids, vocabulary.size}
+        mask = vocabulary.mask_of(tokens) | (vocabulary.eos_mask if is_final else 0)
+        firsts = {vocabulary.text_bytes[token][:1] for token in tokens}
+        return _State(mask, is_final and not tokens, firsts.pop() if len(firsts) == 1 and not is_final else b"")
+
+
+class TableMatcher(SpellingMatcher):
+    """Keeps the states that it has passed."""
+
+    def __init__(self, program: TableProgram) -> None:
+        super().__init__(program.vocabulary)
+        self._program = program
+        self._path = [program.index.get_next_state(program.index.get_initial_state(), program.vocabulary.size)]
+
+    def is_complete(self) -> bool:
+        return self._program.index.is_final_state(self._path[-1])
+
+    def forced_tokens(self) -> list[int]:
+        state, last = self._program.state(self._path[-1]), self._tokens[-1] if self._tokens else -1
+        if not state.only_byte:
+            return []
+        tokens = state.forced.get(last)
+        if tokens is None:
+            tokens = super().forced_tokens()
+            if len(state.forced) < _MAX_KNOWN_SPELLINGS:
+                state.forced[last] = tokens
+        return tokens.copy()
+
+    def _forced_bytes(self) -> bytes:
+        forced, number = b"", self._path[-1]
+        while number is not None and len(forced) < _MAX_FORCED_BYTES:
+            byte = self._program.state(number).only_byte
+            if byte not in self._vocabulary.byte_tokens:
+                break
+            forced += byte
+            number = self._program.index.get_next_state(number, self._vocabulary.byte_tokens[byte])
+        return forced
+
+    def _allowed(self) -> Mask:
+        return self._program.state(self._path[-1]).mask
+
+    def _advance(self, token: int) -> bool:
+        number = self._program.index.get_next_state(self._path[-1], token)
+        if number is not None:
+            self._path.append(number)
+        return number is not None
+
+    def _is_exhausted(self) -> bool:
+        return self._program.state(self._path[-1]).is_last
+
+    def _retreat(self, num_tokens: int) -> None:
+        del self._path[-num_tokens:]
+
+    def _detach(self) -> None:
+        self._path = self._path.copy()

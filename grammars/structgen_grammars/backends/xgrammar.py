@@ -1,0 +1,129 @@
+"""Masks by xgrammar: an Earley parser with masks worked out ahead. Its programs are compiled grammars, serialised.
+
+Importing this module imports torch and transformers.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import xgrammar
+
+from structgen_grammars.backends.notation import char_class, counts, escape
+from structgen_grammars.backends.spelling import SpellingMatcher
+from structgen_grammars.errors import GrammarLimitError, UnsupportedSchemaError
+from structgen_grammars.matcher import Mask, Matcher
+from structgen_grammars.syntax.expression import Chars, Choice, Expression, FreeText, Repeat, Rule, Text, children, walk
+from structgen_grammars.vocabulary import Vocabulary
+
+# xgrammar counts no work, and an ambiguous grammar makes each mask dearer than the last.
+MAX_MASK_CPU_S = 0.5
+_MAX_FORCED_BYTES = 1024  # The rest is forced at the next step.
+
+_tokenizer_infos: WeakKeyDictionary[Vocabulary, xgrammar.TokenizerInfo] = WeakKeyDictionary()
+
+
+def build(root: Expression, vocabulary: Vocabulary) -> bytes:
+    """Compile the expression."""
+    compiler = xgrammar.GrammarCompiler(_tokenizer_info(vocabulary), max_threads=1, cache_enabled=False)
+    try:
+        return compiler.compile_grammar(_ebnf(root)).serialize_json().encode()
+    except RuntimeError as error:
+        raise UnsupportedSchemaError(f"xgrammar cannot enforce this: {str(error).strip()[-200:]}") from None
+
+
+def _tokenizer_info(vocabulary: Vocabulary) -> xgrammar.TokenizerInfo:
+    if vocabulary not in _tokenizer_infos:
+        stops = list(vocabulary.eos_token_ids)
+        _tokenizer_infos[vocabulary] = xgrammar.TokenizerInfo(vocabulary.text_bytes, stop_token_ids=stops)
+    return _tokenizer_infos[vocabulary]
+
+
+def _ebnf(root: Expression) -> str:
+    """A node is written in place where that is possible, since tokens that run across rules cost more to check."""
+    nodes = walk(root)
+    uses = Counter(child for node in nodes for child in children(node))
+    named = [node for node in nodes if isinstance(node, Rule | FreeText) or (uses[node] > 1 and children(node))]
+    names = {node: f"r{index}" for index, node in enumerate(named)}
+    bodies: dict[Expression, str] = {}
+    for node in nodes:
+        bodies[node] = _body(node, [names.get(child) or bodies[child] for child in children(node)])
+    rules = [f"root ::= {names.get(root) or bodies[root]}", *(f"{names[node]} ::= {bodies[node]}" for node in named)]
+    return "\n".join(rules)
+
+
+def _body(node: Expression, parts: list[str]) -> str:
+    match node:
+        case Text(value):
+            return _string(value)
+        case Chars():
+            return char_class(node)
+        case Choice():
+            return f"({' | '.join(parts)})"
+        case Repeat(item):
+            return (parts[0] if isinstance(item, Chars) else f"({parts[0]})") + counts(node)
+        case FreeText(excludes):
+            return f"TagDispatch(loop_after_dispatch=false, excludes=({', '.join(map(_string, excludes))}))"
+    return " ".join(parts)
+
+
+def _string(text: str) -> str:
+    return f'"{"".join(escape(ord(char)) for char in text)}"'
+
+
+class EarleyProgram:
+    """A compiled grammar, ready to give out matchers."""
+
+    def __init__(self, program: bytes, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._compiled = xgrammar.CompiledGrammar.deserialize_json(program.decode(), _tokenizer_info(vocabulary))
+        self.size_bytes = 16_384 + 2 * self._compiled.memory_size_bytes
+
+    def matcher(self) -> Matcher:
+        """A matcher at the start of the output."""
+        return EarleyMatcher(xgrammar.GrammarMatcher(self._compiled), self._vocabulary)
+
+
+class EarleyMatcher(SpellingMatcher):
+    """Keeps the mask of the current position, which several questions need."""
+
+    def __init__(self, native: xgrammar.GrammarMatcher, vocabulary: Vocabulary) -> None:
+        super().__init__(vocabulary)
+        self._native = native
+        self._mask: Mask | None = None
+
+    def is_complete(self) -> bool:
+        return self._native.is_completed()
+
+    def _forced_bytes(self) -> bytes:
+        return self._native.find_jump_forward_string().encode()[:_MAX_FORCED_BYTES]
+
+    def _allowed(self) -> Mask:
+        if self._mask is None:
+            mask, start = np.empty(self.num_words, dtype=np.int32), time.thread_time()
+            self._native.fill_next_token_bitmask(mask)
+            if time.thread_time() - start > MAX_MASK_CPU_S:
+                cause = f"one mask took more than the limit of {MAX_MASK_CPU_S} s"
+                raise GrammarLimitError(cause, hint="Make the grammar less ambiguous.")
+            # Where most tokens are allowed, xgrammar leaves the bits of control tokens set as well.
+            self._mask = mask & (self._vocabulary.longer_than(0) | self._vocabulary.eos_mask)
+        return self._mask
+
+    def _advance(self, token: int) -> bool:
+        if self._vocabulary.is_special(token) or not self._native.accept_token(token):
+            return False
+        self._mask = None
+        return True
+
+    def _is_exhausted(self) -> bool:
+        return self.is_complete() and np.array_equal(self._allowed(), self._vocabulary.eos_mask)
+
+    def _retreat(self, num_tokens: int) -> None:
+        self._native.rollback(num_tokens)
+        self._mask = None
+
+    def _detach(self) -> None:
+        self._native = self._native.fork()

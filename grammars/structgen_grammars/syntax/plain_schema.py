@@ -1,0 +1,176 @@
+"""Turns the plainest JSON schemas into expressions, for an operator who has forced xgrammar or outlines.
+
+Those engines' own schema readers pass over keywords that they cannot enforce. This one refuses them.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import Any
+from urllib.parse import unquote
+
+from structgen_grammars.constraint import Constraint
+from structgen_grammars.errors import GrammarError, UnsupportedSchemaError
+from structgen_grammars.json_rules import json_checker
+from structgen_grammars.syntax.expression import (
+    EMPTY,
+    NOTHING,
+    Expression,
+    Rule,
+    Text,
+    chars,
+    choice,
+    one_of,
+    repeat,
+    sequence,
+)
+from structgen_grammars.syntax.regex import parse_regex
+
+_ANNOTATIONS = {"$schema", "$comment", "$defs", "definitions", "title", "description", "default", "examples"}
+_ANNOTATIONS |= {"deprecated", "readOnly", "writeOnly"}
+_KEYWORDS = {
+    "null": set(),
+    "boolean": set(),
+    "integer": {"minimum", "maximum"},
+    "number": set(),
+    "string": {"minLength", "maxLength"},
+    "array": {"items", "minItems", "maxItems"},
+    "object": {"properties", "required", "additionalProperties"},
+}
+_CHARACTER = (
+    r'[^"\\\x00-\x1f]|\\(["\\/bfnrt]|u(?ai:([0-9a-ce-f][0-9a-f]|d[0-7])[0-9a-f]{2})'
+    r"|u(?ai:d[89ab][0-9a-f]{2})\\u(?ai:d[c-f][0-9a-f]{2}))"
+)
+_NUMBER = r"-?(0|[1-9]\d{0,17})(\.\d{1,17})?([eE][+-]?\d{1,2})?"
+_LARGEST_INTEGER = 10**18 - 1
+_MAX_GAP = 16
+
+
+def plain_schema(schema_text: str, options: Constraint) -> Expression:
+    """The JSON values under the schema, written as `options` asks."""
+    json_checker(schema_text)  # It refuses what is not a schema at all.
+    return _Reader(json.loads(schema_text), options).reference("#", "#")
+
+
+class _Reader:
+    def __init__(self, root: Any, options: Constraint) -> None:
+        self._root, self._options = root, options
+        self._rules: dict[str, Rule] = {}
+        self._character = parse_regex(_CHARACTER)
+        self._gap = repeat(one_of(" \t\r\n"), 0, _MAX_GAP) if options.whitespace == "flexible" else EMPTY
+        space = Text(" ") if options.whitespace == "standard" else self._gap
+        self._comma, self._colon = (sequence(self._gap, Text(sign), space) for sign in ",:")
+
+    def reference(self, target: str, pointer: str) -> Expression:
+        if target not in self._rules:
+            schema = self._root
+            try:
+                start, *steps = unquote(target).split("/")
+                for step in steps:
+                    schema = schema[step.replace("~1", "/").replace("~0", "~")]
+            except (KeyError, TypeError):
+                start = ""
+            if start != "#":
+                raise _refusal("$ref", pointer)
+            rule = self._rules[target] = Rule(target, NOTHING)
+            rule.body = self._value(schema, target)
+        return self._rules[target]
+
+    def _value(self, schema: Any, pointer: str) -> Expression:
+        if schema is False:
+            return NOTHING
+        keywords = [key for key in schema if key not in _ANNOTATIONS] if isinstance(schema, dict) else []
+        if keywords == ["$ref"]:
+            return self.reference(schema["$ref"], pointer)
+        if keywords == ["anyOf"]:
+            return choice(*(self._value(item, f"{pointer}/anyOf/{i}") for i, item in enumerate(schema["anyOf"])))
+        if listed := next((key for key in ("const", "enum") if key in keywords), None):
+            _allow_only({"type", listed}, keywords, pointer)
+            fits = json_checker(json.dumps({"type": schema["type"]} if "type" in schema else {}))
+            values = schema["enum"] if listed == "enum" else [schema["const"]]
+            return choice(*(self._constant(value) for value in values if fits(json.dumps(value), None)))
+        if "type" not in keywords:
+            raise _refusal(keywords[0] if keywords else "type", pointer, "a value of any type")
+        types = [schema["type"]] if isinstance(schema["type"], str) else schema["type"]
+        if "number" in types:
+            types = [name for name in types if name != "integer"]
+        _allow_only({"type"}.union(*(_KEYWORDS[name] for name in types)), keywords, pointer)
+        return choice(*(self._typed(name, schema, pointer) for name in types))
+
+    def _constant(self, value: Any) -> Expression:
+        separators = (",", ":") if self._options.whitespace == "compact" else (", ", ": ")
+        return Text(json.dumps(value, ensure_ascii=False, separators=separators))
+
+    def _typed(self, name: str, schema: dict[str, Any], pointer: str) -> Expression:
+        if name == "object":
+            return self._object(schema, pointer)
+        if name == "array":
+            return self._array(schema, pointer)
+        if name == "string":
+            return sequence(Text('"'), repeat(self._character, *_counts(schema, "Length")), Text('"'))
+        if name == "integer":
+            low = max(math.ceil(schema.get("minimum", -_LARGEST_INTEGER)), -_LARGEST_INTEGER)
+            high = min(math.floor(schema.get("maximum", _LARGEST_INTEGER)), _LARGEST_INTEGER)
+            return choice(sequence(Text("-"), _naturals(max(1, -high), -low)), _naturals(max(0, low), high))
+        return parse_regex({"null": "null", "boolean": "true|false", "number": _NUMBER}[name])
+
+    def _array(self, schema: dict[str, Any], pointer: str) -> Expression:
+        if isinstance(schema.get("items"), list):
+            raise _refusal("items", pointer)
+        least, most = _counts(schema, "Items")
+        item = NOTHING if most == 0 else self._value(schema.get("items"), f"{pointer}/items")
+        others = repeat(sequence(self._comma, item), max(0, least - 1), most - 1 if most else None)
+        return self._enclosed("[", sequence(item, others), "]", may_be_empty=least == 0)
+
+    def _object(self, schema: dict[str, Any], pointer: str) -> Expression:
+        properties, required = schema.get("properties", {}), set(schema.get("required", ()))
+        if schema.get("additionalProperties", self._options.extra_keys or not properties) is not False:
+            raise _refusal("additionalProperties", pointer, "an object with undeclared keys")
+        if not required <= properties.keys():
+            raise _refusal("required", pointer, "a required key that is not declared")
+        if self._options.key_order == "any" and len(properties) > 1:
+            raise _refusal("properties", pointer, 'key_order "any"')
+        members: Expression = NOTHING  # From some key to the last, without a comma in front.
+        later: Expression = EMPTY  # The same, each with a comma in front, and perhaps none of them.
+        for key, subschema in reversed(properties.items()):
+            value = self._value(subschema, f"{pointer}/properties/{key.replace('~', '~0').replace('/', '~1')}")
+            member = sequence(self._constant(key), self._colon, value)
+            members = choice(sequence(member, later), NOTHING if key in required else members)
+            later = sequence(repeat(sequence(self._comma, member), int(key in required), 1), later)
+        return self._enclosed("{", members, "}", may_be_empty=not required)
+
+    def _enclosed(self, opening: str, inside: Expression, closing: str, may_be_empty: bool) -> Expression:
+        filled = repeat(sequence(inside, self._gap), 0 if may_be_empty else 1, 1)
+        return sequence(Text(opening), self._gap, filled, Text(closing))
+
+
+def _counts(schema: dict[str, Any], noun: str) -> tuple[int, int | None]:
+    most = schema.get(f"max{noun}")
+    return int(schema.get(f"min{noun}", 0)), None if most is None else int(most)
+
+
+def _naturals(low: int, high: int) -> Expression:
+    """The decimal numerals from `low` to `high`, as runs that share all but their last few digits."""
+    runs = []
+    while low <= high:
+        free = 0
+        while low and low % 10 ** (free + 1) == 0 and low + 10 ** (free + 1) - 1 <= high:
+            free += 1
+        prefix, digit = divmod(low // 10**free, 10)
+        count = min(10 - digit, (high - low + 1) // 10**free)
+        varying, any_digit = chars([(48 + digit, 47 + digit + count)]), chars([(48, 57)])
+        runs.append(sequence(Text(str(prefix or "")), varying, repeat(any_digit, free, free)))
+        low += count * 10**free
+    return choice(*runs)
+
+
+def _allow_only(allowed: set[str], keywords: list[str], pointer: str) -> None:
+    for keyword in keywords:
+        if keyword not in allowed:
+            raise _refusal(keyword, pointer)
+
+
+def _refusal(keyword: str, pointer: str, what: str | None = None) -> GrammarError:
+    cause = f"the forced back end cannot enforce {what or repr(keyword) + ' here'}"
+    return UnsupportedSchemaError(cause, f"{pointer}/{keyword}", keyword, 'Use the back end "auto".')
