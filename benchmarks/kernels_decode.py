@@ -14,7 +14,7 @@ from benchmarks.kernels_timing import copy_bytes_per_microsecond, graph_microsec
 from structgen_kernels import AttentionBatch, PackedLinear, paged_attention, rms_norm, rope_and_store, silu_and_mul
 
 LAYERS, HIDDEN, INNER, HEADS, KV_HEADS, DIM, VOCAB = 32, 4096, 14336, 32, 8, 128, 128_256
-CONTEXT, PAGE_SIZE, MAX_CONTEXT = 512, 16, 8192
+CONTEXT, PAGE_SIZE, MAX_CONTEXT = 512, 16, 131_072
 LAYER_SHAPES = [((HEADS + 2 * KV_HEADS) * DIM, HIDDEN), (HIDDEN, HIDDEN), (2 * INNER, HIDDEN), (HIDDEN, INNER)]
 Linear = Callable[[Tensor], Tensor]
 
@@ -63,7 +63,7 @@ def main() -> None:
     }
     print(f"{torch.cuda.get_device_name()}, copying at {bandwidth / 1e6:.2f} TB/s; ms a step (over the floor)")
     print("| batch | floor | " + " | ".join(variants) + " |")
-    for size in (1, 16, 32, 64, 128, 256):
+    for size in (1, 4, 16, 64, 256):
         step = Step(size)
         floor = (sum(weight.nbytes for weight in weights) + step.pools.nbytes) / bandwidth
         expected = step.run(*variants["with cuBLAS"]).float()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from xgrammar.kernels.apply_token_bitmask_inplace_triton import apply_token_bitmask_inplace_triton as xgrammar_mask
 
-from benchmarks.kernels_timing import copies_to_stay_cold, graph_microseconds
+from benchmarks.kernels_timing import Timer, cold_microseconds, copies_to_stay_cold, graph_microseconds
 from structgen_kernels import SamplerTables, apply_token_bitmask, sample_tokens
 
 VOCAB = 128_256
@@ -31,7 +31,7 @@ def random_logits(batch: int, dtype: torch.dtype) -> list[Tensor]:
     return [(2 * torch.randn(batch, VOCAB, device="cuda")).to(dtype) for _ in range(copies)]
 
 
-def time_masks(batch: int, share: float, dtype: torch.dtype) -> tuple[float, float]:
+def time_masks(timer: Timer, batch: int, share: float, dtype: torch.dtype) -> tuple[float, float]:
     masks, slots = random_masks(batch, share), torch.arange(batch, dtype=torch.int32, device="cuda")
     inputs = random_logits(batch, dtype)
     ours, theirs = inputs[0].clone(), inputs[0].clone()
@@ -39,8 +39,8 @@ def time_masks(batch: int, share: float, dtype: torch.dtype) -> tuple[float, flo
     xgrammar_mask(theirs, masks)
     assert torch.equal(ours, theirs)
     return (
-        graph_microseconds([partial(apply_token_bitmask, logits, masks, slots) for logits in inputs]),
-        graph_microseconds([partial(xgrammar_mask, logits, masks) for logits in inputs]),
+        timer([partial(apply_token_bitmask, logits, masks, slots) for logits in inputs]),
+        timer([partial(xgrammar_mask, logits, masks) for logits in inputs]),
     )
 
 
@@ -69,7 +69,7 @@ def check_draws(drawn: Tensor, probabilities: Tensor, top_k: int, top_p: float) 
     assert ((probabilities * above).sum(-1) <= top_p + 1e-4).all()
 
 
-def time_samplers(batch: int, share: float, top_k: int, top_p: float) -> tuple[float, float]:
+def time_samplers(timer: Timer, batch: int, share: float, top_k: int, top_p: float) -> tuple[float, float]:
     tables = SamplerTables(
         params=torch.tensor([[TEMPERATURE, top_k, top_p, 0, FREQUENCY, PRESENCE, REPETITION, 0]] * batch).cuda(),
         seeds=torch.arange(batch, device="cuda"),
@@ -79,10 +79,10 @@ def time_samplers(batch: int, share: float, top_k: int, top_p: float) -> tuple[f
     )
     slots, inputs = torch.arange(batch, dtype=torch.int32, device="cuda"), random_logits(batch, torch.bfloat16)
     ours = [partial(sample_tokens, logits, tables, slots, slots, slots + at) for at, logits in enumerate(inputs)]
-    theirs = [partial(torch_chain, logits, tables, top_k, top_p) for logits in inputs]
+    theirs = [partial(torch_chain, logits, tables, top_k, top_p) for logits in inputs[:16]]
     for sampler in (ours[0], theirs[0]):
         check_draws(sampler(), torch_probabilities(inputs[0], tables), top_k, top_p)
-    return graph_microseconds(ours), graph_microseconds(theirs)
+    return timer(ours), timer(theirs)
 
 
 def print_row(labels: list[str], times: list[tuple[float, float]]) -> None:
@@ -90,17 +90,22 @@ def print_row(labels: list[str], times: list[tuple[float, float]]) -> None:
     print("| " + " | ".join(labels + cells) + " |", flush=True)
 
 
+def report(timer: Timer) -> None:
+    print(f"\n{timer.__name__}: apply_token_bitmask against xgrammar's Triton kernel")
+    for dtype in (torch.bfloat16, torch.float32):
+        for name, share in ALLOWED_SHARES.items():
+            print_row([str(dtype), name], [time_masks(timer, batch, share, dtype) for batch in BATCHES])
+    print(f"\n{timer.__name__}: sample_tokens against the torch chain")
+    for filter_name, filters in FILTERS.items():
+        for name, share in ALLOWED_SHARES.items():
+            print_row([filter_name, name], [time_samplers(timer, batch, share, *filters) for batch in BATCHES])
+
+
 def main() -> None:
     torch.manual_seed(0)
     print(f"{torch.cuda.get_device_name()}; µs, ours / the peer's (speed-up), at batch {BATCHES}")
-    print("\napply_token_bitmask against xgrammar's Triton kernel")
-    for dtype in (torch.bfloat16, torch.float32):
-        for name, share in ALLOWED_SHARES.items():
-            print_row([str(dtype), name], [time_masks(batch, share, dtype) for batch in BATCHES])
-    print("\nsample_tokens against the torch chain")
-    for filter_name, filters in FILTERS.items():
-        for name, share in ALLOWED_SHARES.items():
-            print_row([filter_name, name], [time_samplers(batch, share, *filters) for batch in BATCHES])
+    report(graph_microseconds)
+    report(cold_microseconds)
 
 
 if __name__ == "__main__":

@@ -4,12 +4,14 @@ import statistics
 from collections.abc import Callable, Sequence
 
 import torch
+from triton.testing import do_bench
 
+Timer = Callable[[Sequence[Callable[[], object]]], float]
 COLD_BYTES = 256 << 20  # Several times a GPU's cache.
 
 
-def copies_to_stay_cold(num_bytes: int, at_most: int = 32) -> int:
-    return max(2, min(at_most, COLD_BYTES // num_bytes))
+def copies_to_stay_cold(num_bytes: int) -> int:
+    return max(2, min(256, COLD_BYTES // num_bytes))
 
 
 def graph_microseconds(calls: Sequence[Callable[[], object]], replays: int = 15) -> float:
@@ -35,6 +37,12 @@ def graph_microseconds(calls: Sequence[Callable[[], object]], replays: int = 15)
     return statistics.median(map(torch.cuda.Event.elapsed_time, marks[:-1], marks[1:])) * 1000 / len(calls)
 
 
+def cold_microseconds(calls: Sequence[Callable[[], object]]) -> float:
+    """One plain launch of the first call after the cache was flushed. The median."""
+    return 1000 * do_bench(calls[0], warmup=5, rep=40, return_mode="median")
+
+
 def copy_bytes_per_microsecond() -> float:
-    source, target = torch.randn(2, COLD_BYTES, device="cuda")
-    return 2 * source.nbytes / graph_microseconds([lambda: target.copy_(source)])
+    """Bytes read plus bytes written. Not in a graph, where a copy takes a slower way and would flatter us."""
+    source, target = torch.randn(2, 2 * COLD_BYTES, device="cuda")
+    return 2 * source.nbytes / cold_microseconds([lambda: target.copy_(source)])

@@ -22,8 +22,9 @@ from structgen_kernels.layouts import AttentionBatch
 LOG2_E = tl.constexpr(math.log2(math.e))
 NO_SCORE = tl.constexpr(-1e30)  # The running maximum before any key; finite, so that differences are never NaN.
 MAX_SPLITS = 32
-# Segment i starts at SEGMENT_UNIT * i * (i + 3). Short contexts have one, and long ones about the root of their length.
-SEGMENT_UNIT = 256
+MAX_SEGMENTS = 64  # With more than this, one program works through them all.
+# Segment i starts at SEGMENT_UNIT * i * (i + 3). Their number and size both grow as the context's root.
+SEGMENT_UNIT = 64
 
 
 class Tile(NamedTuple):
@@ -31,6 +32,7 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
+    max_registers: int | None = None
 
 
 @triton.jit
@@ -103,6 +105,11 @@ def _attention_kernel(
     key_start = 0
     if window is not None:
         key_start = tl.maximum(past + tile * ROWS // GROUP - window + 1, 0) // KEYS * KEYS
+    out_rows = tokens * HEADS + heads
+    part_rows = out_rows * num_splits + split
+    if SEGMENT * split * (split + 3) >= key_end:
+        tl.store(part_stats + 2 * part_rows + 1, 0.0, mask=live)
+        return
 
     q_rows = q + tokens * q_token + heads.to(tl.int64) * q_head
     q_main = _load_dims(q_rows, live, 0, MAIN, DIM)
@@ -167,12 +174,10 @@ def _attention_kernel(
         else:
             total, total_top, total_mass = acc, top, mass
 
-    out_rows = tokens * HEADS + heads
     inside = live[:, None] & (v_dims < V_DIM)
     if num_splits == 1:
         tl.store(out + out_rows[:, None] * V_DIM + v_dims, _normalise(total, total_mass[:, None]), mask=inside)
     else:
-        part_rows = out_rows * num_splits + split
         tl.store(parts + part_rows[:, None] * V_DIM + v_dims, total, mask=inside)
         tl.store(part_stats + 2 * part_rows, total_top, mask=live)
         tl.store(part_stats + 2 * part_rows + 1, total_mass, mask=live)
@@ -206,22 +211,25 @@ def _merge_kernel(
     tl.store(out + row * V_DIM + dims, tl.where(owned, _normalise(total, mass), 0.0), mask=dims < V_DIM)
 
 
-def choose_tile(dim: int, v_dim: int, element_size: int, gpu: Gpu) -> Tile:
-    """Depends on the model and the GPU alone, so a service compiles one kernel and invariance costs no more."""
+def choose_tile(dim: int, v_dim: int, element_size: int, gpu: Gpu, mostly_prompt: bool) -> Tile:
+    """Measured on an H200 for 16-bit heads of 128. Larger heads take what fits in shared memory."""
     key_bytes = (power_of_two(dim) + power_of_two(v_dim)) * element_size
     if element_size > 2 or v_dim > 256:
         return Tile(16, 32 if key_bytes <= 1024 else 16, 4, 2 if key_bytes * 64 <= gpu.shared_bytes else 1)
     if key_bytes > 512:
-        return Tile(32, 32, 4, 2)
-    return Tile(64, 64, 4, 3 if gpu.shared_bytes > 128 * 1024 else 2)
+        return Tile(32 if mostly_prompt else 16, 32, 4, 5 if gpu.is_hopper else 2)
+    if mostly_prompt:
+        return Tile(64, 64, 4, 3 if gpu.is_hopper else 2)
+    # The page look-up takes pipeline stages of its own. The cap on registers fits four programs on a multiprocessor.
+    return Tile(16, 32 if key_bytes > 256 else 64, 4, 5, max_registers=128 if gpu.is_hopper else None)
 
 
 def count_splits(programs: int, max_keys: int, tile: Tile, gpu: Gpu, invariant: bool) -> int:
     if not invariant:
         return max(1, min(MAX_SPLITS, 2 * gpu.multiprocessors // programs, ceil_div(max_keys, tile.keys)))
-    if 4 * programs <= gpu.multiprocessors:
-        return next((n for n in range(1, MAX_SPLITS + 1) if SEGMENT_UNIT * n * (n + 3) >= max_keys), 1)
-    return 1
+    # Segments past a sequence's end cost a launch each, so a long context limit leaves room for fewer tiles.
+    most = min(MAX_SEGMENTS, 16 * gpu.multiprocessors // programs) if programs <= gpu.multiprocessors else 1
+    return next((n for n in range(1, most + 1) if SEGMENT_UNIT * n * (n + 3) >= max_keys), 1)
 
 
 def paged_attention(
@@ -242,7 +250,8 @@ def paged_attention(
     if num_tokens == 0:
         return out
     gpu, group, num_seqs, table = gpu_of(q.device), heads // kv_heads, len(batch.seq_lens), batch.page_table
-    tile = choose_tile(dim, v_dim, q.element_size(), gpu)
+    mostly_prompt = not invariant and num_tokens > max(256, 4 * num_seqs)  # A tile's height affects its rounding.
+    tile = choose_tile(dim, v_dim, q.element_size(), gpu, mostly_prompt)
     tiles = min(num_tokens * ceil_div(group, tile.rows), num_tokens * group // tile.rows + max(num_seqs, 1))
     splits = count_splits(tiles * kv_heads, table.shape[1] * page_size, tile, gpu, invariant)
     part_rows = num_tokens * heads * splits if splits > 1 else 1
@@ -251,16 +260,18 @@ def paged_attention(
     latent = v_dim == main and v_pool.data_ptr() == k_pool.data_ptr() and v_pool.stride() == k_pool.stride()
     _attention_kernel[tiles, kv_heads, splits](
         q, k_pool, v_pool, out, parts, part_stats, batch.query_start, batch.seq_lens, batch.slots, table, alibi_slopes,
-        float(scale), soft_cap and float(soft_cap), window, num_tokens, num_seqs, splits, table.stride(0),
+        float(scale), float(soft_cap) if soft_cap else None, window, num_tokens, num_seqs, splits, table.stride(0),
         *q.stride()[:2], *k_pool.stride()[:3], *v_pool.stride()[:3],
         HEADS=heads, GROUP=group, PAGE_SIZE=page_size, DIM=dim, V_DIM=v_dim,
         MAIN=main, TAIL=power_of_two(dim - main, 16) if dim > main else 0, V_BLOCK=v_block, LATENT=latent,
         ROWS=tile.rows, KEYS=tile.keys, SEQS=power_of_two(max(num_seqs, len(table)), 128),
         SEGMENT=SEGMENT_UNIT if invariant else 0, num_warps=tile.warps, num_stages=tile.stages, **gpu.overlap,
+        **({"maxnreg": tile.max_registers} if tile.max_registers else {}),
     )  # fmt: skip
     if splits > 1:
         _merge_kernel[num_tokens, heads](
             parts, part_stats, out, batch.query_start, num_seqs, splits,
-            V_DIM=v_dim, V_BLOCK=v_block, SPLITS=MAX_SPLITS, IN_ORDER=invariant, **gpu.overlap,
+            V_DIM=v_dim, V_BLOCK=v_block, SPLITS=MAX_SEGMENTS if invariant else MAX_SPLITS, IN_ORDER=invariant,
+            **gpu.overlap,
         )  # fmt: skip
     return out

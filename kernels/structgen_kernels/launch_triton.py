@@ -18,12 +18,12 @@ class Gpu:
 
     multiprocessors: int = 8
     shared_bytes: int = 64 * 1024
-    is_hopper_or_later: bool = False
+    is_hopper: bool = False
 
     @property
     def overlap(self) -> dict[str, Any]:
         """Launch options for a kernel that begins with `await_inputs(OVERLAP)`."""
-        return {"OVERLAP": True, "launch_pdl": True} if self.is_hopper_or_later else {"OVERLAP": False}
+        return {"OVERLAP": True, "launch_pdl": True} if self.is_hopper else {"OVERLAP": False}
 
 
 @cache
@@ -32,7 +32,7 @@ def gpu_of(device: torch.device) -> Gpu:
         return Gpu()
     found = torch.cuda.get_device_properties(device)
     shared_bytes = getattr(found, "shared_memory_per_block_optin", Gpu.shared_bytes)
-    return Gpu(found.multi_processor_count, shared_bytes, bool(HAS_PTX) and found.major >= 9)
+    return Gpu(found.multi_processor_count, shared_bytes, bool(HAS_PTX) and found.major == 9)
 
 
 def dense_rows(x: torch.Tensor) -> torch.Tensor:

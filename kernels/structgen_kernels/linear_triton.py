@@ -15,10 +15,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from structgen_kernels.launch_triton import Gpu, await_inputs, ceil_div, dense_rows, gpu_of
+from structgen_kernels.launch_triton import Gpu, await_inputs, ceil_div, dense_rows, gpu_of, power_of_two
 
 PART_ALIGNMENT = 256  # A part's length is a multiple of every tile depth.
+STRIP = 64  # rows of the weight that one program streams
 SUM_BLOCK = 512
+FEW_ROWS = 64  # Up to here this product beats cuBLAS on Hopper, so it is the default too.
 
 
 class Tile(NamedTuple):
@@ -28,8 +30,6 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     spread: bool  # whether each part has its own program
-    swap: bool = True
-    prefetch: int = 0
 
 
 @triton.jit
@@ -43,9 +43,10 @@ def _finish(total, bias, columns, width):
 def _product_kernel(
     x, weight, bias, out, height, width, depth, part_depth, x_stride, weight_stride,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PARTS: tl.constexpr, EVEN: tl.constexpr,
-    SWAP: tl.constexpr, PREFETCH: tl.constexpr, OVERLAP: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Sums PARTS parts, from the program's own on, into plane `program_id(1)` of `out`."""
+    await_inputs(OVERLAP)
     # Neighbouring programs share a strip of the weight, and bands of eight tiles keep their rows of x in cache.
     column_tiles = tl.cdiv(width, COLUMNS)
     band, in_band = tl.program_id(0) // (8 * column_tiles), tl.program_id(0) % (8 * column_tiles)
@@ -54,17 +55,9 @@ def _product_kernel(
     columns = in_band // band_height * COLUMNS + tl.arange(0, COLUMNS)
     x_rows = x + rows.to(tl.int64)[:, None] * x_stride
     weight_rows = weight + tl.minimum(columns, width - 1).to(tl.int64)[:, None] * weight_stride
-    if PREFETCH > 0:
-        lines = tl.minimum(tl.program_id(1) * part_depth + 64 * tl.arange(0, PREFETCH), depth - 1)
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; // $0", "=r,l", [weight_rows + lines[None, :]], tl.int32, is_pure=False, pack=1
-        )
-    await_inputs(OVERLAP)
 
-    if SWAP:
-        total = tl.zeros((COLUMNS, ROWS), tl.float32)
-    else:
-        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    # The tile is transposed, so that the weight takes the tensor cores' wide side and few rows waste little.
+    total = tl.zeros((COLUMNS, ROWS), tl.float32)
     for part in range(PARTS):
         start = (tl.program_id(1) + part) * part_depth
         partial_sum = tl.zeros_like(total)
@@ -76,16 +69,11 @@ def _product_kernel(
             else:
                 a = tl.load(x_rows + inner, mask=(rows[:, None] < height) & (inner < depth), other=0)
                 b = tl.load(weight_rows + inner, mask=inner < depth, other=0)
-            if SWAP:
-                partial_sum = tl.dot(b, tl.trans(a), partial_sum, input_precision="ieee")
-            else:
-                partial_sum = tl.dot(a, tl.trans(b), partial_sum, input_precision="ieee")
+            partial_sum = tl.dot(b, tl.trans(a), partial_sum, input_precision="ieee")
         total = partial_sum if PARTS == 1 else total + partial_sum
-    if SWAP:
-        total = tl.trans(total)
     targets = out + (tl.program_id(1) * height + rows).to(tl.int64)[:, None] * width + columns[None, :]
     inside = (rows[:, None] < height) & (columns[None, :] < width)
-    tl.store(targets, _finish(total, bias, columns[None, :], width), mask=inside)
+    tl.store(targets, _finish(tl.trans(total), bias, columns[None, :], width), mask=inside)
 
 
 @triton.jit
@@ -99,22 +87,23 @@ def _sum_kernel(planes, bias, out, width, PARTS: tl.constexpr, BLOCK: tl.constex
 
 
 def count_parts(weight: Tensor, gpu: Gpu) -> int:
+    """As many as give each multiprocessor at most one strip of the weight."""
     width, depth = weight.shape
-    parts = 1
-    while parts < 8 and ceil_div(width, 64) * parts < gpu.multiprocessors * 0.7 and depth >= 4 * parts * PART_ALIGNMENT:
-        parts *= 2
-    return parts
+    most = min(gpu.multiprocessors // ceil_div(width, STRIP), depth // (2 * PART_ALIGNMENT), 8)
+    return power_of_two(max(most, 1) + 1) // 2
 
 
 def choose_tile(height: int, weight: Tensor, gpu: Gpu) -> Tile:
+    """Measured on an H200. A program that has a multiprocessor to itself needs a deeper pipeline."""
+    rows = power_of_two(height, 16)
     if weight.element_size() > 2:
-        return Tile(16 if height <= 16 else 64, 64, 32, 4, 3, spread=height <= 64)
-    if height <= 16:
-        tile = Tile(16, 64, 128, 4, 5, spread=True)
-    elif height <= 64:
-        tile = Tile(64, 64, 128, 4, 4, spread=True)
+        return Tile(16 if rows == 16 else 64, STRIP, 32, 4, 3, spread=rows <= 64)
+    if rows <= 128 and len(weight) <= STRIP * gpu.multiprocessors:
+        tile = Tile(rows, STRIP, 128, 4, 6, spread=True)
+    elif rows <= 64:
+        tile = Tile(rows, STRIP if rows < 64 else 2 * STRIP, 128, 4, 4, spread=True)
     else:
-        tile = Tile(128, 128, 64, 8, 4, spread=height <= 256)
+        tile = Tile(128, 128, 64, 8, 5, spread=rows <= 256)
     stage_bytes = (tile.rows + tile.columns) * tile.depth * weight.element_size()
     return tile._replace(stages=min(tile.stages, gpu.shared_bytes // stage_bytes))
 
@@ -130,7 +119,7 @@ def tiled_product(x: Tensor, weight: Tensor, bias: Tensor | None, parts: int, ti
         x, weight, None if spread else bias, planes, height, width, depth,
         ceil_div(depth, parts * PART_ALIGNMENT) * PART_ALIGNMENT, x.stride(0), weight.stride(0),
         ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth, PARTS=1 if spread else parts,
-        EVEN=depth % tile.depth == 0, SWAP=tile.swap, PREFETCH=tile.prefetch,
+        EVEN=depth % tile.depth == 0,
         num_warps=tile.warps, num_stages=tile.stages, **overlap,
     )  # fmt: skip
     if spread:
@@ -140,14 +129,18 @@ def tiled_product(x: Tensor, weight: Tensor, bias: Tensor | None, parts: int, ti
     return out
 
 
-def _invariant_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if x.shape[1] != weight.shape[1] or x.dtype != weight.dtype:
-        raise ValueError(f"x: expected {weight.shape[1]} columns of {weight.dtype}, got {x.shape[1]} of {x.dtype}")
-    gpu = gpu_of(x.device)
-    return tiled_product(x, weight, bias, count_parts(weight, gpu), choose_tile(len(x), weight, gpu))
-
-
 def choose_product(weight: Tensor, bias: Tensor | None, invariant: bool) -> Callable[[Tensor], Tensor]:
-    if invariant:
-        return partial(_invariant_product, weight=dense_rows(weight), bias=bias)
-    return partial(F.linear, weight=weight, bias=bias)
+    gpu = gpu_of(weight.device)
+    is_tuned_for = gpu.is_hopper and weight.element_size() == 2 and weight.is_contiguous()
+    if not invariant and not (is_tuned_for and weight.shape[1] % 128 == 0):
+        return partial(F.linear, weight=weight, bias=bias)
+    weight, parts = dense_rows(weight), count_parts(weight, gpu)
+
+    def product(x: Tensor) -> Tensor:
+        if len(x) > FEW_ROWS and not invariant:
+            return F.linear(x, weight, bias)
+        if x.shape[1] != weight.shape[1] or x.dtype != weight.dtype:
+            raise ValueError(f"x: expected {weight.shape[1]} columns of {weight.dtype}, got {x.shape[1]} of {x.dtype}")
+        return tiled_product(x, weight, bias, parts, choose_tile(len(x), weight, gpu))
+
+    return product

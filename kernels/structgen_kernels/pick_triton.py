@@ -13,6 +13,7 @@ from structgen_kernels.launch_triton import await_inputs
 from structgen_kernels.noise_triton import gumbel_noise, noise_key
 
 BLOCK = tl.constexpr(128)  # tokens to a summary
+BATCH = tl.constexpr(64)  # blocks read at once
 SUMMARY_PLANES = tl.constexpr(5)
 PAST_ALL = tl.constexpr(2**30)  # larger than any token id
 NO_TOKEN = tl.constexpr(sampling.NO_TOKEN)
@@ -58,7 +59,7 @@ def _list_blocks(listing, chosen):
 
 
 @triton.jit
-def _load_listed(logits, listing, start, count, BATCH: tl.constexpr):
+def _load_listed(logits, listing, start, count):
     places = start + tl.arange(0, BATCH)
     blocks = tl.load(listing + places, mask=places < count, other=0)
     tokens = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -82,22 +83,22 @@ def _top_k_floor(tops, peak, top_k):
 
 
 @triton.jit
-def _weigh_above(logits, listing, tops, value, token, peak, sharpness, BATCH: tl.constexpr):
+def _weigh_above(logits, listing, tops, value, token, peak, sharpness):
     """How many tokens rank above the given one, and their probability relative to the best token's."""
     count = _list_blocks(listing, tops >= value)
-    number, mass = tl.zeros((BATCH,), tl.int32), tl.zeros((BATCH,), tl.float32)
+    number, mass = tl.zeros((BATCH, BLOCK), tl.int32), tl.zeros((BATCH, BLOCK), tl.float32)
     for start in range(0, count, BATCH):
-        values, tokens = _load_listed(logits, listing, start, count, BATCH)
+        values, tokens = _load_listed(logits, listing, start, count)
         above = _ranks_above(values, tokens, value, token)
-        number += tl.sum(above.to(tl.int32), 1)
-        mass += tl.sum(tl.where(above, tl.exp((values - peak) * sharpness), 0.0), 1)
+        number += above.to(tl.int32)
+        mass += tl.where(above, tl.exp((values - peak) * sharpness), 0.0)
     return tl.sum(number), tl.sum(mass)
 
 
 @triton.jit(do_not_specialize=["truncate"], do_not_specialize_on_alignment=["slots", "positions"])
 def pick_kernel(
     summaries, kept_logits, seeds, positions, truncate, slots, settings, drawn, settings_stride, num_blocks,
-    BLOCKS: tl.constexpr, BATCH: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCKS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
     row = tl.program_id(0).to(tl.int64)
@@ -139,7 +140,7 @@ def pick_kernel(
         # A block whose winner is out may hold another token that beats the best, but only if that winner did.
         count = _list_blocks(listing, (scores > best_score) & (tops >= value) & (top_gaps >= lowest_gap))
         for start in range(0, count, BATCH):
-            values, tokens = _load_listed(logits, listing, start, count, BATCH)
+            values, tokens = _load_listed(logits, listing, start, count)
             gaps = (values - peak) * sharpness
             eligible = _ranks_above(values, tokens, value, token) & (gaps >= lowest_gap)
             noisy = tl.where(eligible, gaps + gumbel_noise(key, tokens), float("-inf"))
@@ -149,6 +150,6 @@ def pick_kernel(
         value, token = tl.load(logits + best), best
         searching = (top_k > 0) | (top_p < 1)
         if searching:
-            number, mass = _weigh_above(logits, listing, tops, value, token, peak, sharpness, BATCH)
+            number, mass = _weigh_above(logits, listing, tops, value, token, peak, sharpness)
             searching = (number > 0) & (((top_k > 0) & (number >= top_k)) | (mass > mass_limit))
     tl.store(drawn + row, token)

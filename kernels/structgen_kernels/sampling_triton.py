@@ -11,24 +11,17 @@ import triton.language as tl
 from torch import Tensor
 
 from structgen_kernels import layouts, sampling
-from structgen_kernels.bitmask_triton import load_octets, unpack_octets
+from structgen_kernels.bitmask_triton import load_bits, unpack_bits
 from structgen_kernels.launch_triton import await_inputs, ceil_div, dense_rows, gpu_of, power_of_two
 from structgen_kernels.layouts import SamplerTables
 from structgen_kernels.noise_triton import gumbel_noise, noise_key
 from structgen_kernels.pick_triton import BLOCK, SUMMARY_PLANES, best_of, load_filters, pick_kernel, summary_planes
 
-SCAN = dict(TILE=2048, num_warps=4)
-PICK = dict(BATCH=64, num_warps=16)
+TILE = 512  # tokens to a program of one warp, which needs no barrier
 LARGEST_LOGIT = tl.constexpr(sampling.LARGEST_LOGIT)
 FREQUENCY, PRESENCE, REPETITION, HAS_BIAS = map(
     tl.constexpr, (layouts.FREQUENCY, layouts.PRESENCE, layouts.REPETITION, layouts.HAS_BIAS)
 )
-
-
-@triton.jit
-def _allowed_octets(masks, mask_row, octets, num_words, mask_stride, word_stride):
-    bits = load_octets(masks + mask_row.to(tl.int64) * mask_stride, octets, (mask_row >= 0) * num_words, word_stride)
-    return tl.where(mask_row < 0, 255, bits)
 
 
 @triton.jit
@@ -39,14 +32,15 @@ def _adjusted_logits(logits, counts, bias, settings, octets, bits, width, adjust
     needed = inside & (bits != 0)[:, None]
     frequency, presence = tl.load(settings + FREQUENCY), tl.load(settings + PRESENCE)
     repetition, has_bias = tl.load(settings + REPETITION), tl.load(settings + HAS_BIAS)
+    penalised = adjust & ((frequency != 0) | (presence != 0) | (repetition != 1))
     values = tl.load(logits + tokens, mask=needed, other=0).to(tl.float32)
-    if adjust & ((frequency != 0) | (presence != 0) | (repetition != 1)):
-        seen = tl.load(counts + tokens, mask=needed, other=0)
+    seen = tl.load(counts + tokens, mask=inside & (tl.where(penalised, bits, 0) != 0)[:, None], other=0)
+    if penalised:
         lowered = values - (frequency * seen.to(tl.float32) + presence)
         values = tl.where(seen > 0, tl.where(lowered < 0, lowered * repetition, lowered / repetition), values)
     if adjust & (has_bias != 0):
         values += tl.load(bias + tokens, mask=needed, other=0)
-    return tl.where(inside & unpack_octets(bits), values, float("-inf"))
+    return tl.where(inside & unpack_bits(bits, 8), values, float("-inf"))
 
 
 @triton.jit(do_not_specialize_on_alignment=["slots", "mask_rows"])
@@ -58,7 +52,7 @@ def _adjust_kernel(
     row = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + row).to(tl.int64)
     octets = tl.program_id(1) * (TILE // 8) + tl.arange(0, TILE // 8)
-    bits = _allowed_octets(masks, tl.load(mask_rows + row), octets, num_words, mask_stride, word_stride)
+    bits = load_bits(masks, tl.load(mask_rows + row), octets, num_words, mask_stride, word_stride, 8)
     values = _adjusted_logits(
         logits + row * logits_stride, counts + slot * counts_stride, bias + slot * bias_stride,
         settings + slot * settings_stride, octets, bits, width, True,
@@ -83,7 +77,7 @@ def _scan_kernel(
     sharpness, top_k, top_p, _, filtered = load_filters(settings, truncate)
     key = noise_key(tl.load(seeds + slot), position)
     octets = tl.program_id(1) * (TILE // 8) + tl.arange(0, TILE // 8)
-    bits = _allowed_octets(masks, mask_row, octets, num_words, mask_stride, word_stride)
+    bits = load_bits(masks, mask_row, octets, num_words, mask_stride, word_stride, 8)
     num_blocks = tl.num_programs(1) * (TILE // BLOCK)
     blocks = tl.program_id(1) * (TILE // BLOCK) + tl.arange(0, TILE // BLOCK)
     tops, masses, scores, winners, _list = summary_planes(summaries, row, num_blocks)
@@ -125,8 +119,8 @@ def _row_arguments(logits: Tensor, tables: SamplerTables, slots: Tensor, mask_ro
 
 def adjust_logits(logits: Tensor, tables: SamplerTables, slots: Tensor, mask_rows: Tensor) -> Tensor:
     out = logits.new_empty(logits.shape, dtype=torch.float32)
-    _adjust_kernel[len(logits), ceil_div(logits.shape[1], SCAN["TILE"])](
-        out, *_row_arguments(logits, tables, slots, mask_rows), **SCAN
+    _adjust_kernel[len(logits), ceil_div(logits.shape[1], TILE)](
+        out, *_row_arguments(logits, tables, slots, mask_rows), TILE=TILE, num_warps=1
     )
     return out
 
@@ -144,18 +138,24 @@ def sample_tokens(
 ) -> Tensor:
     if token_ids is not None:
         raise ValueError("token_ids: only the CPU sampler takes a subset of the columns")
-    rows, tiles = len(logits), ceil_div(logits.shape[1], SCAN["TILE"])
-    num_blocks = tiles * SCAN["TILE"] // BLOCK.value
+    rows, tiles = len(logits), ceil_div(logits.shape[1], TILE)
+    num_blocks = tiles * TILE // BLOCK.value
     summaries = logits.new_empty(rows, SUMMARY_PLANES.value, num_blocks, dtype=torch.float32)
-    kept_logits = summaries.new_empty(rows, tiles * SCAN["TILE"]) if truncate else summaries
+    kept_logits = summaries.new_empty(rows, tiles * TILE) if truncate else summaries
     drawn = logits.new_empty(rows, dtype=torch.int32)
     overlap, settings = gpu_of(logits.device).overlap, dense_rows(tables.params)
     shared = (summaries, kept_logits, tables.seeds.contiguous(), positions.contiguous())
     _scan_kernel[rows, tiles](
-        *shared, int(not adjusted), int(truncate), *_row_arguments(logits, tables, slots, mask_rows), **SCAN, **overlap
+        *shared,
+        int(not adjusted),
+        int(truncate),
+        *_row_arguments(logits, tables, slots, mask_rows),
+        TILE=TILE,
+        num_warps=1,
+        **overlap,
     )
     pick_kernel[(rows,)](
         *shared, int(truncate), slots.contiguous(), settings, drawn, settings.stride(0), num_blocks,
-        BLOCKS=power_of_two(num_blocks), **PICK, **overlap,
+        BLOCKS=power_of_two(num_blocks), num_warps=16, **overlap,
     )  # fmt: skip
     return drawn

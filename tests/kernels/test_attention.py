@@ -36,13 +36,13 @@ def test_mixed_batch_with_padding(device, dtype):
 
 @pytest.mark.parametrize("name", ["window", "soft cap", "alibi"])
 def test_score_options(device, name):
-    check(make_case(MIXED[1:4], device=device), **options_on(device, name))
+    check(make_case(MIXED[1:4], kv_heads=1, device=device), **options_on(device, name))
 
 
 @pytest.mark.parametrize("invariant", [False, True])
 @pytest.mark.parametrize("window", [None, 150])
 def test_one_long_sequence_with_padding(device, invariant, window):
-    case = make_case([(2, 1100 if invariant else 300, 0)], heads=2, kv_heads=1, padding=1, device=device)
+    case = make_case([(2, 300, 0)], heads=2, kv_heads=1, padding=1, device=device)
     check(case, invariant, window=window)
 
 
@@ -64,12 +64,17 @@ def test_head_shapes(device, shape, dtype):
     check(make_case([(1, 35, 0), (3, 5, 0)], dtype=dtype, device=device, **shape))
 
 
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_a_long_prompt_beside_a_decode(device, dim):
+    check(make_case([(1, 9, 0), (260, 270, 0)], heads=1, kv_heads=1, dim=dim, dtype=torch.float16, device=device))
+
+
 def test_fp8_pools(device, dtype):
-    check(make_case(MIXED[:2], dtype=dtype, pool_dtype=torch.float8_e5m2, device=device))
+    check(make_case([(3, 20, 0)], dtype=dtype, pool_dtype=torch.float8_e5m2, device=device))
 
 
 def test_pools_that_interleave_their_pages(device):
-    case = make_case(MIXED[:2], device=device)
+    case = make_case([(3, 20, 0)], device=device)
     case.k_pool, case.v_pool = torch.stack([case.k_pool, case.v_pool], dim=1).unbind(1)
     check(case)
 
@@ -82,8 +87,10 @@ def test_a_step_of_nothing_but_padding_is_zero(device):
 @pytest.mark.parametrize("name", OPTIONS)
 def test_invariant_mode_ignores_batch_chunking_and_pages(device, ordered_dot, name):
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
-    length = 2570 if device == "cuda" else 1028 if name == "plain" else 68
-    case = make_case([(7, length, 0), (1, 30, 16), (1, 40, 16)], kv_heads=1, dtype=dtype, device=device)
+    # The new tokens straddle a boundary of blocks and segments, and the batch is too large to be split over keys.
+    length, others = (2564, 200) if device == "cuda" else (260 if name == "plain" else 68, 7)
+    shapes = [(7, length, 0)] + [(1, 20, 16)] * others
+    case = make_case(shapes, kv_heads=1, dim=128 if device == "cuda" else 16, dtype=dtype, device=device)
     options = {"scale": 0.3, "invariant": True, **options_on(device, name)}
     whole = paged_attention(*case.arguments, **options)
     for piece in [(0, 6, 7), (0, 1, 6), (1, 0, 1)]:

@@ -33,6 +33,10 @@ def test_equals_a_plain_loop(device, dtype, vocab):
     check(torch.randn(3, vocab, device=device).to(dtype), random_masks(4, vocab, device), [2, -1, 0])
 
 
+def test_many_rows(device, dtype):
+    check(torch.randn(12, 1000, device=device).to(dtype), random_masks(4, 1000, device), [0, 1, 3, -1] * 3)
+
+
 def test_only_bit_31(device):
     logits = torch.ones(1, 64, device=device)
     check(logits, torch.tensor([[-(2**31), 0]], dtype=torch.int32, device=device), [0])
