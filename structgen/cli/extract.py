@@ -78,11 +78,13 @@ def _extract(args: argparse.Namespace, resources: ExitStack) -> int:
     from structgen.client.errors import ClientError, RequestError
 
     job = _load_job(args, resources)
+    # A model loads only if there is work for it, but before anything is discarded in its favour.
+    engine = _start_engine(args, resources) if args.overwrite else None
     has_work = job.plan(_model_name(args), update=args.update)
     status = 0
     try:
         if has_work:
-            asyncio.run(_run_job(job, _start_engine(args, resources) if args.model else args.url, args))
+            asyncio.run(_run_job(job, engine or _start_engine(args, resources) or args.url, args))
     except ClientError as error:
         status = _COULD_NOT_RUN
         _say(f"structgen extract: stopped: {error}" + ("" if isinstance(error, RequestError) else f"\n{_RESUME}"))
@@ -147,6 +149,8 @@ def _model_name(args: argparse.Namespace) -> str:
 
 
 def _start_engine(args: argparse.Namespace, resources: ExitStack) -> Any:
+    if not args.model:
+        return None
     from structgen.client.errors import InputError
     from structgen.engine.engine import Engine
     from structgen.models.errors import ModelError

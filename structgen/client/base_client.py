@@ -40,7 +40,8 @@ class BaseClient:
         if not isinstance(target, str):
             if transport is not None or not hasattr(target, "generate"):
                 raise InputError("the target must be a URL, or an Engine with no transport")
-            target, transport = "http://engine.invalid", EngineTransport(target)
+            transport = EngineTransport(target)
+            target = "http://engine.invalid"
         self._api = Api(target, api_key, timeout, max_retries)
         # Callers bound their own concurrency, and a bounded pool would quietly cap it.
         self._open(transport, httpx.Limits(max_connections=None, max_keepalive_connections=None))

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from structgen.client.pointers import children
+from structgen.client.pointers import child, children
 from structgen.client.schemas import Schema
 
 _Node = dict[str, Any]
@@ -16,16 +16,15 @@ _LONGEST_CHOICE = 4000  # Characters. The mask knows the values of a longer enum
 
 
 def outline(schema: Schema) -> str:
-    """Each field with its type and description. Where that would leave out a description, the whole schema too."""
+    """Each field with its type and description. Descriptions that belong to no listed field follow as notes."""
     root = _Field(schema, schema.json)
     lines = list(_member_lines(root, "", "the record", {}))
     if lines and root.type_text() == "object":
         text = "\n".join([*root.descriptions, "Fields:", *lines])
     else:
         text = "\n".join([f"Answer: {root.type_text()}{root.notes()}", *lines])
-    if all(description in text for description in _descriptions(schema.json)):
-        return text
-    return f"{text}\n\nJSON schema:\n{schema.text}"
+    notes = [f"- {place}: {note}" for place, note in _descriptions(schema.json, "#") if note not in text]
+    return "\n".join([text, "Notes on the schema:", *notes]) if notes else text
 
 
 def blank_record(schema: Schema) -> Any:
@@ -131,12 +130,12 @@ def _types_of(node: _Node) -> list[str]:
     return [*map(str, _listed(node.get("type", implied))), *(["null"] if node.get("nullable") is True else [])]
 
 
-def _descriptions(node: Any) -> Iterator[str]:
+def _descriptions(node: Any, pointer: str) -> Iterator[tuple[str, str]]:
     for key, value in children(node):
         if key == "description" and isinstance(value, str):
-            yield value
+            yield pointer, value
         else:
-            yield from _descriptions(value)
+            yield from _descriptions(value, child(pointer, key))
 
 
 def _listed(value: Any) -> list[Any]:

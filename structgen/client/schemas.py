@@ -34,7 +34,7 @@ class Schema:
         """The value of an output, after the class's validators have passed it."""
         try:
             return json.loads(text) if self._adapter is None else self._adapter.validate_json(text)
-        except ValueError as error:
+        except Exception as error:  # Pydantic lets a validator's KeyError or TypeError through.
             raise InvalidOutputError(_message_of(error), text=text) from error
 
     def violations(self, data: Any) -> list[tuple[list[str | int], str]]:
@@ -82,9 +82,9 @@ def _refuse_to_fetch(uri: str) -> Any:
     raise ValueError(f"{uri} is not fetched")
 
 
-def _message_of(error: ValueError) -> str:
+def _message_of(error: Exception) -> str:
     """Pydantic's findings without its links and echoes of the input, since the model reads this too."""
     if not hasattr(error, "errors"):
-        return f"the output is not JSON: {error}"
+        return f"{type(error).__name__}: {error}"
     findings = [(".".join(map(str, item["loc"])), item["msg"]) for item in error.errors()]
     return "; ".join(f"{place}: {message}" if place else message for place, message in findings)

@@ -88,7 +88,7 @@ def test_no_cell_is_a_formula(command, server):
 
 def test_scores_and_review_flags(command, server, capsys):
     server.answer = lambda body: reply({"echo": "x", "n": 1}, float(document_of(body)))
-    expected = {"0.97": {"echo": "x", "n": 1}, "0.75": {"echo": "x", "n": 2}, "0.2": '{"echo": "y", "n": 2}', "1": "{"}
+    expected = {"0.97": {"echo": "x", "n": 1}, "0.75": {"echo": "x", "n": 2}, "0.2": "{'echo': 'y', 'n': 2}", "1": "{"}
     command.write_input({"text": text, "gold": value} for text, value in expected.items())
     assert command.run("--expected", "gold", "--min-confidence", 0.85) == 0
     assert [record["review"] for record in command.records()] == [False, True, True, False]

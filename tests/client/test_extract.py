@@ -5,10 +5,11 @@ import itertools
 import json
 import threading
 import time
+from typing import Annotated
 
 import httpx
 import pytest
-from pydantic import BaseModel, Field, ValidationError, field_validator
+from pydantic import AfterValidator, BaseModel, Field, ValidationError, field_validator
 
 from structgen import Document, InputError, InvalidOutputError, RequestError, ServerError, TruncatedError, Verbatim
 from tests.client.fake_server import SCHEMA, FakeServer, document_of, echo, failure, in_turn, reply, sse
@@ -86,6 +87,14 @@ def test_a_refusal_that_stands_is_raised(connect, second):
     with pytest.raises(InvalidOutputError, match="count at least one") as caught:
         connect(FakeServer(in_turn(reply(BAD), second))).extract("tea", Item, validation_retries=1)
     assert isinstance(caught.value.__cause__, ValidationError)
+
+
+def test_a_validator_that_crashes_fails_only_its_document(connect):
+    class Echo(BaseModel):
+        echo: Annotated[str, AfterValidator(lambda text: {"known": "yes"}[text])]
+
+    results = connect(FakeServer()).extract_many(["unknown", "known"], Echo)
+    assert [str(result.error or result.value) for result in results] == ["KeyError: 'unknown'", "echo='yes'"]
 
 
 def test_a_stream_shows_the_value_growing(connect):

@@ -11,6 +11,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+import httpx
 import pytest
 
 from structgen.client.batch.journal import Journal
@@ -97,6 +98,16 @@ def test_a_dead_server_stops_the_run_and_its_rows_are_tried_again(command, serve
     assert len(server.bodies) == 150
 
 
+def test_a_server_that_takes_no_connections_stops_the_run_at_once(command, monkeypatch, capsys):
+    def refuse(*arguments, **options):
+        raise httpx.ConnectError("refused")
+
+    monkeypatch.setattr(httpx.AsyncClient, "send", refuse)
+    command.write_input(TEXTS)
+    assert command.run() == 2
+    assert "0 failed, 200 still to do" in capsys.readouterr().err
+
+
 def test_only_failures_that_may_pass_are_tried_again(command, server):
     answers = {"busy": failure(503), "long": reply('{"e', finish="length")}
     server.answer = lambda body: answers.get(document_of(body)) or echo(body)
@@ -158,11 +169,13 @@ def test_a_deleted_output_starts_afresh_and_a_changed_one_is_kept(command, serve
     assert len(server.bodies) == 4
 
 
-@pytest.mark.parametrize(("state", "message"), [(None, "cannot be continued"), (b"rubbish" * 99, "is damaged")])
+@pytest.mark.parametrize(
+    ("state", "message"), [(None, "cannot be continued"), (b"", "cannot be"), (b"rubbish" * 99, "is damaged")]
+)
 def test_an_output_of_unknown_origin_is_left_alone(command, capsys, state, message):
     command.write_input("a")
     command.output.write_text("precious")
-    if state:
+    if state is not None:
         (command.folder / "out.jsonl.state").write_bytes(state)
     assert command.run() == 2
     assert message in capsys.readouterr().err

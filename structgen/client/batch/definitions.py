@@ -12,7 +12,7 @@ from typing import Any
 
 from structgen.client.batch.encodings import detect_encoding
 from structgen.client.batch.reading import Reader
-from structgen.client.batch.rows import Columns, Row
+from structgen.client.batch.rows import Columns, Row, parse_record
 from structgen.client.errors import InputError
 
 _RECORD_COLUMNS = ("value", "expected", "output")
@@ -66,6 +66,6 @@ def _example(row: Row, source: str) -> tuple[str, Any]:
     try:
         if row.problem or row.expected is None:
             raise ValueError(row.problem or "it has no value")
-        return row.text, json.loads(row.expected)
+        return row.text, parse_record(row.expected)
     except ValueError as error:
         raise InputError(f"--examples {source}: {row.place}: {error}") from None

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import aclosing
 from typing import Any
 
+import httpx
 from tqdm import tqdm
 
 from structgen.client.async_client import AsyncClient
@@ -99,7 +100,7 @@ class Job:
         elif result.error and _spoils_the_job(result.error):
             raise result.error
         else:
-            error = result.error and f"{entry.row.place}: {result.error}"
+            error = f"{entry.row.place}: {result.error}" if result.error else None
             record = Record(entry.row.id, plain_data(result.value), result.fields, error)
             self._journal.save(entry, record, _status(result.error))
         self._reached = entry.number
@@ -125,6 +126,8 @@ def _document(row: Row) -> Document:
 
 def _spoils_the_job(error: ClientError) -> bool:
     """Whether the fault lies in what all requests share: the key, the address or the schema."""
+    if isinstance(error.__cause__, httpx.ConnectError | httpx.ConnectTimeout):
+        return True
     if not isinstance(error, RequestError):
         return False
     is_schema = "json_schema" in (error.param or "")

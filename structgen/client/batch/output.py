@@ -43,8 +43,8 @@ class Output:
 
     def _open_journal(self, path: Path) -> Journal:
         state = _beside(path, ".state")
-        if path.exists() and path.stat().st_size and not state.exists() and not self._overwrite:
-            raise InputError(f"{self._name} exists, and without {state.name} it cannot be continued; {_START_AGAIN}")
+        if not state.exists():
+            self._refuse_unknown(path)
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             return Journal(state)
@@ -58,8 +58,14 @@ class Output:
         state.unlink()
         return Journal(state)
 
+    def _refuse_unknown(self, path: Path) -> None:
+        if path.exists() and path.stat().st_size and not self._overwrite:
+            raise InputError(f"{self._name} exists, and without its .state file it cannot be continued; {_START_AGAIN}")
+
     def claim(self, identity: Mapping[str, str]) -> None:
         """Tie the output to a schema, prompt and model. One that was deleted starts afresh."""
+        if self._path and self.journal.setting("schema") is None:
+            self._refuse_unknown(self._path)
         if self._overwrite or not (self._path and self._path.exists()):
             self.journal.forget()
         changed = [name for name, value in identity.items() if self.journal.setting(name) != value]

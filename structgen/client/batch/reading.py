@@ -60,7 +60,7 @@ class Reader:
         file.seek(0)
         if kind == "lines":
             return (Row(f"line {n}", text=line.rstrip("\n")) for n, line in enumerate(file, 1) if line.strip())
-        return iter([_text_row(Path(source).name, file.read())])
+        return iter([_text_row("stdin" if source == "-" else Path(source).name, file.read())])
 
     def _guess_format(self, file: TextIO, source: str) -> str:
         head = list(islice((line for line in file if not is_filler(line)), 2))

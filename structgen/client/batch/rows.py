@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -57,6 +58,17 @@ class Columns:
         if expected is not None and not isinstance(expected, str):
             expected = json.dumps(expected)
         return Row(place, row_id, text, expected=expected or None)
+
+
+def parse_record(cell: str) -> Any:
+    """The record in a cell: JSON, or the Python spelling of it, which is what pandas writes. Raises ValueError."""
+    try:
+        return json.loads(cell)
+    except (ValueError, RecursionError) as error:
+        try:
+            return json.loads(json.dumps(ast.literal_eval(cell.strip())))
+        except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            raise ValueError(f"not JSON: {error}") from None
 
 
 def find_name(names: Sequence[str], wanted: str) -> str | None:

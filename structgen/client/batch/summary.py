@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable
 
 from structgen.client.batch.records import Record
-from structgen.client.batch.rows import Row
+from structgen.client.batch.rows import Row, parse_record
 from structgen.client.batch.scoring import Scores
 
 _FAILURES_SHOWN = 5
@@ -38,7 +37,7 @@ class Summary:
 
     def _score(self, place: str, expected: str, record: Record) -> None:
         try:
-            value = json.loads(expected)
+            value = parse_record(expected)
         except ValueError:
             self._unreadable += 1
             self._first_unreadable = self._first_unreadable or place
