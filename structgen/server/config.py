@@ -36,8 +36,12 @@ class ServerConfig:
     dp_size: int = Field(default=1, ge=1, description="engine replicas behind the one port, on Ray")
     ray_address: str | None = Field(default=None, description="the Ray cluster for the replicas, if not a local one")
 
-    tool_call_parser: str | None = Field(default=None, description="the model's syntax for tool calls")
-    reasoning_parser: str | None = Field(default=None, description="the model's delimiters for its thinking")
+    tool_call_parser: Literal["auto", "hermes", "qwen", "qwen25", "llama3", "llama3_json", "mistral"] = Field(
+        default="auto", description="the model's syntax for tool calls; auto reads it from the chat template"
+    )
+    reasoning_parser: Literal[
+        "auto", "none", "deepseek-r1", "deepseek_r1", "deepseek-v3", "glm45", "mistral", "qwen3", "qwen3-thinking"
+    ] = Field(default="auto", description="how the model marks its thinking; auto reads it from the chat template")
     sampling_defaults: Literal["model", "openai"] = Field(
         default="model", description="whether chat requests take defaults from the model's generation_config.json"
     )

@@ -1,0 +1,122 @@
+"""Reading tool calls out of a model's text as it arrives. The grammar has already made them well formed."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Literal
+
+from structgen.server.openai.call_syntax import CallSyntax
+from structgen.server.openai.pieces import Piece, unsettled_start
+
+__all__ = ["CallReader"]
+
+_STRUCTURAL = re.compile(r'["\\{}]')
+
+
+class _ObjectEnd:
+    """Finds where a JSON object closes, whatever its strings hold."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+        self._in_string = False
+        self._escaped_at = -1  # The character after a backslash, counted from the start of the next text.
+
+    def find(self, text: str) -> int | None:
+        """The position just past the closing brace, if this text has it."""
+        for match in _STRUCTURAL.finditer(text):
+            if match.start() == self._escaped_at:
+                continue
+            if match[0] == "\\":
+                self._escaped_at = match.end()
+            elif match[0] == '"':
+                self._in_string = not self._in_string
+            elif not self._in_string:
+                self._depth += 1 if match[0] == "{" else -1
+                if self._depth == 0:
+                    return match.end()
+        self._escaped_at -= len(text)
+        return None
+
+
+class CallReader:
+    """A state machine. Each `_read_*` state takes what it can from `_held`, and returns the next state or None."""
+
+    def __init__(self, syntax: CallSyntax, functions: Iterable[str], *, among_text: bool) -> None:
+        """Calls may come `among_text`. Otherwise the output is either calls or an answer, and its start tells which."""
+        self._syntax = syntax
+        self._heads = {syntax.head(function): function for function in functions}
+        self._among_text = among_text
+        self._held = ""
+        self._pieces: list[Piece] = []
+        self._object_end: _ObjectEnd | None = None  # Set from the first call on.
+        self._state: Callable[[], Callable | None] = self._read_start
+
+    def push(self, text: str) -> list[Piece]:
+        """The pieces that are now certain."""
+        self._held += text
+        while state := self._state():
+            self._state = state
+        pieces, self._pieces = self._pieces, []
+        return pieces
+
+    def flush(self) -> list[Piece]:
+        """Text that was held back in case it became a call. The markup of a call that was cut short is dropped."""
+        if self._object_end is not None:
+            is_text = self._state == self._read_text and bool(self._held.strip())
+        else:
+            is_text = self._state != self._read_first_head or not self._among_text
+        return [Piece("content", self._held)] if self._held and is_text else []
+
+    def _read_start(self) -> Callable | None:
+        lead = self._syntax.lead
+        if len(self._held) < len(lead) and lead.startswith(self._held):
+            return None
+        self._held = self._held.removeprefix(lead)
+        return self._read_text if self._among_text else self._read_first_head
+
+    def _read_text(self) -> Callable | None:
+        text, trigger, rest = self._held.partition(self._syntax.trigger)
+        if not trigger:
+            self._give("content", unsettled_start(text, self._syntax.trigger))
+            return None
+        self._give("content", len(text.rstrip()))
+        self._held = trigger + rest
+        return self._read_first_head
+
+    def _read_first_head(self) -> Callable | None:
+        return self._read_head(self._syntax.opening, otherwise=self._read_answer)
+
+    def _read_next_head(self) -> Callable | None:
+        return self._read_head(self._syntax.separator, otherwise=self._read_closing)
+
+    def _read_head(self, prefix: str, otherwise: Callable) -> Callable | None:
+        for head, function in self._heads.items():
+            if self._held.startswith(prefix + head):
+                self._pieces.append(Piece("call", function))
+                self._held, self._object_end = self._held[len(prefix + head) :], _ObjectEnd()
+                return self._read_arguments
+        return None if any((prefix + head).startswith(self._held) for head in self._heads) else otherwise
+
+    def _read_arguments(self) -> Callable | None:
+        assert self._object_end is not None
+        end = self._object_end.find(self._held)
+        self._give("arguments", len(self._held) if end is None else end)
+        return None if end is None else self._read_tail
+
+    def _read_tail(self) -> Callable | None:
+        length = len(self._syntax.after_arguments)
+        if len(self._held) < length:
+            return None
+        self._held = self._held[length:]
+        return self._read_next_head
+
+    def _read_closing(self) -> Callable | None:
+        self._held = self._held.removeprefix(self._syntax.closing)
+        return self._read_text
+
+    def _read_answer(self) -> None:
+        self._give("content", len(self._held))
+
+    def _give(self, kind: Literal["content", "arguments"], length: int) -> None:
+        if length:
+            self._pieces.append(Piece(kind, self._held[:length]))
+            self._held = self._held[length:]

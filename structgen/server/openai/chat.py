@@ -1,0 +1,81 @@
+"""POST /v1/chat/completions."""
+
+from collections.abc import AsyncIterator
+from typing import Any
+
+from structgen.engine.errors import EngineError, RequestError
+from structgen.engine.requests import ChatOptions, TextPart
+from structgen.server.exchange import Exchange
+from structgen.server.openai.chat_choice import ChatChoice
+from structgen.server.openai.conversation import fit_conversation
+from structgen.server.openai.foreign_fields import parse_request
+from structgen.server.openai.native_call import NativeCall, renamed
+from structgen.server.openai.output_grammar import OutputGrammar
+from structgen.server.openai.requests import ChatRequest
+from structgen.server.openai.served_model import ServedModel
+from structgen.server.openai.stated_constraint import stated_constraint
+from structgen.server.openai.thinking import Thinking, ThinkingStyle, expected_thinking
+from structgen.server.openai.tools import ToolUse, tool_use
+
+__all__ = ["answer_chat"]
+
+
+async def answer_chat(exchange: Exchange, served: ServedModel) -> dict[str, Any] | AsyncIterator[dict[str, Any]]:
+    """The reply, or its chunks."""
+    request = parse_request(ChatRequest, exchange.body())
+    _check(request)
+    tools = tool_use(request, served.template.syntax)
+    call, chat = _native_call(request, served, tools), _chat_options(request, served, tools)
+    thinking = await _thinking(exchange, request, call, chat, served.thinking) if served.thinking else None
+    grammar = OutputGrammar(stated_constraint(request), call.settings, tools, thinking)
+    if grammar.constraint is None:
+        call.params["use_remaining_context"] = True
+
+    reply = await call.send(exchange, grammar, chat, (thinking.opener, thinking.closer) if thinking else ())
+    choices = [ChatChoice(i, grammar, with_logprobs=request.logprobs) for i in range(call.settings.get("n", 1))]
+    if not request.stream:
+        return call.envelope.whole("chat.completion", reply, lambda index, one: choices[index].whole(one))
+    first = [choice.opening_chunk() for choice in choices]
+    return call.envelope.stream("chat.completion.chunk", reply, lambda index, one: choices[index].chunks(one), first)
+
+
+def _check(request: ChatRequest) -> None:
+    if request.top_logprobs and not request.logprobs:
+        raise RequestError("needs logprobs to be true", "top_logprobs")
+    if request.continue_final_message and request.messages[-1].role != "assistant":
+        raise RequestError("needs the last message to be an assistant's", "continue_final_message")
+
+
+def _native_call(request: ChatRequest, served: ServedModel, tools: ToolUse | None) -> NativeCall:
+    call = NativeCall(request, served, "chatcmpl")
+    turns = fit_conversation(request.messages, tools, served.template)
+    call.params = {**served.chat_defaults, **call.params}
+    call.body["messages"] = [turn.message for turn in turns]
+    call.body.update(return_logprob=request.logprobs, top_logprobs_num=request.top_logprobs)
+    call.fields.update({f"messages[{place}]": f"messages[{turn.origin}]" for place, turn in enumerate(turns)})
+    return call
+
+
+def _chat_options(request: ChatRequest, served: ServedModel, tools: ToolUse | None) -> ChatOptions:
+    variables: dict[str, Any] = request.model_dump(include={"reasoning_effort", "verbosity"}, exclude_none=True)
+    if request.reasoning_effort is not None:
+        variables["enable_thinking"] = request.reasoning_effort != "none"
+    return ChatOptions(
+        tools=tools.listed if tools and served.template.lists_tools else None,
+        template_kwargs={**variables, **request.chat_template_kwargs},
+        add_generation_prompt=request.add_generation_prompt,
+        continue_final_message=request.continue_final_message,
+    )
+
+
+async def _thinking(
+    exchange: Exchange, request: ChatRequest, call: NativeCall, chat: ChatOptions, style: ThinkingStyle
+) -> Thinking | None:
+    try:
+        prompt = await exchange.backend.render_chat(call.body["messages"], chat)
+    except EngineError as error:
+        raise renamed(error, call.fields) from None
+    parts = request.messages[-1].parts() if request.continue_final_message else []
+    continued = "".join(part.text for part in parts if isinstance(part, TextPart))
+    switched_off = any(chat.template_kwargs.get(name) is False for name in ("enable_thinking", "thinking"))
+    return expected_thinking(style, prompt, continued, switched_off=switched_off)

@@ -1,0 +1,94 @@
+"""One choice of a chat reply: native events in, a message or its deltas out."""
+
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+from structgen.server.openai.call_reader import CallReader
+from structgen.server.openai.envelope import Choice, Event, ending
+from structgen.server.openai.logprobs import chat_logprobs
+from structgen.server.openai.output_grammar import OutputGrammar
+from structgen.server.openai.pieces import Piece
+from structgen.server.openai.thinking import ThinkingReader
+
+__all__ = ["ChatChoice"]
+
+
+class ChatChoice:
+    """Streamed or not, the text passes through the same readers, so the deltas add up to the message."""
+
+    def __init__(self, index: int, grammar: OutputGrammar, *, with_logprobs: bool) -> None:
+        self._index = index
+        self._with_logprobs = with_logprobs
+        self._num_calls = 0
+        self._thinking = grammar.thinking and ThinkingReader(grammar.thinking, exact_answer=grammar.is_exact)
+        self._calls = None
+        if tools := grammar.tools:
+            names = (function.name for function in tools.functions)
+            self._calls = CallReader(tools.syntax, names, among_text=not grammar.has_answer)
+
+    def opening_chunk(self) -> Choice:
+        """The first chunk of a stream. Clients join repeated strings, so no other has the role."""
+        return self._chunk({"role": "assistant", "content": ""}, None, {"finish_reason": None})
+
+    def chunks(self, event: Event) -> Iterator[Choice]:
+        """The chunks for one event of a stream. The first has the logprobs of the event's tokens."""
+        logprobs = self._logprobs(event) if event["output_ids"] else None
+        for piece in self._read(event):
+            yield self._chunk(self._delta(piece), logprobs, {"finish_reason": None})
+            logprobs = None
+        if logprobs or event["meta_info"]["finish_reason"]:
+            yield self._chunk({}, logprobs, self._ending(event))
+
+    def whole(self, reply: Event) -> Choice:
+        """The choice of an unstreamed reply."""
+        message: dict[str, Any] = {"role": "assistant", "content": None}
+        for kind, text in self._read(reply):
+            if kind == "call":
+                message.setdefault("tool_calls", []).append(self._new_call(text))
+            elif kind == "arguments":
+                message["tool_calls"][-1]["function"]["arguments"] += text
+            else:
+                message[kind] = (message.get(kind) or "") + text
+        if message.keys() == {"role", "content"}:
+            message["content"] = message["content"] or ""
+        return {"index": self._index, "message": message, "logprobs": self._logprobs(reply), **self._ending(reply)}
+
+    def _read(self, event: Event) -> list[Piece]:
+        is_last = event["meta_info"]["finish_reason"] is not None
+        thought, answer = self._thinking.push(event["text"]) if self._thinking else ("", event["text"])
+        if self._thinking and is_last:
+            last_thought, last_answer = self._thinking.flush()
+            thought, answer = thought + last_thought, answer + last_answer
+        pieces = [Piece("reasoning_content", thought)]
+        if self._calls is None:
+            pieces.append(Piece("content", answer))
+        else:
+            pieces += self._calls.push(answer) + (self._calls.flush() if is_last else [])
+        return [piece for piece in pieces if piece.text]
+
+    def _delta(self, piece: Piece) -> dict[str, Any]:
+        if piece.kind == "call":
+            call = self._new_call(piece.text)
+        elif piece.kind == "arguments":
+            call = {"function": {"arguments": piece.text}}
+        else:
+            return {piece.kind: piece.text}
+        return {"tool_calls": [{"index": self._num_calls - 1, **call}]}
+
+    def _new_call(self, name: str) -> dict[str, Any]:
+        self._num_calls += 1
+        return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": {"name": name, "arguments": ""}}
+
+    def _chunk(self, delta: dict[str, Any], logprobs: dict[str, Any] | None, end: dict[str, Any]) -> Choice:
+        return {"index": self._index, "delta": delta, "logprobs": logprobs, **end}
+
+    def _logprobs(self, event: Event) -> dict[str, Any] | None:
+        return chat_logprobs(event["meta_info"]) if self._with_logprobs else None
+
+    def _ending(self, event: Event) -> dict[str, Any]:
+        """The reason `tool_calls` promises that every call is whole, which a stop string can spoil."""
+        end = ending(event)
+        if self._num_calls and end["finish_reason"] == "stop" and end["valid"]:
+            end["finish_reason"] = "tool_calls"
+        return end

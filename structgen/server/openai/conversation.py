@@ -1,0 +1,132 @@
+"""Turning a request's messages into turns that the model's chat template can render."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from structgen.server.openai.call_syntax import CallSyntax
+from structgen.server.openai.requests import ChatMessage
+from structgen.server.openai.template_probe import TemplateSkills
+from structgen.server.openai.tools import ToolUse
+
+__all__ = ["Turn", "fit_conversation"]
+
+_SYSTEM_ROLES = ("system", "developer")
+
+
+class Turn(NamedTuple):
+    """A native message, and the place in the request's messages of the one that it was made from."""
+
+    message: dict[str, Any]
+    origin: int
+
+
+def fit_conversation(messages: list[ChatMessage], tools: ToolUse | None, skills: TemplateSkills) -> list[Turn]:
+    """What the template has no words for (tools, calls, results or a system turn) becomes plain text."""
+    turns: list[Turn] = []
+    for origin, message in enumerate(messages):
+        natives = _with_calls(message, skills.syntax) if skills.replays_calls else [_as_text(message, skills.syntax)]
+        turns += [Turn(native, origin) for native in natives]
+    if tools is not None and not skills.lists_tools:
+        _add_to_system_turn(turns, _instructions(tools))
+    unrendered = (() if skills.takes_system else _SYSTEM_ROLES) + (() if skills.replays_calls else ("tool",))
+    return _give_to_user(turns, unrendered)
+
+
+def _plain(message: ChatMessage) -> dict[str, Any]:
+    native = {**(message.model_extra or {}), "role": message.role}
+    if isinstance(message.content, list):
+        return {**native, "content": [part.model_dump() for part in message.content]}
+    return {**native, "content": message.content}
+
+
+def _with_calls(message: ChatMessage, syntax: CallSyntax) -> Iterator[dict[str, Any]]:
+    """Templates test for the key `tool_calls`, so a turn without calls must not have it."""
+    native = _plain(message)
+    if message.tool_call_id is not None:
+        native["tool_call_id"] = _fit_id(message.tool_call_id, syntax)
+    calls = [
+        {
+            "id": _fit_id(call.id, syntax),
+            "type": "function",
+            "function": {"name": call.function.name, "arguments": _parsed(call.function.arguments)},
+        }
+        for call in message.tool_calls
+    ]
+    if not calls:
+        yield native
+    elif syntax.one_call_a_turn:
+        yield from ({**native, "tool_calls": [call]} for call in calls)
+    else:
+        yield {**native, "tool_calls": calls}
+
+
+def _fit_id(call_id: str, syntax: CallSyntax) -> str:
+    if syntax.id_length is None or (len(call_id) == syntax.id_length and call_id.isalnum()):
+        return call_id
+    return hashlib.sha256(call_id.encode()).hexdigest()[: syntax.id_length]
+
+
+def _parsed(arguments: str | dict[str, Any]) -> Any:
+    """Templates want an object. Arguments that were cut short stay text."""
+    try:
+        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        return arguments
+
+
+def _as_text(message: ChatMessage, syntax: CallSyntax) -> dict[str, Any]:
+    native = _plain(message)
+    if message.role == "tool":
+        native["content"] = [_text("<tool_response>"), *_parts(native), _text("</tool_response>")]
+    elif message.tool_calls:
+        calls = ((call.function.name, _json_text(call.function.arguments)) for call in message.tool_calls)
+        native["content"] = [*_parts(native), _text(syntax.spell(calls))]
+    return native
+
+
+def _json_text(arguments: str | dict[str, Any]) -> str:
+    return (arguments or "{}") if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+
+
+def _instructions(tools: ToolUse) -> str:
+    listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools.listed)
+    example = tools.syntax.spell([("function_name", '{"parameter": "value"}')])
+    return (
+        f"You can call these functions:\n{listing}\n\nTo call one, write:\n{example}\n\n"
+        "Its result comes back between <tool_response> and </tool_response>. "
+        "When you have what you need, answer the user."
+    )
+
+
+def _add_to_system_turn(turns: list[Turn], text: str) -> None:
+    first = turns[0].message
+    if first["role"] in _SYSTEM_ROLES:
+        first["content"] = [*_parts(first), _text(f"\n{text}")]
+    else:
+        turns.insert(0, Turn({"role": "system", "content": text}, 0))
+
+
+def _give_to_user(turns: list[Turn], roles: tuple[str, ...]) -> list[Turn]:
+    """Turns of these roles join the user's beside them, since many templates insist that the speakers alternate."""
+    joined: list[Turn] = []
+    after_given = False
+    for message, origin in turns:
+        given = message["role"] in roles
+        if given:
+            message = {"role": "user", "content": message["content"]}
+        if (given or after_given) and joined and message["role"] == joined[-1].message["role"] == "user":
+            message = {"role": "user", "content": _parts(joined.pop().message) + _parts(message)}
+        joined.append(Turn(message, origin))
+        after_given = given
+    return joined
+
+
+def _parts(message: dict[str, Any]) -> list[dict[str, Any]]:
+    content = message["content"] or []
+    return content if isinstance(content, list) else [_text(content)]
+
+
+def _text(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}

@@ -1,0 +1,39 @@
+"""POST /v1/embeddings."""
+
+import base64
+import struct
+from typing import Any
+
+from structgen.engine.errors import EngineError, RequestError
+from structgen.engine.validation import quote
+from structgen.server.exchange import Exchange
+from structgen.server.openai.envelope import usage
+from structgen.server.openai.foreign_fields import parse_request
+from structgen.server.openai.native_call import prompt_field, renamed
+from structgen.server.openai.requests import EmbeddingRequest
+from structgen.server.openai.served_model import ServedModel
+
+__all__ = ["answer_embeddings"]
+
+
+async def answer_embeddings(exchange: Exchange, served: ServedModel) -> dict[str, Any]:
+    """One vector for each input, in their order."""
+    request = parse_request(EmbeddingRequest, exchange.body())
+    if served.adapter_in(request.model):
+        raise RequestError("adapters do not apply to embeddings", "model")
+    field = prompt_field(request.input)
+    try:
+        reply = await exchange.encode({field: request.input, "rid": request.rid})
+    except EngineError as error:
+        raise renamed(error, {field: "input"}) from None
+    replies = dict(enumerate(reply if isinstance(reply, list) else [reply]))
+    size = len(replies[0]["embedding"])
+    if request.dimensions not in (None, size):
+        raise RequestError(f"this model's embeddings have {size}, not {quote(request.dimensions)}", "dimensions")
+    spell = _base64 if request.encoding_format == "base64" else list
+    data = [{"object": "embedding", "index": i, "embedding": spell(one["embedding"])} for i, one in replies.items()]
+    return {"object": "list", "model": request.model or served.name, "data": data, "usage": usage(replies, 1)}
+
+
+def _base64(vector: list[float]) -> str:
+    return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()

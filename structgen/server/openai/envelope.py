@@ -1,0 +1,74 @@
+"""What is alike in every reply and chunk of a request: its id, its usage and how a choice ended."""
+
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import Any
+
+from structgen.server.openai.requests import GenerationRequest
+
+__all__ = ["Choice", "Envelope", "Event", "ending", "usage"]
+
+Event = dict[str, Any]
+Choice = dict[str, Any]
+
+
+class Envelope:
+    """Wraps the choices of one request."""
+
+    def __init__(self, request: GenerationRequest, served_name: str, id_prefix: str, n: int) -> None:
+        given = request.rid or request.request_id
+        self.id = given if given and isinstance(given, str) else f"{id_prefix}-{uuid.uuid4().hex}"
+        self._fields = {"id": self.id, "created": int(time.time()), "model": request.model or served_name}
+        self._options = request.stream_options
+        self._n = n
+
+    def whole(self, kind: str, replies: Event | list[Event], choice: Callable[[int, Event], Choice]) -> dict[str, Any]:
+        """The unstreamed reply, with one choice for each native reply."""
+        numbered = dict(enumerate(replies if isinstance(replies, list) else [replies]))
+        choices = [choice(index, reply) for index, reply in numbered.items()]
+        return {**self._fields, "object": kind, "choices": choices, "usage": usage(numbered, self._n)}
+
+    async def stream(
+        self,
+        kind: str,
+        events: AsyncIterator[Event],
+        choices: Callable[[int, Event], Iterable[Choice]],
+        first: Iterable[Choice] = (),
+    ) -> AsyncIterator[dict[str, Any]]:
+        """A chunk for each of the `first` choices, then for each of those that a native event gives."""
+        fields = {**self._fields, "object": kind}
+        latest: dict[int, Event] = {}
+        for choice in first:
+            yield {**fields, "choices": [choice]}
+        async for event in events:
+            index = event.get("index", 0)
+            latest[index] = event
+            if self._options.continuous_usage_stats:
+                fields["usage"] = usage({0: event}, 1)
+            for choice in choices(index, event):
+                yield {**fields, "choices": [choice]}
+        if self._options.include_usage:
+            yield {**fields, "choices": [], "usage": usage(latest, self._n)}
+
+
+def usage(replies: dict[int, Event], n: int) -> dict[str, Any]:
+    """Counts each prompt once, by the first of its `n` choices, and the output of them all."""
+    prompts = [reply["meta_info"] for index, reply in replies.items() if index % n == 0]
+    read = sum(meta["prompt_tokens"] for meta in prompts)
+    written = sum(reply["meta_info"].get("completion_tokens", 0) for reply in replies.values())
+    details = {"cached_tokens": sum(meta.get("cached_tokens", 0) for meta in prompts)}
+    if dropped := sum(meta.get("dropped_prompt_tokens", 0) for meta in prompts):
+        details["dropped_tokens"] = dropped
+    counts = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+    return {**counts, "prompt_tokens_details": details}
+
+
+def ending(event: Event) -> dict[str, Any]:
+    """The keys of a choice that say whether it has ended, and how."""
+    meta = event["meta_info"]
+    reason = meta["finish_reason"]
+    if reason is None:
+        return {"finish_reason": None}
+    verdict = {name: meta[name] for name in ("valid", "steered") if name in meta}
+    return {"finish_reason": reason["type"], "matched_stop": reason.get("matched"), **verdict}

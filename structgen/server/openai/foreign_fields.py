@@ -1,0 +1,89 @@
+"""Fields that the routes do not implement. One is ignored only if honouring it would give the same answer."""
+
+# ruff: noqa: SIM905 (long lists of names read better as words)
+
+import logging
+from typing import Any, TypeVar
+
+from structgen.engine.errors import RequestError
+from structgen.engine.requests import GenerateRequest
+from structgen.engine.validation import WireModel, parse, quote, suggest
+from structgen.server.openai.requests import ChatRequest, CompletionRequest, EmbeddingRequest
+
+__all__ = ["is_neutral", "parse_request"]
+
+logger = logging.getLogger(__name__)
+
+Body = TypeVar("Body", ChatRequest, CompletionRequest, EmbeddingRequest)
+
+_HARMLESS = frozenset(
+    "conversation_id custom_labels external_trace_header guided_decoding_backend kv_hints length_penalty log_metrics "
+    "metadata mm_hashes no_logs prediction priority received_time routed_dp_rank routing_key safety_identifier "
+    "service_tier session_id store user".split()
+)
+_HARMLESS_PREFIXES = ("prompt_cache_",)
+
+_UNSUPPORTED = frozenset(
+    "allowed_token_ids audio audio_data bad_words beam_width best_of chat_template choice documents function_call "
+    "functions grammar guided_whitespace_pattern input_embeds logits_processors logprob_token_ids max_thinking_tokens "
+    "mm_processor_kwargs modalities moderation prompt_embeds prompt_logprobs require_reasoning schema session_params "
+    "suffix thinking_token_budget token_ids_logprob_rows truncate_prompt_tokens use_beam_search video_data watermark "
+    "web_search_options".split()
+).union(*(body.model_fields for body in (GenerateRequest, ChatRequest, CompletionRequest, EmbeddingRequest)))
+_UNSUPPORTED_PREFIXES = ("bootstrap_", "return_")
+
+# Other servers' defaults that are not null, false or empty.
+_DEFAULTS: dict[str, list[Any]] = {
+    "beam_width": [1],
+    "best_of": [1],
+    "function_call": ["none", "auto"],
+    "logprob_start_len": [-1],
+    "modalities": [["text"]],
+    "tool_choice": ["none", "auto"],
+    "top_logprobs": [0],
+    "top_logprobs_num": [0],
+}
+_ALWAYS_ON = ("include_reasoning", "separate_reasoning", "stream_reasoning")
+_INSTEAD = {
+    "choice": "use structured_outputs.choice",
+    "function_call": "use tool_choice",
+    "functions": "use tools",
+    "grammar": "use ebnf",
+    "image_data": "use an image_url part of a chat message",
+    "sampling_params": "its keys go at the top level",
+    "schema": "use response_format",
+}
+# Dropping a misspelling of these would give free text to one who asked for structure.
+_STRUCTURE = "guided_choice guided_json guided_regex json_schema response_format structured_outputs tool_choice".split()
+
+
+def parse_request(model: type[Body], body: dict[str, Any]) -> Body:
+    """Validate a body, refusing each unknown field that would have changed the answer."""
+    request = parse(model, body)
+    unknown = [name for name, value in (request.model_extra or {}).items() if _is_unknown(model, name, value)]
+    if unknown:
+        logger.warning("ignored unknown request fields: %s", quote(unknown))
+    return request
+
+
+def is_neutral(value: Any) -> bool:
+    """Clients serialise their defaults, so these values always pass."""
+    return value is None or value is False or value in ("", [], {})
+
+
+def _is_unknown(model: type[WireModel], name: str, value: Any) -> bool:
+    if name == "add_special_tokens" or name in _ALWAYS_ON:
+        fixed = name in _ALWAYS_ON or model is not ChatRequest  # A chat template brings its own special tokens.
+        if value is not fixed:
+            raise RequestError(f"can only be {quote(fixed)}", name)
+        return False
+    if name in _HARMLESS or name.startswith(_HARMLESS_PREFIXES) or is_neutral(value):
+        return False
+    if value in _DEFAULTS.get(name, ()):
+        return False
+    if name in _UNSUPPORTED or name.startswith(_UNSUPPORTED_PREFIXES):
+        instead = f"; {_INSTEAD[name]}" if name in _INSTEAD else ""
+        raise RequestError(f"is not supported on this route{instead}", name[:80])
+    if hint := suggest(name, _STRUCTURE):
+        raise RequestError(f"is not a known field{hint}", name[:80])
+    return True

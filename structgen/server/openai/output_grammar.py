@@ -1,0 +1,85 @@
+"""The one constraint that holds a whole output: its thinking, then tool calls or the answer."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from structgen.engine.errors import EngineError, RequestError
+from structgen.engine.items import constraint_text
+from structgen.server.openai.stated_constraint import StatedConstraint
+from structgen.server.openai.tag_builder import Format, TagBuilder
+from structgen.server.openai.thinking import Thinking
+from structgen.server.openai.tools import ToolUse
+from structgen_grammars import Constraint
+
+__all__ = ["OutputGrammar"]
+
+_JSON_OPTIONS = ("whitespace", "key_order", "extra_keys")
+# An object whose schema has no other keywords gets no key that the schema does not spell.
+_CLOSED_KEYWORDS = frozenset(("$defs", "$schema", "description", "properties", "required", "title", "type"))
+
+
+class OutputGrammar:
+    """`constraint` is None for free text, and `param` is the field that its errors name."""
+
+    def __init__(
+        self,
+        answer: StatedConstraint | None,
+        settings: Mapping[str, Any],
+        tools: ToolUse | None = None,
+        thinking: Thinking | None = None,
+    ) -> None:
+        """`settings` are sampling parameters, of which those about the spelling of JSON count."""
+        self._options = {name: settings[name] for name in _JSON_OPTIONS if name in settings}
+        self._builder = TagBuilder()
+        self.thinking = thinking
+        self.tools = self._beside(answer, tools) if answer and tools else tools
+        self.has_answer = answer is not None
+        self.is_exact = answer is not None and answer.kind != "json_schema"  # Leading whitespace is a part of it.
+        self.param = "tools" if tools or not answer else answer.param
+        self.constraint = self._constraint(answer) if answer or tools else None
+
+    def located(self, error: EngineError) -> EngineError:
+        """The error, pointing into the caller's own schema and not into the tag that was built around it."""
+        return self._builder.located(error)
+
+    def _beside(self, answer: StatedConstraint, tools: ToolUse) -> ToolUse:
+        """A call must be told from an answer by its start, or an answer could pass for a call with any arguments."""
+        if tools.required:
+            raise RequestError(f"forces a call, so {answer.param} could never apply", "tool_choice")
+        if answer.kind not in ("json_schema", "choice"):
+            cause = 'could spell a call, so it needs tool_choice "none"; only JSON or choices can stand beside tools'
+            raise RequestError(cause, answer.param)
+        if tools.syntax.lead and self._may_hold_key(answer, "parameters"):
+            return dataclasses.replace(tools, syntax=tools.syntax.with_lead_required())
+        return tools
+
+    def _may_hold_key(self, answer: StatedConstraint, key: str) -> bool:
+        if answer.kind == "choice":
+            return any(key in text for text in answer.value)
+        schema = answer.parsed()
+        if self._options.get("extra_keys") or not isinstance(schema, dict) or not schema.get("properties"):
+            return True
+        keywords = {name for name, value in schema.items() if (name, value) != ("additionalProperties", False)}
+        return not keywords <= _CLOSED_KEYWORDS or key in json.dumps([*schema["properties"], schema.get("required")])
+
+    def _constraint(self, answer: StatedConstraint | None) -> Constraint:
+        thinking = self.thinking
+        # `after` knows neither thinking that may not come nor an answer whose leading whitespace counts.
+        spelt_thinking = thinking if thinking and (self.is_exact or not thinking.begun) else None
+        after = thinking.closer if thinking and not spelt_thinking else None
+        if answer and not self.tools and not spelt_thinking:
+            kind, value = answer.kind, answer.value
+        else:
+            kind, value = "structural_tag", self._builder.finish(self._format(answer, spelt_thinking))
+        options = self._options if kind in ("json_schema", "structural_tag") else {}
+        return Constraint(kind, constraint_text(value, self.param), after=after, **options)
+
+    def _format(self, answer: StatedConstraint | None, thinking: Thinking | None) -> Format:
+        builder, tools = self._builder, self.tools
+        options = [builder.answer(answer)] if answer else []
+        if tools:
+            options.append(builder.calls(tools) if answer or tools.required else builder.text_and_calls(tools))
+        body = {"type": "or", "elements": options}
+        return builder.after_thinking(thinking, body, exact=self.is_exact) if thinking else body

@@ -1,0 +1,78 @@
+"""What the OpenAI routes know of the model. None of it changes while the server runs."""
+
+import logging
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from structgen.engine.errors import RequestError
+from structgen.engine.validation import quote
+from structgen.server.backend import Backend
+from structgen.server.config import ServerConfig
+from structgen.server.openai.template_probe import TemplateSkills, probe_template
+from structgen.server.openai.thinking import ThinkingStyle, thinking_style
+
+__all__ = ["ServedModel"]
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """Names, sampling defaults, and how the model calls tools and thinks."""
+
+    name: str
+    created: int
+    max_model_len: int
+    adapters: tuple[str, ...]
+    preferred_params: Mapping[str, Any]  # The engine applies these itself.
+    chat_defaults: Mapping[str, Any]  # The model's own, where the operator prefers nothing else.
+    template: TemplateSkills
+    thinking: ThinkingStyle | None
+
+    @classmethod
+    async def ask(cls, backend: Backend, config: ServerConfig) -> Self:
+        """Raises UnavailableError while the model loads."""
+        info, profile = await backend.model_info(), await backend.chat_profile()
+        preferred = info["preferred_sampling_params"] or {}
+        defaults = profile.sampling_defaults if config.sampling_defaults == "model" else {}
+        template = await probe_template(backend, profile, config.tool_call_parser)
+        thinking = thinking_style(config.reasoning_parser, profile.template)
+        if profile.template:
+            lister = "the chat template" if template.lists_tools else "the server"
+            markers = f"between {thinking.opener} and {thinking.closer}" if thinking else "not expected"
+            logger.info(
+                "chat: %s lists tools, calls are in %s syntax, thinking is %s", lister, template.syntax.name, markers
+            )
+        return cls(
+            name=info["served_model_name"],
+            created=int(time.time()),
+            max_model_len=info["max_model_len"],
+            adapters=tuple(info["lora_adapters"]),
+            preferred_params=preferred,
+            chat_defaults={name: value for name, value in defaults.items() if name not in preferred},
+            template=template,
+            thinking=thinking,
+        )
+
+    def cards(self) -> list[dict[str, Any]]:
+        """The entries of /v1/models."""
+        shared = {"object": "model", "created": self.created, "owned_by": "structgen"}
+        parents = {self.name: None, **dict.fromkeys(self.adapters, self.name)}
+        return [
+            {"id": name, **shared, "parent": parent, "max_model_len": self.max_model_len}
+            for name, parent in parents.items()
+        ]
+
+    def adapter_in(self, model: str) -> str | None:
+        """The adapter that a request's `model` names. Any name serves for the base, even one like "llama3:8b"."""
+        if model == self.name:
+            return None
+        named = [adapter for adapter in self.adapters if model == adapter or model.endswith(f":{adapter}")]
+        if named:
+            return max(named, key=len)
+        if model.startswith(f"{self.name}:") or (self.adapters and ":" in model):
+            loaded = ", ".join(self.adapters) or "none"
+            raise RequestError(f"{quote(model.rpartition(':')[2])} is not among the loaded adapters: {loaded}", "model")
+        return None
