@@ -1,4 +1,5 @@
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -28,6 +29,13 @@ def check(case, invariant=False, **options):
     scale = case.q.shape[-1] ** -0.5
     out = paged_attention(*case.arguments, scale=scale, invariant=invariant, **options)
     assert_near(out, plain_attention(*case.arguments, scale=scale, **options))
+
+
+def assert_pieces_equal_the_whole(case, options):
+    whole = paged_attention(*case.arguments, **options)
+    for piece in [(0, 6, 7), (0, 1, 6), (1, 0, 1)]:
+        part, tokens = part_of(case, *piece)
+        assert torch.equal(paged_attention(*part.arguments, **options), whole[tokens])
 
 
 def test_mixed_batch_with_padding(device, dtype):
@@ -61,7 +69,8 @@ def test_one_long_sequence_with_padding(device, invariant, window):
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_head_shapes(device, shape, dtype):
-    check(make_case([(1, 35, 0), (3, 5, 0)], dtype=dtype, device=device, **shape))
+    case = make_case([(1, 35, 0), (2, 5, 0)], dtype=dtype, device=device, **shape)
+    check(case, invariant=dtype == torch.float32)
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
@@ -92,10 +101,18 @@ def test_invariant_mode_ignores_batch_chunking_and_pages(device, ordered_dot, na
     shapes = [(7, length, 0)] + [(1, 20, 16)] * others
     case = make_case(shapes, kv_heads=1, dim=128 if device == "cuda" else 16, dtype=dtype, device=device)
     options = {"scale": 0.3, "invariant": True, **options_on(device, name)}
-    whole = paged_attention(*case.arguments, **options)
-    for piece in [(0, 6, 7), (0, 1, 6), (1, 0, 1)]:
-        part, tokens = part_of(case, *piece)
-        assert torch.equal(paged_attention(*part.arguments, **options), whole[tokens])
+    assert_pieces_equal_the_whole(case, options)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_torch_path_is_invariant_for_any_heads_and_threads(seed, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1 + seed % 3)
+    rng = random.Random(seed)
+    shape = {"kv_heads": rng.choice([1, 1, 4]), "dim": rng.choice([6, 20, 64]), "page_size": rng.choice([1, 1024])}
+    case = make_case([(9, rng.choice([70, 600]), 0), (1, 70, 0), (1, 75, 0)], **shape)
+    options = {"scale": 0.2, "invariant": True, **options_on("cpu", list(OPTIONS)[seed % 4])}
+    assert_pieces_equal_the_whole(case, options)
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -1,0 +1,59 @@
+"""Attention over dense float32 blocks, for the torch path.
+
+q is [G, kv_heads, R, dim], k and v are [G or 1, kv_heads, K, dim or v_dim], and the bias broadcasts to the scores'
+[G, kv_heads, R, K]. Each function returns the result and the log of each row's softmax denominator.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+MAX_SCORES = 1 << 24  # held at once where the scores have to be written out
+
+
+def dense_attention(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, *, scale: float, soft_cap: float | None, dim_step: int = 1
+) -> tuple[Tensor, Tensor]:
+    v_dim = v.shape[-1]
+    dim = -(-max(q.shape[-1], v_dim) // dim_step) * dim_step
+    q, k, v = (x if x.shape[-1] == dim else F.pad(x, (0, dim - x.shape[-1])) for x in (q, k, v))
+    k, v = (x.expand(len(q), -1, -1, -1) for x in (k, v))
+    if soft_cap or q.device.type != "cpu":
+        out, log_mass = _unfused(q, k, v, bias, scale, soft_cap)
+    else:  # The one entry point of torch's CPU flash attention that also returns the denominators.
+        out, log_mass = torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias, scale=scale)
+    return out[..., :v_dim], log_mass
+
+
+def invariant_attention(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, *, scale: float, soft_cap: float | None
+) -> tuple[Tensor, Tensor]:
+    """As above, but each of the G results is the same, bit for bit, whatever G is.
+
+    A BLAS rounds by the alignment of its operands and by its number of threads. With rows in eights and dimensions in
+    sixteens every operand, each thread's scratch space too, starts on a 64-byte line. And torch keeps the BLAS to one
+    thread only when it has at least two items to share out, so a lone item gets a twin.
+    """
+    count, kv_heads, height, _ = q.shape
+    padding = (0, 0, 0, -height % 8, 0, 0, 0, int(count * kv_heads == 1))
+    bias = None if bias is None else F.pad(bias, padding)
+    out, log_mass = dense_attention(F.pad(q, padding), k, v, bias, scale=scale, soft_cap=soft_cap, dim_step=16)
+    return out[:count, :, :height], log_mass[:count, :, :height]
+
+
+def _unfused(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, soft_cap: float | None
+) -> tuple[Tensor, Tensor]:
+    """One of the G at a time, since a batched product's rounding may depend on the size of the batch."""
+    out, log_mass = q.new_empty(q.shape), q.new_empty(q.shape[:3])
+    step = max(1, MAX_SCORES // (k.shape[1] * k.shape[2]))
+    for index in range(len(q)):
+        for start in range(0, q.shape[2], step):
+            rows = (index, slice(None), slice(start, start + step))
+            scores = torch.bmm(q[rows], k[index].mT).mul_(scale)
+            if soft_cap:
+                scores.div_(soft_cap).tanh_().mul_(soft_cap)
+            if bias is not None:
+                scores += bias[rows]
+            out[rows], log_mass[rows] = torch.bmm(scores.softmax(-1), v[index]), scores.logsumexp(-1)
+    return out, log_mass
