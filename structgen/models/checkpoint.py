@@ -44,9 +44,12 @@ class Checkpoint:
         """Return the whole model: dummy weights on the device, and real ones mapped into the CPU's memory."""
         dummy = self._options.load_format == "dummy"
         size = sum(parameter.nbytes for parameter in self.skeleton.parameters())
-        ranks = 1 if dummy or self.device.type == "cpu" else self._options.tp_size
+        if self.device.type == "cuda" and not dummy:
+            size //= self._options.tp_size
+        elif self.device.type == "cpu" and self._dtype == torch.float32:
+            size += size // 2  # The packed copies that the matrix products read.
         remedy = "Use a smaller model" + (" or --dtype bfloat16." if self._dtype == torch.float32 else ".")
-        require_memory(f"the weights of {self._path!r}", size // ranks, self.device, remedy)
+        require_memory(f"the weights of {self._path!r}", size, self.device, remedy)
         with explained("the weights", self._path):
             model = self._build_random() if dummy else self._read_weights()
             if (dummy or self.converter) and not self._options.is_embedding:

@@ -77,7 +77,7 @@ class DecoderModel(PagedModel):
         if self._fused is not None:
             return self._fused(embeddings, step)
         with self._adapters.applied(batch.adapters), self._mode:
-            return self._run_modules(embeddings, batch.positions, step)
+            return self._run_modules(batch.input_ids, embeddings, batch.positions, step)
 
     def logits(self, hidden: Tensor, token_ids: Tensor | None = None) -> Tensor:
         with self._mode if self._head_edited else nullcontext():
@@ -136,18 +136,19 @@ class DecoderModel(PagedModel):
         else:
             self._head = Head(linear, self._decoder.config, invariant=self._invariant)
 
-    def _run_modules(self, embeddings: Tensor, positions: Tensor, step: Step) -> Tensor:
-        output = self._decoder(
-            inputs_embeds=embeddings[None], position_ids=positions[None].long(), use_cache=False, paged_step=step
-        )
+    def _run_modules(self, ids: Tensor, embeddings: Tensor, positions: Tensor, step: Step) -> Tensor:
+        # Embeddings skip a check for padding that reads the ids back. Gemma 4 needs the ids in every layer.
+        needs_ids = hasattr(self._decoder, "embed_tokens_per_layer")
+        inputs = {"input_ids": ids[None]} if needs_ids else {"inputs_embeds": embeddings[None]}
+        output = self._decoder(**inputs, position_ids=positions[None].long(), use_cache=False, paged_step=step)
         self._decoder_output = type(output)
         return output[0][0]
 
     def _run_survey(self) -> SurveyStep:
         survey = SurveyStep()
-        positions = torch.arange(2, device=self.device)
+        ids = positions = torch.arange(2, device=self.device)
         try:
-            self._run_modules(self._decoder.get_input_embeddings()(positions), positions, survey)
+            self._run_modules(ids, self._decoder.get_input_embeddings()(ids), positions, survey)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

@@ -75,11 +75,14 @@ def load_image_encoder(
 ) -> ImageEncoder | None:
     """Return the model's image encoder, or None if it takes no images."""
     with explained("the image processor", path):
-        if (read_json(path, "config.json", revision) or {}).get("model_type") not in IMAGE_FAMILIES:
+        family = (read_json(path, "config.json", revision) or {}).get("model_type")
+        if family not in IMAGE_FAMILIES:
             return None
-        from transformers import AutoProcessor
+        import transformers
 
-        return ImageEncoder(AutoProcessor.from_pretrained(path, revision=revision, trust_remote_code=trust_remote_code))
+        # SmolVLM2's own processor is Idefics3's plus video, for which it demands further packages.
+        processor = transformers.Idefics3Processor if family == "smolvlm" else transformers.AutoProcessor
+        return ImageEncoder(processor.from_pretrained(path, revision=revision, trust_remote_code=trust_remote_code))
 
 
 def _upright_rgb(image: Image) -> Image:

@@ -10,30 +10,12 @@ from structgen.models.images import IMAGE_FAMILIES, ImageEncoder, PromptImage, l
 from tests.models import tiny
 from tests.models.driver import SEQUENCES, Driver, assert_close, reference_logits
 
-SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 IMAGE_ID = tiny.VOCAB - 1
-VISION = {
-    "hidden_size": 32,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "image_size": 16,
-    "patch_size": 4,
-}
-
-
-def save(model_type, folder, text_type="llama", **settings):
-    config = transformers.AutoConfig.for_model(
-        model_type, text_config=tiny.GROUPED | {"model_type": text_type}, vision_config=dict(VISION), **settings
-    )
-    reference = tiny.randomized(lambda: transformers.AutoModelForImageTextToText.from_config(config))
-    reference.save_pretrained(folder)
-    return reference
 
 
 @pytest.mark.parametrize("family", sorted(IMAGE_FAMILIES))
 def test_logits_after_an_image_match_transformers(family, tmp_path):
-    reference = save(family, tmp_path, image_token_id=IMAGE_ID, pad_token_id=0)
+    reference = tiny.save_with_vision(family, tmp_path, {}, image_token_id=IMAGE_ID)
     shape, count = ((1, 3, 16, 16), 16) if family == "llava" else ((1, 2, 3, 16, 16), 8)
     pixels = np.random.default_rng(0).normal(size=shape).astype(np.float32)
     ids = [5, 6, *[IMAGE_ID] * count, 7, 8]
@@ -52,7 +34,7 @@ def test_logits_after_an_image_match_transformers(family, tmp_path):
 
 
 def test_gemma3_with_a_vision_tower_serves_text(tmp_path):
-    reference = save("gemma3", tmp_path, "gemma3_text", mm_tokens_per_image=4)
+    reference = tiny.save_with_vision("gemma3", tmp_path, {"model_type": "gemma3_text"}, mm_tokens_per_image=4)
     model = tiny.load(tmp_path)
     assert not model.takes_images
     assert_close(Driver(model).run(), reference_logits(reference, SEQUENCES))
@@ -62,7 +44,7 @@ def test_gemma3_with_a_vision_tower_serves_text(tmp_path):
 def processor():
     """SmolVLM's, with smaller tiles."""
     sizes = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
-    return transformers.AutoProcessor.from_pretrained(SMOLVLM, **sizes)
+    return transformers.AutoProcessor.from_pretrained(tiny.SMOLVLM, **sizes)
 
 
 @pytest.fixture(scope="module")
@@ -103,4 +85,4 @@ def test_the_digest_follows_what_a_viewer_sees(encoder):
 
 def test_only_image_models_have_an_encoder(saved):
     assert load_image_encoder(str(saved("llama")[0])) is None
-    assert load_image_encoder(SMOLVLM).placeholder == "<image>"
+    assert load_image_encoder(tiny.SMOLVLM).placeholder == "<image>"

@@ -1,13 +1,19 @@
-"""Two ranks over gloo. Each test starts a process, so each checks several things."""
+"""Two ranks over gloo. A process is slow to start, so tests that need one check several things."""
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 import torch
 
 from structgen.models import ModelError
+from structgen.models.checkpoint import Checkpoint
+from structgen.models.options import ModelOptions
+from structgen.models.parallel.group import Group
+from structgen.models.trials import start_decoder
+from structgen.models.weights import load_weights
 from tests.models import tiny
 from tests.models.driver import SEQUENCES, Driver, assert_close, reference_logits
 
@@ -23,6 +29,21 @@ def two_ranks():
     yield load
     for model in models:
         model.close()
+
+
+@pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family not in ("gpt2", "dbrx")])
+def test_each_familys_shards_add_up(saved, family, tmp_path):
+    folder, reference = saved(family)
+    options, cpu = ModelOptions(str(folder), tp_size=2), torch.device("cpu")
+
+    def run(weights):
+        weights.shard.group.connect(str(tmp_path / "store"), cpu)
+        return Driver(start_decoder(weights, options), SEQUENCES[2:]).run([(11,), (1,)])
+
+    shards = [load_weights(Checkpoint(options, cpu), options, Group(rank, 2)) for rank in range(2)]
+    with ThreadPoolExecutor(2) as threads:
+        for found in threads.map(run, shards):
+            assert_close(found, reference_logits(reference, SEQUENCES[2:]))
 
 
 def test_two_fused_ranks_equal_one_with_adapters_and_edits(saved, two_ranks, tmp_path):
@@ -48,10 +69,8 @@ def test_two_fused_ranks_equal_one_with_adapters_and_edits(saved, two_ranks, tmp
     assert not psutil.pid_exists(worker)
 
 
-def test_latent_attention_and_experts_on_two_ranks_and_a_rank_that_dies_in_mid_pass(saved, two_ranks):
-    folder, reference = saved("deepseek_v2")
-    model = two_ranks(folder)
-    assert_close(Driver(model).run(), reference_logits(reference))
+def test_a_rank_that_dies_in_mid_pass_is_named(saved, two_ranks):
+    model = two_ranks(saved("llama")[0])
     leader = os.getpid()
 
     def die(*_):
@@ -63,11 +82,6 @@ def test_latent_attention_and_experts_on_two_ranks_and_a_rank_that_dies_in_mid_p
         Driver(model).run()
     with pytest.raises(ModelError, match="rank 1 was killed by signal 9"):
         model.check_alive()
-
-
-def test_a_plan_that_gathers_and_one_kv_head_shared_by_two_ranks(tmp_path, two_ranks):
-    reference = tiny.save("glm", tmp_path, num_key_value_heads=1)
-    assert_close(Driver(two_ranks(tmp_path)).run(), reference_logits(reference))
 
 
 def test_a_family_without_a_plan_is_refused(saved, two_ranks):

@@ -5,18 +5,8 @@ import torch
 
 from tests.models import tiny
 from tests.models.driver import SEQUENCES, Driver, assert_close, reference_logits
+from tests.models.tiny import LONGROPE, SWITCH
 
-SWITCH = 16
-LONGROPE = {
-    "original_max_position_embeddings": SWITCH,
-    "rope_parameters": {
-        "rope_type": "longrope",
-        "rope_theta": 1e4,
-        "original_max_position_embeddings": SWITCH,
-        "short_factor": [1.0] * 8,
-        "long_factor": [4.0] * 8,
-    },
-}
 DYNAMIC = {
     "max_position_embeddings": SWITCH,
     "rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": len(SEQUENCES[0]) / SWITCH},

@@ -12,6 +12,18 @@ from structgen.models.options import ModelOptions
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 VOCAB = 160
 WINDOW = 8
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SWITCH = 16
+LONGROPE = {
+    "original_max_position_embeddings": SWITCH,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "rope_theta": 1e4,
+        "original_max_position_embeddings": SWITCH,
+        "short_factor": [1.0] * 8,
+        "long_factor": [4.0] * 8,
+    },
+}
 
 _TOKENS = {"vocab_size": VOCAB, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "initializer_range": 0.1}
 _DENSE = _TOKENS | {
@@ -40,6 +52,14 @@ _LATENT = (
         "topk_group": 1,
     }
 )
+_VISION = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "image_size": 16,
+    "patch_size": 4,
+}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "mscale_all_dim": 1.0}
 
 # Case name -> (transformers' model type, config).
@@ -103,6 +123,16 @@ def build(model_type, settings):
 def save(family, folder, **changes):
     model_type, settings = FAMILIES[family]
     reference = build(model_type, settings | changes)
+    reference.save_pretrained(folder)
+    return reference
+
+
+def save_with_vision(model_type, folder, text, **settings):
+    text = GROUPED | {"model_type": "llama"} | text
+    config = transformers.AutoConfig.for_model(
+        model_type, text_config=text, vision_config=dict(_VISION), pad_token_id=0, **settings
+    )
+    reference = randomized(lambda: transformers.AutoModelForImageTextToText.from_config(config))
     reference.save_pretrained(folder)
     return reference
 

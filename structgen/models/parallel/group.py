@@ -24,7 +24,7 @@ class Group:
         """Meet the other ranks, which call this at the same time."""
         store = dist.FileStore(store_file, self.size)
         if device.type == "cuda":
-            self._backend = dist.ProcessGroupNCCL(store, self.rank, self.size)
+            self._backend = dist.ProcessGroupNCCL(store, self.rank, self.size, dist.ProcessGroupNCCL.Options())
             return
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()

@@ -14,6 +14,7 @@ from torch import Tensor
 from structgen.models.batch import ForwardBatch
 from structgen.models.checkpoint import Checkpoint
 from structgen.models.decoder import DecoderModel
+from structgen.models.errors import ModelError
 from structgen.models.images import PromptImage
 from structgen.models.options import ModelOptions
 from structgen.models.paged import PagedModel
@@ -114,6 +115,8 @@ class ParallelModel(PagedModel):
         """Do work that needs all ranks. If one has died, name it in place of the broken connection."""
         try:
             return work()
+        except ModelError:
+            raise
         except RuntimeError:
             self._died.wait(_DEATH_NOTICE_S)
             self.check_alive()

@@ -37,6 +37,8 @@ class Shard:
         for name, style in self._styles.items():
             split = self._split_outputs if style in _BY_OUTPUT else self._split_inputs
             split(model.get_submodule(name), self._slices[name], style)
+            if style == "colwise" and name.endswith(("q_proj", "k_proj")):
+                _split_head_norm(model, name.removesuffix("proj") + "norm", self._slices[name])
         for module in model.modules():
             if _has_plain_experts(module):
                 self._split_experts(module)
@@ -103,6 +105,14 @@ def _read_plan(model: nn.Module, decoder: Any) -> dict[str, str]:
         if isinstance(module, nn.Linear) and style in _BY_OUTPUT + _BY_INPUT:
             styles[full_names[module]] = style
     return styles
+
+
+def _split_head_norm(model: nn.Module, name: str, features: slice) -> None:
+    """Command R+ has a row of norm weights for each head, which its plan leaves out."""
+    parent, _, child = name.rpartition(".")
+    weight = getattr(getattr(model.get_submodule(parent), child, None), "weight", None)
+    if weight is not None and weight.ndim == 2:
+        _keep(weight, weight.flatten()[features].view(-1, weight.shape[1]))
 
 
 def _has_plain_experts(module: Any) -> bool:
