@@ -24,9 +24,10 @@ class Prompt:
         blank = blank_record(schema)
         task = f"{TASK} {NULL_RULE}" if blank else TASK
         self._opening = "\n\n".join(filter(None, (task, instructions.strip(), outline(schema))))
-        # Small models fill in every field unless they have seen a null, so the first answer shown is all nulls.
-        shown = [(NO_TEXT, blank)] if blank else []
-        shown += [_checked_example(number, example, schema) for number, example in enumerate(examples, 1)]
+        shown = [_checked_example(number, example, schema) for number, example in enumerate(examples, 1)]
+        if blank:
+            # Small models fill in every field unless they have just seen a null, and lean on the last answer shown.
+            shown.append((NO_TEXT, blank))
         self._shown: list[Json] = []
         for text, record in shown:
             self._shown += [_question(text), _message("assistant", json.dumps(record, ensure_ascii=False))]

@@ -6,7 +6,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from structgen.client.outline import outline
-from structgen.client.prompt import Prompt
+from structgen.client.prompt import NO_TEXT, Prompt
 from structgen.client.schemas import Schema
 
 
@@ -60,9 +60,9 @@ def test_all_but_the_document_is_a_shared_prefix():
     assert shared == prompt.messages("Another.")[:-1]
     assert "Prices are in euros." in shared[0]["content"]
     assert [message["content"] for message in [*shared[1:], last]] == [
-        '{"status": null, "total": null, "gift": null, "parts": []}',
-        "Text: An example.",
         '{"status": null, "total": 1, "gift": true, "parts": [{"code": "é", "parts": []}]}',
+        f"Text: {NO_TEXT}",
+        '{"status": null, "total": null, "gift": null, "parts": []}',
         "Text: The document.",
     ]
 
