@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cached_property
 
-from structgen_grammars.backends import Program
+from structgen_grammars.backends import Program, branches
 from structgen_grammars.constraint import Lowered
 from structgen_grammars.errors import GrammarError
-from structgen_grammars.json_rules import json_checker
 from structgen_grammars.matcher import Matcher
+from structgen_grammars.schema.validator import Validator
 from structgen_grammars.vocabulary import Vocabulary
 
 
@@ -20,6 +19,7 @@ class Grammar:
         self.lowered = lowered
         self.vocabulary = vocabulary
         self._program = program
+        self._last_quoting: tuple[str, Program] | None = None  # Several outputs often share one source.
 
     @property
     def backend(self) -> str:
@@ -28,9 +28,15 @@ class Grammar:
 
     def matcher(self, source: str | None = None) -> Matcher:
         """A matcher at the start of an output. `source` is the text that verbatim strings are taken from."""
-        if self.lowered.needs_source and source is None:
+        if not self.lowered.needs_source:
+            return self._program.matcher()
+        if source is None:
             raise GrammarError("the schema has x-verbatim strings, but there is no source to take them from")
-        return self._program.matcher()
+        last = self._last_quoting
+        if last is None or last[0] != source:
+            program = branches.load(self.lowered.program, self.lowered.constraint, self.vocabulary, source)
+            last = self._last_quoting = (source, program)
+        return last[1].matcher()
 
     def check(self, text: str, source: str | None = None) -> bool:
         """Whether a whole text satisfies the constraint.
@@ -38,16 +44,26 @@ class Grammar:
         A JSON schema is checked by a validator that shares nothing with the masks, and so whatever the text's
         whitespace and key order.
         """
-        constraint = self.lowered.constraint
-        if constraint.kind != "json_schema":
+        if self.lowered.constraint.kind != "json_schema":
             return self._matches(text, source)
-        if constraint.after:
-            text = text.partition(constraint.after)[2]
-        return self._check_json(text, source)
+        return self._validator.accepts(self._after_marker(text), source)
+
+    def source_spans(self, text: str, source: str | None) -> dict[str, tuple[int, int]]:
+        """By JSON pointer, the [start, end) in `source` of each verbatim string of a valid text, in characters.
+
+        A string that occurs more than once is placed at its first occurrence that splits no word.
+        """
+        if not self.lowered.needs_source or source is None or self.lowered.constraint.kind != "json_schema":
+            return {}
+        return self._validator.source_spans(self._after_marker(text), source)
+
+    def _after_marker(self, text: str) -> str:
+        marker = self.lowered.constraint.after
+        return text.partition(marker)[2] if marker else text
 
     @cached_property
-    def _check_json(self) -> Callable[[str, str | None], bool]:
-        return json_checker(self.lowered.constraint.text)
+    def _validator(self) -> Validator:
+        return Validator(self.lowered.constraint.text)
 
     def _matches(self, text: str, source: str | None) -> bool:
         """Feed the text to a matcher, reading a marker's name as its token wherever the grammar takes that."""

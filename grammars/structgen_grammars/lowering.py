@@ -6,7 +6,7 @@ import json
 import math
 from typing import Any
 
-from structgen_grammars.backends import Importing, Program, llguidance, load_xgrammar, outlines
+from structgen_grammars.backends import Importing, Program, branches, load_xgrammar, outlines
 from structgen_grammars.constraint import Constraint, Lowered
 from structgen_grammars.errors import GrammarError, GrammarLimitError, UnsatisfiableSchemaError, UnsupportedSchemaError
 from structgen_grammars.syntax.ebnf import parse_ebnf
@@ -46,7 +46,7 @@ def lower(key: str, constraint: Constraint, vocabulary: Vocabulary, backend: str
     if backend == "auto":
         backend = _best_backend(constraint, root, vocabulary)
     if backend == "llguidance":
-        return Lowered(key, constraint, backend, *llguidance.build(root, prefix, constraint, vocabulary))
+        return Lowered(key, constraint, backend, *branches.build(root, prefix, constraint, vocabulary))
     root = sequence(prefix, root)
     _refuse_control_tokens(root, vocabulary, backend)
     engine = outlines if backend == "outlines" else load_xgrammar(importing)
@@ -56,7 +56,7 @@ def lower(key: str, constraint: Constraint, vocabulary: Vocabulary, backend: str
 def load(lowered: Lowered, vocabulary: Vocabulary) -> Program:
     """Hand the program to its back end."""
     if lowered.backend == "llguidance":
-        return llguidance.load(lowered.program, vocabulary)
+        return branches.load(lowered.program, lowered.constraint, vocabulary)
     if lowered.backend == "outlines":
         return outlines.TableProgram(lowered.program, vocabulary)
     return load_xgrammar().EarleyProgram(lowered.program, vocabulary)

@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import os
 import threading
+from weakref import WeakKeyDictionary
 
 from llguidance import LLMatcher, LLParserLimits
 
-from structgen_grammars.backends import Program
-from structgen_grammars.backends.lark import print_lark
-from structgen_grammars.backends.spans import find_spans, split_branches
-from structgen_grammars.backends.union import UnionProgram
-from structgen_grammars.constraint import Constraint
 from structgen_grammars.errors import GrammarError, GrammarLimitError, UnsatisfiableSchemaError, UnsupportedSchemaError
-from structgen_grammars.json_rules import JsonRules, json_rules
 from structgen_grammars.matcher import Mask, Matcher
-from structgen_grammars.syntax.expression import Expression, Json, sequence
 from structgen_grammars.vocabulary import Vocabulary
 
 _LIMITS = LLParserLimits(
@@ -41,47 +34,21 @@ _MAX_REMEMBERED_SPELLINGS = 256
 _MAX_REMEMBERED_BYTES = 128
 
 
-def build(root: Expression, prefix: Expression, options: Constraint, vocabulary: Vocabulary) -> tuple[bytes, bool]:
-    """The program for `prefix` and then `root`, and whether it needs a source.
-
-    A program is a JSON list with {"lark", "spans"} for each branch. A span says where a JSON value stands: just
-    after the fixed text "opener", and with "from_start" that text is the first after `prefix`.
-    """
-    schemas: dict[str, JsonRules] = {}
-    program = []
-    for branch in split_branches(root):
-        spans = find_spans(branch)
-        for node, _ in spans:
-            if node.schema_text not in schemas:
-                schemas[node.schema_text] = _json_rules(node, options, f"json{len(schemas)}")
-        lark = print_lark(sequence(prefix, branch), vocabulary, lambda node: schemas[node.schema_text].start)
-        lark += "".join(schemas[text].lark for text in dict.fromkeys(node.schema_text for node, _ in spans))
-        _try_out(lark, vocabulary)
-        places = [{"pointer": node.pointer, "opener": lead.text, "from_start": lead.from_start} for node, lead in spans]
-        program.append({"lark": lark, "spans": places})
-    return json.dumps(program).encode(), any(rules.needs_source for rules in schemas.values())
+# Compiling in one process loads a grammar right after trying it out, which need not parse it twice.
+_last_tried: WeakKeyDictionary[Vocabulary, tuple[str, LLMatcher]] = WeakKeyDictionary()
 
 
-def load(program: bytes, vocabulary: Vocabulary) -> Program:
-    """Make a program ready to give out matchers."""
-    branches: list[Program] = [LarkProgram(branch["lark"], vocabulary) for branch in json.loads(program)]
-    return branches[0] if len(branches) == 1 else UnionProgram(branches, vocabulary)
-
-
-def _json_rules(node: Json, options: Constraint, prefix: str) -> JsonRules:
-    try:
-        return json_rules(node.schema_text, options, prefix)
-    except GrammarError as error:
-        raise error.inside(node.pointer) from None
-
-
-def _try_out(lark: str, vocabulary: Vocabulary) -> None:
+def try_out(lark: str, vocabulary: Vocabulary) -> None:
     """Check that llguidance takes the grammar and can begin to match it, so that loading it cannot fail later."""
-    native = LLMatcher(vocabulary.native, lark, log_level=0, limits=_LIMITS)
+    original = LLMatcher(vocabulary.native, lark, log_level=0, limits=_LIMITS)
+    original.consume_tokens([])
+    native = original.deep_copy()
     native.consume_tokens(native.compute_ff_tokens())
-    native.compute_bitmask()
+    if not native.is_stopped():
+        native.compute_bitmask()
     if native.is_error():
         raise _refusal(native)
+    _last_tried[vocabulary] = (lark, original)
 
 
 class LarkProgram:
@@ -92,7 +59,8 @@ class LarkProgram:
         self.size_bytes = 300_000 + 100 * len(lark)  # llguidance does not say; a small schema in use holds this.
         self.spellings: dict[tuple[int, bytes], list[int]] = {}  # (last token, forced bytes) to forced tokens
         self._lark = lark
-        self._originals = {0: self.load()}
+        tried, original = _last_tried.pop(vocabulary, (None, None))
+        self._originals = {0: original if original and tried == lark else self.load()}
         self._num_copies = 0
         self._num_originals = min(_MAX_ORIGINALS, (os.cpu_count() or 1) // 2 or 1)
         self._lock = threading.Lock()
@@ -111,6 +79,10 @@ class LarkProgram:
 
     def matcher(self) -> Matcher:
         """A matcher at the start of the output."""
+        return LarkMatcher(self, self.copy())
+
+    def copy(self) -> LLMatcher:
+        """A native matcher at the start of the output, which shares its lexer with others."""
         with self._lock:
             index = 0
             if len(self._lark) <= _MAX_REPLICATED_CHARS:
@@ -120,7 +92,7 @@ class LarkProgram:
                 self._originals.clear()
             if index not in self._originals:
                 self._originals[index] = self.load()
-            return LarkMatcher(self, self._originals[index].deep_copy())
+            return self._originals[index].deep_copy()
 
 
 class LarkMatcher(Matcher):

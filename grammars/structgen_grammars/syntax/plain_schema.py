@@ -12,7 +12,7 @@ from urllib.parse import unquote
 
 from structgen_grammars.constraint import Constraint
 from structgen_grammars.errors import GrammarError, UnsupportedSchemaError
-from structgen_grammars.json_rules import json_checker
+from structgen_grammars.schema.validator import Validator
 from structgen_grammars.syntax.expression import (
     EMPTY,
     NOTHING,
@@ -49,7 +49,7 @@ _MAX_GAP = 16
 
 def plain_schema(schema_text: str, options: Constraint) -> Expression:
     """The JSON values under the schema, written as `options` asks."""
-    json_checker(schema_text)  # It refuses what is not a schema at all.
+    Validator(schema_text)  # It refuses what is not a schema at all.
     return _Reader(json.loads(schema_text), options).reference("#", "#")
 
 
@@ -87,9 +87,9 @@ class _Reader:
             return choice(*(self._value(item, f"{pointer}/anyOf/{i}") for i, item in enumerate(schema["anyOf"])))
         if listed := next((key for key in ("const", "enum") if key in keywords), None):
             _allow_only({"type", listed}, keywords, pointer)
-            fits = json_checker(json.dumps({"type": schema["type"]} if "type" in schema else {}))
+            fits = Validator(json.dumps({"type": schema["type"]} if "type" in schema else {})).accepts
             values = schema["enum"] if listed == "enum" else [schema["const"]]
-            return choice(*(self._constant(value) for value in values if fits(json.dumps(value), None)))
+            return choice(*(self._constant(value) for value in values if fits(json.dumps(value))))
         if "type" not in keywords:
             raise _refusal(keywords[0] if keywords else "type", pointer, "a value of any type")
         types = [schema["type"]] if isinstance(schema["type"], str) else schema["type"]

@@ -1,0 +1,57 @@
+"""From a schema's text to the Lark rules and guard plan that enforce it."""
+
+from __future__ import annotations
+
+from typing import TypedDict
+
+from structgen_grammars.schema import limits
+from structgen_grammars.schema.document import Document
+from structgen_grammars.schema.guard.plan import Plan, make_plan
+from structgen_grammars.schema.layouts import Options
+from structgen_grammars.schema.lowering.lengths import check_lengths
+from structgen_grammars.schema.lowering.punctuation import WHITESPACE
+from structgen_grammars.schema.lowering.writer import Writer
+from structgen_grammars.schema.source import Source
+from structgen_grammars.schema.space import ValueSpace
+
+
+class SchemaRules(TypedDict):
+    """A lowered schema. It is JSON data."""
+
+    start: str  # The rule for one value. Every other name begins with it, a terminal's in upper case.
+    lark: str
+    guard: Plan | None
+    source: str | None  # The terminal that is left for a source to define, if there are verbatim strings
+    # The rules hold for any source that has a piece no longer than this. With None, they depend on the source more.
+    quote_length: int | None
+
+
+def lower_schema(text: str, options: Options, name: str, *, padded: bool, source: Source | None = None) -> SchemaRules:
+    """Lower a schema, or refuse it. With `padded`, flexible whitespace may also stand before and after the value."""
+    try:
+        space = ValueSpace(Document(text), options, source)
+        writer = Writer(space, name, canonical=False)
+        value = writer.write()
+        if writer.unique_series:
+            writer = Writer(space, name, canonical=True)
+            value = writer.write()
+        check_lengths(space, writer.terms)
+        guard = make_plan(space, writer)
+    except RecursionError:
+        raise limits.exceeded("the schema's required parts are nested too deeply", "MAX_NESTING", "#") from None
+    if padded and options.whitespace == "flexible":
+        value = f"{WHITESPACE}? {value} {WHITESPACE}?"
+    return SchemaRules(
+        start=name,
+        lark=writer.lark.text(value),
+        guard=guard,
+        source=writer.source if writer.verbatim else None,
+        quote_length=_quote_length(writer),
+    )
+
+
+def _quote_length(writer: Writer) -> int | None:
+    shapes = writer.verbatim
+    if writer.unique_series or any(s.patterns or s.barred or s.excluded or s.min_length > 1 for s in shapes):
+        return None
+    return int(min([2**31, *(shape.max_length for shape in shapes)]))

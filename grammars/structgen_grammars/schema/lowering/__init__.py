@@ -1,0 +1,1 @@
+"""Writes the layouts of a schema as Lark rules for llguidance."""

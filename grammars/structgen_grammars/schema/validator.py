@@ -1,0 +1,154 @@
+"""The final check of a finished text, by jsonschema-rs, which shares no logic with the grammar or the guard."""
+
+from __future__ import annotations
+
+import json
+import math
+from contextvars import ContextVar
+from typing import Any
+
+import jsonschema_rs
+
+from structgen_grammars.errors import InvalidSchemaError
+from structgen_grammars.schema import keywords
+from structgen_grammars.schema.document import Document, Place, escape
+from structgen_grammars.schema.patterns import ecma
+from structgen_grammars.schema.patterns.formats import FORMATS
+from structgen_grammars.schema.source import Source
+
+_VERBATIM = "x-verbatim"
+_source: ContextVar[Source] = ContextVar("source")
+
+
+class Validator:
+    """Checks texts against one schema. Thread-safe."""
+
+    def __init__(self, schema_text: str) -> None:
+        schema = _Rewriter(Document(schema_text)).schema()
+        try:
+            self._native = jsonschema_rs.Draft202012Validator(
+                schema, validate_formats=True, keywords={_VERBATIM: _VerbatimKeyword}
+            )
+        except ValueError as error:
+            raise InvalidSchemaError(str(error).partition("\n")[0], "#") from None
+
+    def accepts(self, text: str, source: str | None = None) -> bool:
+        """Whether the text is one JSON value, with finite numbers and no repeated key, that satisfies the schema."""
+        token = _source.set(Source(source or ""))
+        try:
+            return self._native.is_valid(_parse(text))
+        except (ValueError, RecursionError):
+            return False
+        finally:
+            _source.reset(token)
+
+    def source_spans(self, text: str, source: str) -> dict[str, tuple[int, int]]:
+        """By JSON pointer, where each verbatim string of a valid text first occurs in the source, in characters."""
+        pieces = Source(source)
+        token = _source.set(pieces)
+        try:
+            value = _parse(text)
+            annotations = self._native.evaluate(value).annotations()
+        except (ValueError, RecursionError):
+            return {}
+        finally:
+            _source.reset(token)
+        marked = (entry["instanceLocation"] for entry in annotations if _is_mark(entry["annotations"]))
+        found = {pointer: _at(value, pointer) for pointer in marked}
+        return {
+            pointer: span for pointer, piece in found.items() if isinstance(piece, str) and (span := pieces.find(piece))
+        }
+
+
+class _VerbatimKeyword:
+    def __init__(self, parent_schema: Any, value: Any, schema_path: Any) -> None:
+        """jsonschema-rs passes these. The keyword is only kept where it is true."""
+
+    def validate(self, instance: Any) -> None:
+        if isinstance(instance, str) and not _source.get().find(instance):
+            raise ValueError("not a piece of the source")
+
+
+def _is_mark(annotations: Any) -> bool:
+    return annotations == _VERBATIM or (isinstance(annotations, dict) and annotations.get("title") == _VERBATIM)
+
+
+def _at(value: Any, pointer: str) -> Any:
+    for step in pointer.split("/")[1:]:
+        value = value[int(step)] if isinstance(value, list) else value[step.replace("~1", "/").replace("~0", "~")]
+    return value
+
+
+def _parse(text: str) -> Any:
+    return json.loads(text, object_pairs_hook=_distinct, parse_float=_finite, parse_constant=_finite)
+
+
+def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        raise ValueError("a key is repeated")
+    return members
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(float(text)):
+        raise ValueError("a number is not finite")
+    return float(text)
+
+
+class _Rewriter:
+    """Restates a document in draft 2020-12, with each reference's target under $defs and no annotations."""
+
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        self._names: dict[object, str] = {}
+        self._targets: list[Place] = []
+
+    def schema(self) -> dict[str, Any]:
+        root = self._reference(self._document.root)
+        return {**root, "$defs": {str(number): self._rewrite(place) for number, place in enumerate(self._targets)}}
+
+    def _reference(self, place: Place) -> dict[str, str]:
+        if place.identity not in self._names:
+            self._names[place.identity] = f"#/$defs/{len(self._targets)}"
+            self._targets.append(place)
+        return {"$ref": self._names[place.identity]}
+
+    def _rewrite(self, place: Place) -> Any:
+        if not isinstance(place.schema, dict):
+            return place.schema
+        values, old_names = place.keywords()
+        schema = {
+            keyword: self._value(place, keyword, value, old_names.get(keyword, keyword))
+            for keyword, value in values.items()
+            if keyword not in keywords.REFERENCES
+        }
+        if followed := [self._document.follow(place, keyword) for keyword in keywords.REFERENCES if keyword in values]:
+            schema["allOf"] = [*schema.get("allOf", ()), *map(self._reference, followed)]
+        if schema.pop(_VERBATIM, False):
+            schema |= {_VERBATIM: True, "title": _VERBATIM}  # The title is an annotation that tells where it held.
+        if isinstance(schema.get("format"), str) and schema["format"] not in FORMATS:
+            del schema["format"]
+        return schema
+
+    def _value(self, place: Place, keyword: str, value: Any, path: str) -> Any:
+        def child(schema: Any, step: str = "") -> Any:
+            return self._rewrite(self._document.child(place, schema, path + step))
+
+        if keyword in keywords.SCHEMA_VALUES:
+            return child(value)
+        if keyword in keywords.SCHEMA_LISTS and isinstance(value, list):
+            return [child(schema, f"/{index}") for index, schema in enumerate(value)]
+        if keyword in keywords.SCHEMA_MAPS and isinstance(value, dict):
+            spell = _portable if keyword == "patternProperties" else str
+            return {spell(name): child(schema, f"/{escape(name)}") for name, schema in value.items()}
+        if keyword in ("required", "type") and isinstance(value, list) and all(isinstance(v, str) for v in value):
+            return list(dict.fromkeys(value))
+        return _portable(value) if keyword == "pattern" and isinstance(value, str) else value
+
+
+def _portable(pattern: str) -> str:
+    """The pattern itself if jsonschema-rs reads it, which it does not the lenient spellings."""
+    if jsonschema_rs.is_valid({"format": "regex"}, pattern, validate_formats=True):
+        return pattern
+    return ecma.spell(ecma.parse(pattern))
