@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help="the same as --model-path")
     for title, config in (("server", ServerConfig), ("engine", EngineConfig)):
         group = parser.add_argument_group(title)
-        for name, field in config.__pydantic_fields__.items():  # type: ignore[attr-defined]
+        for name, field in config.__pydantic_fields__.items():  # type: ignore[union-attr]
             group.add_argument(_flag(name), *_ALIASES.get(name, []), dest=name, default=None, **_declaration(field))
     foreign_flags.add_arguments(parser)
 

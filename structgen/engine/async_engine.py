@@ -13,6 +13,7 @@ from structgen.engine.config import EngineConfig
 from structgen.engine.core_client import CoreClient
 from structgen.engine.errors import EngineError, RequestError, UnavailableError
 from structgen.engine.front_end import FrontEnd
+from structgen.engine.prompts import is_long
 from structgen.engine.requests import (
     AbortRequest,
     ChatOptions,
@@ -97,8 +98,11 @@ class AsyncEngine:
 
     async def tokenize(self, body: Mapping[str, Any]) -> dict[str, Any]:
         """The reply of /tokenize."""
-        front = self._ready()
-        return await front.off_loop(tokenizing.tokenize, parse(TokenizeRequest, body), front.encoder, front.info)
+        front, request = self._ready(), parse(TokenizeRequest, body)
+        arguments = (request, front.encoder, front.info, self._config.max_prompt_chars)
+        return await front.off_loop(
+            tokenizing.tokenize, *arguments, heavy=is_long([*request.prompts, request.messages or []])
+        )
 
     async def detokenize(self, body: Mapping[str, Any]) -> dict[str, Any]:
         """The reply of /detokenize."""
@@ -113,7 +117,7 @@ class AsyncEngine:
         """The prompt text that `generate` would make of these messages."""
         front = self._ready()
         checked = parse(TokenizeRequest, {"messages": messages}).messages or []
-        return await front.off_loop(front.encoder.render, checked, chat)
+        return await front.off_loop(front.encoder.render, checked, chat, heavy=is_long([checked]))
 
     async def abort(self, body: Mapping[str, Any]) -> None:
         """Do what /abort_request does."""

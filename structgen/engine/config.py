@@ -63,7 +63,9 @@ class EngineConfig:
         default_factory=dict, description="NAME=module:function, for requests to choose by name"
     )
 
-    kv_cache_dtype: str = Field(default="auto", description="auto, or fp8_e5m2 on a GPU")
+    kv_cache_dtype: Literal["auto", "fp8_e5m2"] = Field(
+        default="auto", description="fp8_e5m2 halves the KV cache on a GPU"
+    )
     tp_size: int = Field(default=1, ge=1, description="devices that one copy of the model is split over")
     is_embedding: bool = Field(default=False, description="serve embeddings and generate nothing")
     lora_paths: Mapping[str, str] = Field(default_factory=dict, description="PEFT adapters, each NAME=PATH or PATH")
@@ -79,13 +81,14 @@ class EngineConfig:
     incremental_streaming_output: bool = Field(default=False, description="stream deltas on /generate")
 
     max_batch_size: int = Field(default=8192, ge=1, description="most samples (prompts times n) in one request")
+    max_prompt_chars: int = Field(default=8_000_000, ge=1, description="longest text that is tokenized")
     max_queued_requests: int = Field(default=16384, ge=0, description="most samples that wait for their turn")
     max_constrained_tokens: int = Field(
         default=32768, ge=1, description="output limit of a constrained request that sets none"
     )
     request_timeout: float = Field(default=21600.0, gt=0, description="seconds that one request may take in all")
     compile_workers: int = Field(default=2, ge=1, description="processes that compile grammars")
-    compile_timeout: float = Field(default=5.0, gt=0, description="seconds that one grammar may take to compile")
+    compile_timeout: float = Field(default=4.5, gt=0, description="seconds that one grammar may take to compile")
     max_pending_compiles: int = Field(default=1024, ge=1, description="most grammars that wait to be compiled")
     max_image_bytes: int = Field(default=32 << 20, ge=1, description="largest image file")
     max_image_pixels: int = Field(default=64_000_000, ge=1, description="most pixels in one image")

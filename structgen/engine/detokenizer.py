@@ -7,6 +7,7 @@ exactly what a grammar's matcher saw.
 from __future__ import annotations
 
 from codecs import utf_8_decode
+from collections.abc import Container
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -18,9 +19,12 @@ __all__ = ["Detokenizer"]
 class Detokenizer:
     """The decoding state of one output: the bytes of a character that is not yet whole."""
 
-    __slots__ = ("_constrained", "_partial", "_skip_special", "_vocabulary")
+    __slots__ = ("_constrained", "_partial", "_shown", "_skip_special", "_vocabulary")
 
-    def __init__(self, vocabulary: Vocabulary, *, skip_special: bool, constrained: bool) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, *, skip_special: bool, constrained: bool, shown: Container[int] = ()
+    ) -> None:
+        self._shown = shown
         self._vocabulary = vocabulary
         self._skip_special = skip_special
         self._constrained = constrained
@@ -28,7 +32,7 @@ class Detokenizer:
 
     def push(self, token_id: int, *, is_stop_token: bool = False) -> str:
         """The characters that this token completes."""
-        if self._skip_special and self._vocabulary.is_special(token_id):
+        if self._skip_special and self._vocabulary.is_special(token_id) and token_id not in self._shown:
             # A special token inside constrained output is there because the grammar spells it.
             spelt = self._constrained and not is_stop_token and token_id not in self._vocabulary.eos_token_ids
             if not spelt:

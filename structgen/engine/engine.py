@@ -10,8 +10,12 @@ from typing import Any, Self, TypeVar
 
 from structgen.engine.async_engine import AsyncEngine
 from structgen.engine.config import EngineConfig, configure
-from structgen.engine.errors import ConfigError, UnavailableError
+from structgen.engine.errors import ConfigError, RequestError, UnavailableError
+from structgen.engine.links import CORE_THREAD
 from structgen.engine.reader import ReplyReader
+from structgen.engine.requests import EncodeRequest, GenerateRequest, PromptRequest
+from structgen.engine.sampling_params import SamplingParams
+from structgen.engine.validation import suggest
 
 __all__ = ["Engine"]
 
@@ -45,12 +49,13 @@ class Engine:
 
         With `stream=True`, an iterator of the events. Closing or dropping it aborts the request.
         """
-        reply = self._loop.run(self._engine.generate({"text": text, "sampling_params": sampling_params, **fields}))
+        body = _known(GenerateRequest, {"text": text, "sampling_params": sampling_params, **fields})
+        reply = self._loop.run(self._engine.generate(body))
         return _Stream(self, self._loop, reply) if isinstance(reply, ReplyReader) else reply
 
     def encode(self, text: str | list[str] | None = None, **fields: Any) -> Any:
         """The reply of /encode. The engine needs `is_embedding=True`."""
-        return self._loop.run(self._engine.encode({"text": text, **fields}))
+        return self._loop.run(self._engine.encode(_known(EncodeRequest, {"text": text, **fields})))
 
     def tokenize(self, prompt: str | list[str] | None = None, **fields: Any) -> dict[str, Any]:
         """The reply of /tokenize."""
@@ -95,6 +100,14 @@ class Engine:
         self.close()
 
 
+def _known(model: type[PromptRequest], body: dict[str, Any]) -> dict[str, Any]:
+    """HTTP clients send fields that we do not know, but in Python one is a misspelt keyword."""
+    for name in body.keys() - model.model_fields.keys():
+        hint = "; it belongs inside sampling_params" if name in SamplingParams.model_fields else ""
+        raise RequestError(f"is not a known field{hint or suggest(name, model.model_fields)}", name)
+    return body
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
@@ -119,6 +132,9 @@ class _LoopThread:
         return None
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
+        if threading.current_thread().name == CORE_THREAD:
+            work.close()
+            raise RuntimeError("an Engine cannot be called on the engine's own thread, where it would wait for itself")
         future = self.submit(work)
         if future is not None:
             try:

@@ -17,10 +17,9 @@ from structgen.engine.messages import CoreInfo, Job, Sampling, Submit
 from structgen.engine.metrics import EngineMetrics
 from structgen.engine.output import Output
 from structgen.engine.plans import Planner, sample_seed
-from structgen.engine.prompts import PromptEncoder
+from structgen.engine.prompts import PromptEncoder, is_long
 from structgen.engine.reader import ReplyReader
 from structgen.engine.requests import (
-    ChatOptions,
     EncodeRequest,
     GenerateOptions,
     GenerateRequest,
@@ -36,8 +35,8 @@ __all__ = ["FrontEnd"]
 
 T = TypeVar("T")
 
-_THREADS = 8  # Enough that a few long documents being tokenized do not hold up the short ones.
-_IMAGE_THREADS = 2  # A decoded photograph takes hundreds of megabytes.
+_THREADS = 4
+_HEAVY_THREADS = 2  # A decoded photograph, or a book being tokenized, takes hundreds of megabytes.
 
 
 class FrontEnd:
@@ -61,7 +60,7 @@ class FrontEnd:
         self._grammars = None if compiler is None else GrammarService(config, compiler, self.metrics)
         self._seeds = random.Random(config.random_seed)
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="structgen-text")
-        self._image_threads = ThreadPoolExecutor(_IMAGE_THREADS, thread_name_prefix="structgen-images")
+        self._heavy_threads = ThreadPoolExecutor(_HEAVY_THREADS, thread_name_prefix="structgen-heavy")
         core.on_update, core.on_end = self.traffic.route, self.traffic.fail_all
 
     @property
@@ -71,9 +70,10 @@ class FrontEnd:
             raise RequestError("this engine was started with --is-embedding, so it serves embeddings only")
         return self._grammars
 
-    async def off_loop(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Run text work on a thread."""
-        return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
+    async def off_loop(self, function: Callable[..., T], *arguments: Any, heavy: bool = False) -> T:
+        """Run work on a thread. Long documents and images have threads of their own, so short prompts never wait."""
+        threads = self._heavy_threads if heavy else self._threads
+        return await asyncio.get_running_loop().run_in_executor(threads, function, *arguments)
 
     async def generate(self, body: Mapping[str, Any], options: GenerateOptions) -> Any:
         """The reply of /generate, or a ReplyReader once nothing but decoding can fail."""
@@ -89,7 +89,7 @@ class FrontEnd:
             if request.stream:
                 intervals = (item.params.stream_interval or self._config.stream_interval for item in items)
                 generation.stream_intervals = [interval for interval in intervals for _ in range(n)]
-            await generation.prepare(self._submit(generation, items, self._draw_seeds(items), options.chat))
+            await generation.prepare(self._submit(generation, items, self._draw_seeds(items), options))
             if not request.stream:
                 return await reader.whole()
             if any(sample.plan and sample.plan.core_may_refuse for sample in generation.samples):
@@ -121,7 +121,7 @@ class FrontEnd:
         if self._grammars is not None:
             self._grammars.close()
         self._threads.shutdown(wait=False)
-        self._image_threads.shutdown(wait=False)
+        self._heavy_threads.shutdown(wait=False)
 
     def _enter(self, request: PromptRequest, batch: Batch, n: int) -> Generation:
         if request.rid:
@@ -133,19 +133,22 @@ class FrontEnd:
         given = (item.params.sampling_seed for item in items)
         return [self._seeds.getrandbits(63) if seed is None else seed for seed in given]
 
-    async def _submit(self, generation: Generation, items: list[Item], seeds: list[int], chat: ChatOptions) -> None:
-        threads = self._threads
+    async def _submit(
+        self, generation: Generation, items: list[Item], seeds: list[int], options: GenerateOptions
+    ) -> None:
         if num_images := sum(len(item.images) for item in items):
             self.traffic.admit_images(generation, num_images)
-            threads = self._image_threads
-        plans = await asyncio.get_running_loop().run_in_executor(threads, self.planner.plan, items, chat)
+        heavy = num_images > 0 or is_long([item.prompt for item in items])
+        plans = await self.off_loop(self.planner.plan, items, options.chat, heavy=heavy)
         await self.grammars.attach(plans)
+        vocabulary = self.grammars.compiler.vocabulary
+        shown = {vocabulary.markers[name] for name in options.shown_tokens if name in vocabulary.markers}
         jobs = []
         for sample in generation.samples:
             if sample.finish_reason is None:
                 prompt, number = divmod(sample.index, items[0].params.n)
                 sample.plan = plans[prompt]
-                sample.output = Output(sample.plan, self.grammars.compiler.vocabulary)
+                sample.output = Output(sample.plan, vocabulary, shown)
                 jobs.append(sample.plan.job(sample.job_id, sample_seed(seeds[prompt], number)))
         self._send(Submit(jobs))
         for plan in plans:
@@ -154,7 +157,7 @@ class FrontEnd:
     async def _submit_embeddings(self, generation: Generation, batch: Batch) -> None:
         params = SamplingParams(max_new_tokens=0)
         items = [Item(prompt, batch.prompt_param(index), params) for index, prompt in enumerate(batch.prompts)]
-        plans = await self.off_loop(self.planner.plan_embeddings, items)
+        plans = await self.off_loop(self.planner.plan_embeddings, items, heavy=is_long(batch.prompts))
         jobs = []
         for sample, plan in zip(generation.samples, plans, strict=True):
             if sample.finish_reason is None:

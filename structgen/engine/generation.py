@@ -36,7 +36,8 @@ class Generation:
         finish = update.finish
         if finish is not None and finish.kind == "error":
             kind = RequestError if finish.status < 500 else EngineError
-            self.fail(kind(finish.message, finish.param, max(finish.status, 400)))
+            param = sample.plan.item.locate(finish.param) if sample.plan and finish.param else None
+            self.fail(kind(finish.message, param, max(finish.status, 400)))
             return
         if sample.first_token_at is None:
             sample.first_token_at = time.perf_counter()

@@ -32,6 +32,12 @@ class Item:
     images: tuple[tuple[str, str], ...] = ()  # Each image's source, and how errors name it.
     cache_salt: str = ""
 
+    def locate(self, param: str) -> str:
+        """Where in the request a field stands that the core names as "sampling_params.<name>"."""
+        if self.constraint and param == f"sampling_params.{self.constraint.kind}":
+            return self.constraint_param
+        return param.replace("sampling_params", self.params_param)
+
 
 class Batch:
     """A request's prompts, and a way to read any per-prompt field for one of them."""

@@ -16,13 +16,14 @@ from structgen.engine.config import EngineConfig
 from structgen.engine.messages import Command, CoreInfo, Event, Shutdown
 from structgen.models.errors import ModelError
 
-__all__ = ["Link", "News", "ProcessLink", "ThreadLink", "describe_failure"]
+__all__ = ["CORE_THREAD", "Link", "News", "ProcessLink", "ThreadLink", "describe_failure"]
 
 logger = logging.getLogger(__name__)
 
 # A link reports the CoreInfo once, then each step's events, and last a string that says why the core ended.
 News = CoreInfo | list[Event] | str
 
+CORE_THREAD = "structgen-core"
 _STOP_TIMEOUT_S = 5.0
 
 
@@ -50,7 +51,7 @@ class ThreadLink:
     def __init__(self, config: EngineConfig, report: Callable[[News], None]) -> None:
         self._core: Any = None
         self._closed = False
-        self._thread = threading.Thread(target=self._run, args=(config, report), name="structgen-core", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(config, report), name=CORE_THREAD, daemon=True)
         self._thread.start()
 
     def send(self, command: Command) -> None:

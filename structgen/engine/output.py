@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import TYPE_CHECKING, Any
 
 from structgen.engine.detokenizer import Detokenizer
@@ -18,7 +19,7 @@ __all__ = ["Output"]
 class Output:
     """Grows with each update. `text` only ever gets longer, and holds nothing that a stop may yet trim."""
 
-    def __init__(self, plan: Plan, vocabulary: Vocabulary) -> None:
+    def __init__(self, plan: Plan, vocabulary: Vocabulary, shown_tokens: Container[int]) -> None:
         params = plan.item.params
         self.text = ""
         self.token_ids: list[int] = []
@@ -33,7 +34,10 @@ class Output:
         self._keep_stop = params.no_stop_trim
         self._stops = plan.stops.buffer(keep_match=params.no_stop_trim) if plan.stops else None
         self._detokenizer = Detokenizer(
-            vocabulary, skip_special=params.skip_special_tokens, constrained=plan.lowered is not None
+            vocabulary,
+            skip_special=params.skip_special_tokens,
+            constrained=plan.lowered is not None,
+            shown=shown_tokens,
         )
         self._decoded_chars = 0
 

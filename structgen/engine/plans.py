@@ -12,7 +12,7 @@ from structgen.engine.errors import RequestError
 from structgen.engine.image_sources import read_image
 from structgen.engine.items import Item
 from structgen.engine.messages import CoreInfo, Job, Sampling
-from structgen.engine.prompts import PromptEncoder
+from structgen.engine.prompts import PromptEncoder, check_length
 from structgen.engine.requests import ChatOptions
 from structgen.engine.sampling_params import SamplingParams
 from structgen.engine.stops import StopPatternError, StopSet
@@ -139,7 +139,7 @@ class Planner:
         if item.prompt_param.startswith("input_ids"):
             return prompt
         text = prompt if isinstance(prompt, str) else self._encoder.render(prompt, chat)
-        # Tokenizing takes a hundred times a text's size in memory, so one that cannot fit is not tokenized.
+        check_length(text, self._config.max_prompt_chars, item.prompt_param)
         context = self._info.context_length
         if len(text) > context * self._encoder.max_token_chars and not self._config.allow_auto_truncate:
             cause = f"the prompt has {len(text)} characters, too many for the context length of {context} tokens"
@@ -154,8 +154,12 @@ class Planner:
                 pictures.append(read_image(source, self._config))
             except ValueError as error:
                 raise RequestError(str(error), param) from None
+        ids, placeholder = plan.prompt_ids, self._encoder.images.placeholder_id
+        if placeholder not in ids:
+            start = int(ids[0] == self._encoder.tokenizer.bos_token_id)
+            ids = ids[:start] + [placeholder] * len(pictures) + ids[start:]
         try:
-            plan.prompt_ids, plan.images = self._encoder.images.expand(plan.prompt_ids, pictures)
+            plan.prompt_ids, plan.images = self._encoder.images.expand(ids, pictures)
         except ValueError as error:
             raise RequestError(str(error), plan.item.prompt_param) from None
 
@@ -168,7 +172,10 @@ class Planner:
             fault = "is over" if length > context else "leaves no room for output in"
             cause = f"the prompt has {length} tokens, which {fault} the context length of {context}"
             raise RequestError(cause, plan.item.prompt_param)
-        plan.prompt_ids, plan.dropped_tokens = plan.prompt_ids[:most], length - most
+        # An encoder was trained with its closing token, so that one stays.
+        closed = self._config.is_embedding and plan.prompt_ids[-1] in self._encoder.tokenizer.all_special_ids
+        closing = plan.prompt_ids[-1:] if closed else []
+        plan.prompt_ids, plan.dropped_tokens = plan.prompt_ids[: most - len(closing)] + closing, length - most
 
     def _set_limit(self, plan: Plan) -> None:
         item, length = plan.item, len(plan.prompt_ids)

@@ -5,15 +5,18 @@
 import copy
 import re
 import threading
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+import jinja2
 
 from structgen.engine.errors import ConfigError, RequestError
 from structgen.engine.requests import ChatOptions, Message, TextPart
 from structgen.models.images import ImageEncoder
 
-__all__ = ["PromptEncoder", "read_chat_template"]
+__all__ = ["PromptEncoder", "check_length", "is_long", "read_chat_template"]
 
 # Arguments of `apply_chat_template` itself, which a request's template variables must not reach.
 _RESERVED = frozenset(
@@ -21,6 +24,8 @@ _RESERVED = frozenset(
     "messages padding return_assistant_tokens_mask return_dict return_tensors sanitize_control_tokens self tokenize "
     "tokenizer_kwargs tools truncation".split()
 )
+_GENERATION_TAG = re.compile(r"\{%-?\s*(end)?generation\s*-?%\}")
+_LONG_CHARS = 100_000
 _IMAGE = {"type": "image"}
 
 
@@ -35,7 +40,30 @@ def read_chat_template(setting: str) -> str:
             raise ConfigError(f"chat_template: is neither a Jinja template nor a readable file: {error}") from None
     if "{{" not in template:
         raise ConfigError(f"chat_template: {setting} is not a Jinja template")
+    try:
+        # The tag `generation` is transformers' own.
+        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(_GENERATION_TAG.sub("", template))
+    except jinja2.TemplateSyntaxError as error:
+        raise ConfigError(f"chat_template: is not a valid Jinja template: line {error.lineno}: {error}") from None
     return template
+
+
+def check_length(text: str, max_chars: int, param: str) -> str:
+    """Tokenizing takes a hundred times a text's size in memory, so that size has a limit."""
+    if len(text) > max_chars:
+        raise RequestError(f"has {len(text)} characters; --max-prompt-chars allows {max_chars}", param)
+    return text
+
+
+def is_long(prompts: Iterable[str | list[int] | list[Message]]) -> bool:
+    """Whether tokenizing these would keep a thread busy for a noticeable time."""
+    return sum(map(_size, prompts)) > _LONG_CHARS
+
+
+def _size(prompt: Any) -> int:
+    if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], Message)):
+        return len(prompt)
+    return sum(len(part.text) + 1 for message in prompt for part in message.parts() if isinstance(part, TextPart))
 
 
 class PromptEncoder:

@@ -148,6 +148,11 @@ class TokenizeRequest(WireModel):
     messages: _Messages | None = None
     add_special_tokens: bool = Field(default=True, description="For `prompt`: add those that the model expects.")
 
+    @property
+    def prompts(self) -> list[str]:
+        """`prompt` as a list."""
+        return [self.prompt] if isinstance(self.prompt, str) else self.prompt or []
+
 
 class DetokenizeRequest(WireModel):
     model: str | None = None
@@ -186,6 +191,7 @@ class GenerateOptions:
     constraint: Constraint | None = None  # For every prompt, in place of one in the body.
     constraint_param: str = "constraint"  # The field that errors about it name.
     incremental: bool | None = None  # Whether streams carry deltas. None is the server's setting.
+    shown_tokens: tuple[str, ...] = ()  # Special tokens, by name, that `skip_special_tokens` does not hide.
     token_bytes: bool = False  # The third item of a logprob triple is the token's bytes.
 
 

@@ -5,21 +5,22 @@ from typing import Any
 from structgen.engine.errors import RequestError
 from structgen.engine.messages import CoreInfo
 from structgen.engine.plans import check_token_ids
-from structgen.engine.prompts import PromptEncoder
+from structgen.engine.prompts import PromptEncoder, check_length
 from structgen.engine.requests import ChatOptions, DetokenizeRequest, TokenizeRequest
 
 __all__ = ["detokenize", "tokenize"]
 
 
-def tokenize(request: TokenizeRequest, encoder: PromptEncoder, info: CoreInfo) -> dict[str, Any]:
+def tokenize(request: TokenizeRequest, encoder: PromptEncoder, info: CoreInfo, max_chars: int) -> dict[str, Any]:
     """The tokens that /generate would make of the same input. One longer than the context is counted too."""
     prompt, messages = request.prompt, request.messages
     if (prompt is None) == (messages is None):
         raise RequestError("give exactly one of prompt and messages", "prompt")
     if messages is not None:
-        rows = [encoder.encode_chat(messages, ChatOptions(), encoder.render(messages, ChatOptions()))]
+        rendered = check_length(encoder.render(messages, ChatOptions()), max_chars, "messages")
+        rows = [encoder.encode_chat(messages, ChatOptions(), rendered)]
     else:
-        texts = [prompt] if isinstance(prompt, str) else prompt or []
+        texts = [check_length(text, max_chars, "prompt") for text in request.prompts]
         rows = [encoder.encode(text, add_special_tokens=request.add_special_tokens) for text in texts]
     tokens, count = (rows, list(map(len, rows))) if isinstance(prompt, list) else (rows[0], len(rows[0]))
     return {"tokens": tokens, "count": count, "max_model_len": info.context_length}

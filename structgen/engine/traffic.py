@@ -129,5 +129,5 @@ def _ids(rid: str | list[str] | None, num_prompts: int, n: int, is_batch: bool) 
     if rid and isinstance(rid, list):
         parents = [one or uuid.uuid4().hex for one in rid]
         return parents, parents if n == 1 else [f"{parent}_{sample}" for parent in parents for sample in range(n)]
-    parent = rid or uuid.uuid4().hex
+    parent = rid if rid and isinstance(rid, str) else uuid.uuid4().hex
     return [parent], [f"{parent}_{index}" for index in range(num_prompts * n)] if is_batch or n > 1 else [parent]

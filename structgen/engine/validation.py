@@ -75,21 +75,21 @@ def parse(model: type[Model], data: Any, context: Any = None) -> Model:
 
 
 def explain(error: ValidationError, data: Any) -> tuple[str, str]:
-    """The place and the cause of the first fault in `data`.
+    """The place and the cause of a fault in the first faulty field of `data`.
 
     A union reports one error for each of its branches. The branch that got furthest is the one that was meant.
     """
     faults = [(_path(fault, data), fault) for fault in error.errors(include_url=False)]
-    path, fault = faults[0]
-    for other_path, other in faults[1:]:
-        further = other_path[: len(path)] == path and len(other_path) > len(path)
-        if further or (other_path == path and fault["type"] in _TYPE_NAMES and other["type"] not in _TYPE_NAMES):
-            path, fault = other_path, other
+    path, fault = max((pair for pair in faults if pair[0][:1] == faults[0][0][:1]), key=lambda pair: _progress(*pair))
     place = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:80]}" for step in path).removeprefix(".")
     if fault["type"] not in _TYPE_NAMES:
         return place, _cause(fault)
     wanted = dict.fromkeys(_TYPE_NAMES[f["type"]] for p, f in faults if p == path and f["type"] in _TYPE_NAMES)
     return place, f"must be {' or '.join(wanted)}, got {quote(fault['input'])}"
+
+
+def _progress(path: list[int | str], fault: ErrorDetails) -> tuple[int, int, bool]:
+    return len(path), path[-1] if path and isinstance(path[-1], int) else 0, fault["type"] not in _TYPE_NAMES
 
 
 def _path(fault: ErrorDetails, data: Any) -> list[int | str]:

@@ -93,8 +93,10 @@ class Gate:
         level = logging.DEBUG if scope["path"] in PROBE_PATHS else logging.INFO
         if logger.isEnabledFor(level):
             path = url_quote(scope["path"][:200], errors="replace")
-            line = f"{scope['method']} {path} {status} {time.perf_counter() - start:.3f}s{exchange.summary()}"
-            logger.log(level, "%s", line.replace(self._config.api_key, "***") if self._config.api_key else line)
+            seconds, summary = time.perf_counter() - start, exchange.summary()
+            if key := self._config.api_key:
+                path, summary = path.replace(url_quote(key), "***"), summary.replace(key, "***")
+            logger.log(level, "%s %s %d %.3fs%s", scope["method"], path, status, seconds, summary)
 
 
 def _replay(body: bytes) -> Receive:

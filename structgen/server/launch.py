@@ -1,7 +1,9 @@
 """Running a server as the whole of a process."""
 
 import asyncio
+import contextlib
 import gc
+import resource
 import signal
 import sys
 
@@ -24,6 +26,8 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
     """Serve until SIGTERM or SIGINT, and then drain. Raises ConfigError, ModelError or EngineError."""
     server = Server(_backend(engine_config, config), config)
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    with contextlib.suppress(ValueError, OSError):  # The usual soft limit of 1,024 would cap the connections.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with asyncio.Runner(loop_factory=uvicorn.Config(app="", log_config=None).get_loop_factory()) as runner:
         for signal_number in (signal.SIGINT, signal.SIGTERM):
             runner.get_loop().add_signal_handler(signal_number, server.stop)

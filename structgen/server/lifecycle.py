@@ -3,18 +3,17 @@
 import asyncio
 import contextlib
 import dataclasses
-import errno
 import logging
-import socket
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 import uvicorn
 
-from structgen.engine.errors import ConfigError, EngineError
+from structgen.engine.errors import EngineError
 from structgen.server.app import create_app
 from structgen.server.backend import Backend
 from structgen.server.config import ServerConfig
+from structgen.server.connections import bounded_protocol, listen
 
 __all__ = ["Server"]
 
@@ -36,7 +35,7 @@ class Server:
 
     def __init__(self, backend: Backend, config: ServerConfig) -> None:
         self._backend = backend
-        self._socket = _listen(config.host, config.port)
+        self._socket = listen(config)
         self._config = dataclasses.replace(config, port=self._socket.getsockname()[1])
         self.url = f"http://{f'[{config.host}]' if ':' in config.host else config.host}:{self._config.port}"
         self._app = create_app(backend, self._config)
@@ -53,6 +52,7 @@ class Server:
         """Serve until stopped. Raises if the model cannot be loaded or the engine dies."""
         settings = uvicorn.Config(
             self._app,
+            http=bounded_protocol(self._config.client_timeout),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -109,16 +109,3 @@ class Server:
         logger.info("Stopping. %d requests in flight have %g s to finish.", gate.in_flight, self._drain_s)
         while gate.in_flight and loop.time() - start < self._drain_s:
             await asyncio.sleep(_POLL_S)
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        return socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=4096
-        )
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            raise ConfigError(
-                f"port: {port} is already in use on {host}; stop that program or choose another"
-            ) from None
-        raise ConfigError(f"host: cannot listen on {host}:{port}: {error.strerror or error}") from None

@@ -15,7 +15,7 @@ __all__ = ["EventStream", "JsonReply", "as_engine_error", "error_reply"]
 
 logger = logging.getLogger(__name__)
 
-_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 413: {"Connection": "close"}, 503: {"Retry-After": "1"}}
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 # Python's splitlines, and so httpx's iter_lines, would break an event at these.
 _LINE_BREAKS = {character.encode(): json.dumps(character)[1:-1].encode() for character in "\x85\u2028\u2029"}
 
