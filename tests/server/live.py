@@ -11,6 +11,7 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import json
+import socket
 import threading
 import time
 
@@ -53,6 +54,26 @@ class LiveServer:
         response = self.http.post("/generate", json=body)
         assert response.status_code == 200, response.text
         return events_of(response) if body.get("stream") else response.json()
+
+    def refusal(self, status=400, path="/generate", **body):
+        """The error object of a request that must fail."""
+        response = self.http.post(path, json=body)
+        assert response.status_code == response.json()["error"]["code"] == status, response.text
+        return response.json()["error"]
+
+    def open_request(self, body, path="/generate", length=None):
+        """A socket on which a request has been sent and nothing has been read. Closing it hangs up."""
+        data = json.dumps(body).encode()
+        connection = socket.socket()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.settimeout(60)
+        connection.connect((self.http.base_url.host, self.http.base_url.port))
+        key = self.http.headers.get("Authorization", "")
+        head = (
+            f"POST {path} HTTP/1.1\r\nHost: x\r\nAuthorization: {key}\r\nContent-Length: {length or len(data)}\r\n\r\n"
+        )
+        connection.sendall(head.encode() + data)
+        return connection
 
     def state(self):
         return self.http.get("/server_info").json()["internal_states"][0]

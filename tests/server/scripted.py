@@ -37,3 +37,9 @@ def scripted(tokenizer, *pieces, end=True, **params):
         "custom_logit_processor": "script",
         "sampling_params": {"temperature": 0, "custom_params": custom, **params},
     }
+
+
+def slow(**fields):
+    """A /generate body that would take twenty seconds."""
+    params = {"ignore_eos": True, "max_new_tokens": 2000, "custom_params": {"delay": 0.01}}
+    return {"text": "Go on", "custom_logit_processor": "script", "sampling_params": params, **fields}

@@ -1,0 +1,9 @@
+"""A short run of benchmarks/server_soak.py."""
+
+from tests.server.soak import soak
+
+
+def test_mixed_traffic_leaves_everything_free(served):
+    assert soak(served, range(150), clients=24) == {"answered": 120, "refused": 15, "abandoned": 15}
+    served.wait_idle()
+    assert served.state()["free_slots"] == 16
