@@ -114,11 +114,13 @@ class GrammarCompiler:
             self._grammars.put(lowered.key, grammar, lowered.size_bytes + program.size_bytes)
         return grammar
 
-    def warm_up(self) -> None:
-        """Build the tables that the first compile would otherwise wait for."""
-        for constraint in (Constraint("json_schema", '{"type": "null"}'), Constraint("regex", "a")):
+    def warm_up(self, *, masks: bool = True) -> None:
+        """Build the tables that the first compile, and with `masks` the first matcher, would otherwise wait for."""
+        for constraint in (Constraint("json_schema", '{"type": "object"}'), Constraint("regex", "a")):
             with suppress(GrammarError):
-                lowering.lower(self._key(constraint), constraint, self.vocabulary, "auto", nullcontext)
+                lowered = lowering.lower(self._key(constraint), constraint, self.vocabulary, "auto", nullcontext)
+                if masks:
+                    lowering.load(lowered, self.vocabulary).matcher().fill_mask(self.vocabulary.mask_of(()))
 
     @property
     def cached_bytes(self) -> int:

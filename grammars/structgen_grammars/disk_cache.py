@@ -19,7 +19,7 @@ from structgen_grammars.constraint import Constraint, Lowered
 
 MAX_DISK_BYTES = 1 << 30
 _FORMAT = b"structgen-grammar 1"
-_SUFFIX = ".grammar"
+_SUFFIX = ".structgen-grammar"  # Trimming deletes no file of another name.
 _BLOCK_BYTES = 4096  # What even a small file takes.
 _log = logging.getLogger(__name__)
 

@@ -35,7 +35,7 @@ def run_nursery(pool: Connection) -> None:
     os.nice(_NICENESS)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     compiler, memory_bytes = pool.recv()
-    compiler.warm_up()
+    compiler.warm_up(masks=False)
     gc.freeze()  # Collecting would copy the shared pages into each worker.
     while os.getppid() == parent:  # The connection alone may be held open by something that the parent forked.
         if not pool.poll(1.0):

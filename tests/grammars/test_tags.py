@@ -181,12 +181,12 @@ def test_a_hundred_tools(compiler):
     )
 
 
-def test_the_program_says_what_opens_each_value(compiler):
-    (branch,) = json.loads(compiler.structural_tag(LEGACY).lowered.program)
-    assert [(span["pointer"], span["opener"], span["from_start"]) for span in branch["spans"]] == [
-        ("#/structures/0/schema", "<fn=add>", False),
-        ("#/structures/1/schema", "<fn=say>", False),
-    ]
+def test_a_schemas_guard_holds_inside_a_tag_and_only_there(compiler):
+    distinct = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
+    calls = [tag("<tool_call>set", value_of(distinct), ";"), tag("<tool_call>list", value_of({"type": "array"}), ";")]
+    grammar = compiler.structural_tag(whole(fmt("triggered_tags", triggers=["<tool_call>"], tags=calls)))
+    assert admits(grammar, "[1, 1]", "<tool_call>", "list[1, 1];", "<tool_call>", "set[1, 2];")
+    assert not admits(grammar, "<tool_call>", "set[1, 1];")
 
 
 def test_xgrammars_own_classes_are_understood(compiler):

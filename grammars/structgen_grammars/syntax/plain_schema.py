@@ -12,6 +12,8 @@ from urllib.parse import unquote
 
 from structgen_grammars.constraint import Constraint
 from structgen_grammars.errors import GrammarError, UnsupportedSchemaError
+from structgen_grammars.schema.compile import lower_schema
+from structgen_grammars.schema.layouts import Options
 from structgen_grammars.schema.validator import Validator
 from structgen_grammars.syntax.expression import (
     EMPTY,
@@ -49,7 +51,8 @@ _MAX_GAP = 16
 
 def plain_schema(schema_text: str, options: Constraint) -> Expression:
     """The JSON values under the schema, written as `options` asks."""
-    Validator(schema_text)  # It refuses what is not a schema at all.
+    # The full compiler names the place and cause where a schema is invalid or unsatisfiable.
+    lower_schema(schema_text, Options(options.whitespace, options.key_order, options.extra_keys), "json", padded=False)
     return _Reader(json.loads(schema_text), options).reference("#", "#")
 
 

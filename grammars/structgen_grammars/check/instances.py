@@ -1,0 +1,67 @@
+"""Finds the character at which a mask rejects a JSON text."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from structgen_grammars.check.draft import END, Draft
+from structgen_grammars.grammar import Grammar
+
+_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|\S')
+_CHARACTER = re.compile(r"\\u[dD][89abAB]..\\u[dD][c-fC-F]..|\\u....|\\.|.")
+
+
+@dataclass(frozen=True, slots=True)
+class Rejection:
+    """`offset` counts characters of the text from 0; `line` and `column` count from 1.
+
+    `expected` holds the ASCII characters that the mask allowed there. `valid` is an independent validator's verdict
+    on the whole text: True means that the schema admits the value, but the mask never writes it this way.
+    """
+
+    offset: int
+    line: int
+    column: int
+    character: str  # Empty where the text ends too soon.
+    expected: str
+    valid: bool
+
+
+def find_rejection(grammar: Grammar, text: str) -> Rejection | None:
+    """None if the mask admits the text, whose own spacing and escapes do not matter. Needs a byte vocabulary.
+
+    There is no source here, so any string counts as verbatim.
+    """
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        pieces, source = list(enumerate(text.rstrip())), text
+    else:
+        pieces = list(_respell(text, compact=grammar.lowered.constraint.whitespace == "compact"))
+        source = "\n".join(json.loads(token) for token in _TOKEN.findall(text) if token.startswith('"'))
+    draft = Draft(grammar, source)
+    steps = [(offset, byte) for offset, piece in pieces for byte in piece.encode(errors="surrogatepass")]
+    for offset, byte in [*steps, (len(text.rstrip()), END)]:
+        allowed = draft.allowed()
+        if byte not in allowed:
+            line, column = text.count("\n", 0, offset) + 1, offset - text.rfind("\n", 0, offset)
+            expected = "".join(chr(code) for code in allowed if 32 < code < 127)
+            character = "" if byte == END else text[offset]
+            return Rejection(offset, line, column, character, expected, grammar.check(text, source))
+        if byte != END:
+            draft.write(byte)
+    return None
+
+
+def _respell(text: str, compact: bool) -> Iterator[tuple[int, str]]:
+    """Valid JSON as the mask would spell it, in pieces, each with the offset that it comes from."""
+    for token in _TOKEN.finditer(text):
+        if token[0] in ",:":
+            yield token.start(), token[0] if compact else token[0] + " "
+            continue
+        for unit in _CHARACTER.finditer(text, token.start(), token.end()):
+            escaped = unit[0].startswith("\\")
+            yield unit.start(), json.dumps(json.loads(f'"{unit[0]}"'), ensure_ascii=False)[1:-1] if escaped else unit[0]

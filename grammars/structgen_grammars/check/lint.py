@@ -1,0 +1,170 @@
+"""Finds what is legal in a schema but probably not what its author meant."""
+
+from __future__ import annotations
+
+import difflib
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from structgen_grammars.schema.keywords import (
+    ENFORCED,
+    KNOWN_KEYWORDS,
+    SCHEMA_LISTS,
+    SCHEMA_MAPS,
+    SCHEMA_VALUES,
+    UNDECLARED,
+    draft_of,
+)
+from structgen_grammars.schema.patterns.formats import FORMATS
+
+MAX_WARNINGS = 100
+_TYPE_OF_KEYWORD = {
+    keyword: kind
+    for kind, keywords in {
+        "string": "minLength maxLength pattern",
+        "number": "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf",
+        "array": "items prefixItems minItems maxItems uniqueItems contains",
+        "object": "properties required additionalProperties patternProperties minProperties maxProperties",
+    }.items()
+    for keyword in keywords.split()
+}
+_TYPE_OF_VALUE = {str: "string", int: "number", float: "number", bool: "boolean", list: "array", dict: "object"}
+_COMBINERS = {"allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependencies", "dependentSchemas"}
+_MAPS = SCHEMA_MAPS | {"$defs", "definitions", "dependencies"}
+
+Finding = tuple[str, str]  # The keyword, and what is wrong with it.
+
+
+@dataclass(frozen=True, slots=True)
+class SchemaWarning:
+    """A likely mistake, at the JSON pointer of its keyword."""
+
+    pointer: str
+    keyword: str | None
+    message: str
+
+
+class _Object(dict[str, Any]):
+    """A JSON object that remembers the keys that its text gave more than once."""
+
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        super().__init__(pairs)
+        counts = Counter(key for key, _ in pairs) if len(pairs) > len(self) else {}
+        self.repeated = [key for key, count in counts.items() if count > 1]
+
+
+def lint(schema_text: str) -> list[SchemaWarning]:
+    """The first warnings, in the order of the text. What is plainly invalid is left to the compiler."""
+    try:
+        root = json.loads(schema_text, object_pairs_hook=_Object)
+    except (ValueError, RecursionError):
+        return []
+    warnings: list[SchemaWarning] = []
+    for pointer, schema, combined, draft in _subschemas(root):
+        for keyword, message in _findings(schema, combined, draft):
+            warnings.append(SchemaWarning(f"{pointer}/{_escape(keyword)}", keyword, message))
+            if len(warnings) == MAX_WARNINGS:
+                return warnings
+    return warnings
+
+
+def _subschemas(root: Any) -> Iterator[tuple[str, _Object, bool, int]]:
+    """Each object that is a schema, whether it is one of several that describe the same value, and its draft."""
+    stack = [("#", root, False, UNDECLARED)]
+    while stack:
+        pointer, schema, combined, draft = stack.pop()
+        if not isinstance(schema, _Object):
+            continue
+        draft = draft_of(schema, draft, pointer)
+        yield pointer, schema, combined, draft
+        for keyword, value in reversed(schema.items()):
+            steps: list[tuple[str, Any]] = []
+            if keyword in _MAPS and isinstance(value, dict):
+                steps = [(f"/{_escape(name)}", child) for name, child in value.items()]
+            elif keyword in SCHEMA_LISTS | SCHEMA_VALUES:
+                steps = (
+                    [(f"/{i}", child) for i, child in enumerate(value)] if isinstance(value, list) else [("", value)]
+                )
+            stack += [
+                (f"{pointer}/{keyword}{step}", child, keyword in _COMBINERS, draft) for step, child in reversed(steps)
+            ]
+
+
+def _findings(schema: _Object, combined: bool, draft: int) -> Iterator[Finding]:
+    for keyword in schema.repeated:
+        yield keyword, f"{keyword!r} is given more than once, and only the last counts"
+    for name in getattr(schema.get("properties"), "repeated", ()):
+        yield "properties", f"the property {name!r} is declared more than once, and only the last counts"
+    yield from _unknown_keywords(schema)
+    yield from _ignored_by_draft(schema, draft)
+    yield from _type_mismatches(schema)
+    if not combined and schema.keys().isdisjoint({*_COMBINERS, "$ref", "patternProperties"}):
+        yield from _undeclared_names(schema)
+    name = schema.get("format")
+    if isinstance(name, str) and name not in FORMATS:
+        yield "format", f"the format {name!r} is not known, so it is not enforced{_suggestion(name, FORMATS)}"
+    if isinstance(schema.get("pattern"), str) and "\b" in schema["pattern"]:
+        yield "pattern", r"the pattern holds a backspace character; in JSON, a word boundary is written \\b"
+
+
+def _unknown_keywords(schema: _Object) -> Iterator[Finding]:
+    for keyword, value in schema.items():
+        if keyword in KNOWN_KEYWORDS:
+            continue
+        suggestion = _suggestion(keyword, KNOWN_KEYWORDS)
+        if not suggestion and isinstance(value, dict) and "type" in value and not keyword.startswith("x-"):
+            suggestion = '; if it is a property, it belongs under "properties"'
+        if suggestion or not keyword.startswith("x-"):
+            yield keyword, f"{keyword!r} is not a keyword, so it has no effect{suggestion}"
+
+
+def _ignored_by_draft(schema: _Object, draft: int) -> Iterator[Finding]:
+    for keyword in filter(ENFORCED[UNDECLARED].__contains__, schema):
+        if keyword not in ENFORCED[draft]:
+            yield keyword, f"{keyword!r} is not in draft {draft}, which $schema names, so it has no effect"
+        elif 4 <= draft <= 7 and "$ref" in schema and keyword not in ("$ref", "x-verbatim"):
+            yield keyword, f"in draft {draft}, {keyword!r} has no effect beside $ref; put the $ref in an allOf"
+
+
+def _type_mismatches(schema: _Object) -> Iterator[Finding]:
+    declared = schema.get("type")
+    if not isinstance(declared, str | list):
+        return
+    names = [declared] if isinstance(declared, str) else list(map(str, declared))
+    types = {"number" if name == "integer" else name for name in names} | (
+        {"null"} if schema.get("nullable") else set()
+    )
+    for keyword in schema:
+        if keyword in _TYPE_OF_KEYWORD and _TYPE_OF_KEYWORD[keyword] not in types:
+            yield (
+                keyword,
+                f"{keyword!r} is for {_TYPE_OF_KEYWORD[keyword]}s, so it has no effect on {' or '.join(names)}",
+            )
+    for value in schema["enum"] if isinstance(schema.get("enum"), list) else ():
+        if _TYPE_OF_VALUE.get(dict if isinstance(value, dict) else type(value), "null") not in types:
+            yield "enum", f"{json.dumps(value)[:60]} is not of type {' or '.join(names)}, so it can never be chosen"
+
+
+def _undeclared_names(schema: _Object) -> Iterator[Finding]:
+    properties, required = schema.get("properties"), schema.get("required")
+    if isinstance(properties, dict) and isinstance(required, list):
+        for name in required:
+            if isinstance(name, str) and name not in properties:
+                yield "required", f"{name!r} is required but is not among the properties{_suggestion(name, properties)}"
+
+
+def _suggestion(word: str, known: Iterable[str]) -> str:
+    by_folded = {_fold(name): name for name in sorted(known)[:1000]}
+    close = difflib.get_close_matches(_fold(word), by_folded, n=1, cutoff=0.75)
+    return f"; did you mean {by_folded[close[0]]!r}?" if close else ""
+
+
+def _fold(word: str) -> str:
+    return word[:64].lower().replace("_", "").replace("-", "")
+
+
+def _escape(key: str) -> str:
+    return key.replace("~", "~0").replace("/", "~1")
