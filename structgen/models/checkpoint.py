@@ -29,7 +29,7 @@ class Checkpoint:
         with explained("the model", self._path):
             self._raw = read_json(self._path, "config.json", options.revision)
             if self._raw is None:
-                raise ValueError("it has no config.json")
+                raise ValueError("no config.json was found. Check the name, and that you have access to the model.")
             self.model_type = self._raw.get("model_type", "")
             self.converter = find_converter(self.model_type)
             self.config = self._read_config()

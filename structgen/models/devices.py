@@ -1,5 +1,7 @@
 """Choosing the device and number types, and checking that the weights fit."""
 
+from pathlib import Path
+
 import psutil
 import torch
 
@@ -54,11 +56,20 @@ def choose_kv_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
 
 
 def free_bytes(device: torch.device) -> int:
-    """Return how much memory new tensors on the device can take."""
-    if device.type == "cpu":
-        return psutil.virtual_memory().available
-    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + unused
+    """Return how much memory new tensors on the device can take, within the container's limit if there is one."""
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused
+    return min(psutil.virtual_memory().available, host_bytes() - psutil.Process().memory_info().rss)
+
+
+def host_bytes() -> int:
+    """Return the machine's memory, or the container's limit if that is lower."""
+    total = psutil.virtual_memory().total
+    try:
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (OSError, ValueError):  # No cgroup, or "max".
+        return total
 
 
 def require_memory(what: str, needed: int, device: torch.device, remedy: str) -> None:

@@ -1,5 +1,6 @@
 """From a prompt's token states to one vector, as the model's sentence-transformers files say."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from structgen.models.hub import read_json, read_tensors
+
+logger = logging.getLogger(__name__)
 
 
 def _weighted_by_position(states: Tensor) -> Tensor:
@@ -32,6 +35,8 @@ class Pooling:
     def __init__(self, path: str, revision: str | None, device: torch.device, *, causal: bool) -> None:
         self._modes = ["lasttoken" if causal else "mean"]
         modules = read_json(path, "modules.json", revision)
+        if not modules:
+            logger.warning("%s has no modules.json, so its pooling is taken to be %s.", path, self._modes[0])
         self._stages: list[Callable[[Tensor], Tensor]] = [] if modules else [nn.functional.normalize]
         for module in modules or ():
             kind, folder = module["type"].rpartition(".")[2], module["path"]

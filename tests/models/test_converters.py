@@ -169,3 +169,13 @@ def test_a_user_registers_a_family_stored_in_pytorch_shards(saved, tmp_path, mon
         ),
     )
     assert_close(Driver(tiny.load(tmp_path)).run(), reference_logits(reference))
+
+
+def test_an_installed_package_declares_a_converter(tmp_path, monkeypatch):
+    metadata = tmp_path / "plugin-1.0.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Name: plugin\nVersion: 1.0\n")
+    (metadata / "entry_points.txt").write_text("[structgen.converters]\nmine = converter_plugin:converter\n")
+    (tmp_path / "converter_plugin.py").write_text("import structgen.models as m\nconverter = m.Converter(len, max)")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert registry.find_converter("mine") == Converter(len, max)

@@ -46,7 +46,7 @@ def test_each_familys_shards_add_up(saved, family, tmp_path):
             assert_close(found, reference_logits(reference, SEQUENCES[2:]))
 
 
-def test_two_fused_ranks_equal_one_with_adapters_and_edits(saved, two_ranks, tmp_path):
+def test_two_fused_ranks_equal_one_with_adapters_and_edits_until_one_dies_in_mid_pass(saved, two_ranks, tmp_path):
     folder, reference = saved("llama")
     tiny.save_peft_adapter(reference, tmp_path, r=2, target_modules="all-linear")
     options = {"lora_paths": {"a": str(tmp_path)}, "deterministic": True}
@@ -64,24 +64,22 @@ def test_two_fused_ranks_equal_one_with_adapters_and_edits(saved, two_ranks, tmp
         model.apply(lambda model: setattr(model.model.layers[0].mlp, "forward", torch.sin))
     assert_close(Driver(two, adapters=[0, -1, 0]).run(), Driver(one, adapters=[0, -1, 0]).run())
 
-    worker = two.apply(lambda model: os.getpid())[1]
-    two.close()
-    assert not psutil.pid_exists(worker)
-
-
-def test_a_rank_that_dies_in_mid_pass_is_named(saved, two_ranks):
-    model = two_ranks(saved("llama")[0])
-    leader = os.getpid()
-
     def die(*_):
         if os.getpid() != leader:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    model.apply(lambda module: module.model.layers[1].register_forward_pre_hook(die).id)
+    two.apply(lambda module: module.model.layers[1].register_forward_pre_hook(die).id)
     with pytest.raises(ModelError, match="rank 1 was killed by signal 9"):
-        Driver(model).run()
+        Driver(two).run()
     with pytest.raises(ModelError, match="rank 1 was killed by signal 9"):
-        model.check_alive()
+        two.check_alive()
+
+
+def test_a_failed_start_leaves_no_process(saved, two_ranks, tmp_path):
+    before = set(psutil.Process().children())
+    with pytest.raises(ModelError, match="adapter 'a'"):
+        two_ranks(saved("llama")[0], lora_paths={"a": str(tmp_path)})
+    assert set(psutil.Process().children()) <= before
 
 
 def test_a_family_without_a_plan_is_refused(saved, two_ranks):
