@@ -45,6 +45,9 @@ def main():
             args.flags += ["--load-format", "dummy"]
         workloads = Workloads(Path(os.environ["STRUCTGEN_DATA"]), args.model, greedy=not args.dummy)
         with Launcher(args.model, args.flags) as launcher:
+            launcher.start()
+            if "deterministic" in args.measures:
+                launcher.start(measures.DETERMINISTIC)
             for name in args.measures:
                 print(f"== {name}", flush=True)
                 MEASURES[name](launcher, workloads, args)

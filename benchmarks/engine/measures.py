@@ -2,19 +2,19 @@
 
 import json
 import random
+from dataclasses import replace
 from statistics import median
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.engine.servers import Run
 from benchmarks.engine.workloads import require_valid, unconstrained
 
 _CONTEXT = 512
 _SHORT, _LONG = 16, 144
 # Nearly every step is inside a string, so it has a mask, and one token for each sequence as the floor assumes.
 _ENDLESS = json.dumps({"type": "array", "items": {"type": "string"}, "minItems": 200})
-_DETERMINISTIC = "--enable-deterministic-inference"
+DETERMINISTIC = "--enable-deterministic-inference"
 
 
 def over_memory_floor(launcher, workloads, args):
@@ -42,24 +42,21 @@ def maskbench_over_free_text(launcher, workloads, args):
     bodies = workloads.maskbench(clients * (args.rounds + 1), max_new_tokens=256)
     server.run(bodies[:clients], clients)
     server.flush()
-    bodies, before = bodies[clients:], server.state()
+    bodies = bodies[clients:]
     run = server.run(bodies, clients)
-    after = server.state()
     served = [(body, reply) for body, reply in zip(bodies, run.replies, strict=True) if "error" not in reply]
-    guided = Run([reply for _, reply in served], run.seconds)
+    guided = replace(run, replies=[reply for _, reply in served])
     ended = [reply["meta_info"] for reply in guided.replies if reply["meta_info"]["finish_reason"]["type"] == "stop"]
     valid = sum(meta["valid"] for meta in ended)
     print(
         f"{len(served)} of {len(bodies)} schemas served, each compiled in the run; {valid} of {len(ended)} ended valid"
     )
-    steps, step_s, mask_s = (after[key] - before[key] for key in ("steps", "step_seconds", "mask_seconds"))
-    print(f"{steps} steps of {step_s / steps * 1e3:.1f} ms, with {mask_s / steps * 1e3:.1f} ms of masks")
     server.flush()
     _report(clients, guided, server.run(unconstrained([body for body, _ in served], guided.replies), clients))
 
 
 def deterministic_cost(launcher, workloads, args):
-    servers = launcher.server(), launcher.server(_DETERMINISTIC)
+    servers = launcher.server(), launcher.server(DETERMINISTIC)
     for batch in args.clients:
         usual, steady = (_step_seconds(server, workloads, batch) for server in servers)
         print(
@@ -117,7 +114,8 @@ def _restaurant_runs(server, workloads, clients, rounds):
 def _report(clients, guided, free):
     rates = f"{guided.tokens_per_second:.0f} tokens/s with a schema, {free.tokens_per_second:.0f} without"
     ratio = guided.tokens_per_second / free.tokens_per_second
-    print(f"{clients} clients: {rates}, {ratio:.2f}x; {guided.forced_share:.0%} forced", flush=True)
+    print(f"{clients} clients: {rates}, {ratio:.2f}x; {guided.forced_share:.0%} forced")
+    print(f"  with: {guided.steps}\n  without: {free.steps}", flush=True)
 
 
 def _step_seconds(server, workloads, batch):
@@ -126,10 +124,9 @@ def _step_seconds(server, workloads, batch):
 
     def timed(length):
         params = {"json_schema": _ENDLESS, "max_new_tokens": length, "temperature": 1.0}
-        before = server.state()["steps"]
         run = server.run([{"input_ids": prompts, "sampling_params": params}], 1)
         assert all(reply["meta_info"]["completion_tokens"] == length for reply in run.replies[0]), run.replies
-        return run.seconds, server.state()["steps"] - before
+        return run.seconds, run.num_steps
 
     timed(_SHORT)  # Puts the prompts in the prefix cache.
     pairs = [(timed(_SHORT), timed(_LONG)) for _ in range(3)]

@@ -34,10 +34,9 @@ def against_llama_server(launcher, workloads, args):
 def _compare(server, peer_name, run_peer, workloads, clients, args):
     warm_up, rows = workloads.rows(clients), workloads.rows(clients * args.rounds)
     server.run(workloads.restaurants(warm_up, temperature=0), clients)
-    bodies, before = workloads.restaurants(rows, temperature=0), server.state()
+    bodies = workloads.restaurants(rows, temperature=0)
     ours = server.run(bodies, clients)
     require_valid(workloads.schema, ours)
-    after = server.state()
 
     run_peer([body["text"] for body in workloads.restaurants(warm_up)], clients)
     texts, tokens, seconds = run_peer([body["text"] for body in bodies], clients)
@@ -47,10 +46,7 @@ def _compare(server, peer_name, run_peer, workloads, clients, args):
         valid = f"{count_valid(workloads.schema, texts)}/{len(rows)} valid"
         print(f"  {name}: {len(rows) / seconds:.2f} records/s, {tokens / seconds:.0f} tokens/s, {valid}{accuracy}")
 
-    steps, replays = (after[key] - before[key] for key in ("steps", "graph_steps"))
-    print(
-        f"{clients} at a time; {ours.forced_share:.0%} of our tokens forced; {replays} of {steps} steps by CUDA graph"
-    )
+    print(f"{clients} at a time; {ours.forced_share:.0%} of our tokens forced; {ours.steps}")
     report("structgen", [reply["text"] for reply in ours.replies], ours.total("completion_tokens"), ours.seconds)
     report(peer_name, texts, tokens, seconds)
     ratios = f"{seconds / ours.seconds:.2f}x in records, {ours.tokens_per_second * seconds / tokens:.2f}x in tokens"

@@ -37,6 +37,8 @@ class Run:
 
     replies: list
     seconds: float
+    num_steps: int = 0
+    steps: str = ""  # What the engine did meanwhile.
 
     def total(self, key):
         return sum(reply["meta_info"].get(key, 0) for reply in self.replies)
@@ -97,6 +99,17 @@ class Server(Endpoint):
             time.sleep(0.2)
         raise SystemExit("the server did not start")
 
+    def run(self, bodies, clients):
+        before = self.state()
+        run = super().run(bodies, clients)
+        spent = {key: value - before[key] for key, value in self.state().items()}
+        run.num_steps = count = spent["steps"]
+        run.steps = (
+            f"{count} steps, {spent['graph_steps']} by CUDA graph, each {spent['model_tokens'] / count:.0f} tokens in "
+            f"{spent['step_seconds'] / count * 1e3:.1f} ms, with {spent['mask_seconds'] / count * 1e3:.1f} ms of masks"
+        )
+        return run
+
     def state(self):
         return self.call("/server_info")["internal_states"][0]
 
@@ -124,7 +137,13 @@ class Launcher:
         for server in self._servers.values():
             server.process.wait()
 
-    def server(self, *flags):
+    def start(self, *flags):
         if flags not in self._servers:
             self._servers[flags] = Server(self._model, [*self._flags, *flags])
-        return self._servers[flags].wait_ready()
+
+    def server(self, *flags):
+        """Returns once every server has started, so that none is timed beside another's start."""
+        self.start(*flags)
+        for server in self._servers.values():
+            server.wait_ready()
+        return self._servers[flags]

@@ -1,5 +1,7 @@
 """Jobs that share a batch do not disturb one another."""
 
+import threading
+
 import pytest
 
 from structgen.engine.messages import Abort, LogprobOptions
@@ -103,3 +105,31 @@ def test_a_matcher_that_raises_fails_its_own_job_alone(driver, lower, monkeypatc
 def test_settings_that_cannot_work_are_named(tiny_model_dir, settings, cause):
     with pytest.raises(ModelError, match=cause):
         Driver(tiny_model_dir, **settings)
+
+
+@pytest.mark.parametrize("meanwhile", ["nothing", "preemption", "abort"])
+def test_a_stuck_mask_holds_up_its_own_job_alone(driver, lower, monkeypatch, meanwhile):
+    def guided():
+        return job(PROMPT, 20, constraint=lower("json_schema", TEXT), temperature=1.0, seed=1)
+
+    def stuck(*arguments):
+        entered.set()
+        assert released.wait(60)
+        finish_mask(*arguments)
+
+    (expected,), free = driver.run(guided()), driver.one(PROMPT, 20)
+    entered, released, finish_mask = threading.Event(), threading.Event(), LarkMatcher.finish_mask
+    monkeypatch.setattr(LarkMatcher, "finish_mask", stuck)
+    (slow,) = driver.submit(slow_job := guided())
+    assert entered.wait(60)
+    if meanwhile == "preemption":
+        driver.call("apply_model", lambda model: None)
+    elif meanwhile == "abort":
+        driver.core.send(Abort([slow_job.id]))
+    assert driver.one(PROMPT, 20).tokens == free.tokens
+    released.set()
+    driver.wait(lambda: slow.finish)
+    if meanwhile == "abort":
+        assert slow.finish.kind == "abort"
+        (slow,) = driver.run(guided())
+    assert slow.tokens == expected.tokens

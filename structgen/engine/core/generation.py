@@ -11,7 +11,9 @@ from torch import Tensor
 
 from structgen.engine.config import EngineConfig
 from structgen.engine.core.decoding import append_forced, append_sampled, grammar_failure
-from structgen.engine.core.masks import MaskTable
+from structgen.engine.core.draw_queue import DrawQueue
+from structgen.engine.core.mask_builder import MaskBuilder
+from structgen.engine.core.mask_table import MaskTable
 from structgen.engine.core.processors import LogitProcessors
 from structgen.engine.core.runner import Runner
 from structgen.engine.core.sampler import Sampler
@@ -22,6 +24,9 @@ from structgen.engine.core.warmup import warm_up
 from structgen.engine.messages import CoreStats, Finish, Job, Update
 from structgen.models.paged import PagedModel
 from structgen_grammars import GrammarCompiler, Matcher
+
+# A GPU's forward pass is the time that masks have. A CPU's is over when they begin.
+_CPU_MASK_GRACE_S = 0.015
 
 
 class Generation:
@@ -42,11 +47,14 @@ class Generation:
         self._wake = wake
 
         shape = choose_shape(config, model)
-        mask_threads = min(8, os.cpu_count() or 1) if model.device.type == "cuda" else 1
-        self._masks = MaskTable(shape.num_slots, vocabulary.size, self._eos_token_ids, model.device, mask_threads)
-        self._sampler = Sampler(model, self._masks, processors, vocabulary.size, config.enable_deterministic_inference)
+        on_gpu = model.device.type == "cuda"
+        masks = MaskTable(shape.num_slots, vocabulary.size, model.device)
+        self._sampler = Sampler(model, masks, processors, vocabulary.size, config.enable_deterministic_inference)
         self._runner = Runner(model, shape)
-        if model.device.type == "cuda":
+        grace_s = 0.0 if on_gpu else _CPU_MASK_GRACE_S
+        self._mask_builder = MaskBuilder(vocabulary.size, self._eos_token_ids, min(8, os.cpu_count() or 1), grace_s)
+        self._draw_queue = DrawQueue(self._mask_builder, masks, self._runner.is_busy)
+        if on_gpu:
             model.allocate_kv(1, shape.page_size)
             warm_up(self._runner, self._sampler, shape)
         num_pages = choose_num_pages(config, model, shape)
@@ -108,19 +116,20 @@ class Generation:
         while not self._bound.empty():
             self._start_bound(self._bound.get())
         plan = self._scheduler.plan()
-        if not plan.chunks:
-            return
-        hidden = self._runner.forward(plan)
+        hidden = self._runner.forward(plan) if plan.chunks else None
 
         # On a GPU, all from here to the draw overlaps the forward pass.
+        caught_up = self._last_rows(plan)
+        drawing = {sequence: row for sequence, row in caught_up.items() if sequence.finish is None}
+        self._mask_builder.request(drawing)
         meanwhile()
         self._sampler.state.admit(plan.admitted)
-        caught_up = self._last_rows(plan, hidden)
-        drawing = {sequence: row for sequence, row in caught_up.items() if sequence.finish is None}
+        if hidden is not None:
+            self._score_prompts(plan, hidden)
         # Opening forced text gets an update of its own, since forced tokens stand last in one.
         self._openings += [sequence.take_update() for sequence in drawing if sequence.num_forced]
-        self._changed.update(dict.fromkeys(caught_up))
-        draws = self._sampler.draw(hidden, drawing)
+        hidden, ready = self._draw_queue.take(hidden, drawing)
+        draws = [] if hidden is None else self._sampler.draw(hidden, ready)
         if not draws:
             self._runner.wait()  # The next step overwrites this one's inputs.
 
@@ -129,10 +138,11 @@ class Generation:
                 append_sampled(sequence, token, self._jump_forward)
             except Exception as error:
                 sequence.finish = grammar_failure(sequence, error)
-        for sequence in caught_up:
+        self._changed.update(dict.fromkeys(ready))
+        for sequence in caught_up | ready:
             if sequence.finish is not None:
                 self._retire(sequence)
-        self._num_steps += 1
+        self._num_steps += bool(plan.chunks)
         self._step_seconds += time.perf_counter() - started
 
     def take_updates(self) -> list[Update]:
@@ -160,12 +170,13 @@ class Generation:
             step_seconds=self._step_seconds,
             model_tokens=self._runner.num_tokens,
             preemptions=scheduler.num_preemptions,
-            masks=self._masks.num_filled,
-            mask_seconds=self._masks.seconds,
+            masks=self._mask_builder.num_built,
+            mask_seconds=self._mask_builder.seconds,
         )
 
     def close(self) -> None:
         self._binder.shutdown(cancel_futures=True)
+        self._mask_builder.close()
 
     def _bind(self, sequences: list[Sequence]) -> None:
         """Make the matchers, off the loop. The sequences of one call start together and so share their prefix."""
@@ -200,17 +211,19 @@ class Generation:
             sequence.finish = grammar_failure(sequence, error)
             self._retire(sequence)
 
-    def _last_rows(self, plan: Plan, hidden: Tensor) -> dict[Sequence, int]:
-        """Score prompts where asked, and find the last row of each sequence that has no token left to compute."""
-        rows = {}
-        offset = 0
-        for sequence, start, end in plan.chunks:
+    @staticmethod
+    def _last_rows(plan: Plan) -> dict[Sequence, int]:
+        """The last row of hidden states of each sequence that has no token left to compute."""
+        return {
+            sequence: row + end - start - 1
+            for (sequence, start, end), row in zip(plan.chunks, plan.first_rows, strict=False)
+            if end == len(sequence.tokens)
+        }
+
+    def _score_prompts(self, plan: Plan, hidden: Tensor) -> None:
+        for (sequence, start, end), row in zip(plan.chunks, plan.first_rows, strict=False):
             if sequence.prompt_logprobs:
-                self._sampler.score_prompt(sequence, hidden[offset : offset + end - start], start)
-            offset += end - start
-            if end == len(sequence.tokens):
-                rows[sequence] = offset - 1
-        return rows
+                self._sampler.score_prompt(sequence, hidden[row : row + end - start], start)
 
     def _retire(self, sequence: Sequence) -> None:
         """The one way out, for a finish, a failure and an abort alike."""

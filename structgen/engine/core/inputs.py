@@ -60,7 +60,6 @@ class StepInputs:
         input_ids: list[int] = []
         positions: list[int] = []
         kv_rows: list[int] = []
-        query_start = [0]
         for sequence, start, end in plan.chunks:
             pages = sequence.pages
             if end - start == 1:  # The common case, on the path that the device waits for.
@@ -71,8 +70,7 @@ class StepInputs:
                 input_ids += sequence.tokens[start:end]
                 positions += range(start + sequence.position_offset, end + sequence.position_offset)
                 kv_rows += [pages[at // page_size] * page_size + at % page_size for at in range(start, end)]
-            query_start.append(len(input_ids))
-        query_start += [len(input_ids)] * (num_sequences - len(plan.chunks))
+        query_start = plan.first_rows + [len(input_ids)] * (num_sequences - len(plan.chunks))
         seq_lens = [end for _, _, end in plan.chunks]
         slots = [sequence.slot for sequence, _, _ in plan.chunks]
         sections = (input_ids, positions, kv_rows, self._adapters(plan, num_tokens), query_start, seq_lens, slots)

@@ -42,6 +42,7 @@ class EngineCore:
                 compiler = GrammarCompiler(
                     tokenizer, vocab_size=vocab_size, eos_token_ids=eos_token_ids, backend=config.grammar_backend
                 )
+                compiler.warm_up()
                 with torch.inference_mode():
                     self._work = Generation(config, model, compiler, processors, lambda: self._inbox.put(None))
         except BaseException:

@@ -59,7 +59,7 @@ class Runner:
 
     def forward(self, plan: Plan) -> Tensor:
         """Start the forward pass. The plan's tokens lead the returned hidden states, in its order."""
-        num_tokens = sum([end - start for _, start, end in plan.chunks])
+        num_tokens = plan.first_rows[-1]
         self.num_tokens += num_tokens
         images = self._image_inputs(plan) if self._model.takes_images else None
         if images is None and self._graphs and (size := self._graphs.bucket(num_tokens)):
@@ -71,6 +71,9 @@ class Runner:
         if images is not None:
             batch = replace(batch, image_rows=images[0], image_embeddings=images[1])
         return self._model.forward(batch)
+
+    def is_busy(self) -> bool:
+        return self._model.device.type == "cuda" and not torch.cuda.current_stream().query()
 
     def wait(self) -> None:
         """Block until the device is idle."""
@@ -88,12 +91,10 @@ class Runner:
         known, self._open_images = self._open_images, {}
         rows: list[int] = []
         embeddings: list[Tensor] = []
-        offset = 0
-        for sequence, start, end in plan.chunks:
+        for (sequence, start, end), row in zip(plan.chunks, plan.first_rows, strict=False):
             for positions, values in self._images_in(sequence, start, end, known):
-                rows += [offset + position - start for position in positions]
+                rows += [row + position - start for position in positions]
                 embeddings.append(values)
-            offset += end - start
         return (upload(rows, np.int64, self._model.device), torch.cat(embeddings)) if rows else None
 
     def _images_in(

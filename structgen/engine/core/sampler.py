@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from structgen.engine.core.logprobs import read_confidence, read_logprobs
-from structgen.engine.core.masks import NO_MASK, MaskTable, needs_mask
+from structgen.engine.core.mask_builder import needs_mask
+from structgen.engine.core.mask_table import NO_MASK, MaskTable
 from structgen.engine.core.processors import LogitProcessors
 from structgen.engine.core.sampler_state import SamplerState, truncates
 from structgen.engine.core.sequence import Sequence
@@ -50,7 +51,6 @@ class Sampler:
     def draw(self, hidden: Tensor, row_of: dict[Sequence, int]) -> list[Draw]:
         """Draw for each sequence from its row of `hidden`. One that fails gets a finish and no draw."""
         sequences = list(row_of)
-        self._masks.fill(sequences)
         self.state.count_new_tokens(sequences)
         plain: list[Sequence] = []
         detailed: list[Sequence] = []

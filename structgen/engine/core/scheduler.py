@@ -13,8 +13,13 @@ class Plan:
     """One step. Each chunk is (sequence, start, end): those of its tokens are computed."""
 
     chunks: list[tuple[Sequence, int, int]] = field(default_factory=list)
+    first_rows: list[int] = field(default_factory=lambda: [0])  # Of each chunk among the step's tokens; then the total.
     admitted: list[Sequence] = field(default_factory=list)  # New to their slots.
     new_pages: list[tuple[int, int, list[int]]] = field(default_factory=list)  # (slot, first column, pages)
+
+    def add(self, sequence: Sequence, start: int, end: int) -> None:
+        self.chunks.append((sequence, start, end))
+        self.first_rows.append(self.first_rows[-1] + end - start)
 
 
 class Scheduler:
@@ -69,7 +74,8 @@ class Scheduler:
         for sequence in self.running:  # Preemption shortens the list from its end, beyond what is planned.
             if len(sequence.tokens) > len(sequence.pages) * self._page_size and not self._grow(sequence, plan):
                 break
-            budget -= self._take(sequence, budget + 1, plan) - 1
+            if sequence.num_computed < len(sequence.tokens):  # Or else it waits for its mask.
+                budget -= self._take(sequence, budget + 1, plan) - 1
         if self.num_preemptions == preemptions:
             # Skipping the head would let short prompts starve a long one.
             while budget > 0 and self.waiting and self.free_slots and self._admit(self.waiting[0], plan):
@@ -91,7 +97,7 @@ class Scheduler:
     def _take(self, sequence: Sequence, limit: int, plan: Plan) -> int:
         start = sequence.num_computed
         end = sequence.num_computed = min(len(sequence.tokens), start + limit)
-        plan.chunks.append((sequence, start, end))
+        plan.add(sequence, start, end)
         if self._cache:
             self._cache.publish(sequence)
         return end - start

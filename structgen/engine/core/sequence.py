@@ -26,6 +26,7 @@ class Sequence:
         self.max_tokens = self.num_prompt + job.sampling.max_new_tokens
         self.ending_ids = frozenset() if job.sampling.ignore_eos else eos_token_ids | job.sampling.stop_token_ids
         self.matcher: Matcher | None = None
+        self.slow_masks = False
         self.finish: Finish | None = None
         self.complete = False
 
@@ -51,6 +52,11 @@ class Sequence:
     @property
     def num_output(self) -> int:
         return len(self.tokens) - self.num_prompt
+
+    @property
+    def awaits_draw(self) -> bool:
+        """Whether all its tokens have been through the model, and it is to get another."""
+        return self.finish is None and self.num_computed == len(self.tokens)
 
     @property
     def next_scored(self) -> int | None:

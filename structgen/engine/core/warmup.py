@@ -10,17 +10,21 @@ from structgen.engine.messages import Job, LogprobOptions, Sampling
 
 _SAMPLINGS = (
     Sampling(2, temperature=0.0),
-    Sampling(2, min_new_tokens=1, top_p=0.9, frequency_penalty=0.1, logit_bias={0: 1.0}),
+    Sampling(2, top_p=0.9, frequency_penalty=0.1, logit_bias={0: 1.0}),
 )
 
 
 def warm_up(runner: Runner, sampler: Sampler, shape: Shape) -> None:
     """Touch only the scratch page. The largest step also leaves the allocator holding its peak memory."""
     num_tokens = min(shape.chunk_size, shape.context_length)
-    for num_sequences in sorted({min(size, shape.num_slots, num_tokens) for size in (1, 3, 16, 64, shape.num_slots)}):
+    for num_sequences in sorted(
+        {min(size, shape.num_slots, num_tokens) for size in (1, 3, 16, 32, 64, shape.num_slots)}
+    ):
         for length in sorted({1, num_tokens // num_sequences}):
-            sequences = _sequences(Job("", [0] * length, _SAMPLINGS[0]), num_sequences, shape)
-            hidden = runner.forward(Plan([(sequence, 0, length) for sequence in sequences]))
+            plan = Plan()
+            for sequence in _sequences(Job("", [0] * length, _SAMPLINGS[0]), num_sequences, shape):
+                plan.add(sequence, 0, length)
+            hidden = runner.forward(plan)
             runner.wait()
         for sampling in _SAMPLINGS:
             for job in (Job("", [0], sampling), Job("", [0], sampling, logprobs=LogprobOptions(1), confidence=True)):
