@@ -40,6 +40,8 @@ from structgen_grammars.schema.terms import (
 
 Shapes = Sequence[Shape]
 
+_MAX_LOOK_DEPTH = 10  # How far into required members a contradiction is sought, to spare a union its branches
+
 
 class Normaliser:
     """The unions are exact. They may hold shapes that no value has, where that is not cheap to see."""
@@ -54,6 +56,7 @@ class Normaliser:
         self._admitted: dict[tuple[Term, str], bool] = {}
         self._branching: dict[Term, bool] = {}
         self._open: set[Term] = set()
+        self._depth = 0
 
     def shapes(self, term: Term) -> Shapes:
         term = followed(term)
@@ -103,10 +106,12 @@ class Normaliser:
         """False only if no value satisfies the term."""
         term = followed(term)
         if term not in self._possible:
-            if term in self._open:
+            if term in self._open or self._depth >= _MAX_LOOK_DEPTH:
                 return True
+            self._depth += 1
             self._possible[term] = True
             self._possible[term] = any(map(self.may_hold, self.shapes(term)))
+            self._depth -= 1
         return self._possible[term]
 
     def may_hold(self, shape: Shape) -> bool:

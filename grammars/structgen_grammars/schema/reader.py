@@ -147,7 +147,7 @@ class Reader:
     def _applicator(self, keywords: Keywords, keyword: str) -> Iterator[Term]:
         terms, pointer = self.terms, keywords.pointer(keyword)
         if keyword in REFERENCES:
-            yield self._link(self.document.follow(keywords.place, keyword), pointer)
+            yield self.link(self.document.follow(keywords.place, keyword), pointer)
         elif keyword in ("enum", "const"):
             values = keywords.get("enum", list) if keyword == "enum" else [keywords.values["const"]]
             self.budget.grant(_STEPS_PER_SUBSCHEMA * len(values) // 8)
@@ -191,9 +191,12 @@ class Reader:
             (terms.both(Condition(pointer, test), then), terms.both(terms.negate(test), otherwise)), pointer
         )
 
-    def _link(self, place: Place, pointer: str) -> Term:
+    def link(self, place: Place, pointer: str | None = None) -> Term:
+        """The place's term, to be read later, since it may be one that is being read now."""
+        if isinstance(place.schema, bool):
+            return self.term(place)
         if place.identity not in self._links:
-            self._links[place.identity] = link = Link(pointer, NEVER)
+            self._links[place.identity] = link = Link(pointer or place.pointer, NEVER)
             self._unread.append((link, place))
         return self._links[place.identity]
 

@@ -24,8 +24,8 @@ class RecordPlanner:
 
     def settle(self, shape: Objects, term: Term) -> Sequence[Shape]:
         """The shape as `extra_keys` narrows it, split so that only keys without a name are left to witnesses."""
-        if not self._options.extra_keys and shape.declared and not shape.witnesses:
-            return [self._name_keys(self._narrow(shape))]
+        if not shape.witnesses:
+            return [self._name_keys(shape if self._options.extra_keys or not shape.declared else self._narrow(shape))]
         shapes: Sequence[Shape] = [self._name_keys(shape)._replace(witnesses=())]
         for witness in shape.witnesses:
             shapes = self._normaliser.tidy((way for found in shapes for way in self._ways(found, witness)), term)
@@ -41,8 +41,7 @@ class RecordPlanner:
             if not self._has_value(shape.properties[name]):
                 return Fault(f"the required property {name!r} can have no value", "required", shape.properties[name])
         if max(shape.min_properties, len(shape.required) + len(shape.witnesses)) > shape.max_properties:
-            cause = "more properties are needed than maxProperties allows"
-            return Fault(cause, "maxProperties", is_gap=bool(shape.witnesses))
+            return Fault("more properties are needed than maxProperties allows", "maxProperties")
         if not all(self._extras(shape, witness) for witness in shape.witnesses):
             return Fault("no property can fail the negated schema", "not")
         needed = shape.min_properties
@@ -126,6 +125,9 @@ class RecordPlanner:
             yield shape._replace(properties=properties, required={name: False, **shape.required})
         if self._classes(shape, witness):
             yield shape._replace(witnesses=(*shape.witnesses, witness))
+            for other in shape.witnesses if shape.max_properties < math.inf else ():  # One key may have to serve two.
+                merged = Rule(*map(self._terms.both, other, witness))
+                yield shape._replace(witnesses=tuple(merged if w is other else w for w in shape.witnesses))
 
     def _extras(self, shape: Objects, within: Rule) -> tuple[Extra, ...]:
         return tuple(extra for extra in self._classes(shape, within) if self._has_value(extra.value))

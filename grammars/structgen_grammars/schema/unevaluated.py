@@ -35,7 +35,7 @@ class _Case(NamedTuple):
 def term(reader: Reader, keywords: Keywords, keyword: str) -> Term:
     """What the subschema's `keyword` adds to its other keywords."""
     terms, pointer = reader.terms, keywords.pointer(keyword)
-    leftover = reader.term(reader.child(keywords, keyword))
+    leftover = reader.link(reader.child(keywords, keyword))
     options = []
     for case in _Cases(reader, keyword, pointer).of(keywords, top=True):
         shape: Arrays | Objects
@@ -81,7 +81,7 @@ class _Cases:
         if not of_items:
             return _Case(names=tuple(keywords.get("properties", dict)), matching=tuple(reader.key_patterns(keywords)))
         counts_contains = "contains" in present and keywords.place.draft != 2019
-        matching = (reader.term(reader.child(keywords, "contains")),) if counts_contains else ()
+        matching = (reader.link(reader.child(keywords, "contains")),) if counts_contains else ()
         return _Case(num_items=len(keywords.get("prefixItems", list)), matching=matching)
 
     def _choices(self, keywords: Keywords) -> Iterator[list[_Case]]:
@@ -91,15 +91,15 @@ class _Cases:
         for place in (*followed, *reader.children(keywords, "allOf")):
             yield self._at(place)
         for place in reader.children(keywords, "anyOf"):
-            yield _optional(self._at(place, reader.term(place)))
+            yield _optional(self._at(place, reader.link(place)))
         if "oneOf" in present:
             branches = reader.children(keywords, "oneOf")
-            yield _optional([case for place in branches for case in self._at(place, reader.term(place))])
+            yield _optional([case for place in branches for case in self._at(place, reader.link(place))])
         for name, place in reader.named_children(keywords, "dependentSchemas").items():
             yield _optional(self._at(place, Atom(place.pointer, (having([name]),))))
         if "if" in present:
             test, then, otherwise = (reader.child(keywords, keyword) for keyword in ("if", "then", "else"))
-            holds = reader.term(test)
+            holds = reader.link(test)
             passed = [case.plus(other) for case in self._at(test, holds) for other in self._at(then)]
             yield _optional(passed + self._at(otherwise, reader.terms.negate(holds)))
 

@@ -148,7 +148,7 @@ class _Rewriter:
 
 
 def _portable(pattern: str) -> str:
-    """The pattern itself if jsonschema-rs reads it, which it does not the lenient spellings."""
-    if jsonschema_rs.is_valid({"format": "regex"}, pattern, validate_formats=True):
+    """The pattern itself, unless jsonschema-rs would refuse its spelling or take its word boundaries for Unicode's."""
+    if "\\b" not in pattern.lower() and jsonschema_rs.is_valid({"format": "regex"}, pattern, validate_formats=True):
         return pattern
     return ecma.spell(ecma.parse(pattern))

@@ -29,7 +29,7 @@ def listed_numbers(shape: Constants, flexible: bool) -> list[str]:
     """The Lark literals of listed numbers."""
     texts = []
     for value in shape.values:
-        is_small_integer = value == int(value) and abs(value) < 10**SAFE_DIGITS
+        is_small_integer = value == int(value) and abs(value) <= 2**53
         if is_small_integer and (flexible or shape.bare_integers):
             texts += [str(int(value)), f"{int(value)}.0"][: 2 - shape.bare_integers]
         else:

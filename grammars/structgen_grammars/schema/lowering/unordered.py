@@ -84,7 +84,7 @@ class UnorderedWriter:
         entries, brackets = self._entries, self._brackets
         pick, more, available, done = self._free_part()
         supply = math.inf if entries.repeatable else sum(not entry.required for entry in entries.unordered)
-        picks = []
+        picks = [pick]
         for entry in reversed(entries.ordered):
             if entry.required:
                 options = [(f"{entry.text} {more}::_", True)]
@@ -96,12 +96,14 @@ class UnorderedWriter:
             pick = self._rule(options)
             more = self._more(self._lark.reserve(), pick, available, done)
             picks.append(pick)
-        # Naming every so many rules of the chain from its end, zero times, keeps llguidance's recursion shallow.
-        preload = " ".join(f"{name}::0" for name in picks[_PRELOAD_EVERY::_PRELOAD_EVERY] if name)
+        # llguidance loads rules in the order of mention, even in an option that never holds. Starting from the chain's
+        # end keeps its recursion shallow, and enters the free part's loop at the rule that is named unchanged.
+        if preload := " ".join(f"{name}::_" for name in picks[:-1:_PRELOAD_EVERY] if name):
+            pick = self._rule([(preload, "lt(_, 0)"), (f"{pick}::_", True)])
         is_needed = any(entry.required for entry in (*entries.ordered, *entries.unordered))
-        options_text = [f"{pick}::0"] * bool(pick)
-        options_text += [brackets.closing_at_once] * (not (is_needed or entries.witnesses or entries.min_optional))
-        return f"({preload}){{0,0}} " * bool(preload) + f"{brackets.opening} ({' | '.join(options_text)})"
+        may_be_empty = not (is_needed or entries.witnesses or entries.min_optional)
+        insides = [f"{pick}::0"] * bool(pick) + [brackets.closing_at_once] * may_be_empty
+        return f"{brackets.opening} ({' | '.join(insides)})"
 
     def _free_part(self) -> tuple[str, str, _Condition, _Condition]:
         """Its two rules, when it has an entry left, and when the list may end."""
@@ -145,13 +147,12 @@ class UnorderedWriter:
         return count <= 0 or f"ge({self._count}, {int(count)})"
 
     def _more(self, name: str, pick: str, available: _Condition, done: _Condition) -> str:
-        # A parametric rule must use its parameter, hence the condition that always holds.
-        ending = "ge(_, 0)" if done is True else done
-        return self._rule([(f"{self._comma} {pick}::_", available), (self._brackets.closing, ending)], name)
+        return self._rule([(f"{self._comma} {pick}::_", available), (self._brackets.closing, done)], name)
 
     def _rule(self, options: Sequence[tuple[str, _Condition]], name: str = "") -> str:
         """A parametric rule of the options that can ever hold, or "" if none can."""
-        texts = [text if condition is True else f"{text} %if {condition}" for text, condition in options if condition]
+        # Without any condition llguidance would refuse the rule, or inline it and lose a change to the parameter.
+        texts = [f"{text} %if {'ge(_, 0)' if when is True else when}" for text, when in options if when]
         if not texts:
             return ""
         name = name or self._lark.reserve()

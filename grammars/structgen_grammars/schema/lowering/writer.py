@@ -169,13 +169,19 @@ class Writer:
             for item, target in stage.moves:
                 least = int(max(0, shape.min_items - 1 - stages[target].most))
                 most = int(min(shape.max_items, 2**40) - 1 - stages[target].fewest)
-                step = f"{self._value(item)} {names[target]}"
+                step = f"{self._value(item)} {self._way_back(name) if names[target] == name else names[target]}"
                 if least <= most:
                     options.append(f"{self._marks.comma} {step}::incr(_) %if and(ge(_, {least}), le(_, {most}))")
                 if name == names[0] and least == 0 <= most:
-                    first.append(f"{step}::1")
+                    first.append(f"{self._value(item)} {names[target]}::1")
             self.lark.define(name, " | ".join(options) or f"{brackets.closing} %if lt(_, 0)", parametric=True)
         return f"{brackets.opening} ({' | '.join(first)})"
+
+    def _way_back(self, name: str) -> str:
+        """Another name for a parametric rule. llguidance cannot change the parameter of a rule that it is loading."""
+        alias = self.lark.reserve()
+        self.lark.define(alias, f"{name}::_ %if ge(_, 0)", parametric=True)
+        return alias
 
     def _listed_items(self, term: Term) -> list[Entry]:
         """An entry for each value of a term, if they are few and scalar."""

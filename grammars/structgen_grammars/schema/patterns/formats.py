@@ -72,8 +72,8 @@ _TEMPLATE = rf"([!#$&(-;=?-\[\]_a-z~]|%{_HEX}{_HEX}|\{{[+#./;?&]?{_VARIABLE}(,{_
 
 def _regex() -> str:
     """Patterns of a plain kind, with groups two deep."""
-    escape = r"\\[dDwWsS.*+?()\[\]{}|^$/\\]"
-    members = rf"\[\^?([a-zA-Z0-9_ .,:;/@#%+*?!=]|a-[fz]|A-[FZ]|[01]-9|{escape})+-?\]"
+    escape = r"\\[dDwWsSnrt.*+?()\[\]{}|^$/\\]"
+    members = rf"\[\^?([a-zA-Z0-9_ .,:;/@#%+*?!=<>()$'\x22]|a-[fz]|A-[FZ]|[01]-9|{escape})+-?\]"
     atom = rf"[^\\*+?()\[\]{{}}|^$\x00-\x1f]|{escape}|{members}"
     count = r"(([*+?]|\{\d{1,2},?\}|\{\d,[1-9]\d\}|\{[01],[1-9]\}|\{2,[2-9]\}|\{3,[3-9]\})\??)?"
     pattern = f"(({atom}){count}|[|^$])*"
