@@ -35,7 +35,8 @@ class DecoderModel(PagedModel):
         self.eos_token_ids = _eos_token_ids(module)
         self.adapter_names = tuple(options.lora_paths)
         self.takes_images = self.config.model_type in IMAGE_FAMILIES
-        self._weights = weights
+        self._shard = weights.shard
+        self._adapters = Adapters(module, weights.adapters, options.deterministic)
         self._invariant = options.deterministic
         self._decoder = module.get_decoder()
         rope = find_switched_rope(self._decoder)
@@ -111,10 +112,10 @@ class DecoderModel(PagedModel):
         self._bind_head()
 
     def _bind_decoder(self) -> None:
-        decoder, shard = self._decoder, self._weights.shard
+        decoder, shard = self._decoder, self._shard
         self._decoder_edited = self._pristine_decoder.changed()
         self._embedding = decoder.get_input_embeddings()
-        self._adapters = Adapters(self.module, self._weights.adapters, self._invariant)
+        self._adapters.rebind()
         self._fused: FusedDecoder | None = None  # Frees the old packed weights before new ones are made.
         fusable = not self._decoder_edited and (shard is None or shard.keeps_activations_local)
         if fusable and can_fuse(decoder, plain_modules=not (self._invariant or self.adapter_names)):
@@ -158,7 +159,7 @@ class DecoderModel(PagedModel):
         return survey
 
     def _alibi_slopes(self) -> Tensor | None:
-        config, shard = self._decoder.config, self._weights.shard
+        config, shard = self._decoder.config, self._shard
         if not uses_alibi(config):
             return None
         slopes = alibi_slopes(config.num_attention_heads).to(self.device)

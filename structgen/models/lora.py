@@ -30,14 +30,27 @@ class LowRank:
 
 
 class Adapters:
-    """The loaded adapters, bound to the modules that a model has now."""
+    """The loaded adapters, bound to a model's linear layers."""
 
     def __init__(self, model: nn.Module, adapters: Sequence[Mapping[str, Factors]], invariant: bool) -> None:
+        self._model = model
         self._invariant = invariant
-        self._factors: dict[nn.Module, list[tuple[int, Factors]]] = {}
-        for name, module in model.named_modules():
-            if found := [(index, adapter[name]) for index, adapter in enumerate(adapters) if name in adapter]:
-                self._factors[module] = found
+        self._by_name: dict[str, list[tuple[int, Factors]]] = {}
+        for index, adapter in enumerate(adapters):
+            for name, factors in adapter.items():
+                self._by_name.setdefault(name, []).append((index, factors))
+        self._targets = {name: model.get_submodule(name) for name in self._by_name}
+        self.rebind()
+
+    def rebind(self) -> None:
+        """Follow a layer that a user has wrapped or moved, and adapt one that has taken another's place."""
+        by_name = dict(self._model.named_modules())
+        present = set(by_name.values())
+        self._factors = {
+            module if module in present else by_name.get(name, module): self._by_name[name]
+            for name, module in self._targets.items()
+        }
+        vars(self).pop("_updates", None)
 
     def stack(self, linears: Sequence[Any]) -> LowRank | None:
         """Return the update to the side-by-side outputs of linear layers that share an input, if there is one."""

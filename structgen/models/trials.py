@@ -33,7 +33,8 @@ def start_decoder(weights: Weights, options: ModelOptions) -> DecoderModel:
     config = model.module.get_decoder().config
     own_code = not type(model.module).__module__.startswith("transformers.models.")
     model.allocate_kv(_SEQUENCES + 1, _PAGE_SIZE)
-    if (own_code or config.model_type not in TESTED_FAMILIES) and not uses_alibi(config):
+    tested = config.model_type in TESTED_FAMILIES and (config is model.config or model.takes_images)
+    if (own_code or not tested) and not uses_alibi(config):
         _compare_with_transformers(
             model, _TOLERANCE[model.dtype] if options.kv_cache_dtype == "auto" else _FP8_TOLERANCE
         )

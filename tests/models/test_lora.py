@@ -69,6 +69,17 @@ def test_adapters_are_batch_invariant_and_replay_in_a_cuda_graph(saved, family, 
     assert [torch.equal(*pair) for pair in zip(mixed, Driver(model).run(), strict=True)] == [False, True, False]
 
 
+def test_an_adapter_follows_a_layer_that_is_wrapped(saved, tmp_path):
+    def wrap(module):
+        mlp = module.model.layers[1].mlp
+        mlp.down_proj = torch.nn.Sequential(mlp.down_proj)
+
+    model = tiny.load(saved("llama")[0], lora_paths={"a": write_adapter(tmp_path / "a")})
+    before = Driver(model, adapters=[0, -1, 0]).run()
+    model.apply(wrap)
+    assert_close(Driver(model, adapters=[0, -1, 0]).run(), before)
+
+
 def pair(target, down=(4, 64), up=(64, 4)):
     return {f"{target}.lora_A.weight": down, f"{target}.lora_B.weight": up}
 
