@@ -1,0 +1,59 @@
+"""Imports run one way, and the parts that promise to be light are."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+MAY_IMPORT = {
+    "structgen/cli": {"server", "engine", "client", "models", "structgen_grammars"},
+    "structgen/server": {"engine", "structgen_grammars"},
+    "structgen/engine": {"models", "structgen_grammars", "structgen_kernels"},
+    "structgen/models": {"structgen_kernels"},
+    "structgen/client": {"engine"},  # For an in-process Engine. The test below shows that this loads no torch.
+    "grammars/structgen_grammars": set(),
+    "kernels/structgen_kernels": set(),
+}
+
+
+def parts_imported_by(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+        else:
+            continue
+        for top, *rest in (name.split(".") for name in names):
+            if top == "structgen" and rest != ["__version__"]:
+                yield rest[0] if rest else top
+            elif top.startswith("structgen_"):
+                yield top
+
+
+def run_python(code):
+    return subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip()
+
+
+@pytest.mark.parametrize("folder", MAY_IMPORT)
+def test_imports_run_one_way(folder):
+    allowed = MAY_IMPORT[folder] | {Path(folder).name}
+    files = list((ROOT / folder).rglob("*.py"))
+    assert files
+    assert not {(path.name, part) for path in files for part in parts_imported_by(path) if part not in allowed}
+
+
+def test_clients_and_grammars_load_no_torch():
+    code = (
+        "import sys; from structgen import AsyncClient, Client, GrammarCompiler;"
+        "print([name for name in ('torch', 'transformers', 'fastapi') if name in sys.modules])"
+    )
+    assert run_python(code) == "[]"
+
+
+def test_the_bare_folders_are_no_packages():
+    """A top-level package named `kernels` would shadow Hugging Face's, which transformers imports."""
+    assert not [folder for folder in ("kernels", "grammars") if (ROOT / folder / "__init__.py").exists()]
