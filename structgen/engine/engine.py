@@ -22,6 +22,7 @@ __all__ = ["Engine"]
 T = TypeVar("T")
 
 _ALIASES = {"tp": "tp_size", "tensor_parallel_size": "tp_size"}
+_LOADING = threading.Lock()  # transformers changes global state while it imports and loads.
 
 
 class Engine:
@@ -39,7 +40,8 @@ class Engine:
         self._loop = _LoopThread()
         self._finalizer = weakref.finalize(self, self._loop.stop, self._engine.close)
         try:
-            self._loop.run(self._engine.start())
+            with _LOADING:
+                self._loop.run(self._engine.start())
         except BaseException:
             self.close()
             raise

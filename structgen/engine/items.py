@@ -43,13 +43,8 @@ class Batch:
     """A request's prompts, and a way to read any per-prompt field for one of them."""
 
     def __init__(self, request: PromptRequest) -> None:
-        inputs = [name for name in ("text", "input_ids", "messages") if name in type(request).model_fields]
-        given = [name for name in inputs if getattr(request, name) is not None]
-        if len(given) != 1:
-            wanted = f"give exactly one of {', '.join(inputs[:-1])} and {inputs[-1]}"
-            raise RequestError(f"{wanted}; got {' and '.join(given) or 'none'}", given[-1] if given else "text")
         self._request = request
-        self.input_name = given[0]
+        self.input_name = request.chosen_field()
         value = getattr(request, self.input_name)
         if value == []:
             raise RequestError("must not be empty", self.input_name)

@@ -5,7 +5,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import ConfigDict, Field
 
@@ -103,6 +103,7 @@ class PromptRequest(WireModel):
     """The fields of every request that runs the model. A list is a batch, with one value for each prompt."""
 
     model_config = ConfigDict(extra="allow")
+    exactly_one: ClassVar[tuple[str, ...]] = ("text", "input_ids")
     text: Text | Items[Text] | None = Field(default=None, description="The raw prompt, with no chat template.")
     input_ids: Items[TokenId] | Items[Items[TokenId]] | None = Field(default=None, description="The prompt's tokens.")
     rid: _Rid | Items[_Rid] | None = Field(default=None, description="Returned as meta_info.id; names it for aborts.")
@@ -115,6 +116,7 @@ class EncodeRequest(PromptRequest):
 class GenerateRequest(PromptRequest):
     """A prompt (exactly one of `text`, `input_ids` and `messages`) and how to continue it."""
 
+    exactly_one = ("text", "input_ids", "messages")
     messages: _Messages | None = Field(default=None, description="One conversation, for the chat template.")
     sampling_params: SamplingParams | Items[SamplingParams] = Field(default_factory=dict, validate_default=True)  # type: ignore[assignment]
     json_schema: JsonText | bool | None = Field(default=None, description="As in sampling_params, for every prompt.")
@@ -143,6 +145,7 @@ class GenerateRequest(PromptRequest):
 class TokenizeRequest(WireModel):
     """Exactly one of `prompt` and `messages`."""
 
+    exactly_one = ("prompt", "messages")
     model: str | None = None
     prompt: Text | Items[Text] | None = None
     messages: _Messages | None = None

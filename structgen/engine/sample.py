@@ -64,6 +64,7 @@ class Sample:
                 output.field_tokens,
                 is_json=constraint.kind == "json_schema",
                 start=len(before) + len(marker),
+                source_spans=grammar.source_spans(output.text, plan.source),
             )
 
     def reply(self, upto: Mark | None, spell: Spell, *, delta: bool = False) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from structgen.engine.errors import RequestError
 from structgen.engine.messages import CoreInfo
 from structgen.engine.plans import check_token_ids
 from structgen.engine.prompts import PromptEncoder, check_length
@@ -14,13 +13,12 @@ __all__ = ["detokenize", "tokenize"]
 def tokenize(request: TokenizeRequest, encoder: PromptEncoder, info: CoreInfo, max_chars: int) -> dict[str, Any]:
     """The tokens that /generate would make of the same input. One longer than the context is counted too."""
     prompt, messages = request.prompt, request.messages
-    if (prompt is None) == (messages is None):
-        raise RequestError("give exactly one of prompt and messages", "prompt")
+    param = request.chosen_field()
     if messages is not None:
-        rendered = check_length(encoder.render(messages, ChatOptions()), max_chars, "messages")
+        rendered = check_length(encoder.render(messages, ChatOptions()), max_chars, param)
         rows = [encoder.encode_chat(messages, ChatOptions(), rendered)]
     else:
-        texts = [check_length(text, max_chars, "prompt") for text in request.prompts]
+        texts = [check_length(text, max_chars, param) for text in request.prompts]
         rows = [encoder.encode(text, add_special_tokens=request.add_special_tokens) for text in texts]
     tokens, count = (rows, list(map(len, rows))) if isinstance(prompt, list) else (rows[0], len(rows[0]))
     return {"tokens": tokens, "count": count, "max_model_len": info.context_length}

@@ -44,7 +44,11 @@ Text = Annotated[str, AfterValidator(_check_unicode)]
 Items = Annotated[list[T], Field(fail_fast=True)]  # A million bad items make one error.
 
 
-def _allow_nulls(schema: dict[str, Any]) -> None:
+def _complete_schema(schema: dict[str, Any], model: Any) -> None:
+    """Add to a model's JSON schema what its fields' types do not say."""
+    if model.exactly_one:
+        given = {"not": {"type": "null"}}
+        schema["oneOf"] = [{"required": [name], "properties": {name: given}} for name in model.exactly_one]
     for name, field in schema.get("properties", {}).items():
         if name not in schema.get("required", ()) and {"type": "null"} not in field.get("anyOf", ()):
             notes = {key: field.pop(key) for key in ("title", "description", "default") if key in field}
@@ -54,8 +58,18 @@ def _allow_nulls(schema: dict[str, Any]) -> None:
 class WireModel(BaseModel):
     """A JSON object of the protocol. No value is converted from another type, and null means the default."""
 
-    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, json_schema_extra=_allow_nulls)
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, json_schema_extra=_complete_schema)
     null_is_a_value: ClassVar[frozenset[str]] = frozenset()
+    exactly_one: ClassVar[tuple[str, ...]] = ()  # Fields of which one and no more is needed.
+
+    def chosen_field(self) -> str:
+        """Which field of `exactly_one` was given. Raises RequestError unless there is just one."""
+        *others, last = self.exactly_one
+        given = [name for name in self.exactly_one if getattr(self, name) is not None]
+        if len(given) != 1:
+            cause = f"give exactly one of {', '.join(others)} and {last}; got {' and '.join(given) or 'none'}"
+            raise RequestError(cause, given[-1] if given else others[0])
+        return given[0]
 
     @model_validator(mode="before")
     @classmethod

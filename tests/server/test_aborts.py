@@ -1,9 +1,11 @@
 """Requests that end early free what they held, and disturb no other."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
+from structgen.engine.compile_pool import CompilePool, PoolFullError
 from tests.server.live import wait_until
 from tests.server.scripted import slow
 
@@ -43,6 +45,40 @@ def test_hang_up_while_queued(served):
             wait_until(lambda: served.state()["waiting"] == 1)
         wait_until(lambda: served.state()["waiting"] == 0)
         assert served.state()["in_flight"] == 16
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """The futures of compiles that end only when the test says so."""
+    futures = []
+    monkeypatch.setattr(CompilePool, "lower", lambda pool, constraint: futures.append(Future()) or futures[-1])
+    return futures
+
+
+def test_hang_up_while_compiling_stops_the_compile(served, compiles):
+    with served.open_request({"text": "a", "json_schema": {}}):
+        wait_until(lambda: compiles)
+    wait_until(compiles[0].cancelled)
+
+
+def test_abort_while_compiling(served, compiles):
+    with ThreadPoolExecutor() as pool:
+        events = pool.submit(served.generate, text="a", json_schema={}, rid="early", stream=True)
+        wait_until(lambda: compiles)
+        served.http.post("/abort_request", json={"rid": "early"})
+        assert [(event["text"], event["meta_info"]["finish_reason"]["type"]) for event in events.result()] == [
+            ("", "abort")
+        ]
+    assert compiles[0].cancelled()
+
+
+def test_broken_compile_is_a_500_and_a_full_pool_a_503(served, compiles, monkeypatch):
+    with ThreadPoolExecutor() as pool:
+        error = pool.submit(served.refusal, 500, text="a", json_schema={})
+        wait_until(lambda: compiles)[0].set_exception(RuntimeError("the workers keep dying"))
+        assert "the workers keep dying" in error.result()["message"]
+    monkeypatch.setattr(CompilePool, "lower", Mock(side_effect=PoolFullError))
+    assert "--max-pending-compiles" in served.refusal(503, text="a", json_schema={})["message"]
 
 
 def test_abort_returns_the_partial_text_and_frees_the_id(served, meanwhile, tokenizer):

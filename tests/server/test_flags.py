@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import re
+import socket
 from pathlib import Path
 
 import pytest
@@ -66,3 +67,10 @@ def test_help_and_manual_have_every_flag(capsys):
     flags = {"--" + f.name.replace("_", "-") for kind in (EngineConfig, ServerConfig) for f in dataclasses.fields(kind)}
     for text in (capsys.readouterr().out, (Path(__file__).parents[2] / "docs/serving.md").read_text()):
         assert flags <= set(re.findall(r"--[a-z-]+", text))
+
+
+def test_busy_port(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert main(["serve", "--port", str(port)]) == 2
+    assert capsys.readouterr().err.startswith(f"structgen serve: error: --port: {port} is already in use")

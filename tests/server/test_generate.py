@@ -117,6 +117,16 @@ def test_fields(served):
     assert all(0 < field["confidence"] < 1 and not field["forced"] for field in fields)
 
 
+def test_verbatim_value_has_its_place_in_the_source(served):
+    schema = {"type": "array", "items": {"type": "string", "x-verbatim": True}, "minItems": 1, "maxItems": 1}
+    sources = ['猫 "Blue" 🦊', "Green fox"]
+    replies = served.generate(text=["a", "b"], json_schema=schema, source=sources, return_fields=True)
+    for reply, source in zip(replies, sources, strict=True):
+        assert [source[slice(*reply["meta_info"]["fields"][0]["source_span"])]] == json.loads(reply["text"])
+    assert served.refusal(text="a", json_schema=schema)["param"] == "source"
+    assert served.refusal(text="a", json_schema=schema, source="", stream=True)["param"] == "json_schema"
+
+
 def test_logprobs(served, tokenizer):
     ids = tokenizer.encode("One two three four")
     options = {"top_logprobs_num": 2, "token_ids_logprob": [5], "logprob_start_len": 1, "return_text_in_logprobs": True}

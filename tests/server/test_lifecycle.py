@@ -1,9 +1,6 @@
 """`structgen serve` as a real process: how it starts, stops and dies."""
 
 import signal
-import socket
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -72,12 +69,3 @@ def test_health_is_503_while_loading_and_the_core_dies_with_its_parent(tiny_mode
         core = wait_until(server.core)
         server.process.kill()
         assert_gone([core])
-
-
-def test_busy_port():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        port = str(taken.getsockname()[1])
-        command = [sys.executable, "-m", "structgen.cli.main", "serve", "--port", port]
-        result = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert result.returncode == 2
-    assert result.stderr.startswith(f"structgen serve: error: --port: {port} is already in use")

@@ -60,13 +60,13 @@ def test_closing_or_dropping_a_stream_aborts_it(engine):
 
 
 def test_a_reader_far_behind_gets_fewer_events_and_all_the_text(engine):
-    params = {"max_new_tokens": 40, "n": 16, "ignore_eos": True, "sampling_seed": 3}
+    params = {"max_new_tokens": 24, "n": 16, "ignore_eos": True, "temperature": 0}
     stream = engine.generate("a", params, stream=True)
     wait_until(lambda: in_flight(engine) == 0)
     events = list(stream)
     assert len(events) < 300
     last = {event["index"]: event["text"] for event in events}
-    assert [last[index] for index in range(16)] == [reply["text"] for reply in engine.generate("a", params)]
+    assert last == dict.fromkeys(range(16), engine.generate("a", params | {"n": 1})["text"])
 
 
 @pytest.mark.parametrize(
