@@ -51,7 +51,7 @@ class MaskBuilder:
                 if sequence.slow_masks:
                     self._fresh.append(self._slow.submit(self._build, [sequence]))
                 else:
-                    key = getattr(sequence.matcher, "lock_key", None)
+                    key = sequence.matcher.lock_key if sequence.matcher else None
                     groups.setdefault(sequence if key is None else key, []).append(sequence)
         tasks: list[list[Sequence]] = []
         for group in groups.values():
