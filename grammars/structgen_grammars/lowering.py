@@ -20,6 +20,8 @@ from structgen_grammars.syntax.expression import (
     Sequence,
     Text,
     choice,
+    depth,
+    is_recursive,
     one_of,
     repeat,
     sequence,
@@ -35,6 +37,7 @@ BACKENDS = ("auto", "llguidance", "xgrammar", "outlines")
 MAX_SPACE_AFTER_MARKER = 4
 # The engines work out a run of forced text in one go, in the middle of a decoding step.
 MAX_SHORTEST_CHARS = 100_000
+MAX_DEPTH = 1000  # The engines recurse, and an overflow of their stack would end the process.
 
 
 def lower(key: str, constraint: Constraint, vocabulary: Vocabulary, backend: str, importing: Importing) -> Lowered:
@@ -42,7 +45,7 @@ def lower(key: str, constraint: Constraint, vocabulary: Vocabulary, backend: str
     root, prefix = _parse(constraint), _prefix(constraint.after)
     if backend in ("xgrammar", "outlines"):
         root = _without_schemas(root, constraint)
-    _check_lengths(root)
+    _check_size(root)
     if backend == "auto":
         backend = _best_backend(constraint, root, vocabulary)
     if backend == "llguidance":
@@ -91,7 +94,9 @@ def _prefix(marker: str | None) -> Expression:
     return sequence(FreeText((marker,), (marker,)), Text(marker, marker=True), space)
 
 
-def _check_lengths(root: Expression) -> None:
+def _check_size(root: Expression) -> None:
+    if depth(root) > MAX_DEPTH:
+        raise GrammarLimitError(f"the constraint's rules and groups are nested deeper than the limit of {MAX_DEPTH}")
     lengths = shortest_lengths(root)
     if lengths[root] == math.inf:
         raise UnsatisfiableSchemaError("no text satisfies the constraint")
@@ -108,7 +113,7 @@ def _best_backend(constraint: Constraint, root: Expression, vocabulary: Vocabula
     """Only llguidance can take a control token for a marker, and only it runs our schema compiler's rules."""
     if constraint.after or constraint.kind in ("json_schema", "structural_tag"):
         return "llguidance"
-    if constraint.kind == "ebnf":
+    if is_recursive(root):  # Any other grammar is a regex, and need not wait for xgrammar to be imported.
         return "xgrammar"
     return "outlines" if outlines.is_small(root, vocabulary) else "llguidance"
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -23,6 +24,9 @@ class Matcher(ABC):
     Any method raises GrammarLimitError if the back end runs out of budget; the matcher is then of no further use.
     This class handles the end-of-sequence tokens, so a back end never sees one.
     """
+
+    # Equal for matchers that take one lock to fill a mask, and so gain nothing from separate threads.
+    lock_key: Hashable | None = None
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary

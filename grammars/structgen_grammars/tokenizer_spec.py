@@ -65,7 +65,13 @@ def byte_tokenizer() -> TokenizerSpec:
     spare = iter(range(256, 512))
     vocab = {chr(byte if byte in printable else next(spare)): byte for byte in range(256)}
     model = {"type": "BPE", "vocab": vocab, "merges": []}
-    config = {"version": "1.0", "added_tokens": [], "pre_tokenizer": _BYTE_LEVEL, "decoder": None, "model": model}
+    config: dict[str, Any] = {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": _BYTE_LEVEL,
+        "decoder": None,
+        "model": model,
+    }
     return rewrite_tokenizer(json.dumps(config), 257, [256], [])
 
 

@@ -14,6 +14,15 @@ from numpy.typing import NDArray
 
 from structgen_grammars.tokenizer_spec import TokenizerSpec, byte_tokenizer, rewrite_tokenizer
 
+# Sets of tokens that llguidance allows wholesale when a whole set fits. It has three lengths by default; with more, a
+# string that nears its maxLength still has a set that fits.
+_STRING_CHARACTER = r'[^"\\\x00-\x1F\x7F]'
+_SLICES = [
+    r"[\x20\x0A\x0D\x09]+",
+    *(f"{_STRING_CHARACTER}{{1,{length}}}" for length in (4, 7, 10, 14, 20, 30)),
+    f"{_STRING_CHARACTER}+",
+]
+
 
 class Vocabulary:
     """What each token id spells. Immutable and picklable.
@@ -29,7 +38,7 @@ class Vocabulary:
         self.eos_token_ids = spec.eos_token_ids
         self.markup = spec.markup
         self._longer_than: dict[int, NDArray[np.int32]] = {}
-        self.native = LLTokenizer(spec.json_text, eos_token=list(spec.eos_token_ids))
+        self.native = LLTokenizer(spec.json_text, eos_token=list(spec.eos_token_ids), slices=_SLICES)
 
     @classmethod
     def from_tokenizer(

@@ -88,7 +88,7 @@ def _loosest_grammar(schema_text: str, options: dict[str, Any], backend: str) ->
     from structgen_grammars.check.report import byte_compiler
 
     for key_order in ("any", "schema"):
-        loosest = {"whitespace": "flexible", "key_order": key_order, "extra_keys": True}
+        loosest: dict[str, Any] = {"whitespace": "flexible", "key_order": key_order, "extra_keys": True}
         with contextlib.suppress(GrammarError):
             return byte_compiler(backend).json_schema(schema_text, **loosest | options)
     return None

@@ -146,8 +146,10 @@ class CompilePool:
                 self._nursery.close()
             for job in list(self._jobs.values()):
                 self._answer(job, RuntimeError("the compile pool was closed"))
-            for end in (self._bell, self._button, *(worker.connection for worker in (*self._idle, *self._running))):
-                end.close()
+            for worker in (*self._idle, *self._running):
+                worker.connection.close()
+            self._bell.close()
+            self._button.close()
 
     def _turn(self) -> None:
         self._start_jobs()

@@ -80,12 +80,22 @@ def test_an_added_token_in_a_literal_may_be_written_as_that_token(compiler_for, 
             GrammarLimitError,
             "limit of 100000",
         ),
+        (
+            "root ::= r0\n" + "".join(f'r{i} ::= "a" r{i + 1}\n' for i in range(600)) + 'r600 ::= "a"',
+            GrammarLimitError,
+            "limit of 1000",
+        ),
     ],
     ids=lambda value: str(value)[:20],
 )
 def test_refusals_name_the_fault(compiler, rules, kind, cause):
     with pytest.raises(kind, match=cause):
         compiler.ebnf(rules)
+
+
+def test_a_grammar_without_recursion_is_matched_as_a_regex(compiler):
+    assert compiler.ebnf('root ::= "yes" | "no"').backend == "outlines"
+    assert compiler.ebnf('root ::= text "."\ntext ::= [^.]{0,100000}').backend == "llguidance"
 
 
 def test_outlines_refuses_recursion(compiler_for):

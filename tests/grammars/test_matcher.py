@@ -165,6 +165,15 @@ def test_a_batch_of_all_back_ends_fills_only_its_rows(compiler_for, extra_words)
     assert (masks[3] == -1).all()
 
 
+def test_a_busy_grammar_spreads_its_matchers_over_several_locks(marked_vocabulary, monkeypatch):
+    monkeypatch.setattr(llguidance.os, "cpu_count", lambda: 4)
+    compiler = GrammarCompiler(marked_vocabulary)
+    matchers = [compiler.json_schema({"type": "object"}).matcher() for _ in range(16)]
+    keys = {matcher.lock_key for matcher in matchers}
+    assert len(keys) == 2 and matchers[0].fork().lock_key == matchers[0].lock_key
+    assert compiler.json_schema(RECORDS).matcher().lock_key not in {*keys, None}
+
+
 def test_a_matcher_out_of_budget_fails_alone(marked_vocabulary, monkeypatch):
     monkeypatch.setattr(llguidance, "_LIMITS", llguidance.LLParserLimits(max_lexer_states=60))
     grammar = GrammarCompiler(marked_vocabulary, backend="llguidance").regex("[01]2|3[a-z ]*e[a-z ]{14}")

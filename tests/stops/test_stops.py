@@ -58,8 +58,8 @@ def test_classes_and_case_are_pythons():
         (r"\b", "empty string"),
         ("", "empty string"),
         ("é" * 129, "256 bytes"),
-        ("((a{1000}){1000}){1000}", "limit of 2048"),
-        ("(){4000000000}a", "limit of 2048"),
+        ("((a{1000}){1000}){1000}", "limit of 1024"),
+        ("(){4000000000}a", "limit of 1024"),
     ],
 )
 def test_a_bad_pattern_is_refused(pattern, cause):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from structgen_grammars.syntax.expression import Chars, Choice, Expression, Repeat, Sequence, Text
+from structgen_grammars.syntax.expression import Chars, Choice, Expression, Repeat, Rule, Sequence, Text
 
 MAX_POSITIONS = 512
 MAX_STATES = 256
@@ -67,6 +67,8 @@ class _Unroller:
                 return follow
             case Choice(items):
                 return set().union(*(self.first(item, follow) for item in items))
+            case Rule(body=body):
+                return self.first(body, follow)
             case Repeat():
                 return self._first_of_repeat(node, follow)
         raise _TooLarge

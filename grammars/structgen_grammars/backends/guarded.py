@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
@@ -38,7 +38,7 @@ class Span:
         return reader.start(reader.load_plan(self.plan))
 
     def byte_matcher(self) -> LLMatcher:
-        return self._byte_program.copy()
+        return self._byte_program.copy()[0]
 
     @cached_property
     def _byte_program(self) -> LarkProgram:
@@ -56,7 +56,7 @@ class GuardedProgram(LarkProgram):
         self.index = token_index(vocabulary)
 
     def matcher(self) -> Matcher:
-        return GuardedMatcher(self, self.copy())
+        return GuardedMatcher(self, *self.copy())
 
 
 class GuardedMatcher(LarkMatcher):
@@ -64,8 +64,8 @@ class GuardedMatcher(LarkMatcher):
 
     _program: GuardedProgram
 
-    def __init__(self, program: GuardedProgram, native: LLMatcher) -> None:
-        super().__init__(program, native)
+    def __init__(self, program: GuardedProgram, native: LLMatcher, lock_key: Hashable) -> None:
+        super().__init__(program, native, lock_key)
         self._text = bytearray()
         self._watches: dict[tuple[int, int], Watch] = {}
         first = program.spans[0]

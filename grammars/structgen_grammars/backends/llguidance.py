@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Hashable
 from weakref import WeakKeyDictionary
 
 from llguidance import LLMatcher, LLParserLimits
@@ -79,10 +80,10 @@ class LarkProgram:
 
     def matcher(self) -> Matcher:
         """A matcher at the start of the output."""
-        return LarkMatcher(self, self.copy())
+        return LarkMatcher(self, *self.copy())
 
-    def copy(self) -> LLMatcher:
-        """A native matcher at the start of the output, which shares its lexer with others."""
+    def copy(self) -> tuple[LLMatcher, Hashable]:
+        """A native matcher at the start of the output, and a key for the lexer that it shares with others."""
         with self._lock:
             index = 0
             if len(self._lark) <= _MAX_REPLICATED_CHARS:
@@ -92,14 +93,15 @@ class LarkProgram:
                 self._originals.clear()
             if index not in self._originals:
                 self._originals[index] = self.load()
-            return self._originals[index].deep_copy()
+            return self._originals[index].deep_copy(), (id(self), index)
 
 
 class LarkMatcher(Matcher):
     """Wraps an LLMatcher, which reports failure by a state and never by an exception."""
 
-    def __init__(self, program: LarkProgram, native: LLMatcher) -> None:
+    def __init__(self, program: LarkProgram, native: LLMatcher, lock_key: Hashable) -> None:
         super().__init__(program.vocabulary)
+        self.lock_key = lock_key
         self._program = program
         self._native = native
         self._shares_lexer = True
@@ -147,7 +149,11 @@ class LarkMatcher(Matcher):
         self.finish_mask(mask)
 
     def _advance(self, token: int) -> bool:
-        return self._native.try_consume_tokens([token]) == 1 or (self._recover() and self._advance(token))
+        if self._native.try_consume_tokens([token]) == 1:
+            return True
+        if not self._native.is_stopped():
+            self._native.compute_bitmask()  # A lexer out of fuel refuses every token, and only a mask says why.
+        return self._recover() and self._advance(token)
 
     def _is_exhausted(self) -> bool:
         return self._native.is_stopped() and (not self._recover() or self._is_exhausted())
@@ -167,7 +173,7 @@ class LarkMatcher(Matcher):
             raise GrammarLimitError(
                 f"the grammar is too complex to match here ({_message(self._native)})", hint="Simplify the constraint."
             )
-        self._shares_lexer = False
+        self._shares_lexer, self.lock_key = False, object()
         self._program.forget_originals()
         self._native = self._program.load()
         self._native.consume_tokens(self._tokens)

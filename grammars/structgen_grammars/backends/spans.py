@@ -28,7 +28,6 @@ class Lead:
     """What is sure to come just before a point."""
 
     text: str = ""
-    from_start: bool = True  # Nothing comes before `text`.
     open_texts: frozenset[Chars | FreeText] = frozenset()  # Runs of unbounded length that `text` has not ended.
 
 
@@ -43,7 +42,7 @@ def _follow(node: Expression, lead: Lead, spans: list[tuple[Json, Lead]]) -> Lea
     match node:
         case Text(value):
             text = lead.text + value
-            return Lead(text, lead.from_start, frozenset(run for run in lead.open_texts if _goes_on(run, text)))
+            return Lead(text, frozenset(run for run in lead.open_texts if _goes_on(run, text)))
         case Sequence(items):
             for item in items:
                 lead = _follow(item, lead, spans)
@@ -53,18 +52,18 @@ def _follow(node: Expression, lead: Lead, spans: list[tuple[Json, Lead]]) -> Lea
             ending = leads[0].text
             while not all(other.text.endswith(ending) for other in leads):
                 ending = ending[1:]
-            return Lead(ending, False, frozenset().union(*(other.open_texts for other in leads)))
+            return Lead(ending, frozenset().union(*(other.open_texts for other in leads)))
         case (FreeText() as run) | Repeat(Chars() as run, most=None):
-            return Lead("", False, lead.open_texts | {run})
+            return Lead("", lead.open_texts | {run})
         case Repeat(item, most=most):
-            after = _follow(item, lead if most == 1 else Lead("", False, lead.open_texts), spans)
-            return Lead("", False, after.open_texts | (lead.open_texts if node.least == 0 else frozenset()))
+            after = _follow(item, lead if most == 1 else Lead("", lead.open_texts), spans)
+            return Lead("", after.open_texts | (lead.open_texts if node.least == 0 else frozenset()))
         case Json(pointer=pointer):
             if any(_goes_on(run, lead.text + '{"') for run in lead.open_texts):
                 cause = "free text runs into this JSON value, so nothing tells where the value begins"
                 raise UnsupportedSchemaError(cause, pointer, hint='Put a const_string between them, or exclude "{".')
             spans.append((node, lead))
-    return Lead("", False)
+    return Lead()
 
 
 def _goes_on(run: Chars | FreeText, text: str) -> bool:

@@ -29,6 +29,7 @@ class UnionMatcher(Matcher):
     def __init__(self, branches: list[Matcher], vocabulary: Vocabulary) -> None:
         super().__init__(vocabulary)
         self._branches = branches
+        self.lock_key = branches[0].lock_key  # The branches are copied in step, so one stands for all.
 
     def is_complete(self) -> bool:
         return any(branch.is_complete() for branch in self._alive())

@@ -144,25 +144,43 @@ def repeat(item: Expression, least: int = 0, most: int | None = None) -> Express
 
 def children(node: Expression) -> tuple[Expression, ...]:
     """The nodes that this one is made of."""
-    match node:
-        case Sequence(items) | Choice(items):
-            return items
-        case Repeat(item) | Rule(body=item):
-            return (item,)
-    return ()
+    if isinstance(node, (Sequence, Choice)):
+        return node.items
+    if isinstance(node, Repeat):
+        return (node.item,)
+    return (node.body,) if isinstance(node, Rule) else ()
 
 
 def walk(root: Expression) -> list[Expression]:
     """Every node once, each after its children except where a cycle forbids it."""
     order, seen, stack = [], {root}, [(root, iter(children(root)))]
     while stack:
-        child = next((child for child in stack[-1][1] if child not in seen), None)
-        if child is None:
-            order.append(stack.pop()[0])
+        for child in stack[-1][1]:
+            if child not in seen:
+                seen.add(child)
+                stack.append((child, iter(children(child))))
+                break
         else:
-            seen.add(child)
-            stack.append((child, iter(children(child))))
+            order.append(stack.pop()[0])
     return order
+
+
+def is_recursive(root: Expression) -> bool:
+    """Whether some rule refers to itself."""
+    seen: set[Expression] = set()
+    for node in walk(root):
+        if not seen.issuperset(children(node)):
+            return True
+        seen.add(node)
+    return False
+
+
+def depth(root: Expression) -> int:
+    """The longest chain of nodes, each a part of the one before, that closes no cycle."""
+    depths: dict[Expression, int] = {}
+    for node in walk(root):
+        depths[node] = 1 + max((depths.get(child, 0) for child in children(node)), default=0)
+    return depths[root]
 
 
 def shortest_lengths(root: Expression) -> dict[Expression, float]:

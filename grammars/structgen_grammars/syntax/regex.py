@@ -14,9 +14,19 @@ from typing import Any
 import numpy as np
 
 from structgen_grammars.errors import GrammarError, UnsupportedSchemaError
-from structgen_grammars.syntax.expression import EMPTY, Expression, Ranges, chars, choice, complement, repeat, sequence
+from structgen_grammars.syntax.expression import (
+    EMPTY,
+    Expression,
+    Ranges,
+    Text,
+    chars,
+    choice,
+    complement,
+    repeat,
+    sequence,
+)
 
-_REFUSED = {
+NOT_REGULAR = {  # By the names that Python's parser gives them.
     "ASSERT": "look-around",
     "ASSERT_NOT": "look-around",
     "FAILURE": "look-around",
@@ -75,8 +85,8 @@ def _sequence(items: Any, flags: int, at_start: bool, at_end: bool) -> Expressio
 
 def _item(item: tuple[Any, Any], flags: int, at_start: bool, at_end: bool) -> Expression:
     name, argument = item[0].name, item[1]
-    if name in _REFUSED:
-        raise _unsupported(_REFUSED[name])
+    if name in NOT_REGULAR:
+        raise _unsupported(NOT_REGULAR[name])
     if name == "BRANCH":
         return choice(*(_sequence(branch, flags, at_start, at_end) for branch in argument[1]))
     if name == "SUBPATTERN":
@@ -97,6 +107,8 @@ def _item(item: tuple[Any, Any], flags: int, at_start: bool, at_end: bool) -> Ex
 
 def _character(item: tuple[Any, Any], flags: int) -> Expression:
     name, argument = item[0].name, item[1]
+    if name == "LITERAL" and argument < 0xD800 and not flags & re.IGNORECASE:
+        return Text(chr(argument))
     if name == "ANY":
         return chars([] if flags & re.DOTALL else [(10, 10)], negated=True)
     members = argument if name == "IN" else [(_parser.LITERAL, argument)]

@@ -14,21 +14,13 @@ from typing import Any
 
 from structgen.engine.stops import context
 from structgen.engine.stops.errors import StopPatternError
+from structgen_grammars.syntax.regex import NOT_REGULAR
 
 MAX_PATTERN_BYTES = 256
 # Bounds the work for each character of output. Classes, branches and repeated copies count; plain text does not.
-MAX_STATES = 2048
+MAX_STATES = 1024
 _RANGE_CHARS_PER_STATE = 512  # `re` compiles a range one character at a time, up to U+FFFF.
 
-_REFUSED = {
-    "ASSERT": "look-around",
-    "ASSERT_NOT": "look-around",
-    "FAILURE": "look-around",
-    "GROUPREF": "a backreference",
-    "GROUPREF_EXISTS": "a conditional on a group",
-    "ATOMIC_GROUP": "an atomic group",
-    "POSSESSIVE_REPEAT": "a possessive quantifier",
-}
 _SPANS = ("LITERAL", "RANGE")
 # ASCII, and one character of each sort beyond it that `\d`, `\s`, `\w` or case folding tells apart.
 _SAMPLES = "".join(map(chr, range(128))) + "é٣\u2003—\u212aſİ"
@@ -96,8 +88,8 @@ class _Builder:
 
     def _item(self, item: tuple[Any, Any], flags: int, follow: Node) -> Node:
         name, argument = item[0].name, item[1]
-        if name in _REFUSED:
-            raise self._error(f"has {_REFUSED[name]}, which is not supported")
+        if name in NOT_REGULAR:
+            raise self._error(f"has {NOT_REGULAR[name]}, which is not supported")
         if name != "LITERAL" or id(item) in self._built:
             self._spend(1)
         self._built.add(id(item))
