@@ -2,12 +2,13 @@
 
 import statistics
 from collections.abc import Callable, Sequence
+from itertools import cycle
 
 import torch
-from triton.testing import do_bench
 
 Timer = Callable[[Sequence[Callable[[], object]]], float]
 COLD_BYTES = 256 << 20  # Several times a GPU's cache.
+HEAD_START_CYCLES = 3_000_000  # Longer than the host takes to launch any call here.
 
 
 def copies_to_stay_cold(num_bytes: int) -> int:
@@ -37,9 +38,19 @@ def graph_microseconds(calls: Sequence[Callable[[], object]], replays: int = 15)
     return statistics.median(map(torch.cuda.Event.elapsed_time, marks[:-1], marks[1:])) * 1000 / len(calls)
 
 
-def cold_microseconds(calls: Sequence[Callable[[], object]]) -> float:
-    """One plain launch of the first call after the cache was flushed. The median."""
-    return 1000 * do_bench(calls[0], warmup=5, rep=40, return_mode="median")
+def cold_microseconds(calls: Sequence[Callable[[], object]], repeats: int = 41) -> float:
+    """One plain launch after the cache was flushed, queued while the GPU is still busy, as in a step. The median."""
+    junk = torch.empty(COLD_BYTES, dtype=torch.uint8, device="cuda")
+    spans = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
+    calls[0]()
+    for (start, end), call in zip(spans, cycle(calls)):
+        torch.cuda._sleep(HEAD_START_CYCLES)
+        junk.zero_()
+        start.record()
+        call()
+        end.record()
+    torch.cuda.synchronize()
+    return 1000 * statistics.median(start.elapsed_time(end) for start, end in spans)
 
 
 def copy_bytes_per_microsecond() -> float:

@@ -1,8 +1,10 @@
+# Triton reads annotations as types of its own, so device functions have none.
+# mypy: allow-untyped-defs
 """The Triton twin of attention.py: one kernel for prompt chunks, decoding and forced text.
 
 A sequence's query rows (its tokens times the heads of one KV group) are cut into tiles, and each program finds its
-own tile from `query_start`, so the launch depends on shapes alone. Where tiles are too few to fill the GPU the keys
-are split among programs too, and a second kernel merges their partial softmaxes.
+own tile from `query_start`, so the launch depends on shapes alone. Where the tiles turn out too few to fill the GPU,
+the spare programs each take a share of the keys, and a second kernel merges their partial softmaxes.
 
 In invariant mode the keys are always cut at the same positions and the segments merged in order, by the same
 arithmetic whether one program works through them all or each has its own.
@@ -21,8 +23,7 @@ from structgen_kernels.layouts import AttentionBatch
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 NO_SCORE = tl.constexpr(-1e30)  # The running maximum before any key; finite, so that differences are never NaN.
-MAX_SPLITS = 32
-MAX_SEGMENTS = 64  # With more than this, one program works through them all.
+MAX_SPLITS = tl.constexpr(32)
 # Segment i starts at SEGMENT_UNIT * i * (i + 3). Their number and size both grow as the context's root.
 SEGMENT_UNIT = 64
 
@@ -36,14 +37,40 @@ class Tile(NamedTuple):
 
 
 @triton.jit
-def _find_tile(query_start, num_seqs, GROUP: tl.constexpr, ROWS: tl.constexpr, SEQS: tl.constexpr):
-    """This program's sequence (at least `num_seqs` if it has none), and its tile's index within it."""
+def _count_segments(num_keys, SEGMENT: tl.constexpr):
+    count = 1
+    while SEGMENT * count * (count + 3) < num_keys:
+        count += 1
+    return count
+
+
+@triton.jit
+def _find_work(
+    index, query_start, seq_lens, num_seqs, split_budget,
+    GROUP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, SEQS: tl.constexpr, SEGMENT: tl.constexpr,
+):  # fmt: skip
+    """The sequence, tile and split of a KV head's `index`-th program, and the number of splits.
+
+    Tiles times splits stay within `split_budget`. A program without work gets a sequence past the last.
+    """
     seqs = tl.arange(0, SEQS)
     starts = tl.load(query_start + seqs, mask=seqs < num_seqs, other=0)
     ends = tl.load(query_start + seqs + 1, mask=seqs < num_seqs, other=0)
+    lengths = tl.load(seq_lens + seqs, mask=seqs < num_seqs, other=0)
     tile_ends = tl.cumsum(tl.cdiv((ends - starts) * GROUP, ROWS), 0)
-    earlier = tile_ends <= tl.program_id(0)
-    return tl.sum(earlier.to(tl.int32)), tl.program_id(0) - tl.max(tl.where(earlier, tile_ends, 0))
+    split, num_splits = 0, 1
+    if split_budget > 0:
+        num_tiles, longest = tl.maximum(tl.max(tile_ends), 1), tl.max(tl.where(ends > starts, lengths, 0))
+        if SEGMENT > 0:
+            num_splits = _count_segments(longest, SEGMENT)
+            num_splits = tl.where(num_tiles * num_splits <= split_budget, num_splits, 1)
+        else:
+            num_splits = tl.maximum(
+                tl.minimum(tl.minimum(split_budget // num_tiles, tl.cdiv(longest, KEYS)), MAX_SPLITS), 1
+            )
+        index, split = index // num_splits, index % num_splits
+    earlier = tile_ends <= index
+    return tl.sum(earlier.to(tl.int32)), index - tl.max(tl.where(earlier, tile_ends, 0)), split, num_splits
 
 
 @triton.jit
@@ -67,12 +94,12 @@ def _normalise(acc, mass):
 
 
 @triton.jit(
-    do_not_specialize=["num_tokens", "num_seqs", "table_stride", "num_splits", "window"],
+    do_not_specialize=["num_tokens", "num_seqs", "table_stride", "split_budget", "window"],
     do_not_specialize_on_alignment=["query_start", "seq_lens", "slots", "page_table"],
 )
 def _attention_kernel(
-    q, k_pool, v_pool, out, parts, part_stats, query_start, seq_lens, slots, page_table, slopes,
-    scale, soft_cap, window, num_tokens, num_seqs, num_splits, table_stride, q_token, q_head,
+    q, k_pool, v_pool, out, parts, part_stats, splits_used, query_start, seq_lens, slots, page_table, slopes,
+    scale, soft_cap, window, num_tokens, num_seqs, split_budget, table_stride, q_token, q_head,
     k_page, k_row, k_head, v_page, v_row, v_head,
     HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE_SIZE: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
     MAIN: tl.constexpr, TAIL: tl.constexpr, V_BLOCK: tl.constexpr, LATENT: tl.constexpr,
@@ -80,13 +107,17 @@ def _attention_kernel(
 ):  # fmt: skip
     """A head is MAIN + TAIL wide, both powers of two. LATENT: the values are the keys' MAIN part."""
     await_inputs(OVERLAP)
-    kv_head, split = tl.program_id(1), tl.program_id(2)
+    index, kv_head = tl.program_id(0) // (HEADS // GROUP), tl.program_id(0) % (HEADS // GROUP)
     v_dims = tl.arange(0, V_BLOCK)[None, :]
     owned_tokens = tl.load(query_start + num_seqs)
-    seq, tile = _find_tile(query_start, num_seqs, GROUP, ROWS, SEQS)
+    seq, tile, split, num_splits = _find_work(
+        index, query_start, seq_lens, num_seqs, split_budget, GROUP, ROWS, KEYS, SEQS, SEGMENT
+    )
+    if tl.program_id(0) == 0:
+        tl.store(splits_used, num_splits)
 
-    spare = owned_tokens * GROUP + tl.program_id(0) * ROWS
-    if (num_splits == 1) & (spare < num_tokens * GROUP):
+    spare = owned_tokens * GROUP + index * ROWS
+    if spare < num_tokens * GROUP:
         padding = spare + tl.arange(0, ROWS)[:, None]
         padding_rows = (padding // GROUP).to(tl.int64) * HEADS + kv_head * GROUP + padding % GROUP
         tl.store(out + padding_rows * V_DIM + v_dims, 0.0, mask=(padding < num_tokens * GROUP) & (v_dims < V_DIM))
@@ -105,11 +136,6 @@ def _attention_kernel(
     key_start = 0
     if window is not None:
         key_start = tl.maximum(past + tile * ROWS // GROUP - window + 1, 0) // KEYS * KEYS
-    out_rows = tokens * HEADS + heads
-    part_rows = out_rows * num_splits + split
-    if SEGMENT * split * (split + 3) >= key_end:
-        tl.store(part_stats + 2 * part_rows + 1, 0.0, mask=live)
-        return
 
     q_rows = q + tokens * q_token + heads.to(tl.int64) * q_head
     q_main = _load_dims(q_rows, live, 0, MAIN, DIM)
@@ -122,8 +148,7 @@ def _attention_kernel(
 
     last_segment = split
     if SEGMENT > 0:
-        while (num_splits == 1) & (SEGMENT * (last_segment + 1) * (last_segment + 4) < key_end):
-            last_segment += 1
+        last_segment = tl.where(num_splits == 1, _count_segments(key_end, SEGMENT) - 1, split)
     total = tl.zeros((ROWS, V_BLOCK), tl.float32)
     total_top = tl.full((ROWS,), NO_SCORE, tl.float32)
     total_mass = tl.zeros((ROWS,), tl.float32)
@@ -174,41 +199,46 @@ def _attention_kernel(
         else:
             total, total_top, total_mass = acc, top, mass
 
+    out_rows = tokens * HEADS + heads
     inside = live[:, None] & (v_dims < V_DIM)
     if num_splits == 1:
         tl.store(out + out_rows[:, None] * V_DIM + v_dims, _normalise(total, total_mass[:, None]), mask=inside)
     else:
+        part_rows = out_rows * num_splits + split
         tl.store(parts + part_rows[:, None] * V_DIM + v_dims, total, mask=inside)
         tl.store(part_stats + 2 * part_rows, total_top, mask=live)
         tl.store(part_stats + 2 * part_rows + 1, total_mass, mask=live)
 
 
-@triton.jit(do_not_specialize=["num_seqs", "num_splits"], do_not_specialize_on_alignment=["query_start"])
+@triton.jit(do_not_specialize=["num_seqs"], do_not_specialize_on_alignment=["query_start"])
 def _merge_kernel(
-    parts, part_stats, out, query_start, num_seqs, num_splits,
-    V_DIM: tl.constexpr, V_BLOCK: tl.constexpr, SPLITS: tl.constexpr, IN_ORDER: tl.constexpr, OVERLAP: tl.constexpr,
+    out, parts, part_stats, splits_used, query_start, num_seqs,
+    V_DIM: tl.constexpr, V_BLOCK: tl.constexpr, IN_ORDER: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
+    num_splits = tl.load(splits_used)
+    if (num_splits == 1) | (tl.program_id(0) >= tl.load(query_start + num_seqs)):
+        return
     row = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-    owned = tl.program_id(0) < tl.load(query_start + num_seqs)
-    dims, splits = tl.arange(0, V_BLOCK), tl.arange(0, SPLITS)
+    dims = tl.arange(0, V_BLOCK)
     parts += row * num_splits * V_DIM
     part_stats += 2 * row * num_splits
-    masses = tl.load(part_stats + 2 * splits + 1, mask=splits < num_splits, other=0)
     if IN_ORDER:
         total = tl.zeros((V_BLOCK,), tl.float32)
         top, mass = tl.full((), NO_SCORE, tl.float32), tl.zeros((), tl.float32)
-        for split in range(tl.max(tl.where(owned & (masses != 0), splits + 1, 0))):
+        for split in range(num_splits):
             top, old, new = _merge_weights(top, tl.load(part_stats + 2 * split))
             total = tl.fma(total, old, tl.load(parts + split * V_DIM + dims, mask=dims < V_DIM, other=0) * new)
             mass = tl.fma(mass, old, tl.load(part_stats + 2 * split + 1) * new)
     else:
+        splits = tl.arange(0, MAX_SPLITS)
         tops = tl.load(part_stats + 2 * splits, mask=splits < num_splits, other=NO_SCORE)
+        masses = tl.load(part_stats + 2 * splits + 1, mask=splits < num_splits, other=0)
         inside = (splits[:, None] < num_splits) & (dims[None, :] < V_DIM)
         accs = tl.load(parts + splits[:, None] * V_DIM + dims[None, :], mask=inside, other=0)
         weights = tl.exp2(tops - tl.max(tops))
         total, mass = tl.sum(accs * weights[:, None], 0), tl.sum(masses * weights)
-    tl.store(out + row * V_DIM + dims, tl.where(owned, _normalise(total, mass), 0.0), mask=dims < V_DIM)
+    tl.store(out + row * V_DIM + dims, _normalise(total, mass), mask=dims < V_DIM)
 
 
 def choose_tile(dim: int, v_dim: int, element_size: int, gpu: Gpu, mostly_prompt: bool) -> Tile:
@@ -224,12 +254,11 @@ def choose_tile(dim: int, v_dim: int, element_size: int, gpu: Gpu, mostly_prompt
     return Tile(16, 32 if key_bytes > 256 else 64, 4, 5, max_registers=128 if gpu.is_hopper else None)
 
 
-def count_splits(programs: int, max_keys: int, tile: Tile, gpu: Gpu, invariant: bool) -> int:
-    if not invariant:
-        return max(1, min(MAX_SPLITS, 2 * gpu.multiprocessors // programs, ceil_div(max_keys, tile.keys)))
-    # Segments past a sequence's end cost a launch each, so a long context limit leaves room for fewer tiles.
-    most = min(MAX_SEGMENTS, 16 * gpu.multiprocessors // programs) if programs <= gpu.multiprocessors else 1
-    return next((n for n in range(1, most + 1) if SEGMENT_UNIT * n * (n + 3) >= max_keys), 1)
+def choose_split_budget(fewest_tiles: int, kv_heads: int, gpu: Gpu, invariant: bool) -> int:
+    """How many programs each KV head may spread over; 0 where the tokens alone fill the GPU, which saves the merge."""
+    if 2 * fewest_tiles * kv_heads > gpu.multiprocessors:
+        return 0
+    return (8 if invariant else 2) * gpu.multiprocessors // kv_heads  # Segments differ in length, so allow more.
 
 
 def paged_attention(
@@ -252,15 +281,16 @@ def paged_attention(
     gpu, group, num_seqs, table = gpu_of(q.device), heads // kv_heads, len(batch.seq_lens), batch.page_table
     mostly_prompt = not invariant and num_tokens > max(256, 4 * num_seqs)  # A tile's height affects its rounding.
     tile = choose_tile(dim, v_dim, q.element_size(), gpu, mostly_prompt)
-    tiles = min(num_tokens * ceil_div(group, tile.rows), num_tokens * group // tile.rows + max(num_seqs, 1))
-    splits = count_splits(tiles * kv_heads, table.shape[1] * page_size, tile, gpu, invariant)
-    part_rows = num_tokens * heads * splits if splits > 1 else 1
+    most_tiles = min(num_tokens * ceil_div(group, tile.rows), num_tokens * group // tile.rows + max(num_seqs, 1))
+    budget = choose_split_budget(ceil_div(num_tokens * group, tile.rows), kv_heads, gpu, invariant)
+    part_rows = max(budget * kv_heads * tile.rows, 1)
     parts, part_stats = (q.new_empty(part_rows, width, dtype=torch.float32) for width in (v_dim, 2))
+    outputs = (out, parts, part_stats, q.new_empty(1, dtype=torch.int32))
     main, v_block = max(16, power_of_two(dim + 1) // 2), power_of_two(v_dim, 16)
     latent = v_dim == main and v_pool.data_ptr() == k_pool.data_ptr() and v_pool.stride() == k_pool.stride()
-    _attention_kernel[tiles, kv_heads, splits](
-        q, k_pool, v_pool, out, parts, part_stats, batch.query_start, batch.seq_lens, batch.slots, table, alibi_slopes,
-        float(scale), float(soft_cap) if soft_cap else None, window, num_tokens, num_seqs, splits, table.stride(0),
+    _attention_kernel[(max(most_tiles, budget) * kv_heads,)](
+        q, k_pool, v_pool, *outputs, batch.query_start, batch.seq_lens, batch.slots, table, alibi_slopes,
+        float(scale), float(soft_cap) if soft_cap else None, window, num_tokens, num_seqs, budget, table.stride(0),
         *q.stride()[:2], *k_pool.stride()[:3], *v_pool.stride()[:3],
         HEADS=heads, GROUP=group, PAGE_SIZE=page_size, DIM=dim, V_DIM=v_dim,
         MAIN=main, TAIL=power_of_two(dim - main, 16) if dim > main else 0, V_BLOCK=v_block, LATENT=latent,
@@ -268,10 +298,8 @@ def paged_attention(
         SEGMENT=SEGMENT_UNIT if invariant else 0, num_warps=tile.warps, num_stages=tile.stages, **gpu.overlap,
         **({"maxnreg": tile.max_registers} if tile.max_registers else {}),
     )  # fmt: skip
-    if splits > 1:
+    if budget:
         _merge_kernel[num_tokens, heads](
-            parts, part_stats, out, batch.query_start, num_seqs, splits,
-            V_DIM=v_dim, V_BLOCK=v_block, SPLITS=MAX_SEGMENTS if invariant else MAX_SPLITS, IN_ORDER=invariant,
-            **gpu.overlap,
-        )  # fmt: skip
+            *outputs, batch.query_start, num_seqs, V_DIM=v_dim, V_BLOCK=v_block, IN_ORDER=invariant, **gpu.overlap
+        )
     return out

@@ -1,3 +1,5 @@
+# Triton reads annotations as types of its own, so device functions have none.
+# mypy: allow-untyped-defs
 """The Triton twin of bitmask.py."""
 
 import triton
@@ -7,7 +9,7 @@ from torch import Tensor
 from structgen_kernels.bitmask import check_bitmask_arguments
 from structgen_kernels.launch_triton import await_inputs, ceil_div, gpu_of
 
-FEW_ROWS = 8
+FEW_ROWS = 4  # Up to here the wait for a read costs more than narrow writes do.
 
 
 @triton.jit
@@ -24,42 +26,39 @@ def unpack_bits(bits, GROUP: tl.constexpr):
     return ((bits[:, None] >> tl.arange(0, GROUP)[None, :]) & 1) != 0
 
 
-@triton.jit(do_not_specialize=["num_masks"], do_not_specialize_on_alignment=["slots"])
+@triton.jit(do_not_specialize_on_alignment=["slots"])
 def _mask_kernel(
-    logits, masks, slots, width, num_masks, num_words, row_stride, column_stride, mask_stride, word_stride, slot_stride,
-    GROUPS: tl.constexpr, GROUP: tl.constexpr, EAGER: tl.constexpr, GUESS: tl.constexpr, OVERLAP: tl.constexpr,
+    logits, masks, slots, width, num_words, row_stride, column_stride, mask_stride, word_stride, slot_stride,
+    GROUPS: tl.constexpr, GROUP: tl.constexpr, BLIND: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """A group of logits moves as one vector: written without being read if all are forbidden, untouched if none is."""
+    """A group of logits moves as one vector: written without being read if all are forbidden, untouched if none is.
+
+    A mixed group is read, changed and written back, or if BLIND has its logits written one by one.
+    """
     await_inputs(OVERLAP)
     row = tl.program_id(0).to(tl.int64)
     groups = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
     columns = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     pointers = logits + row * row_stride + columns.to(tl.int64) * column_stride
     slot = tl.load(slots + row * slot_stride)
-    if EAGER:
-        old = tl.load(pointers, mask=columns < width)
-    if GUESS:
-        guess = tl.minimum(row, num_masks - 1)
-        bits = load_bits(masks, guess, groups, num_words, mask_stride, word_stride, GROUP)
-        again = load_bits(masks, slot, groups, tl.where(slot == guess, 0, num_words), mask_stride, word_stride, GROUP)
-        bits = tl.where(slot == guess, bits, again)
+    bits = load_bits(masks, slot, groups, num_words, mask_stride, word_stride, GROUP)
+    inside, allowed = columns < width, unpack_bits(bits, GROUP)
+    if BLIND:
+        tl.store(pointers, float("-inf"), mask=inside & (bits == 0)[:, None])
+        tl.store(pointers, float("-inf"), mask=inside & (bits != 0)[:, None] & ~allowed)
     else:
-        bits = load_bits(masks, slot, groups, num_words, mask_stride, word_stride, GROUP)
-    changed = (columns < width) & (bits != 2**GROUP - 1)[:, None]
-    if not EAGER:
+        changed = inside & (bits != 2**GROUP - 1)[:, None]
         old = tl.load(pointers, mask=changed & (bits != 0)[:, None])
-    tl.store(pointers, tl.where(unpack_bits(bits, GROUP), old, float("-inf")), mask=changed, cache_modifier=".cs")
-
-
-SMALL = (256, True, True, 4)
+        tl.store(pointers, tl.where(allowed, old, float("-inf")), mask=changed, cache_modifier=".cs")
 
 
 def apply_token_bitmask(logits: Tensor, masks: Tensor, slots: Tensor) -> None:
     check_bitmask_arguments(logits, masks, slots)
     rows, width = logits.shape
     group = 16 // logits.element_size()
-    groups, eager, guess, warps = SMALL if rows <= FEW_ROWS else (128 * group, False, False, 4)
+    blind = rows <= FEW_ROWS
+    groups = 256 if blind else 128 * group
     _mask_kernel[rows, ceil_div(width, groups * group)](
-        logits, masks, slots, width, *masks.shape, *logits.stride(), *masks.stride(), slots.stride(0),
-        GROUPS=groups, GROUP=group, EAGER=eager, GUESS=guess, num_warps=warps, **gpu_of(logits.device).overlap,
+        logits, masks, slots, width, masks.shape[1], *logits.stride(), *masks.stride(), slots.stride(0),
+        GROUPS=groups, GROUP=group, BLIND=blind, **gpu_of(logits.device).overlap,
     )  # fmt: skip

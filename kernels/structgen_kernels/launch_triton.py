@@ -1,3 +1,5 @@
+# Triton reads annotations as types of its own, so device functions have none.
+# mypy: allow-untyped-defs
 """What the Triton kernels need to know of the GPU, and overlapping one launch with the next."""
 
 from dataclasses import dataclass
@@ -16,7 +18,7 @@ HAS_PTX = tl.constexpr(not triton.knobs.runtime.interpret and torch.version.hip 
 class Gpu:
     """The defaults describe a small GPU, and serve the interpreter."""
 
-    multiprocessors: int = 8
+    multiprocessors: int = 4
     shared_bytes: int = 64 * 1024
     is_hopper: bool = False
 

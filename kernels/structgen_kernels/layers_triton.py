@@ -1,3 +1,5 @@
+# Triton reads annotations as types of its own, so device functions have none.
+# mypy: allow-untyped-defs
 """The Triton twins of layers.py."""
 
 import triton

@@ -20,9 +20,12 @@ def _mix64(z: int) -> int:
 
 
 def _mix32(h: NDArray[np.uint32]) -> NDArray[np.uint32]:
-    h = (h ^ h >> 16) * np.uint32(MIX32[0])
-    h = (h ^ h >> 13) * np.uint32(MIX32[1])
-    return h ^ h >> 16
+    """In place."""
+    for shift, factor in zip((16, 13), MIX32, strict=True):
+        h ^= h >> shift
+        h *= np.uint32(factor)
+    h ^= h >> 16
+    return h
 
 
 def gumbel_from_bits(bits: NDArray[np.uint32]) -> NDArray[np.float32]:

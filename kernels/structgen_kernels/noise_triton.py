@@ -1,3 +1,5 @@
+# Triton reads annotations as types of its own, so device functions have none.
+# mypy: allow-untyped-defs
 """The noise of noise.py, as Triton device functions."""
 
 import triton
@@ -40,7 +42,7 @@ def noise_key(seed, position):
 
 @triton.jit
 def gumbel_from_bits(bits):
-    u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.3283064365386963e-10, BELOW_ONE)
+    u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, BELOW_ONE)
     # -log(1 - u), by its series where the subtraction would lose u's low bits.
     series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4))))
     return -_log(tl.where(u < 1 / 32, series, -_log(1 - u)))

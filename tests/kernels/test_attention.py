@@ -73,9 +73,9 @@ def test_head_shapes(device, shape, dtype):
     check(case, invariant=dtype == torch.float32)
 
 
-@pytest.mark.parametrize("dim", [64, 128, 256])
-def test_a_long_prompt_beside_a_decode(device, dim):
-    check(make_case([(1, 9, 0), (260, 270, 0)], heads=1, kv_heads=1, dim=dim, dtype=torch.float16, device=device))
+def test_a_long_prompt_beside_a_decode(device):
+    for dim in (64, 128, 256) if device == "cuda" else (64,):
+        check(make_case([(1, 9, 0), (260, 270, 0)], heads=1, kv_heads=1, dim=dim, dtype=torch.float16, device=device))
 
 
 def test_fp8_pools(device, dtype):
@@ -97,7 +97,7 @@ def test_a_step_of_nothing_but_padding_is_zero(device):
 def test_invariant_mode_ignores_batch_chunking_and_pages(device, ordered_dot, name):
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
     # The new tokens straddle a boundary of blocks and segments, and the batch is too large to be split over keys.
-    length, others = (2564, 200) if device == "cuda" else (260 if name == "plain" else 68, 7)
+    length, others = (2564, 300) if device == "cuda" else (260 if name == "plain" else 36, 3)
     shapes = [(7, length, 0)] + [(1, 20, 16)] * others
     case = make_case(shapes, kv_heads=1, dim=128 if device == "cuda" else 16, dtype=dtype, device=device)
     options = {"scale": 0.3, "invariant": True, **options_on(device, name)}

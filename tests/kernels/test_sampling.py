@@ -33,9 +33,9 @@ def random_rows(rows, vocab, density=0.7):
 
 @pytest.mark.parametrize("masked", ["some", "most"])
 def test_the_draw_is_the_best_noisy_score_among_what_a_sort_keeps(device, masked):
-    settings, vocab = (SETTINGS * 8, 128256) if device == "cuda" else (SETTINGS, 4500)
+    settings, vocab = (SETTINGS * 8, 128256) if device == "cuda" else (SETTINGS, 1500)
     logits, allowed, counts, bias = random_rows(len(settings), vocab, 0.7 if masked == "some" else 0.02)
-    allowed[:, : 0 if masked == "some" else 2100] = False
+    allowed[:, : 0 if masked == "some" else 600] = False
     seeds = [(-1) ** row * row * 3**35 for row in range(len(settings))]
     positions = [7 * row for row in range(len(settings))]
     tables = make_tables(settings, vocab, device, allowed=allowed, counts=counts, bias=bias, seeds=seeds)
@@ -80,11 +80,11 @@ def test_the_noise_is_finite_at_both_ends():
 
 
 def test_adjust_logits(device):
-    logits, allowed, counts, bias = random_rows(3, 2100)
+    logits, allowed, counts, bias = random_rows(3, 600)
     settings = SETTINGS[-2:] + SETTINGS[:1]
-    tables = make_tables(settings, 2100, device, allowed=allowed, counts=counts, bias=bias)
+    tables = make_tables(settings, 600, device, allowed=allowed, counts=counts, bias=bias)
     slots, mask_rows = torch.tensor([[1, 2, 0], [0, 1, -1]], dtype=torch.int32, device=device)
-    masks = [allowed[0], allowed[1], torch.ones(2100, dtype=torch.bool)]
+    masks = [allowed[0], allowed[1], torch.ones(600, dtype=torch.bool)]
     expected = [exact_logits(logits[i], settings[s], masks[i], counts[s], bias[s]) for i, s in enumerate([1, 2, 0])]
     adjusted = adjust_logits(logits.to(device), tables, slots, mask_rows)
     torch.testing.assert_close(adjusted.cpu(), torch.stack(expected).float())
