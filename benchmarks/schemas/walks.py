@@ -14,13 +14,12 @@ from benchmarks.schemas.engines import Cursor
 from structgen_grammars.matcher import Mask
 from structgen_grammars.vocabulary import Vocabulary
 
-MAX_TOKENS = 1_500
-
 
 class Walker:
     """At half of its steps a walk draws from the allowed tokens that close something, if there are any."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, max_tokens: int = 1_500) -> None:
+        self._max_tokens = max_tokens
         self._vocabulary = vocabulary
         closing = (token for token, text in enumerate(vocabulary.text_bytes) if re.search(rb'["\]},]', text))
         self._closing = vocabulary.mask_of([*closing, *vocabulary.eos_token_ids])
@@ -29,7 +28,7 @@ class Walker:
     def walk(self, cursor: Cursor, rng: random.Random) -> tuple[str, bytes]:
         """How the walk ended ("finished", "unfinished" or "dead end"), and its text."""
         text = b""
-        for _ in range(MAX_TOKENS):
+        for _ in range(self._max_tokens):
             cursor.fill_mask(self._mask)
             token = _draw(self._mask & self._closing, rng) if rng.random() < 0.5 else None
             token = _draw(self._mask, rng) if token is None else token
@@ -54,7 +53,9 @@ def _draw(mask: Mask, rng: random.Random) -> int | None:
 def judge_for(schema: Any) -> Callable[[bytes], bool] | None:
     """Says whether a text is valid under the schema as it stands. None if jsonschema-rs cannot read the schema."""
     try:
-        validator = jsonschema_rs.validator_for(schema, validate_formats=True, retriever=_fetch_nothing)
+        validator = jsonschema_rs.validator_for(
+            _without_nullable(schema), validate_formats=True, retriever=_fetch_nothing
+        )
     except (ValueError, jsonschema_rs.ReferencingError):
         return None
 
@@ -65,6 +66,18 @@ def judge_for(schema: Any) -> Callable[[bytes], bool] | None:
             return False
 
     return judge
+
+
+def _without_nullable(schema: Any) -> Any:
+    """OpenAPI's `nullable` as a validator spells it. It only has a meaning where no draft is named."""
+    if isinstance(schema, list):
+        return list(map(_without_nullable, schema))
+    if not isinstance(schema, dict) or "$schema" in schema:
+        return schema
+    rewritten = {key: _without_nullable(value) for key, value in schema.items()}
+    if schema.get("nullable") is True and isinstance(schema.get("type"), str) and schema["type"] != "null":
+        rewritten["type"] = [schema["type"], "null"]
+    return rewritten
 
 
 def _fetch_nothing(uri: str) -> Any:

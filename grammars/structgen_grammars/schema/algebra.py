@@ -168,10 +168,10 @@ class Algebra:
 
     def _other_objects(self, shape: Objects) -> Iterator[Shape]:
         terms = self._terms
-        for name in shape.required:
-            yield Objects(properties={name: NEVER})
         for name, value in shape.properties.items():
-            if value is not ALWAYS:
+            if name in shape.required:  # Absent or wrong, in one shape: this is what keeps most unions small.
+                yield Objects(properties={name: terms.negate(value)})
+            elif value is not ALWAYS:
                 yield Objects(properties={name: terms.negate(value)}, required={name: False})
         for keys, value in shape.rules:
             if value is not ALWAYS:

@@ -40,7 +40,7 @@ from structgen_grammars.schema.terms import (
 
 Shapes = Sequence[Shape]
 
-_MAX_LOOK_DEPTH = 10  # How far into required members a contradiction is sought, to spare a union its branches
+_MAX_LOOK_DEPTH = 16  # How far into required members a contradiction is sought, to spare a union its branches
 
 
 class Normaliser:

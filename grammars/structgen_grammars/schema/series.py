@@ -38,7 +38,11 @@ class SeriesPlanner:
             return Fault("no array has as many matching items as contains asks for", "contains")
         if shape.unique and not self.can_be_distinct(shape):
             cause = "there are not surely enough different items for uniqueItems"
-            return Fault(cause, "uniqueItems", is_gap=bool(shape.prefix or shape.tallies))
+            return Fault(
+                cause,
+                "uniqueItems",
+                is_gap=bool(shape.prefix or shape.tallies) or not self._is_counted_exactly(shape.rest),
+            )
         return None
 
     def layout(self, shape: Arrays) -> Series:
@@ -71,6 +75,10 @@ class SeriesPlanner:
             if any(count > 1 and self._variety(both(shape.rest, term), count) < count for term, count in needs):
                 return False
         return True
+
+    def _is_counted_exactly(self, item: Term) -> bool:
+        kinds = [shape.kind for shape in self._normaliser.shapes(item)]
+        return len(set(kinds)) == len(kinds) and "array" not in kinds and "object" not in kinds
 
     def _stages(self, shape: Arrays) -> tuple[Stage, ...]:
         """The stages from which the tallies can be met, or none if they cannot be from the start."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import accumulate
 
 import regex
 
@@ -18,6 +17,7 @@ from structgen_grammars.schema.shapes import Strings
 _UNSPACED_SCRIPTS = ("Han", "Hiragana", "Katakana", "Thai", "Lao", "Khmer", "Myanmar", "Tibetan")
 _UNSPACED = "".join(f"\\p{{scx={script}}}" for script in _UNSPACED_SCRIPTS)
 _CHUNK = regex.compile(rf"(?V1)[\w--[{_UNSPACED}]][[\w--[{_UNSPACED}]]\p{{M}}]*|\X")
+_NEARBY_CHARS = 128
 _SURROGATE = regex.compile("[\ud800-\udfff]")
 
 
@@ -34,7 +34,7 @@ class Source:
     def find(self, piece: str) -> tuple[int, int] | None:
         """Where the piece first occurs, in characters, or None if it is not a piece."""
         start = self.text.find(piece) if piece else -1
-        while start >= 0 and not (start in self._boundaries and start + len(piece) in self._boundaries):
+        while start >= 0 and not (self._is_boundary(start) and self._is_boundary(start + len(piece))):
             start = self.text.find(piece, start + 1)
         return (start, start + len(piece)) if start >= 0 else None
 
@@ -75,6 +75,8 @@ class Source:
             automata.budget.spend(len(live) // 2)
             yield from (self.text[start:end] for state, start in live if state.nullable)
 
-    @cached_property
-    def _boundaries(self) -> frozenset[int]:
-        return frozenset(accumulate(map(len, self.chunks), initial=0))
+    def _is_boundary(self, at: int) -> bool:
+        """Whether a chunk starts or ends there. Only the text nearby is split, from a space if there is one."""
+        nearby = max(0, at - _NEARBY_CHARS)
+        chunks = _CHUNK.finditer(self.text, max(nearby, self.text.rfind(" ", nearby, at)), at + 1)
+        return at == len(self.text) or any(chunk.start() == at for chunk in chunks)

@@ -96,6 +96,10 @@ class ValueSpace:
                 lengths = min(shape.max_items - shape.min_items + 1, limit) if self.has_value(shape.rest) else 1
                 items = map(shape.item, range(min(shape.min_items, len(shape.prefix) + 16)))
                 return max(1 if shape.prefix else int(lengths), math.prod(self.variety(item, limit) for item in items))
+            case Arrays() if not shape.tallies and not shape.prefix:
+                count = self.variety(shape.rest, limit + shape.min_items)
+                sizes = range(shape.min_items, int(min(shape.max_items, count)) + 1)
+                return sum(math.perm(count, min(size, 8)) for size in sizes[:limit])
             case Objects() if len(shape.required) < shape.max_properties == math.inf and not shape.witnesses:
                 return self._variety_of_objects(shape, limit)
         return 1

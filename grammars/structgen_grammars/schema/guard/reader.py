@@ -11,6 +11,7 @@ import math
 import re
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from structgen_grammars.schema.guard.plan import Plan
@@ -200,15 +201,15 @@ def is_at_risk(state: State) -> bool:
     if text[:1].isalpha():
         return any(isinstance(rival, str) and rival[0] == chr(text[0]) for rival in frame.rivals)
     # An exponent may yet move the point, and rounding may yet reach a rival from below.
-    digits = text.lower().partition(b"e")[0].replace(b".", b"").lstrip(b"-0")[:_COMPARED_DIGITS].decode(errors="ignore")
-    sizes = (abs(float(rival)) for rival in frame.rivals if isinstance(rival, int | float))
-    return any(
-        _digits(size).startswith(digits) or _digits(math.nextafter(size, 0)).startswith(digits) for size in sizes
-    )
+    digits = text.lower().partition(b"e")[0].replace(b".", b"").lstrip(b"-0")[:_COMPARED_DIGITS]
+    numbers = (rival for rival in frame.rivals if isinstance(rival, int | float))
+    return any(spelt.startswith(digits) for number in numbers for spelt in _significant_digits(number))
 
 
-def _digits(size: float) -> str:
-    return f"{size:.17e}".replace(".", "")
+@lru_cache(maxsize=4096)
+def _significant_digits(number: float) -> tuple[bytes, ...]:
+    """Those of the number, and of the double just short of it."""
+    return tuple(f"{size:.17e}".replace(".", "").encode() for size in (abs(number), math.nextafter(abs(number), 0)))
 
 
 def _word_value(text: bytes) -> Hashable:

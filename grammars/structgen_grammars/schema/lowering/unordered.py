@@ -84,6 +84,7 @@ class UnorderedWriter:
         entries, brackets = self._entries, self._brackets
         pick, more, available, done = self._free_part()
         supply = math.inf if entries.repeatable else sum(not entry.required for entry in entries.unordered)
+        free_or_optional = _any(available, self._has_room)
         picks = [pick]
         for entry in reversed(entries.ordered):
             if entry.required:
@@ -92,7 +93,7 @@ class UnorderedWriter:
             else:
                 options = [(f"{entry.text} {more}::{self._counted()}", self._has_room)]
                 options.append((f"{pick}::_", _all(available, self._has_counted(entries.min_optional - supply))))
-                available, supply = _any(available, self._has_room), supply + 1
+                available, supply = available if available is True else free_or_optional, supply + 1
             pick = self._rule(options)
             more = self._more(self._lark.reserve(), pick, available, done)
             picks.append(pick)
