@@ -44,7 +44,7 @@ def main():
     parser.add_argument("--requests", type=int, default=10_000)
     parser.add_argument("--clients", type=int, default=32)
     args = parser.parse_args()
-    flags = ["--max-running-requests", str(SLOTS), "--max-total-tokens", "2048", "--max-queued-requests", "20"]
+    flags = ["--max-running-requests", str(SLOTS), "--max-total-tokens", "384", "--max-queued-requests", "20"]
     verdicts = Counter()
     with tempfile.TemporaryDirectory() as folder, launch_tiny(folder, *flags) as server:
         print(f"     0 requests: {usage(server.wait_ready())}")

@@ -62,4 +62,6 @@ def main(descriptor: int) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1])))
+    status = main(int(sys.argv[1]))
+    sys.stdout.flush()
+    os._exit(status)  # Tearing down torch and Triton takes a second, and their complaints would bury the real error.

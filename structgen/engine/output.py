@@ -49,7 +49,10 @@ class Output:
         before, match = len(self.token_ids), None
         for index, token_id in enumerate(ids):
             self.token_ids.append(token_id)
-            match = self._push_stop_token(token_id) if index == stop_index else self._push(token_id)
+            if index == stop_index:
+                match = self._push_stop_token(token_id)
+            else:
+                match = self._write(self._detokenizer.push(token_id))
             if update.confidence:
                 token = OutputToken(self._decoded_chars, update.confidence[index], index >= first_forced)
                 self.field_tokens.append(token)
@@ -73,17 +76,15 @@ class Output:
         return match
 
     def _note(self, update: Update, kept: int) -> None:
-        self.forced_tokens += max(0, kept - (len(update.token_ids) - update.num_forced))
+        if update.num_forced:
+            self.forced_tokens += max(0, kept - (len(update.token_ids) - update.num_forced))
         self.cached_tokens = self.cached_tokens or update.cached_tokens
-        self.num_preemptions = max(self.num_preemptions, update.num_preemptions)
+        self.num_preemptions = update.num_preemptions or self.num_preemptions
         self.steered |= update.steered
         if update.logprobs:
             self.logprobs += update.logprobs[:kept]
         if update.prompt_logprobs:
             self.prompt_logprobs = update.prompt_logprobs
-
-    def _push(self, token_id: int) -> dict[str, Any] | None:
-        return self._write(self._detokenizer.push(token_id))
 
     def _push_stop_token(self, token_id: int) -> dict[str, Any] | None:
         """A stop string that the token completes comes first. Otherwise the token is trimmed."""

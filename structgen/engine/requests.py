@@ -93,7 +93,7 @@ class Message(WireModel):
         """The content as a list."""
         if isinstance(self.content, list):
             return self.content
-        return [TextPart.model_construct(type="text", text=self.content or "")]
+        return [TextPart(type="text", text=self.content or "")]
 
 
 _Messages = Annotated[Items[Message], Field(min_length=1)]

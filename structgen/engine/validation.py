@@ -108,13 +108,13 @@ def _progress(path: list[int | str], fault: ErrorDetails) -> tuple[int, int, boo
 
 def _path(fault: ErrorDetails, data: Any) -> list[int | str]:
     """The fault's location without the labels that pydantic gives to a union's branches."""
-    path = []
-    for step in fault["loc"]:
+    path, missing = [], fault["type"] == "missing"
+    for step in fault["loc"][:-1] if missing else fault["loc"]:
         in_list = isinstance(data, list) and isinstance(step, int) and step < len(data)
         if in_list or (isinstance(data, dict) and step in data):
             path.append(step)
             data = data[step]
-    return [*path, fault["loc"][-1]] if fault["type"] == "missing" else path
+    return [*path, fault["loc"][-1]] if missing else path
 
 
 def _cause(fault: ErrorDetails) -> str:

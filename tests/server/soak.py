@@ -46,7 +46,7 @@ def _send(server, number):
     if number % 10 == 0:
         return _send_malformed(server, rng, body)
     if number % 10 == 1:
-        body["sampling_params"].update(max_new_tokens=1000, ignore_eos=True)
+        body["sampling_params"].update(max_new_tokens=None, ignore_eos=True)
         with server.open_request(body):
             time.sleep(rng.choice([0, 0.002, 0.02, 0.2]))
         return "abandoned"

@@ -31,6 +31,7 @@ def test_tokenize_and_back(served, tokenizer):
     assert served.http.post("/detokenize", json={"tokens": ids}).json() == {"text": "Grüße 🦊"}
     assert served.http.post("/v1/detokenize", json={"tokens": [ids, []]}).json() == {"text": ["Grüße 🦊", ""]}
     assert served.refusal(path="/detokenize", tokens=[2**40])["param"] == "tokens"
+    assert served.refusal(path="/detokenize", tokens=None)["message"] == "tokens: is required"
     assert served.refusal(path="/tokenize")["param"] == "prompt"
 
 
