@@ -13,7 +13,6 @@ from structgen.server.openai.native_call import NativeCall, renamed
 from structgen.server.openai.output_grammar import OutputGrammar
 from structgen.server.openai.requests import ChatRequest
 from structgen.server.openai.served_model import ServedModel
-from structgen.server.openai.stated_constraint import stated_constraint
 from structgen.server.openai.thinking import Thinking, ThinkingStyle, expected_thinking
 from structgen.server.openai.tools import ToolUse, tool_use
 
@@ -27,7 +26,7 @@ async def answer_chat(exchange: Exchange, served: ServedModel) -> dict[str, Any]
     tools = tool_use(request, served.template.syntax)
     call, chat = _native_call(request, served, tools), _chat_options(request, served, tools)
     thinking = await _thinking(exchange, request, call, chat, served.thinking) if served.thinking else None
-    grammar = OutputGrammar(stated_constraint(request), call.settings, tools, thinking)
+    grammar = OutputGrammar(call.answer, call.settings, tools, thinking)
     if grammar.constraint is None:
         call.params["use_remaining_context"] = True
 

@@ -12,7 +12,6 @@ from structgen.server.openai.native_call import NativeCall, prompt_field
 from structgen.server.openai.output_grammar import OutputGrammar
 from structgen.server.openai.requests import CompletionRequest
 from structgen.server.openai.served_model import ServedModel
-from structgen.server.openai.stated_constraint import stated_constraint
 
 __all__ = ["answer_completion"]
 
@@ -26,7 +25,7 @@ async def answer_completion(exchange: Exchange, served: ServedModel) -> dict[str
     n = call.settings.get("n", 1)
     if request.best_of > n:
         raise RequestError(f"is not supported above n ({n})", "best_of")
-    grammar = OutputGrammar(stated_constraint(request), call.settings)
+    grammar = OutputGrammar(call.answer, call.settings)
     has_limit = "max_new_tokens" in call.settings or call.settings.get("use_remaining_context")
     if grammar.constraint is None and not has_limit:
         call.params["max_new_tokens"] = max(_DEFAULT_MAX_TOKENS, call.settings.get("min_new_tokens", 0))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from structgen.server.openai.call_syntax import CallSyntax
-from structgen.server.openai.requests import ChatMessage
+from structgen.server.openai.requests import ChatMessage, PastToolCall
 from structgen.server.openai.template_probe import TemplateSkills
 from structgen.server.openai.tools import ToolUse
 
@@ -24,10 +24,10 @@ class Turn(NamedTuple):
 
 def fit_conversation(messages: list[ChatMessage], tools: ToolUse | None, skills: TemplateSkills) -> list[Turn]:
     """What the template has no words for (tools, calls, results or a system turn) becomes plain text."""
-    turns: list[Turn] = []
-    for origin, message in enumerate(messages):
-        natives = _with_calls(message, skills.syntax) if skills.replays_calls else [_as_text(message, skills.syntax)]
-        turns += [Turn(native, origin) for native in natives]
+    if skills.replays_calls:
+        turns = [Turn(one, i) for i, message in enumerate(messages) for one in _with_calls(message, skills.syntax)]
+    else:
+        turns = list(_as_text(messages, skills))
     if tools is not None and not skills.lists_tools:
         _add_to_system_turn(turns, _instructions(tools))
     unrendered = (() if skills.takes_system else _SYSTEM_ROLES) + (() if skills.replays_calls else ("tool",))
@@ -76,18 +76,31 @@ def _parsed(arguments: str | dict[str, Any]) -> Any:
         return arguments
 
 
-def _as_text(message: ChatMessage, syntax: CallSyntax) -> dict[str, Any]:
-    native = _plain(message)
-    if message.role == "tool":
-        native["content"] = [_text("<tool_response>"), *_parts(native), _text("</tool_response>")]
-    elif message.tool_calls:
-        calls = ((call.function.name, _json_text(call.function.arguments)) for call in message.tool_calls)
-        native["content"] = [*_parts(native), _text(syntax.spell(calls))]
-    return native
+def _as_text(messages: list[ChatMessage], skills: TemplateSkills) -> Iterator[Turn]:
+    """A small model that never learnt to call repeats any call that it sees itself make, for ever.
+
+    So it is told of each answered call beside the result, and not in a turn of its own.
+    """
+    answered = {message.tool_call_id for message in messages}
+    labels: dict[str | None, str] = {}
+    for origin, message in enumerate(messages):
+        native, calls = _plain(message), [_spelt(call) for call in message.tool_calls]
+        ids = [call.id for call in message.tool_calls]
+        if message.role == "tool":
+            label = [_text(labels[message.tool_call_id])] if message.tool_call_id in labels else []
+            native["content"] = [_text("<tool_response>"), *label, *_parts(native), _text("</tool_response>")]
+        elif calls and (skills.trained_to_call or len(answered.intersection(ids)) < len(ids)):
+            native["content"], labels = [*_parts(native), _text(skills.syntax.spell(calls))], {}
+        elif calls:
+            labels = {id_: f"{name}({value}) returned:" for id_, (name, value) in zip(ids, calls, strict=True)}
+            if not native["content"]:
+                continue
+        yield Turn(native, origin)
 
 
-def _json_text(arguments: str | dict[str, Any]) -> str:
-    return (arguments or "{}") if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+def _spelt(call: PastToolCall) -> tuple[str, str]:
+    name, arguments = call.function.name, call.function.arguments
+    return name, (arguments or "{}") if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
 
 
 def _instructions(tools: ToolUse) -> str:

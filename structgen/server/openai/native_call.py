@@ -12,6 +12,7 @@ from structgen.server.openai.envelope import Envelope
 from structgen.server.openai.output_grammar import OutputGrammar
 from structgen.server.openai.requests import GenerationRequest
 from structgen.server.openai.served_model import ServedModel
+from structgen.server.openai.stated_constraint import stated_constraint
 
 __all__ = ["NativeCall", "prompt_field", "renamed"]
 
@@ -38,6 +39,10 @@ class NativeCall:
                 name = next((name for name in given if getattr(request, name)), given[0])
                 self.params[native], self.fields[f"sampling_params.{native}"] = getattr(request, name), name
         self._preferred = served.preferred_params
+        self.answer = stated_constraint(request)
+        # A model that opens with "{" and is denied its line break goes on with a token such as '":', a spoilt key.
+        if self.answer and self.answer.is_any_object and served.allows_flexible and "whitespace" not in self.settings:
+            self.params["whitespace"] = "flexible"
         self.envelope = Envelope(request, served.name, id_prefix, self.settings.get("n", 1))
         self.body = {name: getattr(request, name) for name in _PASSED_ON}
         self.body["rid"] = request.rid or self.envelope.id

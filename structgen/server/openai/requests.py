@@ -13,9 +13,9 @@ __all__ = [
     "ChatRequest",
     "CompletionRequest",
     "EmbeddingRequest",
-    "FunctionDefinition",
     "GenerationRequest",
     "NamedToolChoice",
+    "PastToolCall",
     "ResponseFormat",
     "StructuredOutputs",
 ]

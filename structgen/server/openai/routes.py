@@ -1,5 +1,6 @@
 """The routes under /v1 that follow OpenAI's protocol."""
 
+import logging
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -17,6 +18,8 @@ from structgen.server.openapi import documented
 from structgen.server.responses import EventStream, JsonReply
 
 __all__ = ["openai_router"]
+
+logger = logging.getLogger(__name__)
 
 _CHAT_EXAMPLE = {
     "messages": [{"role": "user", "content": "Is the sea salty?"}],
@@ -73,7 +76,10 @@ async def _served_model(request: Request) -> ServedModel:
     state = request.app.state
     if not hasattr(state, "served_model"):
         exchange = exchange_of(request)
-        state.served_model = await ServedModel.ask(exchange.backend, exchange.config)
+        served = await ServedModel.ask(exchange.backend, exchange.config)
+        if not hasattr(state, "served_model"):  # Another request may have asked meanwhile.
+            state.served_model = served
+            logger.info("%s", served.summary())
     return state.served_model
 
 

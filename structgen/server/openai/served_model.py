@@ -1,6 +1,5 @@
 """What the OpenAI routes know of the model. None of it changes while the server runs."""
 
-import logging
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,8 +14,6 @@ from structgen.server.openai.thinking import ThinkingStyle, thinking_style
 
 __all__ = ["ServedModel"]
 
-logger = logging.getLogger(__name__)
-
 
 @dataclass(frozen=True)
 class ServedModel:
@@ -28,6 +25,7 @@ class ServedModel:
     adapters: tuple[str, ...]
     preferred_params: Mapping[str, Any]  # The engine applies these itself.
     chat_defaults: Mapping[str, Any]  # The model's own, where the operator prefers nothing else.
+    allows_flexible: bool  # Whitespace in JSON.
     template: TemplateSkills
     thinking: ThinkingStyle | None
 
@@ -37,14 +35,6 @@ class ServedModel:
         info, profile = await backend.model_info(), await backend.chat_profile()
         preferred = info["preferred_sampling_params"] or {}
         defaults = profile.sampling_defaults if config.sampling_defaults == "model" else {}
-        template = await probe_template(backend, profile, config.tool_call_parser)
-        thinking = thinking_style(config.reasoning_parser, profile.template)
-        if profile.template:
-            lister = "the chat template" if template.lists_tools else "the server"
-            markers = f"between {thinking.opener} and {thinking.closer}" if thinking else "not expected"
-            logger.info(
-                "chat: %s lists tools, calls are in %s syntax, thinking is %s", lister, template.syntax.name, markers
-            )
         return cls(
             name=info["served_model_name"],
             created=int(time.time()),
@@ -52,9 +42,17 @@ class ServedModel:
             adapters=tuple(info["lora_adapters"]),
             preferred_params=preferred,
             chat_defaults={name: value for name, value in defaults.items() if name not in preferred},
-            template=template,
-            thinking=thinking,
+            allows_flexible=not (await backend.server_info())["constrained_json_disable_any_whitespace"],
+            template=await probe_template(backend, profile, config.tool_call_parser),
+            thinking=thinking_style(config.reasoning_parser, profile.template),
         )
+
+    def summary(self) -> str:
+        """What was found out about the chat template, for the log."""
+        lister = "the chat template" if self.template.lists_tools else "the server"
+        markers = f"ends at {self.thinking.closer}" if self.thinking else "is not expected"
+        syntax = self.template.syntax.name
+        return f"In chats, {lister} lists the tools, calls are in {syntax} syntax, and thinking {markers}."
 
     def cards(self) -> list[dict[str, Any]]:
         """The entries of /v1/models."""

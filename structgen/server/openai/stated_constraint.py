@@ -30,6 +30,11 @@ class StatedConstraint:
     value: Any
     param: str
 
+    @property
+    def is_any_object(self) -> bool:
+        """Whether this is JSON mode, in which no schema gives the keys."""
+        return self.value is _ANY_OBJECT
+
     def parsed(self) -> Any:
         """A schema or tag as data, though it was given as JSON text."""
         try:

@@ -47,8 +47,10 @@ class TagBuilder:
         return self._leaf(stated.kind, stated.value, stated.param, None)
 
     def calls(self, tools: ToolUse) -> Format:
-        """At least one call, and no text."""
-        return _sequence(*_lead(tools), _text(tools.syntax.opening), self._series(tools), _text(tools.syntax.closing))
+        """At least one call, and no text. A line break after a call must not commit the model to another."""
+        syntax = tools.syntax
+        trailing = [_GAP] if tools.parallel and syntax.separator.isspace() else []
+        return _sequence(*_lead(tools), _text(syntax.opening), self._series(tools), _text(syntax.closing), *trailing)
 
     def text_and_calls(self, tools: ToolUse) -> Format:
         """Free text, in which the trigger commits the model to a valid call."""

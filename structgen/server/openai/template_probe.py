@@ -32,6 +32,7 @@ class TemplateSkills:
     takes_system: bool
     lists_tools: bool
     replays_calls: bool  # It renders past calls and their results.
+    trained_to_call: bool  # The template or the operator says that the model knows some syntax for calls.
 
 
 async def probe_template(backend: Backend, profile: ChatProfile, parser_flag: str) -> TemplateSkills:
@@ -55,6 +56,7 @@ async def probe_template(backend: Backend, profile: ChatProfile, parser_flag: st
         takes_system="probe_rules" in await render(_SYSTEM, _USER),
         lists_tools=trusted and "probe_function" in listing,
         replays_calls=trusted and "probe_value" in replay and "probe_result" in replay,
+        trained_to_call=trusted or "probe_function" in listing + replay,
     )
 
 

@@ -1,0 +1,78 @@
+"""However a text is cut into tokens, the same thinking, content and calls are read from it."""
+
+import itertools
+import json
+import random
+
+import pytest
+
+from structgen.server.openai.call_reader import CallReader
+from structgen.server.openai.call_syntax import BY_FLAG
+from structgen.server.openai.thinking import Thinking, ThinkingReader
+
+AWKWARD = ["\\", '"', "{", "}", "]", " ", "\n", "</tool_call>", "<tool_call>", "[TOOL_CALLS]", '{"name": "f", ', "é"]
+
+
+def cut(text, rng):
+    ends = sorted(rng.choices(range(len(text) + 1), k=rng.choice([0, 3, len(text)])))
+    return [text[start:end] for start, end in itertools.pairwise([0, *ends, len(text)])]
+
+
+def read_calls(syntax, parts, among_text=True):
+    reader = CallReader(syntax, ["f", "f2"], among_text=among_text)
+    content, calls = "", []
+    for kind, text in [piece for part in parts for piece in reader.push(part)] + reader.flush():
+        if kind == "content":
+            content += text
+        elif kind == "call":
+            calls.append((text, ""))
+        else:
+            calls[-1] = (calls[-1][0], calls[-1][1] + text)
+    return content, calls
+
+
+@pytest.mark.parametrize("syntax", BY_FLAG["auto"], ids=lambda syntax: syntax.name)
+def test_calls_read_back_as_they_were_spelt(syntax):
+    rng = random.Random(0)
+    for _ in range(200):
+        values = ({"k": "".join(rng.choices(AWKWARD, k=4)), "n": [{}]} for _ in range(rng.randint(1, 3)))
+        calls = [(rng.choice(["f", "f2"]), json.dumps(value, ensure_ascii=False)) for value in values]
+        said = rng.choice(["", "So <tool [TOOL {", " a\n\nb"])
+        text = rng.choice(["", syntax.lead]) + said + rng.choice(["", " \n"]) + syntax.spell(calls)
+        assert read_calls(syntax, cut(text, rng)) == (said, calls)
+
+        content, partial = read_calls(syntax, cut(text[: rng.randrange(len(text))], rng))
+        assert partial[:-1] == calls[: max(len(partial) - 1, 0)] and syntax.trigger not in content
+        assert not partial or calls[len(partial) - 1][1].startswith(partial[-1][1])
+
+
+@pytest.mark.parametrize("syntax", BY_FLAG["auto"], ids=lambda syntax: syntax.name)
+def test_text_that_only_resembles_a_call_is_kept_whole(syntax):
+    rng = random.Random(0)
+    for text in ["", " ", f"a {syntax.trigger[:-1]}", f"{syntax.trigger[:-1]}! \n"]:
+        assert read_calls(syntax, cut(text, rng)) == (text, [])
+    for answer in ['{"name": "f"}', '{"name": "f', json.dumps([syntax.spell([("f", "{}")])])]:
+        assert read_calls(syntax, cut(answer, rng), among_text=False) == (answer, [])
+
+
+@pytest.mark.parametrize(
+    ("text", "begun", "exact", "expected"),
+    [
+        ("\n a \n b\n</think>\n\n c </think> ", True, False, ("a \n b", "c </think> ")),
+        ("\n<think>a</think>b", True, False, ("a", "b")),
+        ("a </thin", True, False, ("a </thin", "")),
+        ("<thi", True, False, ("<thi", "")),
+        ("<think></think>", False, False, ("", "")),
+        (" <thin> a", False, False, ("", " <thin> a")),
+        ("<thi", False, False, ("", "<thi")),
+        ("a</think>\n\n\n b", True, True, ("a", "\n b")),
+        ("a</think>\n", True, True, ("a", "\n")),
+        (" <think>a", False, True, ("", " <think>a")),
+    ],
+)
+def test_thinking_is_parted_from_the_answer(text, begun, exact, expected):
+    rng = random.Random(0)
+    for _ in range(30):
+        reader = ThinkingReader(Thinking("<think>", "</think>", begun), exact_answer=exact)
+        pairs = [*map(reader.push, cut(text, rng)), reader.flush()]
+        assert tuple(map("".join, zip(*pairs, strict=True))) == expected
