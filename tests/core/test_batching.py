@@ -133,3 +133,10 @@ def test_a_stuck_mask_holds_up_its_own_job_alone(driver, lower, monkeypatch, mea
         assert slow.finish.kind == "abort"
         (slow,) = driver.run(guided())
     assert slow.tokens == expected.tokens
+
+
+def test_more_new_pages_than_a_step_has_room_for(driver, tiny_model_dir):
+    prompts = [list(range(start, start + 400)) for start in (100, 600)]
+    with Driver(tiny_model_dir, dtype="float32", page_size=1) as fine:
+        outcomes = fine.run(*map(job, prompts))
+    assert [outcome.tokens for outcome in outcomes] == [driver.one(prompt).tokens for prompt in prompts]

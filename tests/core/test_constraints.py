@@ -131,3 +131,11 @@ def test_confidence_is_read_from_the_raw_logits(driver, reference, lower, token)
     assert first.allowed_mass == pytest.approx(probabilities[digits].sum().item(), rel=1e-3)
     assert first.probability == pytest.approx(probabilities[digits[3]].item() / first.allowed_mass, rel=1e-3)
     assert [(entry.probability, entry.allowed_mass) for entry in forced] == [(1.0, 1.0)]
+
+
+@pytest.mark.parametrize("ending", ["", ", the end"])
+def test_a_word_in_free_text_may_end_the_grammar_or_force_text(driver, tokenizer, lower, token, ending):
+    constraint = lower("regex", ".{28}" + ending)
+    outcome = driver.one(PROMPT, 20, constraint=constraint, logit_bias={token(" international"): 100.0})
+    assert tokenizer.decode(outcome.tokens) == " international" * 2 + ending
+    assert (outcome.finish.kind, outcome.complete) == ("grammar", True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
@@ -14,9 +15,10 @@ if TYPE_CHECKING:
     from structgen_grammars import Matcher
 
 _TOKEN, _GRAMMAR, _LENGTH = Finish("token"), Finish("grammar"), Finish("length")
+_DELIMITER = re.compile(rb"[^A-Za-z _\x80-\xff]")
 
 
-def grammar_failure(sequence: Sequence, error: Exception) -> Finish:
+def grammar_failure(sequence: Sequence, error: BaseException) -> Finish:
     """The ending of a sequence whose grammar raised."""
     constraint = sequence.job.constraint
     param = f"sampling_params.{constraint.constraint.kind}" if constraint else None
@@ -25,17 +27,41 @@ def grammar_failure(sequence: Sequence, error: Exception) -> Finish:
     return Finish("error", f"the grammar's matcher failed: {type(error).__name__}: {error}", 500, param)
 
 
-def append_sampled(sequence: Sequence, token: int, jump_forward: bool) -> None:
-    """Append a drawn token, then go on as `append_forced` does."""
+def is_word(text: bytes) -> bool:
+    """Whether a token has nothing that delimits a field: no digit, quote, bracket, line break or the like."""
+    return bool(text) and _DELIMITER.search(text) is None
+
+
+def append_sampled(sequence: Sequence, token: int, word: bool, jump_forward: bool) -> None:
+    """Append a drawn token, then go on as `append_forced` does. `word` is the token's `is_word`."""
     sequence.tokens.append(token)
     matcher = sequence.matcher
     if token in sequence.ending_ids:
         sequence.finish = _TOKEN
         sequence.complete = matcher is not None and matcher.is_complete()
-    elif matcher is None or matcher.accept(token):
+    elif matcher is None:
         append_forced(sequence, jump_forward)
+    elif word and sequence.in_free_text and len(sequence.tokens) < sequence.max_tokens:
+        # Such a token hardly ever forces anything, so the device need not wait for the matcher. Where it does,
+        # the next mask allows just the first forced token, which costs a step and gives the same output.
+        sequence.deferred_token = token
     else:
-        raise RuntimeError(f"it refused token {token}, which its own mask allowed")
+        _accept(matcher, token)
+        append_forced(sequence, jump_forward)
+
+
+def accept_deferred(sequence: Sequence) -> Finish | None:
+    """Bring the matcher up to date, before its next mask. Returns the sequence's ending if that finds one."""
+    token, matcher = sequence.deferred_token, sequence.matcher
+    if matcher is None:
+        return None
+    sequence.deferred_token = None
+    try:
+        if token is not None:
+            _accept(matcher, token)
+        return _GRAMMAR if matcher.is_finished() else None
+    except Exception as error:
+        return grammar_failure(sequence, error)
 
 
 def append_forced(sequence: Sequence, jump_forward: bool) -> None:
@@ -49,11 +75,16 @@ def append_forced(sequence: Sequence, jump_forward: bool) -> None:
                 sequence.finish = _LENGTH
                 return
         if matcher.is_finished():
-            sequence.finish, sequence.complete = _GRAMMAR, True
+            sequence.finish = _GRAMMAR
             return
     if len(sequence.tokens) >= sequence.max_tokens:
         sequence.finish = _LENGTH
         sequence.complete = matcher is not None and matcher.is_complete()
+
+
+def _accept(matcher: Matcher, token: int) -> None:
+    if not matcher.accept(token):
+        raise RuntimeError(f"it refused token {token}, which its own mask allowed")
 
 
 def _accept_forced(sequence: Sequence, matcher: Matcher) -> list[int]:

@@ -10,7 +10,7 @@ from queue import SimpleQueue
 from torch import Tensor
 
 from structgen.engine.config import EngineConfig
-from structgen.engine.core.decoding import append_forced, append_sampled, grammar_failure
+from structgen.engine.core.decoding import append_forced, append_sampled, grammar_failure, is_word
 from structgen.engine.core.draw_queue import DrawQueue
 from structgen.engine.core.mask_builder import MaskBuilder
 from structgen.engine.core.mask_table import MaskTable
@@ -44,6 +44,7 @@ class Generation:
         self._compiler = compiler
         self._eos_token_ids = frozenset(vocabulary.eos_token_ids)
         self._jump_forward = not config.disable_jump_forward
+        self._is_word = [is_word(vocabulary.token_bytes(token)) for token in range(vocabulary.size)]
         self._wake = wake
 
         shape = choose_shape(config, model)
@@ -51,9 +52,6 @@ class Generation:
         masks = MaskTable(shape.num_slots, vocabulary.size, model.device)
         self._sampler = Sampler(model, masks, processors, vocabulary.size, config.enable_deterministic_inference)
         self._runner = Runner(model, shape)
-        grace_s = 0.0 if on_gpu else _CPU_MASK_GRACE_S
-        self._mask_builder = MaskBuilder(vocabulary.size, self._eos_token_ids, min(8, os.cpu_count() or 1), grace_s)
-        self._draw_queue = DrawQueue(self._mask_builder, masks, self._runner.is_busy)
         if on_gpu:
             model.allocate_kv(1, shape.page_size)
             warm_up(self._runner, self._sampler, shape)
@@ -72,6 +70,9 @@ class Generation:
         self.max_total_tokens = (num_pages - 1) * shape.page_size
         self.shape = replace(shape, context_length=min(shape.context_length, self.max_total_tokens))
 
+        grace_s = 0.0 if on_gpu else _CPU_MASK_GRACE_S
+        self._mask_builder = MaskBuilder(vocabulary.size, self._eos_token_ids, min(8, os.cpu_count() or 1), grace_s)
+        self._draw_queue = DrawQueue(self._sampler, self._mask_builder, masks, self._runner.is_busy)
         self._live: dict[str, Sequence] = {}
         self._binding: set[Sequence] = set()  # Live, but not yet the scheduler's.
         self._binder = ThreadPoolExecutor(2, thread_name_prefix="structgen-bind")
@@ -121,25 +122,25 @@ class Generation:
         # On a GPU, all from here to the draw overlaps the forward pass.
         caught_up = self._last_rows(plan)
         drawing = {sequence: row for sequence, row in caught_up.items() if sequence.finish is None}
-        self._mask_builder.request(drawing)
         meanwhile()
         self._sampler.state.admit(plan.admitted)
         if hidden is not None:
             self._score_prompts(plan, hidden)
         # Opening forced text gets an update of its own, since forced tokens stand last in one.
         self._openings += [sequence.take_update() for sequence in drawing if sequence.num_forced]
-        hidden, ready = self._draw_queue.take(hidden, drawing)
-        draws = [] if hidden is None else self._sampler.draw(hidden, ready)
-        if not draws:
-            self._runner.wait()  # The next step overwrites this one's inputs.
+        draws = self._draw_queue.draw(hidden, drawing)
+        self._runner.wait()  # The next step overwrites this one's inputs.
 
-        for sequence, token in draws:
+        for sequence, draw in draws.items():
             try:
-                append_sampled(sequence, token, self._jump_forward)
+                if isinstance(draw, Finish):
+                    sequence.finish = draw
+                else:
+                    append_sampled(sequence, draw, self._is_word[draw], self._jump_forward)
             except Exception as error:
                 sequence.finish = grammar_failure(sequence, error)
-        self._changed.update(dict.fromkeys(ready))
-        for sequence in caught_up | ready:
+        self._changed.update(dict.fromkeys(draws))
+        for sequence in caught_up | draws:
             if sequence.finish is not None:
                 self._retire(sequence)
         self._num_steps += bool(plan.chunks)

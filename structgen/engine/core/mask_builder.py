@@ -3,22 +3,24 @@
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterable
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 
 import numpy as np
 from numpy.typing import NDArray
 
-from structgen.engine.core.decoding import grammar_failure
+from structgen.engine.core.decoding import accept_deferred, grammar_failure
 from structgen.engine.core.sequence import Sequence
 from structgen.engine.messages import Finish
 from structgen_grammars import MaskFiller
 
-Built = dict[Sequence, NDArray[np.int32] | Finish]  # A mask, or why there is none.
+Built = dict[Sequence, bytes | Finish]  # A mask, or why there is none.
 
 _TASK_SIZE = 8  # Masks to a task: handing one to a thread costs about as much as filling an easy mask.
 _SLOW_S = 0.025  # After a task this long, its sequences get tasks and threads of their own.
 _POLL_S = 0.0002
 _IDLE_WAIT_S = 0.005
+_SAMPLE_STRIDE = 61
 
 
 def needs_mask(sequence: Sequence) -> bool:
@@ -26,7 +28,10 @@ def needs_mask(sequence: Sequence) -> bool:
 
 
 class MaskBuilder:
-    """A sequence's matcher belongs to a worker from `request` until `collect` returns its mask."""
+    """A sequence's matcher belongs to a worker from `request` until `collect` returns its mask.
+
+    Threads and queues are used bare: each hand-over of the GIL shows in the time of a GPU's step.
+    """
 
     def __init__(self, vocab_size: int, eos_token_ids: frozenset[int], num_threads: int, grace_s: float) -> None:
         self.num_built = 0
@@ -34,83 +39,112 @@ class MaskBuilder:
         self._num_words = -(-vocab_size // 32)
         self._eos_token_ids = eos_token_ids
         self._grace_s = grace_s
-        self._local = threading.local()
-        self._quick = ThreadPoolExecutor(num_threads, "structgen-mask")
-        self._slow = ThreadPoolExecutor(-(-num_threads // 2), "structgen-slow-mask")
-        self._pending: set[Future[tuple[Built, float]]] = set()
-        self._fresh: list[Future[tuple[Built, float]]] = []
         self._building: set[Sequence] = set()
+        self._fresh: set[Sequence] = set()  # Those of them that this step asked for.
+        self._results: SimpleQueue[tuple[Built, float]] = SimpleQueue()
+        self._quick: SimpleQueue[list[Sequence] | None] = SimpleQueue()
+        self._slow: SimpleQueue[list[Sequence] | None] = SimpleQueue()
+        self._workers = [
+            (threading.Thread(target=self._work, args=(tasks,), name="structgen-mask", daemon=True), tasks)
+            for tasks in [self._quick] * num_threads + [self._slow] * -(-num_threads // 2)
+        ]
+        for thread, _ in self._workers:
+            thread.start()
 
     def request(self, sequences: Iterable[Sequence]) -> None:
         """Start on the masks of those sequences that need one."""
+        wanted = [sequence for sequence in sequences if needs_mask(sequence) and sequence not in self._building]
+        self._building.update(wanted)
+        self._fresh = set(wanted)
         # Matchers that share a lock would only wait for each other on different threads.
         groups: dict[Hashable, list[Sequence]] = {}
-        for sequence in sequences:
-            if needs_mask(sequence) and sequence not in self._building:
-                self._building.add(sequence)
-                if sequence.slow_masks:
-                    self._fresh.append(self._slow.submit(self._build, [sequence]))
-                else:
-                    key = sequence.matcher.lock_key if sequence.matcher else None
-                    groups.setdefault(sequence if key is None else key, []).append(sequence)
-        tasks: list[list[Sequence]] = []
-        for group in groups.values():
-            if tasks and len(tasks[-1]) + len(group) <= _TASK_SIZE:
-                tasks[-1] += group
+        for sequence in wanted:
+            if sequence.slow_masks:
+                self._slow.put([sequence])
             else:
-                tasks.append(group)
-        self._fresh += [self._quick.submit(self._build, task) for task in tasks]
+                key = sequence.matcher.lock_key if sequence.matcher else None
+                groups.setdefault(sequence if key is None else key, []).append(sequence)
+        task: list[Sequence] = []
+        for group in groups.values():
+            if task and len(task) + len(group) > _TASK_SIZE:
+                self._quick.put(task)
+                task = []
+            task += group
+        if task:
+            self._quick.put(task)
 
     def collect(self, device_is_busy: Callable[[], bool], others_can_draw: bool) -> Built:
         """The masks that are ready in time for this step. The rest come from a later call."""
-        fresh, self._fresh = self._fresh, []
-        self._pending.update(fresh)
-        if not self._pending:
-            return {}
-        while device_is_busy() and wait(fresh, _POLL_S).not_done:
-            pass
-        if self._grace_s:
-            wait(fresh, self._grace_s)
-        done = wait(self._pending, 0 if others_can_draw else _IDLE_WAIT_S, FIRST_COMPLETED).done
-        self._pending -= done
         built: Built = {}
-        for future in done:
-            masks, seconds = future.result()
-            built.update(masks)
-            self.seconds += seconds
-        self._building.difference_update(built)
-        self.num_built += len(built)
+        while self._fresh and device_is_busy():
+            self._receive(built, _POLL_S)
+        deadline = time.perf_counter() + self._grace_s
+        while self._fresh and (left_s := deadline - time.perf_counter()) > 0:
+            self._receive(built, left_s)
+        if self._building and not built and not others_can_draw:
+            self._receive(built, _IDLE_WAIT_S)
+        while not self._results.empty():
+            self._receive(built, 0)
         return built
 
     def close(self) -> None:
-        for pool in (self._quick, self._slow):
-            pool.shutdown(cancel_futures=True)
+        for _, tasks in self._workers:
+            tasks.put(None)
+        for thread, _ in self._workers:
+            thread.join()
 
-    def _build(self, sequences: list[Sequence]) -> tuple[Built, float]:
-        started = time.perf_counter()
-        if not hasattr(self._local, "filler"):
-            self._local.filler = MaskFiller(1)
-        masks = np.full((len(sequences), self._num_words), -1, np.int32)
-        rows = [row for row, sequence in enumerate(sequences) if sequence.matcher is not None]
-        failures = self._local.filler.fill([sequences[row].matcher for row in rows], masks, rows)
-        errors = {rows[index]: error for index, error in failures.items()}
-        built: Built = {}
-        for row, (sequence, mask) in enumerate(zip(sequences, masks, strict=True)):
+    def _receive(self, built: Built, timeout_s: float) -> None:
+        with suppress(Empty):
+            masks, seconds = self._results.get(timeout=timeout_s)
+            built.update(masks)
+            self._building.difference_update(masks)
+            self._fresh.difference_update(masks)
+            self.num_built += len(masks)
+            self.seconds += seconds
+
+    def _work(self, tasks: SimpleQueue[list[Sequence] | None]) -> None:
+        filler = MaskFiller(1)
+        scratch = np.empty((_TASK_SIZE, self._num_words), np.int32)
+        while (sequences := tasks.get()) is not None:
+            started = time.perf_counter()
+            if len(sequences) > len(scratch):
+                scratch = np.empty((len(sequences), self._num_words), np.int32)
             try:
-                if row in errors:
-                    raise errors[row]
-                self._apply_endings(sequence, mask.view(np.uint32))
-                built[sequence] = mask
-            except Exception as error:
-                built[sequence] = grammar_failure(sequence, error)
-        seconds = time.perf_counter() - started
-        for sequence in sequences:
-            sequence.slow_masks = seconds > _SLOW_S
-        return built, seconds
+                built = self._build(sequences, filler, scratch)
+            except BaseException as error:  # A panic in native code is no Exception, and an answer is owed.
+                built = {sequence: grammar_failure(sequence, error) for sequence in sequences}
+            seconds = time.perf_counter() - started
+            for sequence in sequences:
+                sequence.slow_masks = seconds > _SLOW_S
+            self._results.put((built, seconds))
+
+    def _build(self, sequences: list[Sequence], filler: MaskFiller, scratch: NDArray[np.int32]) -> Built:
+        built: Built = {sequence: finish for sequence in sequences if (finish := accept_deferred(sequence))}
+        rows = {row: seq.matcher for row, seq in enumerate(sequences) if seq.matcher and seq not in built}
+        for index, error in filler.fill(list(rows.values()), scratch, list(rows)).items():
+            failed = sequences[list(rows)[index]]
+            built[failed] = grammar_failure(failed, error)
+        for sequence, row in zip(sequences, scratch.view(np.uint32), strict=False):
+            if sequence not in built:
+                try:
+                    built[sequence] = self._finish(sequence, row)
+                except Exception as error:
+                    built[sequence] = grammar_failure(sequence, error)
+        return built
+
+    def _finish(self, sequence: Sequence, row: NDArray[np.uint32]) -> bytes:
+        self._apply_endings(sequence, row)
+        mask = row.tobytes()
+        if mask != sequence.mask:
+            sample = mask[::_SAMPLE_STRIDE]
+            sequence.mask, sequence.in_free_text = mask, sample.count(0xFF) * 2 > len(sample)
+        return sequence.mask
 
     def _apply_endings(self, sequence: Sequence, mask: NDArray[np.uint32]) -> None:
         """Take out the ending tokens that a request rules out, and let its stop tokens end a whole document."""
         sampling, matcher = sequence.sampling, sequence.matcher
+        if matcher is None:
+            mask.fill(0xFFFFFFFF)
         if sequence.num_output < sampling.min_new_tokens:
             _ban(mask, self._eos_token_ids | sampling.stop_token_ids)
         elif sampling.ignore_eos:

@@ -18,11 +18,11 @@ class LogitProcessors:
     def __init__(self, targets: Mapping[str, str | Callable[..., Any]]) -> None:
         self._functions = {name: _resolve(name, target) for name, target in targets.items()}
 
-    def apply(self, sequence: Sequence, row: Tensor) -> None:
-        """Rewrite `row` in place with the sequence's processor. One that misbehaves fails that sequence."""
+    def apply(self, sequence: Sequence, row: Tensor) -> Finish | None:
+        """Rewrite `row` in place with the sequence's processor. Returns the sequence's ending if that misbehaves."""
         name = sequence.sampling.processor
         if name is None:
-            return
+            return None
         try:
             output_ids = sequence.tokens[sequence.num_prompt :]
             result = self._functions[name](row.clone(), output_ids, sequence.sampling.custom_params or {})
@@ -31,7 +31,8 @@ class LogitProcessors:
             row.copy_(result).clamp_(max=torch.finfo(torch.float32).max)
         except Exception as error:
             message = f"the logit processor {name!r} failed: {type(error).__name__}: {error}"
-            sequence.finish = Finish("error", message, 500, "custom_logit_processor")
+            return Finish("error", message, 500, "custom_logit_processor")
+        return None
 
 
 def _resolve(name: str, target: str | Callable[..., Any]) -> Callable[..., Any]:

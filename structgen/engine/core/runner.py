@@ -37,6 +37,7 @@ class Runner:
         self._graphs: StepGraphs | None = None
         # Embeddings of the images that a chunk boundary cuts, for the step that goes on with them.
         self._open_images: dict[str, Tensor] = {}
+        self._done = torch.cuda.Event() if model.device.type == "cuda" else None
         self.num_graph_steps = 0
         self.num_tokens = 0
 
@@ -53,12 +54,27 @@ class Runner:
             logger.warning("This model cannot be captured in a CUDA graph, so it runs eagerly, which is slower.")
             return
         try:
-            self._graphs = StepGraphs(self._model.forward, self._padding_batch, self._shape.graph_tokens)
+            self._graphs = StepGraphs(self._run, self._padding_batch, self._shape.graph_tokens)
         except RuntimeError as error:
             logger.warning("Capturing CUDA graphs failed, so the model runs eagerly, which is slower: %s", error)
 
     def forward(self, plan: Plan) -> Tensor:
         """Start the forward pass. The plan's tokens lead the returned hidden states, in its order."""
+        hidden = self._launch(plan)
+        if self._done is not None:
+            self._done.record()
+        return hidden
+
+    def is_busy(self) -> bool:
+        """Whether the latest forward pass still runs."""
+        return self._done is not None and not self._done.query()
+
+    def wait(self) -> None:
+        """Block until the device is idle."""
+        if self._model.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
+
+    def _launch(self, plan: Plan) -> Tensor:
         num_tokens = plan.first_rows[-1]
         self.num_tokens += num_tokens
         images = self._image_inputs(plan) if self._model.takes_images else None
@@ -70,15 +86,11 @@ class Runner:
         batch = self._inputs.batch(num_tokens, len(plan.chunks))
         if images is not None:
             batch = replace(batch, image_rows=images[0], image_embeddings=images[1])
+        return self._run(batch)
+
+    def _run(self, batch: ForwardBatch) -> Tensor:
+        self._inputs.update_page_table()
         return self._model.forward(batch)
-
-    def is_busy(self) -> bool:
-        return self._model.device.type == "cuda" and not torch.cuda.current_stream().query()
-
-    def wait(self) -> None:
-        """Block until the device is idle."""
-        if self._model.device.type == "cuda":
-            torch.cuda.current_stream().synchronize()
 
     def _padding_batch(self, size: int) -> ForwardBatch:
         num_sequences = min(size, self._shape.num_slots)

@@ -26,6 +26,9 @@ class Sequence:
         self.max_tokens = self.num_prompt + job.sampling.max_new_tokens
         self.ending_ids = frozenset() if job.sampling.ignore_eos else eos_token_ids | job.sampling.stop_token_ids
         self.matcher: Matcher | None = None
+        self.deferred_token: int | None = None  # Appended, and still to be shown to the matcher.
+        self.mask = b""  # The latest.
+        self.in_free_text = False  # Whether that mask allowed most of the vocabulary.
         self.slow_masks = False
         self.finish: Finish | None = None
         self.complete = False
@@ -83,5 +86,5 @@ class Sequence:
         if self.job.confidence:
             update.confidence, self.confidence = self.confidence, []
         if self.finish:
-            update.finish, update.complete = self.finish, self.complete
+            update.finish, update.complete = self.finish, self.complete or self.finish.kind == "grammar"
         return update

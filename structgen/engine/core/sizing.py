@@ -1,12 +1,12 @@
 """Chooses the sizes that the settings leave open: slots, step size and the KV pool."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 import torch
 
 from structgen.engine.config import EngineConfig
+from structgen.models.devices import free_bytes, host_bytes
 from structgen.models.errors import ModelError
 from structgen.models.paged import PagedModel
 
@@ -52,7 +52,8 @@ def choose_shape(config: EngineConfig, model: PagedModel) -> Shape:
 
 def choose_num_pages(config: EngineConfig, model: PagedModel, shape: Shape) -> int:
     """The KV pool's size, scratch page included. On a GPU, call it after a full-sized step has run."""
-    free, total = _memory(model.device)
+    on_gpu = model.device.type == "cuda"
+    free, total = torch.cuda.mem_get_info(model.device) if on_gpu else (free_bytes(model.device), host_bytes())
     bytes_per_token = model.kv_bytes_per_token
     if config.max_total_tokens:
         tokens = config.max_total_tokens
@@ -65,7 +66,7 @@ def choose_num_pages(config: EngineConfig, model: PagedModel, shape: Shape) -> i
 
     if config.mem_fraction_static:
         budget = min(config.mem_fraction_static * total - _static_bytes(model.device), 0.98 * free)
-    elif model.device.type == "cuda":
+    elif on_gpu:
         budget = free - max(0.06 * total, _GIB)  # For graphs, logits and fragmentation.
     else:
         budget = min(free / 2, max(_CPU_POOL_BYTES, shape.context_length * bytes_per_token))
@@ -80,15 +81,3 @@ def choose_num_pages(config: EngineConfig, model: PagedModel, shape: Shape) -> i
 
 def _static_bytes(device: torch.device) -> int:
     return torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
-
-
-def _memory(device: torch.device) -> tuple[int, int]:
-    """Free and total bytes, within the container's limit where there is one."""
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)
-    memory = psutil.virtual_memory()
-    try:
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-    except (OSError, ValueError):  # No cgroup, or "max".
-        return memory.available, memory.total
-    return min(memory.available, limit - _static_bytes(device)), min(memory.total, limit)

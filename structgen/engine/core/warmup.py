@@ -30,7 +30,9 @@ def warm_up(runner: Runner, sampler: Sampler, shape: Shape) -> None:
             for job in (Job("", [0], sampling), Job("", [0], sampling, logprobs=LogprobOptions(1), confidence=True)):
                 sequences = _sequences(job, num_sequences, shape)
                 sampler.state.admit(sequences)
-                sampler.draw(hidden, {sequence: sequence.slot for sequence in sequences})
+                sampler.draw(
+                    sampler.prepare(hidden, {sequence: sequence.slot for sequence in sequences}), set(sequences)
+                )
     runner.num_tokens = 0
 
 
