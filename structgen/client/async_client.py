@@ -23,12 +23,12 @@ Documents = Iterable[str | Document] | AsyncIterable[str | Document]
 class AsyncClient(BaseClient):
     """`Client` for asyncio. Cancelling a call, or closing its stream, aborts the request."""
 
-    def _open(self, transport: Any, limits: httpx.Limits) -> None:
-        self._http = httpx.AsyncClient(transport=transport, limits=limits)
+    _http_type = httpx.AsyncClient
 
     async def close(self) -> None:
         """Close the connections."""
-        await self._http.aclose()
+        for http in self._connections.retire():
+            await http.aclose()
 
     async def __aenter__(self) -> Self:
         return self
@@ -108,14 +108,15 @@ class AsyncClient(BaseClient):
 
     async def _drive(self, flow: Flow[None]) -> AsyncGenerator[Any, None]:
         outcome: Any = None
-        async with AsyncExitStack() as open_response:
+        async with AsyncExitStack() as call, AsyncExitStack() as open_response:
+            http = call.enter_context(self._connections.borrow())
             while step := advance(flow, outcome):
                 outcome = None
                 try:
                     match step:
                         case Send(request):
                             await open_response.aclose()
-                            outcome = await self._http.send(request, stream=True)
+                            outcome = await http.send(request, stream=True)
                             open_response.push_async_callback(outcome.aclose)
                             body = await open_response.enter_async_context(aclosing(outcome.aiter_bytes()))
                         case Read():

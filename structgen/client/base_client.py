@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import httpx
 
+from structgen.client.connections import Connections
 from structgen.client.documents import Document
 from structgen.client.engine_transport import EngineTransport
 from structgen.client.errors import InputError
@@ -22,6 +23,8 @@ DEFAULT_CONCURRENCY = 16
 
 class BaseClient:
     """A client without I/O."""
+
+    _http_type: type[httpx.Client | httpx.AsyncClient]
 
     def __init__(
         self,
@@ -43,11 +46,7 @@ class BaseClient:
             transport = EngineTransport(target)
             target = "http://engine.invalid"
         self._api = Api(target, api_key, timeout, max_retries)
-        # Callers bound their own concurrency, and a bounded pool would quietly cap it.
-        self._open(transport, httpx.Limits(max_connections=None, max_keepalive_connections=None))
-
-    def _open(self, transport: Any, limits: httpx.Limits) -> None:
-        raise NotImplementedError
+        self._connections = Connections(self._http_type, transport)
 
     def _generate_flow(self, text: Any, sampling_params: Any, stream: bool, fields: Json) -> Flow[None]:
         given = {"text": text, "sampling_params": sampling_params, **fields}

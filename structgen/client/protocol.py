@@ -130,8 +130,11 @@ class _EventReader:
                 self._buffer += data
             name, _, payload = bytes(self._buffer[:end]).partition(b":")
             del self._buffer[: end + 1]
+            if name == b"data" and payload.strip() == b"[DONE]":
+                yield from _read_all()  # Only a response that was read to its end leaves its connection usable.
+                return None
             if name == b"data":
-                return None if payload.strip() == b"[DONE]" else _event(payload)
+                return _event(payload)
 
 
 def _event(payload: bytes) -> Json:

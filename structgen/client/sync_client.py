@@ -22,12 +22,12 @@ from structgen.client.steps import Emit, Flow, Pause, Read, Send, advance, emitt
 class Client(BaseClient):
     """A client of a server or an in-process engine. Threads may share one."""
 
-    def _open(self, transport: Any, limits: httpx.Limits) -> None:
-        self._http = httpx.Client(transport=transport, limits=limits)
+    _http_type = httpx.Client
 
     def close(self) -> None:
         """Close the connections."""
-        self._http.close()
+        for http in self._connections.retire():
+            http.close()
 
     def __enter__(self) -> Self:
         return self
@@ -116,14 +116,14 @@ class Client(BaseClient):
         abandoned = abandoned or threading.Event()
         body: Iterator[bytes] = iter(())
         outcome: Any = None
-        with ExitStack() as open_response:
+        with self._connections.borrow() as http, ExitStack() as open_response:
             while not abandoned.is_set() and (step := advance(flow, outcome)):
                 outcome = None
                 try:
                     match step:
                         case Send(request):
                             open_response.close()
-                            outcome = self._http.send(request, stream=True)
+                            outcome = http.send(request, stream=True)
                             open_response.callback(outcome.close)
                             body = outcome.iter_bytes()
                         case Read():

@@ -4,6 +4,7 @@ import asyncio
 import pickle
 import subprocess
 import sys
+import threading
 import time
 from email.utils import formatdate
 
@@ -124,6 +125,19 @@ def test_an_async_stream_may_be_awaited_first():
             return [event async for event in await client.generate("a", stream=True)][-1]
 
     assert asyncio.run(last_event()) == OK
+
+
+def test_calls_in_turn_share_a_connection_until_the_client_is_closed(connect):
+    threads = set()  # The fake server has one for each connection.
+    with FakeServer(lambda body: threads.add(threading.current_thread()) or OK).serving() as url:
+        client = connect(url)
+        client.generate("a")
+        list(client.generate("a", stream=True))
+        client.generate("a")
+        client.close()
+    assert len(threads) == 1
+    with pytest.raises(InputError, match="closed"):
+        client.generate("a")
 
 
 def test_the_clients_load_neither_torch_nor_the_engine():
