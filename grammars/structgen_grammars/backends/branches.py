@@ -34,7 +34,7 @@ def build(root: Expression, prefix: Expression, constraint: Constraint, vocabula
         for node, _ in spans:
             if node.schema_text not in schemas:
                 schemas[node.schema_text] = _lower(node, constraint, f"json{len(schemas)}")
-        branch = {
+        branch: dict[str, Any] = {
             "lark": print_lark(
                 sequence(prefix, expression), vocabulary, lambda node: schemas[node.schema_text]["start"]
             ),
@@ -53,6 +53,11 @@ def load(program: bytes, constraint: Constraint, vocabulary: Vocabulary, source:
     return branches[0] if len(branches) == 1 else UnionProgram(branches, vocabulary)
 
 
+def is_partial(program: bytes) -> bool:
+    """Whether a schema in the program had too many negations for all its valid values to be written."""
+    return any(rules["is_partial"] for branch in json.loads(program) for rules in branch["schemas"].values())
+
+
 def _load_branch(
     branch: dict[str, Any], constraint: Constraint, vocabulary: Vocabulary, source: Source | None
 ) -> Program:
@@ -61,7 +66,7 @@ def _load_branch(
     if source:
         schemas = {text: _for_source(text, rules, constraint, source) for text, rules in schemas.items()}
         pieces = source.terminal()
-    spans = []
+    spans: list[Span] = []
     for text, rules in schemas.items():
         if rules["guard"] is not None:
             alone = _lark(f"start: {rules['start']}\n", {text: rules}, pieces)

@@ -22,7 +22,7 @@ _LIMITS = LLParserLimits(
     max_grammar_size=2_000_000,
     verbose_errors=False,
 )
-_LIMIT_WORDS = ("too many", "too big", "too large", "too complex", "too deep", "fuel", "limit", "max is")
+_LIMIT_WORDS = ("too many", "too big", "too large", "too complex", "too deep", "fuel", "limit", "max is", "u16::max")
 
 # Copies of one LLMatcher share its lexer, which stays warm but has a lock and only ever grows. So a busy grammar
 # keeps a few originals, for masks to be filled in parallel, and replaces each after it has been copied often.
@@ -30,9 +30,6 @@ _MAX_ORIGINALS = 8
 _COPIES_IN_A_ROW = 4
 _COPIES_PER_ORIGINAL = 1024
 _MAX_REPLICATED_CHARS = 20_000  # A longer program takes too long to load again.
-
-_MAX_REMEMBERED_SPELLINGS = 256
-_MAX_REMEMBERED_BYTES = 128
 
 
 # Compiling in one process loads a grammar right after trying it out, which need not parse it twice.
@@ -58,7 +55,6 @@ class LarkProgram:
     def __init__(self, lark: str, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         self.size_bytes = 300_000 + 100 * len(lark)  # llguidance does not say; a small schema in use holds this.
-        self.spellings: dict[tuple[int, bytes], list[int]] = {}  # (last token, forced bytes) to forced tokens
         self._lark = lark
         tried, original = _last_tried.pop(vocabulary, (None, None))
         self._originals = {0: original if original and tried == lark else self.load()}
@@ -110,12 +106,7 @@ class LarkMatcher(Matcher):
         return self._native.is_accepting() or (self._recover() and self.is_complete())
 
     def forced_tokens(self) -> list[int]:
-        forced = self._native.compute_ff_bytes()
-        if not forced:
-            return self.forced_tokens() if self._recover() else []
-        key = (self._tokens[-1] if self._tokens else -1, forced)
-        known = self._program.spellings.get(key)
-        return self._spell(key) if known is None else known.copy()
+        return self._native.compute_ff_tokens() or (self.forced_tokens() if self._recover() else [])
 
     def accept_forced(self) -> list[int]:
         tokens = self.forced_tokens()
@@ -131,18 +122,6 @@ class LarkMatcher(Matcher):
     def finish_mask(self, mask: Mask) -> None:
         if self._recover():
             self._fill(mask)
-
-    def _spell(self, key: tuple[int, bytes]) -> list[int]:
-        """Tokenize the forced bytes, which costs several times more than all else in a step."""
-        tokens = self._native.compute_ff_tokens()
-        last_token, forced = key
-        spellings = self._program.spellings
-        if len(spellings) < _MAX_REMEMBERED_SPELLINGS and len(forced) <= _MAX_REMEMBERED_BYTES:
-            # How much is held back depends on what may follow. Only the answer that is safe whatever follows is kept.
-            safe, _ = self._vocabulary.native.tokenize_partial(forced, [last_token] if last_token >= 0 else [])
-            if safe == tokens:
-                spellings[key] = safe
-        return tokens
 
     def _fill(self, mask: Mask) -> None:
         self._native.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+from structgen_grammars.backends.branches import is_partial
 from structgen_grammars.check.lint import SchemaWarning, lint
 from structgen_grammars.check.outputs import find_example
 from structgen_grammars.compiler import GrammarCompiler
@@ -62,6 +63,11 @@ def check_schema(
         report.errors.append(error)
     if report.ok and report.example is None:
         message = "no example was found: the schema's values are very long, very rare, or do not exist"
+        report.warnings.append(SchemaWarning("#", None, message))
+    if report.grammar and report.grammar.backend == "llguidance" and is_partial(report.grammar.lowered.program):
+        message = (
+            "oneOf or not has too many overlapping cases: all that is written is valid, but some valid values never are"
+        )
         report.warnings.append(SchemaWarning("#", None, message))
     return report
 

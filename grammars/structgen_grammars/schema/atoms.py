@@ -127,18 +127,22 @@ def pattern(text: str, pointer: str, keyword: str) -> Pattern:
     return Pattern(regex, regex)
 
 
-def constant_shapes(values: list[Any], pointer: str, depth: int = 0) -> tuple[Shape, ...]:
+def constant_shapes(
+    values: list[Any], pointer: str, count_part: Callable[[str], None], depth: int = 0
+) -> tuple[Shape, ...]:
     """The shapes that admit exactly these values."""
     if depth > limits.MAX_NESTING:
         raise limits.exceeded("a constant is nested too deeply", "MAX_NESTING", pointer)
 
     def only(value: Any) -> Term:
-        return Atom(pointer, constant_shapes([value], pointer, depth + 1))
+        count_part(pointer)
+        return Atom(pointer, constant_shapes([value], pointer, count_part, depth + 1))
 
     scalars: dict[str, dict[Any, None]] = {}
     containers: list[Shape] = []
     for value in values:
         if isinstance(value, dict | list):
+            count_part(pointer)
             containers.append(_container(value, only))
         elif isinstance(value, float) and not math.isfinite(value):
             raise InvalidSchemaError("a listed number is not finite", pointer)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import TypedDict
 
+from structgen_grammars.errors import GrammarError, GrammarLimitError
 from structgen_grammars.schema import limits
 from structgen_grammars.schema.document import Document
 from structgen_grammars.schema.guard.plan import Plan, make_plan
 from structgen_grammars.schema.layouts import Options
+from structgen_grammars.schema.limits import Budget
 from structgen_grammars.schema.lowering.lengths import check_lengths
 from structgen_grammars.schema.lowering.punctuation import WHITESPACE
 from structgen_grammars.schema.lowering.writer import Writer
@@ -21,6 +24,7 @@ class SchemaRules(TypedDict):
     start: str  # The rule for one value. Every other name begins with it, a terminal's in upper case.
     lark: str
     guard: Plan | None
+    is_partial: bool  # Its negations were too many to multiply out, so some valid values are never written
     source: str | None  # The terminal that is left for a source to define, if there are verbatim strings
     # The rules hold for any source that has a piece no longer than this. With None, they depend on the source more.
     quote_length: int | None
@@ -28,23 +32,50 @@ class SchemaRules(TypedDict):
 
 def lower_schema(text: str, options: Options, name: str, *, padded: bool, source: Source | None = None) -> SchemaRules:
     """Lower a schema, or refuse it. With `padded`, flexible whitespace may also stand before and after the value."""
+    return _lower(Document(text), options, name, padded, source)[1]
+
+
+def written_space(text: str, options: Options, source: Source | None = None) -> ValueSpace:
+    """The value space that `lower_schema` writes its rules from."""
+    return _lower(Document(text), options, "json", False, source)[0]
+
+
+def _lower(
+    document: Document, options: Options, name: str, padded: bool, source: Source | None
+) -> tuple[ValueSpace, SchemaRules]:
+    """Exactly, or if negations multiply out past a limit, with only the plainest ways to satisfy them."""
+
+    def attempt(budget: Budget, is_partial: bool) -> tuple[ValueSpace, SchemaRules]:
+        try:
+            space = ValueSpace(document, options, source, is_partial=is_partial, budget=budget)
+            return space, _rules(space, name, padded)
+        except RecursionError:
+            raise limits.exceeded("the schema's required parts are nested too deeply", "MAX_NESTING", "#") from None
+
+    first = Budget()
     try:
-        space = ValueSpace(Document(text), options, source)
-        writer = Writer(space, name, canonical=False)
+        return attempt(first, is_partial=False)
+    except GrammarLimitError:
+        if first.could_keep_fewer:
+            with suppress(GrammarError):
+                return attempt(Budget(), is_partial=True)
+        raise
+
+
+def _rules(space: ValueSpace, name: str, padded: bool) -> SchemaRules:
+    writer = Writer(space, name, canonical=False)
+    value = writer.write()
+    if writer.unique_series:
+        writer = Writer(space, name, canonical=True)
         value = writer.write()
-        if writer.unique_series:
-            writer = Writer(space, name, canonical=True)
-            value = writer.write()
-        check_lengths(space, writer.terms)
-        guard = make_plan(space, writer)
-    except RecursionError:
-        raise limits.exceeded("the schema's required parts are nested too deeply", "MAX_NESTING", "#") from None
-    if padded and options.whitespace == "flexible":
+    check_lengths(space, writer.terms)
+    if padded and space.options.whitespace == "flexible":
         value = f"{WHITESPACE}? {value} {WHITESPACE}?"
     return SchemaRules(
         start=name,
         lark=writer.lark.text(value),
-        guard=guard,
+        guard=make_plan(space, writer),
+        is_partial=space.normaliser.is_partial,
         source=writer.source if writer.verbatim else None,
         quote_length=_quote_length(writer),
     )

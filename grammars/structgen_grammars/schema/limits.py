@@ -5,12 +5,15 @@ from __future__ import annotations
 from structgen_grammars.errors import GrammarLimitError
 
 MAX_NESTING = 100  # Subschemas inside subschemas, and groups inside groups of a pattern
-MAX_SUBSCHEMAS = 100_000
+MAX_SUBSCHEMAS = 25_000  # Each array or object in an enum counts as one, and so does each value inside it
 MAX_ALTERNATIVES = 512  # Distinct shapes of one value, once its combinators are multiplied out
-MAX_STEPS = 1_500_000  # Work of normalising, pattern automata included; a step takes about a microsecond
+MAX_STEPS = 600_000  # Work of normalising, pattern automata included, beyond what the schema's size accounts for
+MAX_KEPT_ALTERNATIVES = 6  # Where those two limits are hit: the ways to fail a negated schema that are still written
 MAX_PATTERN_CHARS = 100_000
 MAX_MIN_COUNT = 100_000  # minLength, minItems and the like
-MAX_SHORTEST_CHARS = 100_000  # The shortest text of any one value
+MAX_SHORTEST_CHARS = 1_000_000  # The shortest text of any one value
+MAX_FORCED_VALUES = 5_000  # Values with a single spelling inside one value
+MAX_NUMBER_DIGITS = 100  # Of a multipleOf, and of the smallest integer or multiple that is allowed
 MAX_DIVISOR_STATES = 30_000
 MAX_RULE_DEPTH = 800  # llguidance recurses once for each rule on a path, and a deep one overflows its stack
 MAX_GRAMMAR_CHARS = 8_000_000
@@ -31,6 +34,7 @@ class Budget:
     def __init__(self) -> None:
         self._left = MAX_STEPS
         self.pointer = "#"  # Where the work is being done, for the error
+        self.could_keep_fewer = False  # Whether a negation gave more than MAX_KEPT_ALTERNATIVES
 
     def spend(self, steps: int) -> None:
         self._left -= steps

@@ -44,9 +44,15 @@ _MAX_LOOK_DEPTH = 16  # How far into required members a contradiction is sought,
 
 
 class Normaliser:
-    """The unions are exact. They may hold shapes that no value has, where that is not cheap to see."""
+    """The unions may hold shapes that no value has, where that is not cheap to see.
 
-    def __init__(self, terms: Terms, budget: Budget) -> None:
+    They are exact unless `is_partial`, which keeps only the plainest of the ways for an object to fail a schema.
+    """
+
+    def __init__(self, terms: Terms, budget: Budget, is_partial: bool = False) -> None:
+        self.is_partial = is_partial
+        self._num_cuts = 0  # Nothing is proved impossible by work during which this grew.
+        self._cut: set[Term] = set()
         self.terms = terms
         self.budget = budget
         self.automata = Automata(budget)
@@ -64,8 +70,11 @@ class Normaliser:
             return term.shapes
         if term not in self._shapes:
             self._open.add(term)
+            num_cuts = self._num_cuts
             self._shapes[term] = self.restrict(EVERYTHING, term, ())
             self._open.discard(term)
+            if self._num_cuts > num_cuts:
+                self._cut.add(term)
         return self._shapes[term]
 
     def admits(self, term: Term, text: str) -> bool:
@@ -98,7 +107,7 @@ class Normaliser:
             case OneOf():
                 return self._exactly_one(shapes, term, rank)
             case Not():
-                return self.tidy((left for shape in shapes for left in self._without(shape, term.target)), term)
+                return self._all_without(shapes, term.target, term)
         assert isinstance(term, Link | Condition)
         return self.restrict(shapes, term.target, rank if isinstance(term, Link) else None)
 
@@ -110,7 +119,7 @@ class Normaliser:
                 return True
             self._depth += 1
             self._possible[term] = True
-            self._possible[term] = any(map(self.may_hold, self.shapes(term)))
+            self._possible[term] = any(map(self.may_hold, self.shapes(term))) or term in self._cut
             self._depth -= 1
         return self._possible[term]
 
@@ -179,10 +188,29 @@ class Normaliser:
         meet = self.algebra.meet
         return [met for a in shapes for b in others if a.kind == b.kind and (met := meet(a, b, rank))]
 
+    def _all_without(self, shapes: Shapes, failed: Term, whole: Term) -> Shapes:
+        left = self.tidy((part for shape in shapes for part in self._without(shape, failed)), whole)
+        return self._plainest(left) if len(left) > len(shapes) else left
+
     def _without(self, shape: Shape, term: Term) -> Shapes:
         """The values of the shape that fail the term."""
-        if not any(map(self.may_hold, self.restrict([shape], term, None))):
+        num_cuts = self._num_cuts
+        if not any(map(self.may_hold, self.restrict([shape], term, None))) and self._num_cuts == num_cuts:
             return [shape]
+        return self._plainest(self._failing(shape, term))
+
+    def _plainest(self, shapes: Shapes) -> Shapes:
+        objects = [shape for shape in shapes if isinstance(shape, Objects)]
+        if len(objects) <= limits.MAX_KEPT_ALTERNATIVES:
+            return shapes
+        if not self.is_partial:
+            self.budget.could_keep_fewer = True
+            return shapes
+        self._num_cuts += 1
+        objects.sort(key=lambda shape: (len(shape.required), len(shape.witnesses)))
+        return [*objects[: limits.MAX_KEPT_ALTERNATIVES], *(s for s in shapes if not isinstance(s, Objects))]
+
+    def _failing(self, shape: Shape, term: Term) -> Shapes:
         terms = self.terms
         match term:
             case Atom():
@@ -226,7 +254,7 @@ class Normaliser:
                 rivals = holders[(shape.kind,)].union(*map(holders.__getitem__, own)) if own else holders[shape.kind]
                 left: Shapes = [shape]
                 for rival in sorted(rivals - {index}):
-                    left = self.tidy((part for rest in left for part in self._without(rest, term.parts[rival])), term)
+                    left = self._all_without(left, term.parts[rival], term)
                 found += left
         return self.tidy(found, term)
 
@@ -241,7 +269,12 @@ class Normaliser:
     def _marks(self, shape: Shape, tag: str | None) -> list[Hashable]:
         """The listed values of a scalar, or of an object's tag. None at all if they are not listed."""
         listed: Shapes = [shape]
-        if isinstance(shape, Objects) and tag in shape.required and followed(shape.properties[tag]) not in self._open:
+        if (
+            isinstance(shape, Objects)
+            and tag is not None
+            and tag in shape.required
+            and followed(shape.properties[tag]) not in self._open
+        ):
             listed = self.shapes(shape.properties[tag])
         constants = [found for found in listed if isinstance(found, Constants)]
         if len(constants) < len(listed):

@@ -88,7 +88,7 @@ def examples(shape: Numbers, limit: int) -> list[Exact]:
     for step in steps:
         for k in islice(_outwards(*multiples(shape, step)), 4 * limit + _MAX_MISSES * bool(shape.step) + 20):
             number = k * step
-            short = number.denominator == 1 or max(abs(number), 1) * 10 ** places(step) < 10**SAFE_DIGITS
+            short = number.denominator == 1 or max(number, -number, 1) * 10 ** places(step) < 10**SAFE_DIGITS
             if short and contains(shape, number):
                 found[number] = None
                 if len(found) >= limit:

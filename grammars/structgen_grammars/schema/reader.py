@@ -33,6 +33,7 @@ class Reader:
         self._links: dict[Any, Link] = {}
         self._unread: list[tuple[Link, Place]] = []
         self._depth = 0
+        self._num_parts = 0
 
     def read(self) -> Term:
         """The root's term, with every reference linked."""
@@ -52,9 +53,7 @@ class Reader:
         if identity not in self._read:
             if self._depth >= limits.MAX_NESTING:
                 raise limits.exceeded("the schema is nested too deeply", "MAX_NESTING", place.pointer)
-            if len(self._read) >= limits.MAX_SUBSCHEMAS:
-                raise limits.exceeded("the schema has too many parts", "MAX_SUBSCHEMAS", place.pointer)
-            self.budget.grant(_STEPS_PER_SUBSCHEMA)
+            self._count_part(place.pointer)
             self._depth += 1
             self._read[identity] = self._combine(Keywords(place))
             self._depth -= 1
@@ -80,6 +79,12 @@ class Reader:
             shape = Strings(patterns=(atoms.pattern(text, place.pointer, "patternProperties"),))
             found[self._read.setdefault(text, Atom(place.pointer, (shape,)))] = place
         return found
+
+    def _count_part(self, pointer: str) -> None:
+        self._num_parts += 1
+        if self._num_parts > limits.MAX_SUBSCHEMAS:
+            raise limits.exceeded("the schema has too many parts", "MAX_SUBSCHEMAS", pointer)
+        self.budget.grant(_STEPS_PER_SUBSCHEMA)
 
     def _subterm(self, keywords: Keywords, keyword: str) -> Term:
         return self.term(self.child(keywords, keyword)) if keyword in keywords.values else ALWAYS
@@ -151,7 +156,7 @@ class Reader:
         elif keyword in ("enum", "const"):
             values = keywords.get("enum", list) if keyword == "enum" else [keywords.values["const"]]
             self.budget.grant(_STEPS_PER_SUBSCHEMA * len(values) // 8)
-            yield Atom(pointer, atoms.constant_shapes(values, pointer))
+            yield Atom(pointer, atoms.constant_shapes(values, pointer, self._count_part))
         elif keyword in ("allOf", "anyOf", "oneOf"):
             parts = tuple(map(self.term, self.children(keywords, keyword)))
             if not parts:

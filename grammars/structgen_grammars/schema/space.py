@@ -26,13 +26,22 @@ class ValueSpace:
 
     Building one raises every refusal that concerns the root. All else is worked out on demand and remembered.
     Without a `source`, it is assumed that one will hold whatever verbatim strings are wanted.
+    `is_partial` is the normaliser's.
     """
 
-    def __init__(self, document: Document, options: Options, source: Source | None = None) -> None:
-        terms, budget = Terms(), Budget()
+    def __init__(
+        self,
+        document: Document,
+        options: Options,
+        source: Source | None = None,
+        *,
+        is_partial: bool = False,
+        budget: Budget | None = None,
+    ) -> None:
+        terms, budget = Terms(), budget or Budget()
         self.options = options
         self.root = Reader(document, terms, budget).read()
-        self.normaliser = Normaliser(terms, budget)
+        self.normaliser = Normaliser(terms, budget, is_partial)
         self.records = RecordPlanner(self.normaliser, options, self.has_value)
         self.series = SeriesPlanner(self.normaliser, self.has_value, self.variety)
         self._source = source
@@ -171,10 +180,11 @@ class ValueSpace:
             fault = max(faults, key=lambda fault: fault.is_gap, default=None)
             if fault is None or fault.part is None or fault.part is NEVER:
                 break
-            if fault.part in visited:
+            if (part := fault.part) in visited:
                 fault = Fault("every value must hold another like it, without end", fault.keyword)
                 break
-            term = fault.part
+            assert part is not None
+            term = part
         term = followed(term)
         if fault is None:
             return _contradiction(self.normaliser, term)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from contextvars import ContextVar
 from typing import Any
 
@@ -17,6 +18,7 @@ from structgen_grammars.schema.patterns.formats import FORMATS
 from structgen_grammars.schema.source import Source
 
 _VERBATIM = "x-verbatim"
+_READ_OTHERWISE = re.compile(r"\\[bB<>]")
 _source: ContextVar[Source] = ContextVar("source")
 
 
@@ -148,7 +150,9 @@ class _Rewriter:
 
 
 def _portable(pattern: str) -> str:
-    """The pattern itself, unless jsonschema-rs would refuse its spelling or take its word boundaries for Unicode's."""
-    if "\\b" not in pattern.lower() and jsonschema_rs.is_valid({"format": "regex"}, pattern, validate_formats=True):
+    """The pattern itself, unless jsonschema-rs would refuse its spelling or read it as Rust's dialect does."""
+    if not _READ_OTHERWISE.search(pattern) and jsonschema_rs.is_valid(
+        {"format": "regex"}, pattern, validate_formats=True
+    ):
         return pattern
     return ecma.spell(ecma.parse(pattern))

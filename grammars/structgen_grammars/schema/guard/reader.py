@@ -188,7 +188,7 @@ def feed(state: State, data: bytes) -> State | None:
             frame, mode, text, at = frame.took(text), BETWEEN, b"", at + 1
         else:
             mode, text, at = ESCAPE, text + b"\\", end
-    return frame and (frame, mode, text)
+    return (frame, mode, text) if frame else None
 
 
 def is_at_risk(state: State) -> bool:

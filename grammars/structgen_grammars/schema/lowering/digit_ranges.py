@@ -66,7 +66,7 @@ def scientific(low: Exact, high: Exact, places: int) -> str:
     options = []
     for low_power, high_power in dict.fromkeys([(first, first), (first + 1, last - 1), (last, last)]):
         if low_power <= high_power:
-            least = max(1, low / Fraction(10) ** low_power)
+            least = max(Fraction(1), low / Fraction(10) ** low_power)
             most = min(10 - Fraction(1, 10**places), high / Fraction(10) ** high_power)
             mantissa = either([integers(math.ceil(least), math.floor(most)), decimals(least, most, places)])
             options.append(mantissa and f"{mantissa}[eE]{_exponents(low_power, high_power)}")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 
 from structgen_grammars.schema import limits, numbers
 from structgen_grammars.schema.lowering.lark import Lark
@@ -47,22 +48,40 @@ class _Graph:
         self._places = places
         self._lark = lark
         self._pointer = pointer
-        self._states: dict[tuple[int, int], str] = {}
+        self._states: dict[tuple[object, int, int], str] = {}
 
     def start(self, width: int) -> str:
+        if math.gcd(self._divisor, 10) == 1:
+            return self._lark.terminal(f'"-"? {self._open_state(width, 0)}')
         starts = [self._state(self._places + digits, 0) for digits in range(1, width + 1)]
         return self._lark.terminal(f'"-"? ({" | ".join(filter(None, starts))})')
 
     def _state(self, left: int, wanted: int) -> str:
         """The terminal for the rest of the number, or "" if there is no way to finish it."""
-        if wanted >= 10**left:
-            return ""
-        if (left, wanted) not in self._states:
+        return "" if wanted >= 10**left else self._remember(self._body, left, wanted)
+
+    def _open_state(self, room: int, remainder: int) -> str:
+        """The same while the length is open. This is quicker to match, but large for powers of two or five."""
+        return self._remember(self._open_body, room, remainder)
+
+    def _remember(self, body_of: Callable[[int, int], str], digits: int, remainder: int) -> str:
+        key = (body_of, digits, remainder)
+        if key not in self._states:
             if len(self._states) > limits.MAX_DIVISOR_STATES:
                 hint = "Add a minimum and maximum, or use a multipleOf with smaller prime factors."
                 raise limits.exceeded("multipleOf has too large a factor", "MAX_DIVISOR_STATES", self._pointer, hint)
-            self._states[left, wanted] = self._lark.terminal(self._body(left, wanted))
-        return self._states[left, wanted]
+            body = body_of(digits, remainder)
+            self._states[key] = body and self._lark.terminal(body)
+        return self._states[key]
+
+    def _open_body(self, room: int, remainder: int) -> str:
+        ending = self._state(self._places, -remainder * 10**self._places % self._divisor)
+        targets = (
+            self._open_state(room - 1, (10 * remainder + digit) % self._divisor) for digit in range(10 * (room > 0))
+        )
+        return " | ".join(
+            filter(None, [ending, *(target and f'"{digit}" {target}' for digit, target in enumerate(targets))])
+        )
 
     def _body(self, left: int, wanted: int) -> str:
         if left == 0:

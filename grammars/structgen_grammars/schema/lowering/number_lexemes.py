@@ -7,7 +7,7 @@ from fractions import Fraction
 from functools import lru_cache
 
 from structgen_grammars.schema import numbers
-from structgen_grammars.schema.limits import MAX_DIGITS
+from structgen_grammars.schema.limits import MAX_DIGITS, MAX_NUMBER_DIGITS, exceeded
 from structgen_grammars.schema.lowering import digit_ranges
 from structgen_grammars.schema.lowering.digit_ranges import either
 from structgen_grammars.schema.lowering.divisors import multiples_of
@@ -40,6 +40,8 @@ def listed_numbers(shape: Constants, flexible: bool) -> list[str]:
 def number_lexeme(shape: Numbers, flexible: bool, lark: Lark, pointer: str) -> str:
     """The terminal of a shape. `flexible` admits more spellings, such as 1.0 for an integer."""
     step = shape.step or 1
+    if (shape.step or shape.off_steps) and _num_digits(shape) > MAX_NUMBER_DIGITS:
+        raise exceeded("the number needs too many digits", "MAX_NUMBER_DIGITS", pointer, "Use a string for it.")
     if step == 1 and not shape.off_steps:
         return lark.terminal(f"/{_in_range(shape, flexible, MAX_DIGITS)}/")
     first, last = numbers.multiples(shape, step)
@@ -63,8 +65,14 @@ def _width(number: Exact) -> int:
     return len(str(abs(int(number))))
 
 
+def _num_digits(shape: Numbers) -> int:
+    steps = [shape.step or 1, *shape.off_steps]
+    smallest = max(shape.low.value if shape.low else 0, -shape.high.value if shape.high else 0, *steps)
+    return _width(smallest) + max(map(numbers.places, steps))
+
+
 def _spellings(number: Exact, shape: Numbers, flexible: bool) -> str:
-    sign, size = "-" * (number < 0), abs(number)
+    sign, size = "-" * (number < 0), abs(Fraction(number))
     if size.denominator > 1:
         return sign + digit_ranges.decimals(size, size, numbers.places(shape.step or size))
     may_have_point = size < 10**SAFE_DIGITS and not shape.bare_integers and (flexible or (shape.step or 1) % 1 != 0)
@@ -85,9 +93,9 @@ def _in_range(shape: Numbers, flexible: bool, width: int) -> str:
     if not (shape.low or shape.high or shape.step or shape.off_steps):
         return _ANY_NUMBER
     first, last = numbers.multiples(shape, 1)
-    width = max(width, _width(max(first, -last, 0)) + (width == MAX_DIGITS))
+    width = max(width, min(MAX_NUMBER_DIGITS, _width(max(first, -last, 0)) + (width == MAX_DIGITS)))
     low, high = (Fraction(repr(double)) for double in numbers.doubles(shape))
-    positive = _unsigned(shape, flexible, width, (max(first, 0), last), (max(low, 0), high))
+    positive = _unsigned(shape, flexible, width, (max(first, 0), last), (max(low, Fraction(0)), high))
     negative = _unsigned(shape, flexible, width, (max(-last, 1), -first), (max(-high, Fraction(1, 10**400)), -low))
     return either([positive, negative and f"-{negative}"])
 

@@ -14,6 +14,7 @@ from structgen_grammars.schema.patterns.expressions import Op, Regex
 from structgen_grammars.schema.shapes import Strings
 
 _QUOTE = literal('"')
+_ANY_BYTES = r"~/[^\s\S]/"
 
 
 def quoted(text: str) -> str:
@@ -48,8 +49,23 @@ class StringLexemes:
         parts = regex.parts if regex.op is Op.BOTH else (regex,)
         wanted = [part for part in parts if part.op is not Op.NOT] or [rx.ANYTHING]
         barred = [part.parts[0] for part in parts if part.op is Op.NOT]
-        texts = [f"{quote} {self._terminal(part, canonical)} {quote}" for part in wanted + barred]
-        return texts[: len(wanted)] + [f"~({text})" for text in texts[len(wanted) :]]
+        return [
+            f"{quote} {self._terminal(wanted[0], canonical)} {quote}",
+            *(f"({self._test(part, canonical, quote)})" for part in wanted[1:]),
+            *(f"~({self._test(part, canonical, quote)})" for part in barred),
+        ]
+
+    def _test(self, regex: Regex, canonical: bool, quote: str) -> str:
+        """A further condition on a well-formed string.
+
+        Where anything may follow, that is written as any bytes at all. llguidance then sees at once that the
+        condition is settled, where it would otherwise search all the states of the other conjuncts to prove it.
+        """
+        if regex.op is Op.EITHER and any(part.parts[-1:] == (rx.ANYTHING,) for part in regex.parts):
+            return " | ".join(self._test(part, canonical, quote) for part in regex.parts)
+        if regex.op is Op.SEQUENCE and regex.parts[-1:] == (rx.ANYTHING,):
+            return f"{quote} {self._terminal(rx.sequence(*regex.parts[:-1]), canonical)} {_ANY_BYTES}"
+        return f"{quote} {self._terminal(regex, canonical)} {quote}"
 
     def _terminal(self, regex: Regex, canonical: bool) -> str:
         if regex is rx.EMPTY_STRING:

@@ -87,6 +87,7 @@ class UnorderedWriter:
         free_or_optional = _any(available, self._has_room)
         picks = [pick]
         for entry in reversed(entries.ordered):
+            options: list[tuple[str, _Condition]]
             if entry.required:
                 options = [(f"{entry.text} {more}::_", True)]
                 available, done = True, False
