@@ -30,7 +30,7 @@ def main(base_url: str = "http://127.0.0.1:30000/v1") -> None:
 
     with client.chat.completions.stream(**request) as stream:
         for event in stream:
-            if event.type == "content.delta":
+            if event.type == "content.delta" and event.parsed:
                 print(event.parsed)
 
 
