@@ -11,6 +11,7 @@ from tests.core.driver import Driver, job
 
 PROMPT = [504, 2644, 2643, 335]
 TEXT = {"type": "object", "properties": {"text": {"type": "string", "minLength": 90}}, "required": ["text"]}
+TEXT["minProperties"] = 1  # Such a schema's masks are not remembered, so each step asks its matcher.
 
 
 @pytest.fixture(scope="module")

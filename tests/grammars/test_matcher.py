@@ -92,7 +92,7 @@ def test_characters_that_exist_only_as_byte_pieces(backend, byte_vocabulary):
 @pytest.mark.parametrize("text", ['[{"colour": "green", "size": 42}, {"colour": "red"}]', "[]"])
 def test_forced_tokens_keep_the_tokenizers_spelling(forced, tokenizer, text):
     expected = tokenizer.encode(text, add_special_tokens=False)
-    for _ in range(2):  # The second time, spellings are remembered.
+    for _ in range(2):  # The second time, the lexer is warm.
         matcher, tokens, num_forced = forced.json_schema(RECORDS).matcher(), [], 0
         while not matcher.is_finished():
             announced = matcher.forced_tokens()

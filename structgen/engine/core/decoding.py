@@ -10,6 +10,7 @@ from structgen.engine.core.logprobs import certain_logprobs
 from structgen.engine.core.sequence import Sequence
 from structgen.engine.messages import Finish, TokenConfidence
 from structgen_grammars import GrammarError
+from structgen_grammars.closing import BudgetTooSmallError
 
 if TYPE_CHECKING:
     from structgen_grammars import Matcher
@@ -22,6 +23,8 @@ def grammar_failure(sequence: Sequence, error: BaseException) -> Finish:
     """The ending of a sequence whose grammar raised."""
     constraint = sequence.job.constraint
     param = f"sampling_params.{constraint.constraint.kind}" if constraint else None
+    if isinstance(error, BudgetTooSmallError):
+        param = "sampling_params.max_new_tokens"
     if isinstance(error, GrammarError):
         return Finish("error", str(error), 400, param)
     return Finish("error", f"the grammar's matcher failed: {type(error).__name__}: {error}", 500, param)
@@ -32,11 +35,24 @@ def is_word(text: bytes) -> bool:
     return bool(text) and _DELIMITER.search(text) is None
 
 
+def within_budget(sequence: Sequence, draw: int | Finish) -> int | Finish | None:
+    """The draw, or None if `finish_within_budget` wants it repeated under another mask. That takes it back."""
+    if sequence.budget is None or isinstance(draw, Finish):
+        return draw
+    try:
+        if _is_ending(sequence, draw) or sequence.budget.vouches_for(draw):
+            return draw
+    except Exception as error:
+        return grammar_failure(sequence, error)
+    del sequence.logprobs[-1:], sequence.confidence[-1:]
+    return None
+
+
 def append_sampled(sequence: Sequence, token: int, word: bool, jump_forward: bool) -> None:
     """Append a drawn token, then go on as `append_forced` does. `word` is the token's `is_word`."""
     sequence.tokens.append(token)
     matcher = sequence.matcher
-    if token in sequence.ending_ids:
+    if _is_ending(sequence, token):
         sequence.finish = _TOKEN
         sequence.complete = matcher is not None and matcher.is_complete()
     elif matcher is None:
@@ -80,6 +96,11 @@ def append_forced(sequence: Sequence, jump_forward: bool) -> None:
     if len(sequence.tokens) >= sequence.max_tokens:
         sequence.finish = _LENGTH
         sequence.complete = matcher is not None and matcher.is_complete()
+
+
+def _is_ending(sequence: Sequence, token: int) -> bool:
+    """Under a budget, a stop token that the document cannot do without is text."""
+    return token in sequence.ending_ids and (sequence.budget is None or sequence.budget.is_complete())
 
 
 def _accept(matcher: Matcher, token: int) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from structgen.engine.core.decoding import within_budget
 from structgen.engine.core.mask_builder import MaskBuilder, needs_mask
 from structgen.engine.core.mask_table import MaskTable
 from structgen.engine.core.sampler import Sampler
@@ -34,7 +35,7 @@ class DrawQueue:
         # The device gets all that needs no mask first, and before the workers compete for the GIL.
         prepared = [] if hidden is None else self._sampler.prepare(hidden, candidates)
 
-        self._builder.request(row_of)
+        self._builder.request(candidates)  # A late one's mask is under way, unless its draw was taken back.
         ready = {sequence for sequence in row_of if not needs_mask(sequence)}
         built = self._builder.collect(self._device_is_busy, others_can_draw=bool(ready))
         ended = {seq: result for seq, result in built.items() if seq in candidates and isinstance(result, Finish)}
@@ -42,9 +43,16 @@ class DrawQueue:
         self._table.write({sequence.slot: mask for sequence, mask in masks.items()})
         ready.update(masks)
 
+        draws = self._sampler.draw(prepared, ready)
+        for sequence in [sequence for sequence in draws if sequence.budget]:
+            if (draw := within_budget(sequence, draws.pop(sequence))) is None:
+                ready.remove(sequence)
+            else:
+                draws[sequence] = draw
+
         self._late = {}
         if hidden is not None and len(ready) + len(ended) < len(candidates):
             kept = hidden.clone()  # The next graph replay overwrites `hidden`.
             missed = candidates.keys() - ready - ended.keys()
             self._late = {seq: kept[row : row + 1] for seq, row in candidates.items() if seq in missed}
-        return {**ended, **self._sampler.draw(prepared, ready)}
+        return {**ended, **draws}

@@ -24,6 +24,8 @@ from structgen.engine.core.warmup import warm_up
 from structgen.engine.messages import CoreStats, Finish, Job, Update
 from structgen.models.paged import PagedModel
 from structgen_grammars import GrammarCompiler, Matcher
+from structgen_grammars.closing import BudgetMatcher
+from structgen_grammars.memo.matcher import MaskMemo
 
 # A GPU's forward pass is the time that masks have. A CPU's is over when they begin.
 _CPU_MASK_GRACE_S = 0.015
@@ -42,6 +44,7 @@ class Generation:
     ) -> None:
         vocabulary = compiler.vocabulary
         self._compiler = compiler
+        self._memo = MaskMemo(vocabulary)
         self._eos_token_ids = frozenset(vocabulary.eos_token_ids)
         self._jump_forward = not config.disable_jump_forward
         self._is_word = [is_word(vocabulary.token_bytes(token)) for token in range(vocabulary.size)]
@@ -70,8 +73,9 @@ class Generation:
         self.max_total_tokens = (num_pages - 1) * shape.page_size
         self.shape = replace(shape, context_length=min(shape.context_length, self.max_total_tokens))
 
+        mask_threads = min(12, max(2, (os.cpu_count() or 1) - 4))
         grace_s = 0.0 if on_gpu else _CPU_MASK_GRACE_S
-        self._mask_builder = MaskBuilder(vocabulary.size, self._eos_token_ids, min(8, os.cpu_count() or 1), grace_s)
+        self._mask_builder = MaskBuilder(vocabulary.size, self._eos_token_ids, mask_threads, grace_s)
         self._draw_queue = DrawQueue(self._sampler, self._mask_builder, masks, self._runner.is_busy)
         self._live: dict[str, Sequence] = {}
         self._binding: set[Sequence] = set()  # Live, but not yet the scheduler's.
@@ -187,7 +191,10 @@ class Generation:
     def _new_matcher(self, job: Job) -> Matcher | Exception:
         assert job.constraint is not None
         try:
-            return self._compiler.bind(job.constraint).matcher(source=job.source)
+            grammar = self._compiler.bind(job.constraint)
+            if job.finish_within_budget:
+                return grammar.budget_matcher(job.sampling.max_new_tokens, job.source)
+            return self._memo.wrap(job.constraint, grammar.matcher(source=job.source))
         except Exception as error:
             return error
 
@@ -201,6 +208,7 @@ class Generation:
             else:
                 self._binding.remove(sequence)
                 sequence.matcher = matcher
+                sequence.budget = matcher if isinstance(matcher, BudgetMatcher) else None
                 self._start(sequence)
 
     def _start(self, sequence: Sequence) -> None:

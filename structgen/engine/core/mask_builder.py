@@ -16,7 +16,7 @@ from structgen_grammars import MaskFiller
 
 Built = dict[Sequence, bytes | Finish]  # A mask, or why there is none.
 
-_TASK_SIZE = 8  # Masks to a task: handing one to a thread costs about as much as filling an easy mask.
+_TASK_SIZE = 5  # Masks to a task: handing one to a thread costs about as much as filling an easy mask.
 _SLOW_S = 0.025  # After a task this long, its sequences get tasks and threads of their own.
 _POLL_S = 0.0002
 _IDLE_WAIT_S = 0.005

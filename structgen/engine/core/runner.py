@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from structgen.engine.core.inputs import StepInputs
+from structgen.engine.core.pass_clock import PassClock
 from structgen.engine.core.scheduler import Plan
 from structgen.engine.core.sequence import Sequence
 from structgen.engine.core.sizing import Shape
@@ -37,7 +38,7 @@ class Runner:
         self._graphs: StepGraphs | None = None
         # Embeddings of the images that a chunk boundary cuts, for the step that goes on with them.
         self._open_images: dict[str, Tensor] = {}
-        self._done = torch.cuda.Event() if model.device.type == "cuda" else None
+        self._clock = PassClock(model.device)
         self.num_graph_steps = 0
         self.num_tokens = 0
 
@@ -60,33 +61,35 @@ class Runner:
 
     def forward(self, plan: Plan) -> Tensor:
         """Start the forward pass. The plan's tokens lead the returned hidden states, in its order."""
-        hidden = self._launch(plan)
-        if self._done is not None:
-            self._done.record()
+        hidden, size = self._launch(plan)
+        self._clock.stop(size)
         return hidden
 
     def is_busy(self) -> bool:
-        """Whether the latest forward pass still runs."""
-        return self._done is not None and not self._done.query()
+        """Whether there is time to wait before the device needs its next work."""
+        return self._clock.has_time_left()
 
     def wait(self) -> None:
         """Block until the device is idle."""
         if self._model.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
 
-    def _launch(self, plan: Plan) -> Tensor:
+    def _launch(self, plan: Plan) -> tuple[Tensor, int | None]:
+        """The hidden states, and the size of the graph that gives them, if one does."""
         num_tokens = plan.first_rows[-1]
         self.num_tokens += num_tokens
         images = self._image_inputs(plan) if self._model.takes_images else None
         if images is None and self._graphs and (size := self._graphs.bucket(num_tokens)):
             self._inputs.write(plan, size, min(size, self._shape.num_slots))
             self.num_graph_steps += 1
-            return self._graphs.replay(size)
+            self._clock.start()
+            return self._graphs.replay(size), size
         self._inputs.write(plan, num_tokens, len(plan.chunks))
         batch = self._inputs.batch(num_tokens, len(plan.chunks))
         if images is not None:
             batch = replace(batch, image_rows=images[0], image_embeddings=images[1])
-        return self._run(batch)
+        self._clock.start()
+        return self._run(batch), None
 
     def _run(self, batch: ForwardBatch) -> Tensor:
         self._inputs.update_page_table()

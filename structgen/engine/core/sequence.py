@@ -8,6 +8,7 @@ from structgen.engine.messages import Finish, Job, TokenConfidence, TokenLogprob
 
 if TYPE_CHECKING:
     from structgen_grammars import Matcher
+    from structgen_grammars.closing import BudgetMatcher
 
 NO_SLOT = -1
 
@@ -26,6 +27,7 @@ class Sequence:
         self.max_tokens = self.num_prompt + job.sampling.max_new_tokens
         self.ending_ids = frozenset() if job.sampling.ignore_eos else eos_token_ids | job.sampling.stop_token_ids
         self.matcher: Matcher | None = None
+        self.budget: BudgetMatcher | None = None  # The same matcher, with `finish_within_budget`.
         self.deferred_token: int | None = None  # Appended, and still to be shown to the matcher.
         self.mask = b""  # The latest.
         self.in_free_text = False  # Whether that mask allowed most of the vocabulary.
@@ -87,4 +89,5 @@ class Sequence:
             update.confidence, self.confidence = self.confidence, []
         if self.finish:
             update.finish, update.complete = self.finish, self.complete or self.finish.kind == "grammar"
+        update.steered = self.budget is not None and self.budget.steered
         return update
