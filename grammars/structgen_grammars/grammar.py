@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 
 from structgen_grammars.backends import Program, branches
+from structgen_grammars.closing import BudgetMatcher, Closer, make_closer
 from structgen_grammars.constraint import Lowered
 from structgen_grammars.errors import GrammarError
 from structgen_grammars.matcher import Matcher
@@ -20,6 +21,7 @@ class Grammar:
         self.vocabulary = vocabulary
         self._program = program
         self._last_quoting: tuple[str, Program] | None = None  # Several outputs often share one source.
+        self._last_closer: tuple[str | None, Closer] | None = None
 
     @property
     def backend(self) -> str:
@@ -37,6 +39,14 @@ class Grammar:
             program = branches.load(self.lowered.program, self.lowered.constraint, self.vocabulary, source)
             last = self._last_quoting = (source, program)
         return last[1].matcher()
+
+    def budget_matcher(self, max_tokens: int, source: str | None = None) -> BudgetMatcher:
+        """A matcher whose output is complete within `max_tokens`. Raises BudgetTooSmallError if none can be."""
+        matcher, last = self.matcher(source), self._last_closer
+        source = source if self.lowered.needs_source else None
+        if last is None or last[0] != source:
+            last = self._last_closer = (source, make_closer(self.lowered.constraint, self.vocabulary, source))
+        return BudgetMatcher(matcher, last[1], self.vocabulary, max_tokens)
 
     def check(self, text: str, source: str | None = None) -> bool:
         """Whether a whole text satisfies the constraint.

@@ -65,6 +65,11 @@ def load(lowered: Lowered, vocabulary: Vocabulary) -> Program:
     return load_xgrammar().EarleyProgram(lowered.program, vocabulary)
 
 
+def whole_expression(constraint: Constraint) -> Expression:
+    """The texts that the constraint admits, with what comes before its marker."""
+    return sequence(_prefix(constraint.after), _parse(constraint))
+
+
 def _parse(constraint: Constraint) -> Expression:
     if constraint.kind == "json_schema":
         return Json(constraint.text)
