@@ -96,6 +96,7 @@ def test_random_patterns_agree_with_python(by_byte):
             continue
         for text in ("".join(rng.choices("ab ", k=rng.randrange(5))) for _ in range(25)):
             assert bool(grammar and takes(grammar, json.dumps(text))) == bool(re.search(pattern, text)), (pattern, text)
+        assert not grammar or grammar.check(json.dumps(text)) == bool(re.search(pattern, text)), (pattern, text)
     assert num_refused < 50
 
 

@@ -89,7 +89,7 @@ class Keywords:
 def types(keywords: Keywords) -> list[str]:
     """The names in `type`."""
     value = keywords.values["type"]
-    names = value if isinstance(value, list) else [value]
+    names = value if isinstance(value, list) and value else [value]
     for name in names:
         if not isinstance(name, str) or not (name in WHOLE or name == "integer"):
             raise keywords.invalid("type", f"one or more of {', '.join(WHOLE)} and integer")

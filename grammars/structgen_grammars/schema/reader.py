@@ -167,7 +167,7 @@ class Reader:
                 yield terms.any_of(parts, pointer) if keyword == "anyOf" else OneOf(pointer, parts)
         elif keyword == "not":
             yield terms.negate(self._subterm(keywords, "not"))
-        elif keyword == "if" and ("then" in keywords.values or "else" in keywords.values):
+        elif keyword == "if":
             test, then, otherwise = (self._subterm(keywords, name) for name in ("if", "then", "else"))
             yield self._choice(test, then, otherwise, pointer)
         elif keyword in ("unevaluatedItems", "unevaluatedProperties"):
@@ -192,6 +192,8 @@ class Reader:
 
     def _choice(self, test: Term, then: Term, otherwise: Term, pointer: str) -> Term:
         terms = self.terms
+        if then is otherwise:
+            return then
         return terms.any_of(
             (terms.both(Condition(pointer, test), then), terms.both(terms.negate(test), otherwise)), pointer
         )

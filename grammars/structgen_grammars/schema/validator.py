@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -144,15 +145,22 @@ class _Rewriter:
         if keyword in keywords.SCHEMA_MAPS and isinstance(value, dict):
             spell = _portable if keyword == "patternProperties" else str
             return {spell(name): child(schema, f"/{escape(name)}") for name, schema in value.items()}
-        if keyword in ("required", "type") and isinstance(value, list) and all(isinstance(v, str) for v in value):
-            return list(dict.fromkeys(value))
+        if keyword == "dependentRequired" and isinstance(value, dict):
+            return {name: _once_each(names) for name, names in value.items()}
+        if keyword in ("required", "type"):
+            return _once_each(value)
         return _portable(value) if keyword == "pattern" and isinstance(value, str) else value
+
+
+def _once_each(names: Any) -> Any:
+    is_names = isinstance(names, list) and all(isinstance(name, str) for name in names)
+    return list(dict.fromkeys(names)) if is_names else names
 
 
 def _portable(pattern: str) -> str:
     """The pattern itself, unless jsonschema-rs would refuse its spelling or read it as Rust's dialect does."""
-    if not _READ_OTHERWISE.search(pattern) and jsonschema_rs.is_valid(
-        {"format": "regex"}, pattern, validate_formats=True
-    ):
-        return pattern
+    if not _READ_OTHERWISE.search(pattern):
+        with suppress(ValueError):
+            jsonschema_rs.Draft202012Validator({"pattern": pattern})
+            return pattern
     return ecma.spell(ecma.parse(pattern))

@@ -202,9 +202,18 @@ def spell(node: Node) -> str:
             return "[" + "".join(rf"\u{{{low:x}}}-\u{{{high:x}}}" for low, high in chars) + "]" if chars else r"[^\s\S]"
         case Group(branches):
             return "(?:" + "|".join("".join(map(spell, branch)) for branch in branches) + ")"
+        case Repeat(body, low, _) if _is_assertion(body):
+            return spell(body) if low else ""
         case Repeat(body, low, high):
             return f"(?:{spell(body)}){{{low},{'' if high == math.inf else high}}}"
         case Look(body, behind, negated):
             return f"(?{'<' * behind}{'!' if negated else '='}{spell(body)})"
         case Anchor(at_end):
             return "$" if at_end else "^"
+
+
+def _is_assertion(node: Node) -> bool:
+    """Whether the node matches no character, so that repeating it changes nothing."""
+    if isinstance(node, Group):
+        return all(_is_assertion(child) for branch in node.branches for child in branch)
+    return _is_assertion(node.body) if isinstance(node, Repeat) else not isinstance(node, Chars)
