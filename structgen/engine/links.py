@@ -25,6 +25,8 @@ News = CoreInfo | list[Event] | str
 
 CORE_THREAD = "structgen-core"
 _STOP_TIMEOUT_S = 5.0
+# oneDNN and torch each keep a CPU matmul kernel for every row count that they meet: 700 MB at their default of 1,024.
+_CHILD_DEFAULTS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
 
 
 class Link(Protocol):
@@ -96,7 +98,7 @@ class ProcessLink:
                 [sys.executable, "-P", "-m", "structgen.engine.core_process", str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env={**_CHILD_DEFAULTS, **os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                 start_new_session=True,
             )
         self._started = False
