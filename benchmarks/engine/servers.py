@@ -95,7 +95,7 @@ class Server(Endpoint):
                 if self.call("/ready") == 200:
                     return self
             except OSError:
-                pass
+                self._local.idle_until = 0
             time.sleep(0.2)
         raise SystemExit("the server did not start")
 

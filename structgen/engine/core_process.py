@@ -3,6 +3,7 @@
 It is sent the config, then commands. It sends the CoreInfo, then lists of events, and a string if it fails.
 """
 
+import gc
 import logging
 import os
 import queue
@@ -17,6 +18,7 @@ from structgen.engine.logs import log_to_stderr
 from structgen.engine.messages import Shutdown
 
 _ORPHAN_GRACE_S = 2.0
+_SWITCH_INTERVAL_S = 0.0005  # The loop shares its GIL with the mask and bind threads.
 
 
 class _Inbox:
@@ -50,6 +52,8 @@ def main(descriptor: int) -> int:
         from structgen.engine.core.loop import EngineCore
 
         core = EngineCore(config)
+        gc.freeze()  # A full collection over torch and transformers would stall every stream.
+        sys.setswitchinterval(_SWITCH_INTERVAL_S)
         inbox.deliver = core.send
         channel.send(core.info)
         core.run(lambda events: channel.send(pack_events(events)) if events else None)

@@ -16,9 +16,10 @@ class Embedding:
     num_graphs = 0
     max_total_tokens = 0
 
-    def __init__(self, config: EngineConfig, model: PagedModel) -> None:
+    def __init__(self, config: EngineConfig, model: PagedModel, post: Callable[[Callable[[], None]], None]) -> None:
         self.shape = choose_shape(config, model)
         self._model = model
+        self._post = post
         self._waiting: dict[str, Job] = {}
         self._updates: list[Update] = []
         self._totals = CoreStats(free_slots=self.shape.num_slots)
@@ -31,8 +32,8 @@ class Embedding:
     def has_work(self) -> bool:
         return bool(self._waiting)
 
-    def add(self, jobs: list[Job]) -> None:
-        self._waiting.update((job.id, job) for job in jobs)
+    def submit(self, jobs: list[Job]) -> None:
+        self._post(lambda: self._waiting.update((job.id, job) for job in jobs))
 
     def abort(self, job_id: str) -> None:
         if self._waiting.pop(job_id, None):

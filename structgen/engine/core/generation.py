@@ -4,8 +4,9 @@ import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
-from queue import SimpleQueue
+from functools import partial
 
 from torch import Tensor
 
@@ -32,7 +33,7 @@ _CPU_MASK_GRACE_S = 0.015
 
 
 class Generation:
-    """Takes jobs, steps the model and collects updates. `wake` is called, from any thread, when work appears."""
+    """Takes jobs, steps the model and collects updates. `post` has the loop call a function between steps."""
 
     def __init__(
         self,
@@ -40,7 +41,7 @@ class Generation:
         model: PagedModel,
         compiler: GrammarCompiler,
         processors: LogitProcessors,
-        wake: Callable[[], None],
+        post: Callable[[Callable[[], None]], None],
     ) -> None:
         vocabulary = compiler.vocabulary
         self._compiler = compiler
@@ -48,7 +49,7 @@ class Generation:
         self._eos_token_ids = frozenset(vocabulary.eos_token_ids)
         self._jump_forward = not config.disable_jump_forward
         self._is_word = [is_word(vocabulary.token_bytes(token)) for token in range(vocabulary.size)]
-        self._wake = wake
+        self._post = post
 
         shape = choose_shape(config, model)
         on_gpu = model.device.type == "cuda"
@@ -80,7 +81,6 @@ class Generation:
         self._live: dict[str, Sequence] = {}
         self._binding: set[Sequence] = set()  # Live, but not yet the scheduler's.
         self._binder = ThreadPoolExecutor(2, thread_name_prefix="structgen-bind")
-        self._bound: SimpleQueue[list[tuple[Sequence, Matcher | Exception]]] = SimpleQueue()
         self._changed: dict[Sequence, None] = {}
         self._openings: list[Update] = []
         self._num_steps = 0
@@ -92,23 +92,21 @@ class Generation:
 
     @property
     def has_work(self) -> bool:
-        return len(self._live) > len(self._binding) or not self._bound.empty()
+        return len(self._live) > len(self._binding)
 
     @property
     def num_graphs(self) -> int:
         return self._runner.num_graphs
 
-    def add(self, jobs: list[Job]) -> None:
-        guided = []
-        for job in jobs:
-            sequence = self._live[job.id] = Sequence(job, self._eos_token_ids)
-            if job.constraint is None:
-                self._start(sequence)
-            else:
-                guided.append(sequence)
-        if guided:
-            self._binding.update(guided)
-            self._binder.submit(self._bind, guided)
+    def submit(self, jobs: list[Job]) -> None:
+        """Take jobs on the caller's thread, so that they are ready to start when the running step ends."""
+        sequences = [Sequence(job, self._eos_token_ids) for job in jobs]
+        if sequences:
+            self._scheduler.look_ahead(sequences[0])
+        self._post(partial(self._register, sequences))
+        if guided := [sequence for sequence in sequences if sequence.job.constraint is not None]:
+            with suppress(RuntimeError):  # The core has shut down.
+                self._binder.submit(self._bind, guided)
 
     def abort(self, job_id: str) -> None:
         if sequence := self._live.get(job_id):
@@ -118,8 +116,6 @@ class Generation:
     def step(self, meanwhile: Callable[[], None]) -> None:
         """Run one step. `meanwhile` is called once the device has its work, and must not add or abort jobs."""
         started = time.perf_counter()
-        while not self._bound.empty():
-            self._start_bound(self._bound.get())
         plan = self._scheduler.plan()
         hidden = self._runner.forward(plan) if plan.chunks else None
 
@@ -183,10 +179,18 @@ class Generation:
         self._binder.shutdown(cancel_futures=True)
         self._mask_builder.close()
 
+    def _register(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            self._live[sequence.job.id] = sequence
+            if sequence.job.constraint is None:
+                self._start(sequence)
+            else:
+                self._binding.add(sequence)
+
     def _bind(self, sequences: list[Sequence]) -> None:
         """Make the matchers, off the loop. The sequences of one call start together and so share their prefix."""
-        self._bound.put([(seq, self._new_matcher(seq.job)) for seq in sequences if seq.finish is None])
-        self._wake()
+        bound = [(sequence, self._new_matcher(sequence.job)) for sequence in sequences if sequence.finish is None]
+        self._post(partial(self._start_bound, bound))
 
     def _new_matcher(self, job: Job) -> Matcher | Exception:
         assert job.constraint is not None

@@ -18,12 +18,14 @@ from structgen_grammars import GrammarCompiler
 
 _IDLE_CHECK_S = 1.0
 
+_Message = Abort | Call | Shutdown | Callable[[], None]
+
 
 class EngineCore:
     """Loads the model, then serves commands. Construct and run it on one thread; `send` from any."""
 
     def __init__(self, config: EngineConfig) -> None:
-        self._inbox: SimpleQueue[Command | None] = SimpleQueue()  # None only wakes the loop.
+        self._inbox: SimpleQueue[_Message] = SimpleQueue()
         processors = LogitProcessors(config.logit_processors)
         tokenizer = load_tokenizer(
             config.tokenizer_path or config.model_path,
@@ -37,14 +39,14 @@ class EngineCore:
             eos_token_ids = tuple(token for token in candidates if token is not None and token < vocab_size)
             self._work: Generation | Embedding
             if config.is_embedding:
-                self._work = Embedding(config, model)
+                self._work = Embedding(config, model, self._inbox.put)
             else:
                 compiler = GrammarCompiler(
                     tokenizer, vocab_size=vocab_size, eos_token_ids=eos_token_ids, backend=config.grammar_backend
                 )
                 compiler.warm_up()
                 with torch.inference_mode():
-                    self._work = Generation(config, model, compiler, processors, lambda: self._inbox.put(None))
+                    self._work = Generation(config, model, compiler, processors, self._inbox.put)
         except BaseException:
             model.close()
             raise
@@ -66,7 +68,10 @@ class EngineCore:
         )
 
     def send(self, command: Command) -> None:
-        self._inbox.put(command)
+        if isinstance(command, Submit):
+            self._work.submit(command.jobs)
+        else:
+            self._inbox.put(command)
 
     def run(self, emit: Callable[[list[Event]], None]) -> None:
         """Serve until Shutdown. `emit` must not block. An exception here means that the engine is dead."""
@@ -97,8 +102,6 @@ class EngineCore:
             if self._inbox.empty():
                 report()
             match self._next_command():
-                case Submit(jobs):
-                    self._work.add(jobs)
                 case Abort(ids):
                     for job_id in ids:
                         self._work.abort(job_id)
@@ -106,14 +109,15 @@ class EngineCore:
                     report(self._answer(call))
                 case Shutdown():
                     return False
+                case function:
+                    function()
         return True
 
-    def _next_command(self) -> Command | None:
+    def _next_command(self) -> _Message:
         try:
             return self._inbox.get(timeout=_IDLE_CHECK_S)
         except Empty:
-            self._model.check_alive()
-            return None
+            return self._model.check_alive
 
     def _answer(self, call: Call) -> CallResult:
         if call.action == "stats":

@@ -18,7 +18,7 @@ class PrefixCache:
 
     def find(self, sequence: Sequence) -> list[int]:
         num_pages = sequence.max_cached // self._page_size
-        self._extend_keys(sequence, num_pages)
+        self.extend_keys(sequence, num_pages)
         return self._pool.find(sequence.page_keys[:num_pages])
 
     def publish(self, sequence: Sequence) -> None:
@@ -29,12 +29,12 @@ class PrefixCache:
         """
         num_pages = sequence.num_computed // self._page_size
         if num_pages > sequence.num_published:
-            self._extend_keys(sequence, num_pages)
+            self.extend_keys(sequence, num_pages)
             for index in range(sequence.num_published, num_pages):
                 self._pool.publish(sequence.pages[index], sequence.page_keys[index])
             sequence.num_published = num_pages
 
-    def _extend_keys(self, sequence: Sequence, num_pages: int) -> None:
+    def extend_keys(self, sequence: Sequence, num_pages: int) -> None:
         keys, job = sequence.page_keys, sequence.job
         for index in range(len(keys), num_pages):
             start, end = index * self._page_size, (index + 1) * self._page_size

@@ -52,6 +52,11 @@ class Scheduler:
         self._max_adapters = max_adapters
         self._rope_switch = rope_switch
 
+    def look_ahead(self, sequence: Sequence) -> None:
+        """Do the part of admitting a sequence that touches nothing else, on any thread."""
+        if self._cache:
+            self._cache.extend_keys(sequence, sequence.num_prompt // self._page_size)
+
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
 
