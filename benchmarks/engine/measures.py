@@ -63,9 +63,11 @@ def deterministic_cost(launcher, workloads, args):
             f"batch {batch}: {usual * 1e3:.2f} ms a step, deterministic {steady * 1e3:.2f}, {steady / usual - 1:+.1%}"
         )
     clients = max(args.clients)
-    usual, steady = (
-        _restaurant_runs(server, workloads, clients, args.rounds)[0].tokens_per_second for server in servers
-    )
+    warm_up, bodies = (workloads.restaurants(workloads.rows(clients * count)) for count in (1, args.rounds))
+    runs = [_warm_run(server, warm_up, bodies) for _ in range(2) for server in servers]  # The first round warms up.
+    for run in runs:
+        require_valid(workloads.schema, run)
+    usual, steady = (run.tokens_per_second for run in runs[2:])
     print(
         f"restaurants, {clients} clients: {usual:.0f} tokens/s, deterministic {steady:.0f}, {usual / steady - 1:+.1%}"
     )
@@ -78,7 +80,7 @@ def by_concurrency(launcher, workloads, args):
 
     rates = []
     for clients in (levels := [2**power for power in range(9)]):
-        runs = _restaurant_runs(launcher.server(), workloads, clients, max(2, args.rounds // 2))
+        runs = _restaurant_runs(launcher.server(), workloads, clients, min(args.rounds // 2, 768 // clients))
         _report(clients, *runs)
         rates.append([run.tokens_per_second for run in runs])
     figure = Figure(figsize=(6, 3.5), layout="tight")
@@ -100,15 +102,18 @@ def memory_level(launcher, workloads, args):
 
 
 def _restaurant_runs(server, workloads, clients, rounds):
-    """The job with its schema, then with none. Each starts with only the instructions in the prefix cache."""
+    """The job with its schema, then with none."""
     warm_up, bodies = (workloads.restaurants(workloads.rows(clients * count)) for count in (1, rounds))
-    server.flush()
-    server.run(warm_up, clients)
-    guided = server.run(bodies, clients)
+    guided = _warm_run(server, warm_up, bodies)
     require_valid(workloads.schema, guided)
+    return guided, _warm_run(server, warm_up, unconstrained(bodies, guided.replies))
+
+
+def _warm_run(server, warm_up, bodies):
+    """From as many clients as `warm_up` has requests, with none of the documents in the prefix cache."""
     server.flush()
-    server.run(warm_up, clients)
-    return guided, server.run(unconstrained(bodies, guided.replies), clients)
+    server.run(warm_up, len(warm_up))
+    return server.run(bodies, len(warm_up))
 
 
 def _report(clients, guided, free):
