@@ -19,7 +19,7 @@ from structgen.client.errors import (
     UnreachableError,
 )
 from structgen.client.merging import merge
-from structgen.client.prompt import Prompt
+from structgen.client.prompt import IMAGE_TEXT, Prompt
 from structgen.client.protocol import Api, Json
 from structgen.client.replies import PartialView, result_of
 from structgen.client.result import Result
@@ -149,7 +149,7 @@ class Extraction:
     def _body(self, document: Document, span: Span, correction: list[Json]) -> Json:
         text = document.text[slice(*span)]
         body = {
-            "messages": [*self._messages(text), *correction],
+            "messages": [*self._messages(text or IMAGE_TEXT), *correction],
             "sampling_params": self._sampling_params,
             "return_fields": True,
         }

@@ -14,6 +14,7 @@ from structgen.client.schemas import Schema, plain_data
 # playground.html asks in the same words, and a test holds the two together.
 TASK = "Extract the fields below from the text and answer in JSON. Use only what the text says."
 NULL_RULE = "If the text does not mention a field, its value is null."
+IMAGE_TEXT = "(see the image)"
 NO_TEXT = "There is nothing more to say about it."
 
 

@@ -120,6 +120,7 @@ def test_images_are_sent_as_base64(connect, tmp_path):
     connect(server).extract(Document(images=[tmp_path / "a.png"]), SCHEMA, images=[b"raw", Image.new("L", (1, 1))])
     sent = [base64.b64decode(image) for image in server.bodies[0]["image_data"]]
     assert (sent[0], sent[1], sent[2][:4]) == (b"from a file", b"raw", b"\x89PNG")
+    assert server.documents == ["(see the image)"]
 
 
 @pytest.mark.parametrize(
