@@ -11,7 +11,7 @@ import uvicorn
 
 from structgen.engine.async_engine import AsyncEngine
 from structgen.engine.config import EngineConfig
-from structgen.engine.errors import ConfigError
+from structgen.engine.ray_cluster import require_ray
 from structgen.server.backend import Backend
 from structgen.server.config import ServerConfig
 from structgen.server.lifecycle import Server
@@ -36,6 +36,9 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
 
 
 def _backend(engine_config: EngineConfig, config: ServerConfig) -> Backend:
-    if config.dp_size > 1 or config.ray_address is not None:
-        raise ConfigError("dp_size: replicas are not implemented")
-    return AsyncEngine(engine_config)
+    if config.dp_size == 1 and config.ray_address is None:
+        return AsyncEngine(engine_config)
+    require_ray("dp_size" if config.dp_size > 1 else "ray_address")
+    from structgen.server.replicas.replica_set import ReplicaSet
+
+    return ReplicaSet(engine_config, config)

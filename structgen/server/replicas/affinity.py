@@ -1,0 +1,44 @@
+"""Which requests ask Serve for the replica that knows their schema."""
+
+import contextlib
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+
+from structgen.engine.requests import GenerateOptions, GenerateRequest
+from structgen.engine.sampling_params import CONSTRAINT_FIELDS
+
+__all__ = ["NUM_GROUPS", "Affinity", "group_of"]
+
+# Serve tells the whole cluster of each new id and remembers it, so schemas share a fixed number of them.
+NUM_GROUPS = 256
+MOST_PINNED = 8
+
+
+def group_of(request: GenerateRequest, options: GenerateOptions) -> str:
+    """A name that requests with the same constraint share; empty without one. A batch goes by its first prompt's."""
+    params = request.sampling_params if isinstance(request.sampling_params, list) else [request.sampling_params]
+    constraints = [options.constraint and options.constraint.text, request.json_schema, request.structural_tag]
+    constraints += [getattr(first, kind) for first in params[:1] for kind in CONSTRAINT_FIELDS]
+    constraint = next((one for one in constraints if one not in (None, "")), None)
+    return "" if constraint is None else str(zlib.crc32(ascii(constraint).encode()) % NUM_GROUPS)
+
+
+class Affinity:
+    """Serve would send one replica all of a job with one schema. So only a few requests at a time name their group."""
+
+    def __init__(self, num_replicas: int) -> None:
+        self._most_in_all = MOST_PINNED * num_replicas
+        self._pinned: Counter[str] = Counter()
+
+    @contextlib.contextmanager
+    def pin(self, group: str) -> Iterator[str]:
+        """The multiplexed model id for one request. An empty one leaves Serve to choose by load."""
+        if not group or self._pinned[group] >= MOST_PINNED or self._pinned.total() >= self._most_in_all:
+            yield ""
+            return
+        self._pinned[group] += 1
+        try:
+            yield group
+        finally:
+            self._pinned[group] -= 1

@@ -1,0 +1,118 @@
+"""One engine as a Ray Serve replica, and the messages that reach and leave it."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ray import serve
+
+from structgen.engine.async_engine import AsyncEngine
+from structgen.engine.config import EngineConfig
+from structgen.engine.errors import EngineError
+from structgen.engine.logs import log_to_stderr
+from structgen.engine.ray_cluster import keep_replica_on_loopback
+from structgen.server.replicas.affinity import NUM_GROUPS
+
+__all__ = ["EVENTS_PER_RECEIPT", "Answer", "Call", "Replica"]
+
+logger = logging.getLogger(__name__)
+
+# Serve sends a stream as fast as it is made. So the reader confirms what it has read, and is at most twice this behind.
+EVENTS_PER_RECEIPT = 64
+
+
+@dataclass(frozen=True)
+class Call:
+    """A method of AsyncEngine, with its arguments. Ray would put bare ones in msgpack, which takes less than JSON."""
+
+    method: str
+    arguments: tuple[Any, ...] = ()
+    keywords: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Answer:
+    """An error travels as a value, since Serve would log a raised one, and its text may quote the prompt."""
+
+    replica: int
+    value: Any = None
+    error: EngineError | None = None
+
+    def unwrap(self) -> Any:
+        """The value, or the error raised."""
+        if self.error is not None:
+            raise self.error
+        return self.value
+
+
+class Replica:
+    """It exits when its engine dies, so Serve has one kind of death to notice and repair."""
+
+    async def __init__(self, config: EngineConfig, log_level: int) -> None:  # type: ignore[misc]
+        log_to_stderr(log_level)
+        keep_replica_on_loopback()
+        self._windows: dict[str, asyncio.Semaphore] = {}
+        self._watcher: asyncio.Future[None] | None = None
+        self._engine: AsyncEngine | None = None
+        try:
+            self._engine = AsyncEngine(config)
+            await self._engine.start()
+        except Exception as error:
+            raise EngineError(str(error)) from None
+        self._watcher = asyncio.ensure_future(self._exit_with(self._engine))
+        gc.freeze()  # A full collection over transformers' modules would stall every stream.
+
+    async def __del__(self) -> None:
+        if self._watcher is not None:
+            self._watcher.cancel()
+        if self._engine is not None:
+            await self._engine.close()
+
+    async def call(self, call: Call) -> Answer:
+        """Run a method of the engine."""
+        try:
+            return self._answer(await self._run(call))
+        except EngineError as error:
+            return self._answer(error=error)
+
+    async def stream(self, call: Call, stream_id: str) -> AsyncIterator[Answer]:
+        """An empty answer once the request has passed every check, and then its events."""
+        window = self._windows[stream_id] = asyncio.Semaphore(2 * EVENTS_PER_RECEIPT)
+        try:
+            async with contextlib.aclosing(await self._run(call)) as events:
+                yield self._answer()
+                async for event in events:
+                    yield self._answer(event)
+                    await window.acquire()
+        except EngineError as error:
+            yield self._answer(error=error)
+        finally:
+            del self._windows[stream_id]
+
+    async def confirm(self, stream_id: str) -> None:
+        """Let a stream go on, if it is this replica's."""
+        if window := self._windows.get(stream_id):
+            for _ in range(EVENTS_PER_RECEIPT):
+                window.release()
+
+    @serve.multiplexed(max_num_models_per_replica=NUM_GROUPS)
+    async def _adopt(self, group: str) -> str:
+        """Serve takes the group for a model that is loaded here, and sends its requests here from now on."""
+        return group
+
+    async def _run(self, call: Call) -> Any:
+        if group := serve.get_multiplexed_model_id():
+            await self._adopt(group)
+        return await getattr(self._engine, call.method)(*call.arguments, **call.keywords)
+
+    def _answer(self, value: Any = None, error: EngineError | None = None) -> Answer:
+        return Answer(serve.get_replica_context().rank.rank, value, error)
+
+    async def _exit_with(self, engine: AsyncEngine) -> None:
+        logger.error("Replacing this replica: %s", await engine.wait_ended())
+        os._exit(1)  # The engine's processes end with their pipes.
