@@ -18,6 +18,12 @@ _ERRORS = {
     "503": "The server is starting, overloaded or stopping. Try again after Retry-After seconds.",
     "default": "Any other error.",
 }
+_EVENT = {
+    "description": "One server-sent event. Its data is a reply or an error as JSON, or at last [DONE].",
+    "type": "object",
+    "properties": {"data": {"type": "string"}},
+    "required": ["data"],
+}
 
 
 class Error(TypedDict):
@@ -35,7 +41,7 @@ def documented(takes: Any = None, gives: Any = None, *, streams: bool = False, e
     """A route's `openapi_extra`. `takes` and `gives` are types that pydantic can describe."""
     extra: dict[str, Any] = {"responses": {"200": {"content": _json_content(gives) if gives else {}}}}
     if streams:
-        extra["responses"]["200"]["content"]["text/event-stream"] = {"schema": {"type": "string"}}
+        extra["responses"]["200"]["content"]["text/event-stream"] = {"schema": _EVENT}
     if takes is not None:
         extra["requestBody"] = {"required": True, "content": _json_content(takes)}
     if example is not None:
