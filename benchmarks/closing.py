@@ -10,6 +10,7 @@ should be steered. Outputs are judged by jsonschema-rs. Times are compared with 
 import argparse
 import json
 import random
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -99,6 +100,7 @@ class Bench:
     def _fail(self, case: Case, kind: str, **details: Any) -> None:
         self.counts[kind] += 1
         self.failures.append({"name": case["name"], "kind": kind, **details})
+        print(json.dumps(self.failures[-1]), file=sys.stderr)
 
 
 def _is_written(grammar: Grammar, tokens: list[int]) -> bool:
@@ -131,6 +133,7 @@ def main() -> None:
     bench = Bench(GrammarCompiler(AutoTokenizer.from_pretrained(args.tokenizer), cache_bytes=0), options)
     for case in islice(read_cases(args.cases), args.skip, args.skip + args.limit):
         bench.run(case)
+        print(json.dumps(bench.counts), file=sys.stderr)
     num_tokens = max(1, bench.counts["replayed tokens"])
     figures = {
         "opening_ms": {f"p{p}": round(1e3 * np.percentile(bench.opening_s, p), 1) for p in (50, 99, 100)},

@@ -12,6 +12,7 @@ from structgen_grammars.closing.work import Work
 from structgen_grammars.vocabulary import Vocabulary
 
 _VARIETY = 12
+_MAX_SPELLINGS = 32
 _DETOUR_VARIETY = 2
 _DETOUR_BYTES = bytes(range(0x21, 0x7F)) + b" \n"
 
@@ -70,7 +71,15 @@ class Search:
             if token is not None and self._scout.takes([*tokens, token], self._work, whole=False):
                 yield byte
 
-    def _spellings(self, ending: bytes) -> Iterator[list[int]]:
+    def _spellings(self, ending: bytes) -> list[list[int]]:
+        known = self._work.spellings  # Inside a string, token after token leaves the same ending.
+        if ending not in known:
+            if len(known) >= _MAX_SPELLINGS:
+                known.clear()
+            known[ending] = list(self._spell(ending))
+        return known[ending]
+
+    def _spell(self, ending: bytes) -> Iterator[list[int]]:
         """As text, and with its own token for each marker that it names."""
         vocabulary = self._vocabulary
         self._work.spend(10 + len(ending) // 2)

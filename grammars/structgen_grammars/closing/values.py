@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator
+from functools import cache
 from itertools import chain, islice, product, zip_longest
 
 from structgen_grammars.closing.prices import Prices
@@ -17,7 +18,7 @@ from structgen_grammars.schema.terms import Term, followed
 from structgen_grammars.vocabulary import Vocabulary
 
 _MAX_REMEMBERED = 512
-_VARIED_DEPTH = 4  # Below this, values that must differ are all alike.
+_VARIED_DEPTH = 3  # Below this, values that must differ are all alike.
 
 
 class Values:
@@ -176,9 +177,9 @@ class Values:
         for extra in record.extras if not record.witnesses else ():
             values |= {key: extra.value for key, _ in islice(self.new_keys(way, extra, b"", work), count)}
         optional = [name for name in values if name not in needed][: int(min(spare, count))]
+        examples = cache(lambda term: self.examples(term, count, work, depth))
         columns = [
-            [b""] * (name in optional)
-            + [quoted(name) + self.colon + t for t in self.examples(term, count, work, depth)]
+            [b""] * (name in optional) + [quoted(name) + self.colon + t for t in examples(term)]
             for name, term in values.items()
             if name in needed or name in optional
         ]
@@ -187,10 +188,11 @@ class Values:
 
     def _varied_series(self, opening: SeriesWay, count: int, work: Work, depth: int) -> Iterator[bytes]:
         pending: list[tuple[bytes, Way | None]] = [(b"[", opening)]
+        examples = cache(lambda term: self.examples(term, count, work, depth))
         for text, way in pending:  # The list grows as it is read.
             work.spend(5)
             if isinstance(way, SeriesWay) and (rest := self._rest(way, work)):
                 yield text + rest
                 for term, after in way.next_items():
-                    lead, items = text + self.comma * bool(way.length), self.examples(term, count, work, depth)
+                    lead, items = text + self.comma * bool(way.length), examples(term)
                     pending += ((lead + item, after_value(after, item)) for item in items)

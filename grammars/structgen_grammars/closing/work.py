@@ -15,12 +15,13 @@ class OutOfWorkError(Exception):
 
 
 class Work(Budget):
-    """The steps left to one search, and the states of patterns that earlier ones have built."""
+    """The steps left to one search, and what earlier ones for the same output have worked out."""
 
     def __init__(self, steps: int = 0) -> None:
         super().__init__()
         self.steps = steps
         self.automata = Automata(self)
+        self.spellings: dict[bytes, list[list[int]]] = {}
 
     def spend(self, steps: int) -> None:
         self.steps -= steps
