@@ -4,6 +4,7 @@ import threading
 
 import pytest
 
+from structgen.engine.core import generation
 from structgen.engine.messages import Abort, LogprobOptions
 from structgen.models.errors import ModelError
 from structgen_grammars.backends.llguidance import LarkMatcher
@@ -81,10 +82,11 @@ def test_a_late_job_does_not_wait_and_an_aborted_one_frees_its_slot(driver, lowe
     assert (stats.running, stats.waiting, stats.used_pages, stats.cached_pages) == (0, 0, 0, 0)
 
 
-@pytest.mark.parametrize("method", ["finish_mask", "_advance", "accept_forced"])
-def test_a_matcher_that_raises_fails_its_own_job_alone(driver, lower, monkeypatch, method):
+@pytest.mark.parametrize("kind", [RuntimeError, BaseException], ids=["exception", "native panic"])
+@pytest.mark.parametrize("method", ["__init__", "finish_mask", "_advance", "accept_forced"])
+def test_a_matcher_that_raises_fails_its_own_job_alone(driver, lower, monkeypatch, method, kind):
     def broken(*_):
-        raise RuntimeError("worn out")
+        raise kind("worn out")
 
     alone, constraint = driver.one(PROMPT), lower("json_schema", TEXT)
     monkeypatch.setattr(LarkMatcher, method, broken)
@@ -141,3 +143,26 @@ def test_more_new_pages_than_a_step_has_room_for(driver, tiny_model_dir):
     with Driver(tiny_model_dir, dtype="float32", page_size=1) as fine:
         outcomes = fine.run(*map(job, prompts))
     assert [outcome.tokens for outcome in outcomes] == [driver.one(prompt).tokens for prompt in prompts]
+
+
+def test_costly_matchers_are_made_off_the_loop_and_only_as_slots_come_free(tiny_model_dir, lower, monkeypatch):
+    def noted(matcher):
+        if not matcher._tokens:
+            threads.append(threading.current_thread().name)
+        return accept_forced(matcher)
+
+    threads, accept_forced = [], LarkMatcher.accept_forced
+    monkeypatch.setattr(LarkMatcher, "accept_forced", noted)
+    monkeypatch.setattr(generation, "_BIND_SLICE_S", -1.0)
+    jobs = [job(PROMPT, 3, constraint=lower("regex", "Number one: [0-9]{9}")) for _ in range(6)]
+    with Driver(tiny_model_dir, max_running_requests=1) as narrow:
+        (long,) = narrow.submit(long_job := job(PROMPT, 2000, ignore_eos=True))
+        outcomes = narrow.submit(*jobs)
+        narrow.wait(lambda: threads)
+        seen = len(long.tokens)
+        narrow.wait(lambda: len(long.tokens) > seen + 10)
+        assert len(threads) == 1
+        narrow.core.send(Abort([jobs[0].id, jobs[2].id, long_job.id]))
+        narrow.wait(lambda: all(outcome.finish for outcome in outcomes))
+    assert [outcome.finish.kind for outcome in outcomes] == ["abort", "length", "abort", "length", "length", "length"]
+    assert all(name.startswith("structgen-bind") for name in threads)

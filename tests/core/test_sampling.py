@@ -8,6 +8,7 @@ from scipy.stats import chisquare
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from structgen.engine.core.logprobs import LOWEST
+from structgen.engine.core.sequence import Sequence
 from structgen.engine.messages import LogprobOptions
 from tests.core.driver import Driver, job
 
@@ -137,3 +138,10 @@ def test_logits_and_tokenizer_may_differ_in_width(tiny_model_dir, tokenizer, low
         outcomes = driver.run(job(PROMPT), job(PROMPT, temperature=1.0), job(PROMPT, constraint=constraint))
     assert [outcome.finish.kind for outcome in outcomes] == ["length"] * 3
     assert max(token for outcome in outcomes for token in outcome.tokens) < len(tokenizer)
+
+
+def test_a_stop_set_as_large_as_the_vocabulary_is_shared_and_enforced(driver):
+    stops = frozenset(range(driver.core.info.vocab_size)) - {31}
+    jobs = [job([504, 2644], 8, stop_token_ids=stops, min_new_tokens=3, logit_bias={32: 100.0}) for _ in range(2)]
+    assert Sequence(jobs[0]).ending_ids is Sequence(jobs[1]).ending_ids
+    assert [outcome.tokens for outcome in driver.run(*jobs)] == [[31, 31, 31, 32]] * 2

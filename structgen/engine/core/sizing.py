@@ -67,7 +67,8 @@ def choose_num_pages(config: EngineConfig, model: PagedModel, shape: Shape) -> i
     if config.mem_fraction_static:
         budget = min(config.mem_fraction_static * total - _static_bytes(model.device), 0.98 * free)
     elif on_gpu:
-        budget = free - max(0.06 * total, _GIB)  # For graphs, logits and fragmentation.
+        # The rest is for graphs, logits and fragmentation. Other programs may hold most of the GPU.
+        budget = free - max(min(0.06 * total, free / 2), _GIB)
     else:
         budget = min(free / 2, max(_CPU_POOL_BYTES, shape.context_length * bytes_per_token))
     if budget < _MIN_POOL_TOKENS * bytes_per_token:

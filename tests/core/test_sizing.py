@@ -1,0 +1,25 @@
+"""The KV pool's size on a GPU, from made-up memory figures."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from structgen.engine.config import EngineConfig
+from structgen.engine.core.sizing import choose_num_pages, choose_shape
+
+GIB = 2**30
+
+
+@pytest.mark.parametrize(
+    ("free_gib", "settings", "pool_gib"),
+    [(84, {}, 78), (8, {}, 4), (84, {"mem_fraction_static": 0.5}, 34), (84, {"max_total_tokens": 8192}, 1)],
+)
+def test_the_pool_is_sized_from_free_memory(monkeypatch, free_gib, settings, pool_gib):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free_gib * GIB, 100 * GIB))
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 16 * GIB)
+    model = SimpleNamespace(device=torch.device("cuda"), context_length=8192, kv_bytes_per_token=2**17)
+    config = EngineConfig(**settings)
+    shape = choose_shape(config, model)
+    num_pages = choose_num_pages(config, model, shape)
+    assert (num_pages - 1) * shape.page_size * model.kv_bytes_per_token == pool_gib * GIB
