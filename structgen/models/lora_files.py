@@ -71,7 +71,10 @@ def _factor(tensors: dict[str, Tensor], target: str, side: str) -> Tensor:
     found = tensors.get(f"base_model.model.{key}", tensors.get(key))
     if found is None:
         raise ValueError(f"{key} is missing")
-    return found.float()
+    factor = found.float()
+    if not factor.isfinite().all():  # It would reach every request, since a masked zero times NaN is NaN.
+        raise ValueError(f"{key} holds NaN or infinity")
+    return factor
 
 
 def _check_target(model: Any, target: str, down: Tensor, up: Tensor) -> None:

@@ -1,8 +1,9 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from structgen.models import ModelError
 from tests.models import tiny
@@ -78,6 +79,15 @@ def test_an_adapter_follows_a_layer_that_is_wrapped(saved, tmp_path):
     before = Driver(model, adapters=[0, -1, 0]).run()
     model.apply(wrap)
     assert_close(Driver(model, adapters=[0, -1, 0]).run(), before)
+
+
+def test_an_adapter_that_would_spoil_other_requests_is_refused(saved, tmp_path):
+    file = Path(write_adapter(tmp_path / "a"), "adapter_model.safetensors")
+    weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    weights["base_model.model.model.layers.0.self_attn.q_proj.lora_B.weight"][0, 0] = torch.nan
+    save_file(weights, file)
+    with pytest.raises(ModelError, match=r"adapter 'mine'.*q_proj\.lora_B\.weight holds NaN"):
+        tiny.load(saved("llama")[0], lora_paths={"mine": str(file.parent)})
 
 
 def pair(target, down=(4, 64), up=(64, 4)):
