@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -41,7 +42,7 @@ class ImageEncoder:
     def expand(self, prompt_ids: Sequence[int], images: Sequence[Image]) -> tuple[list[int], tuple[PromptImage, ...]]:
         """Return the ids to run and their images, for a prompt with one placeholder for each image.
 
-        Raises ValueError if the counts differ or the processor refuses an image.
+        Raises ValueError if the counts differ or an image cannot be used.
         """
         if (count := prompt_ids.count(self.placeholder_id)) != len(images):
             raise ValueError(f"the prompt has {count} {self.placeholder} placeholders for {len(images)} images")
@@ -90,7 +91,10 @@ def _upright_rgb(image: Image) -> Image:
     import PIL.Image
     import PIL.ImageOps
 
-    image = PIL.ImageOps.exif_transpose(image)
+    if image.format == "TIFF" and getattr(image, "is_animated", False):
+        raise ValueError("a TIFF file has several pages; send each page as an image of its own")
+    with suppress(Exception):  # Damaged EXIF data fails in many ways, and the pixels are still good.
+        image = PIL.ImageOps.exif_transpose(image)
     if image.mode.startswith("I;16"):  # Pillow would clip a 16-bit scan to white.
         image = PIL.Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:

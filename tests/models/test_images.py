@@ -1,3 +1,4 @@
+import io
 from dataclasses import replace
 
 import numpy as np
@@ -81,6 +82,28 @@ def test_the_digest_follows_what_a_viewer_sees(encoder):
     assert digest(sideways) == digest(photo) != digest(white)
     assert digest(Image.new("RGBA", (8, 4))) == digest(white) != digest(Image.new("RGB", (4, 8), "white"))
     assert digest(Image.new("I;16", (8, 4), 0x8000)) == digest(Image.new("L", (8, 4), 0x80))
+
+
+def reopened(image, kind, **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    image = Image.open(file)
+    image.load()
+    return image
+
+
+@pytest.mark.parametrize("exif", [b"Exif\0\0garbage!!", b"Exif\0\0II*\0"])
+def test_damaged_exif_data_leaves_the_image_as_it_is(encoder, exif):
+    images = [noise(8, 4), reopened(noise(8, 4), "PNG", exif=exif)]
+    _, (plain, damaged) = encoder.expand([encoder.placeholder_id] * 2, images)
+    assert damaged.digest == plain.digest
+
+
+def test_a_scan_of_several_pages_is_not_cut_to_its_first(encoder):
+    scan = reopened(noise(8, 4), "TIFF", save_all=True, append_images=[noise(4, 8)])
+    with pytest.raises(ValueError, match="several pages"):
+        encoder.expand([encoder.placeholder_id], [scan])
+    assert len(encoder.expand([encoder.placeholder_id], [reopened(noise(8, 4), "TIFF")])[1]) == 1
 
 
 def test_only_image_models_have_an_encoder(saved):
