@@ -26,7 +26,7 @@ class EmbeddingModel(PagedModel):
         with explained("the pooling", path):
             causal = any(getattr(part, "is_causal", False) for part in module.modules())
             self._pooling = Pooling(path, revision, self.device, causal=causal)
-            stated = (read_json(path, "sentence_bert_config.json", revision) or {}).get("max_seq_length")
+            stated = _stated_length(path, revision)
         self.context_length = min(_usable_positions(module), stated or _usable_positions(module))
 
     def embed(self, prompts: list[list[int]]) -> Tensor:
@@ -45,6 +45,15 @@ class EmbeddingModel(PagedModel):
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True).to(self.device)
         states = self.module(input_ids=ids, attention_mask=mask, **self._arguments).last_hidden_state
         return self._pooling([own[: len(prompt)] for own, prompt in zip(states, prompts, strict=True)])
+
+
+def _stated_length(path: str, revision: str | None) -> int | None:
+    """A sentence-transformers model's `max_seq_length`, which newer versions save as the tokenizer's limit."""
+    settings = read_json(path, "sentence_bert_config.json", revision)
+    if settings is None:
+        return None
+    tokenizer = read_json(path, "tokenizer_config.json", revision) or {}
+    return settings.get("max_seq_length") or tokenizer.get("model_max_length")
 
 
 def _usable_positions(module: Any) -> int:

@@ -33,6 +33,7 @@ def test_every_pooling_mode_and_a_dense_layer_match_sentence_transformers(minilm
     reference = type(minilm)(modules=[minilm[0], pooling, Dense(6 * 384, 8)], device="cpu")
     reference.save(str(tmp_path), create_model_card=False)
     assert_close(embed(tmp_path, TEXTS), reference.encode(TEXTS, convert_to_tensor=True))
+    assert tiny.load(tmp_path, is_embedding=True).context_length == reference.max_seq_length == 256
 
 
 def test_a_causal_model_without_pooling_files_gives_its_last_token_at_unit_length(saved):
