@@ -47,11 +47,11 @@ def ray_cluster(address: str | None = None) -> Iterator[None]:
     ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
     if ray.is_initialized():
         raise ConfigError("ray_address: this process is connected to Ray already")
-    others, roots = set(psutil.Process().children()), set()
+    roots: set[psutil.Process] = set()
     try:
         if address is None:
-            _start()
-            roots = set(psutil.Process().children()) - others
+            with _noting_children(roots):
+                _start()
         else:
             _join(address)
         yield
@@ -111,6 +111,15 @@ def _join(address: str) -> None:
         ray.init(address, logging_level=logging.ERROR)
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise ConfigError(f"ray_address: cannot join the cluster at {address!r}: {error}") from None
+
+
+@contextlib.contextmanager
+def _noting_children(started: set[psutil.Process]) -> Iterator[None]:
+    before = set(psutil.Process().children())
+    try:
+        yield
+    finally:
+        started.update(set(psutil.Process().children()) - before)
 
 
 def _families(roots: set[psutil.Process]) -> list[psutil.Process]:

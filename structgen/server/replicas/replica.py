@@ -78,7 +78,7 @@ class Replica:
         try:
             return self._answer(await self._run(call))
         except EngineError as error:
-            return self._answer(error=error)
+            return await self._failure(error)
 
     async def stream(self, call: Call, stream_id: str) -> AsyncIterator[Answer]:
         """An empty answer once the request has passed every check, and then its events."""
@@ -90,7 +90,7 @@ class Replica:
                     yield self._answer(event)
                     await window.acquire()
         except EngineError as error:
-            yield self._answer(error=error)
+            yield await self._failure(error)
         finally:
             del self._windows[stream_id]
 
@@ -112,6 +112,10 @@ class Replica:
 
     def _answer(self, value: Any = None, error: EngineError | None = None) -> Answer:
         return Answer(serve.get_replica_context().rank.rank, value, error)
+
+    async def _failure(self, error: EngineError) -> Answer:
+        await asyncio.sleep(0)  # If the engine has died, the exit comes first, and the request is sent elsewhere.
+        return self._answer(error=error)
 
     async def _exit_with(self, engine: AsyncEngine) -> None:
         logger.error("Replacing this replica: %s", await engine.wait_ended())
