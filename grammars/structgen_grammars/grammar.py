@@ -40,6 +40,10 @@ class Grammar:
             last = self._last_quoting = (source, program)
         return last[1].matcher()
 
+    def unsourced_matcher(self) -> Matcher:
+        """A matcher for which any string counts as verbatim, to try a schema without a source."""
+        return self._program.matcher()
+
     def budget_matcher(self, max_tokens: int, source: str | None = None) -> BudgetMatcher:
         """A matcher whose output is complete within `max_tokens`. Raises BudgetTooSmallError if none can be."""
         matcher, last = self.matcher(source), self._last_closer

@@ -77,6 +77,16 @@ def test_a_refusal_is_reported_and_not_raised(schema, kind, pointer):
         ('{"properties": {"a": {}, "a": {}}}', "#/properties", "more than once"),
         ({"$schema": "http://json-schema.org/draft-04/schema#", "const": 1}, "#/const", "not in draft 4"),
         ({"$schema": DRAFT_7, "items": {"$ref": "#", "minItems": 1}}, "#/items/minItems", "beside $ref"),
+        ({"type": "array", "items": {"type": "string"}, "x-verbatim": True}, "#/x-verbatim", "no effect on array"),
+        ({"nullable": True, "allOf": [{"type": "string"}]}, "#/nullable", "without 'type'"),
+        ({"type": "string", "nullable": True, "enum": ["a"]}, "#/nullable", "not in the enum"),
+        ({"then": {"type": "string"}}, "#/then", "without 'if'"),
+        ({"prefixItems": [{}], "additionalItems": False}, "#/additionalItems", "use 'items'"),
+        ({"pattern": "a\b"}, "#/pattern", "backspace"),
+        ({"pattern": "^[[:alpha:]]+$"}, "#/pattern", "POSIX"),
+        ({"pattern": "^a{,3}$"}, "#/pattern", "{0,n}"),
+        ({"schema": PERSON}, "#/schema", "pass that alone"),
+        ({"components": {"schemas": {"A": {"tpye": "string"}}}}, "#/components/schemas/A/tpye", "did you mean 'type'"),
     ],
 )
 def test_likely_mistakes_are_warned_of(schema, pointer, words):
@@ -120,6 +130,15 @@ def test_a_valid_instance_that_the_options_rule_out_is_marked():
 def test_fuzzing_a_sound_mask_finds_nothing(schema):
     result = fuzz(check_schema(schema).grammar, 20)
     assert result.failures == [] and result.valid >= 15 and result.valid + result.unfinished == 20
+
+
+@pytest.mark.parametrize("demand", [{"pattern": "^INV-[0-9]{6}$"}, {"format": "email"}, {"minLength": 100}])
+def test_a_verbatim_string_is_checked_whatever_source_it_needs(demand):
+    report = check_schema({"type": "string", "x-verbatim": True, **demand})
+    assert (report.errors, report.warnings) == ([], [])
+    assert find_rejection(report.grammar, report.example) is None
+    assert not find_rejection(report.grammar, '"INV-1"').valid
+    assert fuzz(report.grammar, 3).valid == 3
 
 
 def test_fuzzing_catches_a_mask_that_drops_a_keyword(byte_vocabulary):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,6 +11,15 @@ import numpy as np
 from structgen_grammars.grammar import Grammar
 
 END = 256  # The end-of-sequence token of the byte vocabulary.
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
+
+
+def own_source(text: str) -> str:
+    """A source of which every string in the JSON text is a piece."""
+    try:
+        return "\0".join(map(json.loads, _STRING.findall(text)))
+    except ValueError:
+        return ""
 
 
 class MaskError(Exception):
@@ -45,13 +56,17 @@ class Place:
 
 
 class Draft:
-    """Needs a grammar over `Vocabulary.of_bytes()`, whose token ids are the bytes."""
+    """Needs a grammar over `Vocabulary.of_bytes()`, whose token ids are the bytes.
 
-    def __init__(self, grammar: Grammar, source: str) -> None:
+    Without a source, any string counts as verbatim.
+    """
+
+    def __init__(self, grammar: Grammar, source: str | None) -> None:
+        self.source = source
         self.data = bytearray()
         self.place = Place()
         self._vocabulary = grammar.vocabulary
-        self._matcher = grammar.matcher(source)
+        self._matcher = grammar.unsourced_matcher() if source is None else grammar.matcher(source)
         self._row = np.empty(self._matcher.num_words, dtype=np.int32)
 
     def allowed(self) -> list[int]:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from structgen_grammars.check.draft import END, Draft
+from structgen_grammars.check.draft import END, Draft, own_source
 from structgen_grammars.grammar import Grammar
 
 _TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|\S')
@@ -38,11 +38,10 @@ def find_rejection(grammar: Grammar, text: str) -> Rejection | None:
     try:
         json.loads(text)
     except (ValueError, RecursionError):
-        pieces, source = list(enumerate(text.rstrip())), text
+        pieces = list(enumerate(text.rstrip()))
     else:
         pieces = list(_respell(text, compact=grammar.lowered.constraint.whitespace == "compact"))
-        source = "\n".join(json.loads(token) for token in _TOKEN.findall(text) if token.startswith('"'))
-    draft = Draft(grammar, source)
+    draft = Draft(grammar, None)
     steps = [(offset, byte) for offset, piece in pieces for byte in piece.encode(errors="surrogatepass")]
     for offset, byte in [*steps, (len(text.rstrip()), END)]:
         allowed = draft.allowed()
@@ -50,7 +49,7 @@ def find_rejection(grammar: Grammar, text: str) -> Rejection | None:
             line, column = text.count("\n", 0, offset) + 1, offset - text.rfind("\n", 0, offset)
             expected = "".join(chr(code) for code in allowed if 32 < code < 127)
             character = "" if byte == END else text[offset]
-            return Rejection(offset, line, column, character, expected, grammar.check(text, source))
+            return Rejection(offset, line, column, character, expected, grammar.check(text, own_source(text)))
         if byte != END:
             draft.write(byte)
     return None

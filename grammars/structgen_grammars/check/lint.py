@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ MAX_WARNINGS = 100
 _TYPE_OF_KEYWORD = {
     keyword: kind
     for kind, keywords in {
-        "string": "minLength maxLength pattern",
+        "string": "minLength maxLength pattern x-verbatim",
         "number": "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf",
         "array": "items prefixItems minItems maxItems uniqueItems contains",
         "object": "properties required additionalProperties patternProperties minProperties maxProperties",
@@ -34,6 +35,13 @@ _TYPE_OF_KEYWORD = {
 _TYPE_OF_VALUE = {str: "string", int: "number", float: "number", bool: "boolean", list: "array", dict: "object"}
 _COMBINERS = {"allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependencies", "dependentSchemas"}
 _MAPS = SCHEMA_MAPS | {"$defs", "definitions", "dependencies"}
+_NEEDS = {"then": "if", "else": "if", "minContains": "contains", "maxContains": "contains", "nullable": "type"}
+_WRAPPERS = {"schema", "json_schema", "parameters", "input_schema"}  # Where APIs put a schema in a larger object.
+_PATTERN_TRAPS = {  # Other dialects, Pydantic's among them, read these differently.
+    re.compile("\b"): r"the pattern holds a backspace character; in JSON, a word boundary is written \\b",
+    re.compile(r"\[:\^?[a-z]+:\]"): "a pattern has no POSIX classes such as [:alpha:]; write the range, as in [A-Za-z]",
+    re.compile(r"(?<!\\)\{,\d+\}"): "in a pattern, {,n} is plain text and not a count; write {0,n}",
+}
 
 Finding = tuple[str, str]  # The keyword, and what is wrong with it.
 
@@ -84,6 +92,8 @@ def _subschemas(root: Any) -> Iterator[tuple[str, _Object, bool, int]]:
             steps: list[tuple[str, Any]] = []
             if keyword in _MAPS and isinstance(value, dict):
                 steps = [(f"/{_escape(name)}", child) for name, child in value.items()]
+            elif keyword == "components" and _has_component_schemas(value):
+                steps = [(f"/schemas/{_escape(name)}", child) for name, child in value["schemas"].items()]
             elif keyword in SCHEMA_LISTS | SCHEMA_VALUES:
                 steps = (
                     [(f"/{i}", child) for i, child in enumerate(value)] if isinstance(value, list) else [("", value)]
@@ -93,6 +103,11 @@ def _subschemas(root: Any) -> Iterator[tuple[str, _Object, bool, int]]:
             ]
 
 
+def _has_component_schemas(value: Any) -> bool:
+    """Whether the value is OpenAPI's `components`, which references lead into."""
+    return isinstance(value, dict) and isinstance(value.get("schemas"), dict)
+
+
 def _findings(schema: _Object, combined: bool, draft: int) -> Iterator[Finding]:
     for keyword in schema.repeated:
         yield keyword, f"{keyword!r} is given more than once, and only the last counts"
@@ -100,21 +115,24 @@ def _findings(schema: _Object, combined: bool, draft: int) -> Iterator[Finding]:
         yield "properties", f"the property {name!r} is declared more than once, and only the last counts"
     yield from _unknown_keywords(schema)
     yield from _ignored_by_draft(schema, draft)
+    yield from _idle_keywords(schema, draft)
     yield from _type_mismatches(schema)
     if not combined and schema.keys().isdisjoint({*_COMBINERS, "$ref", "patternProperties"}):
         yield from _undeclared_names(schema)
     name = schema.get("format")
     if isinstance(name, str) and name not in FORMATS:
         yield "format", f"the format {name!r} is not known, so it is not enforced{_suggestion(name, FORMATS)}"
-    if isinstance(schema.get("pattern"), str) and "\b" in schema["pattern"]:
-        yield "pattern", r"the pattern holds a backspace character; in JSON, a word boundary is written \\b"
+    if isinstance(pattern := schema.get("pattern"), str):
+        yield from (("pattern", message) for trap, message in _PATTERN_TRAPS.items() if trap.search(pattern))
 
 
 def _unknown_keywords(schema: _Object) -> Iterator[Finding]:
     for keyword, value in schema.items():
-        if keyword in KNOWN_KEYWORDS:
+        if keyword in KNOWN_KEYWORDS or (keyword == "components" and _has_component_schemas(value)):
             continue
         suggestion = _suggestion(keyword, KNOWN_KEYWORDS)
+        if keyword in _WRAPPERS and isinstance(value, dict) and "properties" in value:
+            suggestion = "; if its value is the schema, pass that alone"
         if not suggestion and isinstance(value, dict) and "type" in value and not keyword.startswith("x-"):
             suggestion = '; if it is a property, it belongs under "properties"'
         if suggestion or not keyword.startswith("x-"):
@@ -127,6 +145,21 @@ def _ignored_by_draft(schema: _Object, draft: int) -> Iterator[Finding]:
             yield keyword, f"{keyword!r} is not in draft {draft}, which $schema names, so it has no effect"
         elif 4 <= draft <= 7 and "$ref" in schema and keyword not in ("$ref", "x-verbatim"):
             yield keyword, f"in draft {draft}, {keyword!r} has no effect beside $ref; put the $ref in an allOf"
+
+
+def _idle_keywords(schema: _Object, draft: int) -> Iterator[Finding]:
+    """Keywords that only work together with another."""
+    for keyword in filter(ENFORCED[draft].__contains__, schema):
+        if keyword in _NEEDS and _NEEDS[keyword] not in schema and schema[keyword] is not False:
+            yield keyword, f"{keyword!r} has no effect without {_NEEDS[keyword]!r} beside it"
+        elif keyword == "nullable" and schema[keyword] is True and _leaves_out_null(schema.get("enum")):
+            yield keyword, "'nullable' has no effect, since null is not in the enum"
+        elif keyword == "additionalItems" and not isinstance(schema.get("items"), list):
+            yield keyword, "'additionalItems' has no effect unless 'items' is an array; after prefixItems, use 'items'"
+
+
+def _leaves_out_null(enum: Any) -> bool:
+    return isinstance(enum, list) and None not in enum
 
 
 def _type_mismatches(schema: _Object) -> Iterator[Finding]:

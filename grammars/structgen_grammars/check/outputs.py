@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
-from structgen_grammars.check.draft import END, Draft, MaskError
+from structgen_grammars.check.draft import END, Draft, MaskError, own_source
 from structgen_grammars.check.hints import SOURCE, Hints, find_hints
-from structgen_grammars.errors import GrammarLimitError
+from structgen_grammars.errors import GrammarLimitError, UnsatisfiableSchemaError
 from structgen_grammars.grammar import Grammar
 
 MAX_OUTPUT_BYTES = 8000
@@ -45,8 +45,9 @@ class FuzzResult:
 def fuzz(grammar: Grammar, count: int, seed: int = 0) -> FuzzResult:
     """Draw random outputs under the mask, and have a validator that shares nothing with the mask judge them."""
     result, rng, hints = FuzzResult(), random.Random(seed), find_hints(grammar.lowered.constraint.text)
+    source = _sample_source(grammar)
     for _ in range(count):
-        draft, fault = Draft(grammar, SOURCE), None
+        draft, fault = Draft(grammar, source), None
         try:
             finished = _write(draft, rng, partial(_random_proposals, hints, rng), rng.choice([0.05, 0.2, 0.5]))
             if finished and not _is_valid(grammar, draft):
@@ -65,9 +66,9 @@ def find_example(grammar: Grammar) -> str | None:
     """A valid output, the same one every time; None if none turns up."""
     rng, hints = random.Random(0), find_hints(grammar.lowered.constraint.text)
     propose: Proposer = partial(_tidy_proposals, hints)
-    remaining = _EXAMPLE_BYTES
+    remaining, source = _EXAMPLE_BYTES, _sample_source(grammar)
     while remaining > 0:
-        draft = Draft(grammar, SOURCE)
+        draft = Draft(grammar, source)
         with contextlib.suppress(MaskError, GrammarLimitError):
             if _write(draft, rng, propose, eagerness=0.8) and _is_valid(grammar, draft):
                 return draft.data.decode()
@@ -75,11 +76,21 @@ def find_example(grammar: Grammar) -> str | None:
     return None
 
 
+def _sample_source(grammar: Grammar) -> str | None:
+    """None if the sample has no piece for a required verbatim string, which is no fault of the schema's."""
+    try:
+        grammar.matcher(SOURCE)
+    except UnsatisfiableSchemaError:
+        return None
+    return SOURCE
+
+
 def _is_valid(grammar: Grammar, draft: Draft) -> bool:
     try:
-        return grammar.check(draft.data.decode(), SOURCE)
+        text = draft.data.decode()
     except UnicodeDecodeError:
         return False
+    return grammar.check(text, draft.source or own_source(text))
 
 
 def _write(draft: Draft, rng: random.Random, propose: Proposer, eagerness: float) -> bool:
