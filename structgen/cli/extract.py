@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from structgen.client.batch.job import Job
 
 _SOME_FAILED, _COULD_NOT_RUN, _INTERRUPTED = 1, 2, 130
-_RESUME = "Run the same command again to go on."
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
@@ -50,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--min-confidence", type=_share, metavar="P", help="flag records with a less certain field for review")
 
     add = parser.add_argument_group("running again").add_mutually_exclusive_group().add_argument
-    add("--update", action="store_true", help="accept an edited input: redo edited documents, drop removed ones")
+    add("--update", action="store_true", help="accept an edited input: redo edited and failed rows, drop removed ones")
     add("--overwrite", action="store_true", help="discard what the output holds and start again")
 
 
@@ -65,9 +64,11 @@ def run(args: argparse.Namespace) -> int:
     except ClientError as error:
         _say(f"structgen extract: {error}")
     except (OSError, sqlite3.Error) as error:
-        _say(f"structgen extract: cannot write {args.output}: {error}. What was finished is kept. {_RESUME}")
+        _say(
+            f"structgen extract: cannot write {args.output}: {error}. What was finished is kept. {_how_to_resume(args)}"
+        )
     except KeyboardInterrupt:
-        _say(f"Interrupted. {_RESUME}")
+        _say(f"Interrupted. {_how_to_resume(args)}")
         return _INTERRUPTED
     return _COULD_NOT_RUN
 
@@ -87,10 +88,13 @@ def _extract(args: argparse.Namespace, resources: ExitStack) -> int:
             asyncio.run(_run_job(job, engine or _start_engine(args, resources) or args.url, args))
     except ClientError as error:
         status = _COULD_NOT_RUN
-        _say(f"structgen extract: stopped: {error}" + ("" if isinstance(error, RequestError) else f"\n{_RESUME}"))
+        _say(
+            f"structgen extract: stopped: {error}"
+            + ("" if isinstance(error, RequestError) else f"\n{_how_to_resume(args)}")
+        )
     except (KeyboardInterrupt, asyncio.CancelledError):
         status = _INTERRUPTED
-        _say(f"Interrupted. {_RESUME}")
+        _say(f"Interrupted. {_how_to_resume(args)}")
     summary = job.finish(args.min_confidence)
     _say("\n".join(summary.lines(job.total, job.reused)))
     if summary.scores.records:
@@ -174,6 +178,12 @@ async def _run_job(job: Job, target: Any, args: argparse.Namespace) -> None:
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     async with AsyncClient(target, api_key=args.api_key) as client:
         await job.run(client, args.concurrency)
+
+
+def _how_to_resume(args: argparse.Namespace) -> str:
+    if args.overwrite:
+        return "If any record was extracted, run the command again without --overwrite to go on."
+    return "Run the same command again to go on."
 
 
 def _say(message: str, *, to_stdout: bool = False) -> None:

@@ -55,7 +55,19 @@ def _file_bytes(image: Any) -> bytes:
         except OSError as error:
             raise InputError(f"cannot read the image {str(image)[:200]}: {error.strerror}") from None
     if hasattr(image, "save"):
-        buffer = io.BytesIO()
-        (image.convert("RGB") if image.mode == "CMYK" else image).save(buffer, format="PNG")
-        return buffer.getvalue()
+        return _png(image)
     raise InputError(f"an image must be a path, bytes, a data: URL or a Pillow image, not {type(image).__name__}")
+
+
+def _png(image: Any) -> bytes:
+    """A Pillow image's current frame, turned upright, since the tag that says how is not saved."""
+    from PIL import ImageOps
+
+    buffer = io.BytesIO()
+    try:
+        upright = ImageOps.exif_transpose(image)
+        is_png_mode = upright.mode in ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
+        (upright if is_png_mode else upright.convert("RGB")).save(buffer, format="PNG")
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read the image: {error}") from None
+    return buffer.getvalue()

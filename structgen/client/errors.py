@@ -29,14 +29,18 @@ class InputError(ClientError, ValueError):
 
 
 class _StatusError(ClientError):
-    def __init__(self, message: str, *, status: int = 0, param: str | None = None) -> None:
+    def __init__(self, message: str, *, status: int = 0, param: str | None = None, kind: str | None = None) -> None:
         super().__init__(message)
         self.status = status
         self.param = param
+        self.kind = kind
 
 
 class RequestError(_StatusError):
-    """The server refused the request. `status` is the HTTP status and `param` the field at fault, if one is."""
+    """The server refused the request. `status` is the HTTP status and `param` the field at fault, if one is.
+
+    Where a constraint did not compile, `kind` names the GrammarError, such as "UnsupportedSchemaError".
+    """
 
 
 class AuthenticationError(RequestError):

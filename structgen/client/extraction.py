@@ -98,15 +98,18 @@ class Extraction:
                     raise
                 break  # The correction does not fit the context, so the refusal stands.
             try:
-                return self._validated(parts.values())
+                return self._validated(parts)
             except InvalidOutputError as error:
                 refusal = error
             corrections = {span: self._prompt.correction(part.text, str(refusal)) for span, part in parts.items()}
         assert refusal is not None
         raise refusal
 
-    def _validated(self, parts: Iterable[Result]) -> Result:
-        merged = merge(list(parts), self._schema)
+    def _merged(self, parts: dict[Span, Result]) -> Result:
+        return merge(list(parts.values()), self._schema, [end for _, end in parts])
+
+    def _validated(self, parts: dict[Span, Result]) -> Result:
+        merged = self._merged(parts)
         return replace(merged, value=self._schema.parse(merged.text))
 
     def _read_chunks(
@@ -118,7 +121,7 @@ class Extraction:
             body = self._body(document, span, corrections.get(span, []))
             try:
                 if stream:
-                    view = PartialView(list(parts.values()), self._schema)
+                    view = PartialView(parts, self._schema)
                     yield from self._api.generate_stream(body, view.update)
                     reply = view.reply
                 else:
@@ -138,9 +141,9 @@ class Extraction:
         if not parts:
             return first
         try:
-            partial = self._validated(parts.values())
+            partial = self._validated(parts)
         except InvalidOutputError:
-            partial = replace(merge(list(parts.values()), self._schema), partial=True)
+            partial = replace(self._merged(parts), partial=True)
         message = (
             f"{len(failures)} of {len(parts) + len(failures)} chunks failed, first characters {start}-{end}: {first}"
         )

@@ -2,7 +2,7 @@
 
 1. Objects are merged key by key.
 2. Arrays are joined in document order. An item that the previous chunk also gave is the overlap seen twice, and is
-   kept once, unless its source spans put it somewhere else.
+   kept once, unless a source span puts it past that chunk's end.
 3. Of other values, anything beats null and the empty string, then the most confident wins, then the earliest.
 4. Where that would break the schema (`maxItems`, a tuple, a union), the smallest enclosing value is not merged but
    taken whole from one chunk, by rule 3.
@@ -15,6 +15,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import chain, repeat
 from typing import Any
 
 from structgen.client.pointers import child, children
@@ -26,17 +27,24 @@ from structgen.client.schemas import Schema
 class _Leaf:
     value: Any
     report: FieldReport | None
+    is_new: bool  # It was copied from text that the previous chunk did not hold.
 
 
 # JSON data with a _Leaf in the place of each scalar and empty container.
 _Tree = dict[str, "_Tree"] | list["_Tree"] | _Leaf
 
 
-def merge(parts: Sequence[Result], schema: Schema) -> Result:
-    """One result from those of the chunks, whose values are plain data. Spans are made anew for the merged text."""
+def merge(parts: Sequence[Result], schema: Schema, ends: Sequence[int] = ()) -> Result:
+    """One result from those of the chunks, whose values are plain data. Spans are made anew for the merged text.
+
+    `ends` says where in the document each chunk ends.
+    """
     if len(parts) == 1:
         return parts[0]
-    trees = [_tree(part.value, "", {report["pointer"]: report for report in part.fields}) for part in parts]
+    trees = [
+        _tree(part.value, "", {report["pointer"]: report for report in part.fields}, read_to)
+        for part, read_to in zip(parts, chain([0], ends, repeat(0)), strict=False)
+    ]
     # Where a chunk's own value fails, the validator is stricter than the server and the merge is not to blame.
     excused = {message for part in parts for _, message in schema.violations(part.value)}
     whole: set[str] = set()
@@ -57,10 +65,13 @@ def _innermost_merged(path: list[str | int], whole: set[str]) -> str:
     return reduce(child, path, "")
 
 
-def _tree(value: Any, pointer: str, reports: dict[str, FieldReport]) -> _Tree:
-    branches: dict[Any, _Tree] = {key: _tree(item, child(pointer, key), reports) for key, item in children(value)}
+def _tree(value: Any, pointer: str, reports: dict[str, FieldReport], read_to: int) -> _Tree:
+    branches: dict[Any, _Tree] = {
+        key: _tree(item, child(pointer, key), reports, read_to) for key, item in children(value)
+    }
     if not branches:
-        return _Leaf(value, reports.get(pointer))
+        report = reports.get(pointer)
+        return _Leaf(value, report, report is not None and report.get("source_span", [0, 0])[1] > read_to)
     return branches if isinstance(value, dict) else list(branches.values())
 
 
@@ -86,7 +97,7 @@ def _join(arrays: list[list[_Tree]]) -> list[_Tree]:
     for items in arrays:
         identities = [json.dumps(_identity(item), sort_keys=True) for item in items]
         for item, identity in zip(items, identities, strict=True):
-            if previous[identity] > 0:
+            if previous[identity] > 0 and not any(leaf.is_new for leaf in _leaves(item)):
                 previous[identity] -= 1
             else:
                 joined.append(item)
@@ -96,7 +107,7 @@ def _join(arrays: list[list[_Tree]]) -> list[_Tree]:
 
 def _identity(tree: _Tree) -> Any:
     if isinstance(tree, _Leaf):
-        return [tree.value, tree.report and tree.report.get("source_span")]
+        return [tree.value]
     return {key: _identity(branch) for key, branch in children(tree)}
 
 

@@ -169,13 +169,13 @@ def _parse(content: bytes) -> Any:
 def _error_of_reply(status: int, content: bytes) -> ClientError:
     try:
         detail = json.loads(content)["error"]
-        message, param = str(detail["message"]), detail.get("param")
+        message, param, kind = str(detail["message"]), detail.get("param"), detail.get("kind")
     except (ValueError, KeyError, TypeError):
-        message, param = f"HTTP {status}: {_excerpt(content)}", None
+        message, param, kind = f"HTTP {status}: {_excerpt(content)}", None, None
     if status in (401, 403):
         return AuthenticationError(f"{message} (pass api_key or set {API_KEY_VARIABLE})", status=status)
     passing = status in (408, 429) or (status >= 500 and status != 501)
-    return (ServerError if passing else RequestError)(message, status=status, param=param)
+    return (ServerError if passing else RequestError)(message, status=status, param=param, kind=kind)
 
 
 def _excerpt(content: bytes) -> str:

@@ -10,6 +10,7 @@ from structgen.client.merging import merge
 from structgen.client.protocol import Json
 from structgen.client.result import Result
 from structgen.client.schemas import Schema
+from structgen.client.splitting import Span
 
 
 def result_of(reply: Any, source_offset: int) -> Result:
@@ -46,7 +47,7 @@ def result_of(reply: Any, source_offset: int) -> Result:
 class PartialView:
     """Follows the stream of one chunk, and shows the record so far beside the chunks that are done."""
 
-    def __init__(self, done: list[Result], schema: Schema) -> None:
+    def __init__(self, done: dict[Span, Result], schema: Schema) -> None:
         self.reply: Json = {"text": ""}
         self._done = done
         self._schema = schema
@@ -65,7 +66,7 @@ class PartialView:
         if value == self._value:
             return None
         self._value = value
-        merged = merge([*self._done, Result(value, text=text)], self._schema)
+        merged = merge([*self._done.values(), Result(value, text=text)], self._schema, [end for _, end in self._done])
         return Result(merged.value, text=merged.text, partial=True)
 
 

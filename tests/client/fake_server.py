@@ -22,8 +22,8 @@ def reply(value, confidence=1.0, finish="stop", source_spans=None):
     return {"text": text, "meta_info": meta}
 
 
-def failure(status, message="no", param=None, headers=None):
-    return httpx.Response(status, json={"error": {"message": message, "param": param, "code": status}}, headers=headers)
+def failure(status, message="no", param=None, **details):
+    return httpx.Response(status, json={"error": {"message": message, "param": param, "code": status, **details}})
 
 
 def sse(*events):

@@ -7,7 +7,7 @@ import json
 import pytest
 
 from structgen.client.batch.scoring import compare
-from tests.client.fake_server import document_of, failure, reply
+from tests.client.fake_server import document_of, echo, failure, reply
 
 
 def test_a_clean_run(command, capsys):
@@ -75,7 +75,7 @@ def test_standard_output_leaves_no_file(command, capsys):
 
 
 def test_no_cell_is_a_formula(command, server):
-    texts = ["=1+1", "+1", "-1", "@SUM(A1)", " =1", "\t1", "a;=1", "a - b"]
+    texts = ["=1+1", "+1", "-1", "@SUM(A1)", " =1", "\t1", "a;=1", "a\n=1", "a - b"]
     server.answer = lambda body: reply({"=n": -5, "echo": texts[int(document_of(body))]})
     command.write_schema({"properties": {"=n": {}, "echo": {}}})
     command.write_input({"id": f"={n}", "text": str(n)} for n in range(len(texts)))
@@ -83,7 +83,7 @@ def test_no_cell_is_a_formula(command, server):
     with (command.folder / "out.csv").open(encoding="utf-8-sig", newline="") as file:
         header, *rows = csv.reader(file)
     assert (header[1], rows[0][:2]) == ("'=n", ["'=0", "-5"])
-    assert [row[2] for row in rows] == ["'=1+1", "'+1", "'-1", "'@SUM(A1)", "' =1", "'\t1", "a;'=1", "a - b"]
+    assert [row[2] for row in rows] == ["'=1+1", "'+1", "'-1", "'@SUM(A1)", "' =1", "'\t1", "a;'=1", "a\n'=1", "a - b"]
 
 
 def test_scores_and_review_flags(command, server, capsys):
@@ -99,12 +99,27 @@ def test_scores_and_review_flags(command, server, capsys):
     assert "1 not scored" in err and "line 4" in err
 
 
+def test_a_document_that_the_schema_cannot_fit_fails_alone(command, server):
+    unfit = failure(400, "no piece of the source fits", "sampling_params.json_schema")
+    server.answer = lambda body: unfit if document_of(body) == "b" else echo(body)
+    command.write_input("abc")
+    assert command.run() == 1
+    assert command.echoes() == [("a", "a"), ("b", None), ("c", "c")]
+
+
+def test_a_bare_label_is_an_expected_value(command, server, capsys):
+    server.answer = lambda body: reply('"good"')
+    command.write_input([{"text": "a", "label": "good"}, {"text": "b", "label": "bad"}])
+    command.run("--expected", "label")
+    assert "50.0%  1/2" in capsys.readouterr().out
+
+
 def test_values_are_compared_as_json():
     marks = compare({"a": 1, "b": 1.0, "c": [1, 2], "x": 0}, {"a": True, "b": 1, "c": [1], "d": None})
     assert [mark[1:] for mark in marks] == [("/a", False), ("/b", True), ("/c/*", True), ("/c/*", False), ("/d", True)]
 
 
-@pytest.mark.parametrize("refusal", [failure(400, "bad\x1b[2J", "sampling_params.json_schema"), failure(401, "bad")])
+@pytest.mark.parametrize("refusal", [failure(400, "bad\x1b[2J", kind="InvalidSchemaError"), failure(401, "bad")])
 def test_a_fault_that_all_rows_share_stops_the_run(command, server, capsys, refusal):
     server.answer = lambda body: refusal
     command.write_input(map(str, range(100)))

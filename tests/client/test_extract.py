@@ -1,6 +1,7 @@
 """One document to one record, and many to many."""
 
 import base64
+import io
 import itertools
 import json
 import threading
@@ -116,10 +117,11 @@ def test_images_are_sent_as_base64(connect, tmp_path):
     from PIL import Image
 
     (tmp_path / "a.png").write_bytes(b"from a file")
-    server = FakeServer()
-    connect(server).extract(Document(images=[tmp_path / "a.png"]), SCHEMA, images=[b"raw", Image.new("L", (1, 1))])
+    server, sideways = FakeServer(), Image.new("YCbCr", (2, 1))
+    sideways.getexif()[0x0112] = 6
+    connect(server).extract(Document(images=[tmp_path / "a.png"]), SCHEMA, images=[b"raw", sideways])
     sent = [base64.b64decode(image) for image in server.bodies[0]["image_data"]]
-    assert (sent[0], sent[1], sent[2][:4]) == (b"from a file", b"raw", b"\x89PNG")
+    assert (sent[0], sent[1], Image.open(io.BytesIO(sent[2])).size) == (b"from a file", b"raw", (1, 2))
     assert server.documents == ["(see the image)"]
 
 

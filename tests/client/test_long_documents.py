@@ -112,6 +112,15 @@ def test_only_neighbouring_chunks_share_items():
     assert merged({}, ([1, 2, 2], 1), ([2, 3], 1), ([], 1), ([3, 1], 1)).value == [1, 2, 2, 3, 3, 1]
 
 
+def test_an_item_in_the_overlap_is_one_item_wherever_its_strings_first_occur():
+    def part(*starts):
+        spans = {f"/{index}": (start, start + 5) for index, start in enumerate(starts)}
+        return result_of(reply(["Paris"] * len(starts), source_spans=spans), 0)
+
+    assert len(merge([part(10), part(90)], Schema({}), ends=[100]).value) == 1
+    assert len(merge([part(10), part(110)], Schema({}), ends=[100]).value) == 2
+
+
 def test_a_value_that_merging_would_break_is_taken_whole():
     shapes = [{"properties": {name: {}}, "additionalProperties": False} for name in "rw"]
     schema = {"properties": {"point": {"maxItems": 2}, "shape": {"oneOf": shapes}}}

@@ -108,6 +108,13 @@ def test_a_server_that_takes_no_connections_stops_the_run_at_once(command, monke
     assert "0 failed, 200 still to do" in capsys.readouterr().err
 
 
+def test_rows_that_always_fail_do_not_hold_up_the_rest(command, server):
+    server.answer = lambda body: failure(500) if document_of(body) in TEXTS[:20] else echo(body)
+    command.write_input(TEXTS[:25])
+    assert (command.run(), command.run()) == (2, 1)
+    assert command.echoes()[20:] == CLEAN[20:25]
+
+
 def test_only_failures_that_may_pass_are_tried_again(command, server):
     answers = {"busy": failure(503), "long": reply('{"e', finish="length")}
     server.answer = lambda body: answers.get(document_of(body)) or echo(body)

@@ -15,8 +15,8 @@ from structgen.client.pointers import child, is_within
 from structgen.client.result import least_confidence
 from structgen.client.schemas import Schema
 
-# Where a formula could begin: at the cell's start, or after a semicolon or tab, at which some locales split a CSV.
-_FORMULA_START = re.compile(r"^(?=[\t\r]|[\s\0]*[-+=@－＋＝＠])|(?<=[;\t])(?=[-+=@])")
+# Where a formula could begin: at the cell's start, or after a semicolon, tab or line break, where some locales cut it.
+_FORMULA_START = re.compile(r"^(?=[\t\r]|[\s\0]*[-+=@－＋＝＠])|(?<=[;\t])(?=[-+=@])|(?<=[\r\n])(?==)")
 _OWN_COLUMNS = ("id", "confidence", "review", "error")
 _OPEN_KEYWORDS = ("allOf", "anyOf", "oneOf", "if", "patternProperties", "dependentSchemas", "dependencies")
 

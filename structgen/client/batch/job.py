@@ -70,7 +70,7 @@ class Job:
                 f"(one has id {example}); pass --update to redo or drop just those, or --overwrite to start again"
             )
         limits = json.dumps(self._options.get("sampling_params"))
-        if self._journal.setting("limits") != limits:
+        if update or self._journal.setting("limits") != limits:
             self._journal.forget("failed")
             self._journal.set("limits", limits)
         self.reused = self.total - self._journal.plan()
@@ -89,7 +89,7 @@ class Job:
                     result = None if entry.row.problem else await anext(results)
                     self._keep(entry, result)
                     bar.update()
-                    if result:
+                    if result and not entry.is_retry:  # Rows that always fail must not bar the way to new ones.
                         outages = outages + 1 if isinstance(result.error, UnreachableError | ServerError) else 0
                         if result.error and outages == _MOST_OUTAGES:
                             raise result.error
@@ -130,7 +130,7 @@ def _spoils_the_job(error: ClientError) -> bool:
         return True
     if not isinstance(error, RequestError):
         return False
-    is_schema = "json_schema" in (error.param or "")
+    is_schema = error.kind is not None  # Without it, the schema compiled and failed on this document alone.
     return is_schema or isinstance(error, AuthenticationError) or error.status in (404, 405, 501)
 
 

@@ -32,7 +32,8 @@ CREATE TABLE IF NOT EXISTS results (
 PRAGMA user_version = {VERSION};
 COMMIT;
 CREATE TEMP TABLE inputs (
-    number INTEGER PRIMARY KEY, id TEXT UNIQUE, digest TEXT, pending INTEGER NOT NULL DEFAULT 1, row TEXT NOT NULL
+    number INTEGER PRIMARY KEY, id TEXT UNIQUE, digest TEXT, pending INTEGER NOT NULL DEFAULT 1,
+    is_retry INTEGER NOT NULL DEFAULT 0, row TEXT NOT NULL
 );
 """
 _STALE = "NOT EXISTS (SELECT 1 FROM inputs WHERE inputs.id = results.id AND inputs.digest = results.digest)"
@@ -44,6 +45,7 @@ class Entry:
 
     number: int
     row: Row
+    is_retry: bool  # It failed in an earlier run.
 
 
 class Journal:
@@ -106,17 +108,18 @@ class Journal:
 
     def plan(self) -> int:
         """Drop results that are outdated or worth another try, and return how many rows are left to do."""
+        self._db.execute("UPDATE inputs SET is_retry = 1 WHERE id IN (SELECT id FROM results WHERE status = 'retry')")
         self._db.execute(f"DELETE FROM results WHERE status = 'retry' OR {_STALE}")
         self._db.execute("UPDATE inputs SET pending = 0 WHERE id IN (SELECT id FROM results)")
         return self._value("SELECT count(*) FROM inputs WHERE pending")
 
     def pending(self) -> Iterator[Entry]:
         """The rows that `plan` left to do, in order. No statement stays open between two of them."""
-        query = "SELECT number, row FROM inputs WHERE number > ? AND pending ORDER BY number LIMIT 1"
+        query = "SELECT number, row, is_retry FROM inputs WHERE number > ? AND pending ORDER BY number LIMIT 1"
         number = 0
         while found := self._db.execute(query, (number,)).fetchone():
             number = found[0]
-            yield Entry(number, Row(**json.loads(found[1])))
+            yield Entry(number, Row(**json.loads(found[1])), bool(found[2]))
 
     def save(self, entry: Entry, record: Record, status: str) -> None:
         """Keep a result. Once this returns, killing the process cannot lose it."""

@@ -16,7 +16,7 @@ from typing import TextIO
 from structgen.client.batch.encodings import UNDECODED, WINDOWS_1252, detect_encoding
 from structgen.client.batch.json_lines import read_json_lines
 from structgen.client.batch.rows import Columns, Row, is_filler
-from structgen.client.batch.tables import find_header, read_table
+from structgen.client.batch.tables import DELIMITERS, find_header, read_table
 from structgen.client.errors import InputError
 
 _FORMAT_OF_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
@@ -55,7 +55,7 @@ class Reader:
         if kind == "jsonl":
             return read_json_lines(file, self.columns)
         if kind in ("csv", "tsv"):
-            return read_table(file, self.columns)
+            return read_table(file, self.columns, "\t" if kind == "tsv" else DELIMITERS)
         self._refuse_columns("plain text")
         file.seek(0)
         if kind == "lines":

@@ -61,13 +61,15 @@ class Columns:
 
 
 def parse_record(cell: str) -> Any:
-    """The record in a cell: JSON, or the Python spelling of it, which is what pandas writes. Raises ValueError."""
+    """The record in a cell: JSON, its Python spelling (which pandas writes) or a bare label. Raises ValueError."""
     try:
         return json.loads(cell)
     except (ValueError, RecursionError) as error:
         try:
             return json.loads(json.dumps(ast.literal_eval(cell.strip())))
         except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            if not cell.lstrip().startswith(("{", "[")):
+                return cell.strip()
             raise ValueError(f"not JSON: {error}") from None
 
 

@@ -11,7 +11,7 @@ from typing import TextIO
 
 from structgen.client.batch.rows import Columns, Row, is_filler, same_name
 
-_DELIMITERS = ",;\t|"
+DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
 _LONGEST_CELL = 2**31 - 1  # The csv module's own limit is 131,072 characters, less than many a document.
 
@@ -26,10 +26,10 @@ class Header:
     spaced: bool  # A space follows each delimiter.
 
 
-def find_header(file: TextIO, text_column: str) -> Header | None:
+def find_header(file: TextIO, text_column: str, delimiters: str = DELIMITERS) -> Header | None:
     """The first line near the top that has the text column. Titles and notes may stand above it."""
     csv.field_size_limit(_LONGEST_CELL)
-    headers = _candidates(file)
+    headers = _candidates(file, delimiters)
     for header, following in zip(headers, [*headers[1:], None], strict=False):
         if _has(header, text_column):
             is_title = following and _width(header) == 1 < _width(following) and _has(following, text_column)
@@ -37,9 +37,9 @@ def find_header(file: TextIO, text_column: str) -> Header | None:
     return None
 
 
-def read_table(file: TextIO, wanted: Columns) -> Iterator[Row]:
+def read_table(file: TextIO, wanted: Columns, delimiters: str) -> Iterator[Row]:
     """A row for each line, or group of lines with a quoted line break, below the header."""
-    header = find_header(file, wanted.text) or max(_candidates(file), key=_width, default=None)
+    header = find_header(file, wanted.text, delimiters) or max(_candidates(file, delimiters), key=_width, default=None)
     if header is None:
         return
     columns = wanted.locate(header.names)
@@ -55,11 +55,11 @@ def read_table(file: TextIO, wanted: Columns) -> Iterator[Row]:
             yield columns.row(place, dict(zip(header.names, cells, strict=False)))
 
 
-def _candidates(file: TextIO) -> list[Header]:
+def _candidates(file: TextIO, delimiters: str) -> list[Header]:
     """Each of the first lines that is not blank, split by the delimiter that gives it the most cells."""
     file.seek(0)
     lines = enumerate(islice(file, _HEADER_WITHIN_LINES), 1)
-    headers = (max((_header(number, line, d) for d in _DELIMITERS), key=_size) for number, line in lines)
+    headers = (max((_header(number, line, d) for d in delimiters), key=_size) for number, line in lines)
     return [header for header in headers if not is_filler("".join(header.names))]
 
 
