@@ -82,6 +82,10 @@ class EngineConfig:
 
     max_batch_size: int = Field(default=8192, ge=1, description="most samples (prompts times n) in one request")
     max_prompt_chars: int = Field(default=8_000_000, ge=1, description="longest text that is tokenized")
+    max_source_chars: int = Field(default=1_000_000, ge=1, description="longest source of verbatim strings")
+    max_logprob_alternatives: int = Field(
+        default=20_000_000, ge=1, description="most alternatives, over all positions, that one request may ask for"
+    )
     max_queued_requests: int = Field(default=16384, ge=0, description="most samples that wait for their turn")
     max_constrained_tokens: int = Field(
         default=32768, ge=1, description="output limit of a constrained request that sets none"

@@ -25,6 +25,7 @@ class GrammarService:
     def __init__(self, config: EngineConfig, compiler: GrammarCompiler, metrics: EngineMetrics) -> None:
         self.compiler = compiler
         self._max_pending = config.max_pending_compiles
+        self._max_source_chars = config.max_source_chars
         self._metrics = metrics
         self._pool = CompilePool(
             compiler,
@@ -47,6 +48,10 @@ class GrammarService:
             plan.lowered = lowered[item.constraint]
             if plan.lowered.needs_source and item.source is None:
                 raise RequestError("is required, because the schema has x-verbatim strings", "source")
+            if (size := len(plan.source or "")) > self._max_source_chars:
+                raise RequestError(
+                    f"has {size} characters; --max-source-chars allows {self._max_source_chars}", "source"
+                )
 
     async def check(self, request: CheckRequest) -> dict[str, Any]:
         """The report of /check."""

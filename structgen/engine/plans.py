@@ -53,9 +53,9 @@ class Plan:
             presence_penalty=params.presence_penalty,
             repetition_penalty=params.repetition_penalty,
             min_new_tokens=min(params.min_new_tokens, self.max_new_tokens),
-            stop_token_ids=frozenset(params.stop_token_ids),
+            stop_token_ids=params.stop_token_set,
             ignore_eos=params.ignore_eos,
-            logit_bias={int(key): bias for key, bias in params.logit_bias.items()},
+            logit_bias=params.bias_by_id,
             processor=item.processor,
             custom_params=params.custom_params,
         )
@@ -77,6 +77,15 @@ class Plan:
     def source(self) -> str | None:
         """The request's source, if the constraint takes anything from it."""
         return self.item.source if self.lowered is not None and self.lowered.needs_source else None
+
+    @property
+    def num_alternatives(self) -> int:
+        """The most logprobs that the samples could report beside those of their own tokens."""
+        options = self.item.logprobs
+        if options is None:
+            return 0
+        scored = 0 if options.prompt_start < 0 else len(self.prompt_ids) - options.prompt_start
+        return self.item.params.n * (scored + self.max_new_tokens) * (options.top + len(options.token_ids))
 
     @property
     def core_may_refuse(self) -> bool:
@@ -113,9 +122,16 @@ class Planner:
             self._check(item)
             plan = self._plan_prompt(item, chat)
             self._set_limit(plan)
-            shares_params = plans and plans[0].item.params is item.params
-            plan.stops = plans[0].stops if shares_params else _stop_set(item)
+            if plans and plans[0].item.params is item.params:
+                plan.stops = plans[0].stops
+            else:
+                self._check_params(item)
+                plan.stops = _stop_set(item)
             plans.append(plan)
+        wanted, most = sum(plan.num_alternatives for plan in plans), self._config.max_logprob_alternatives
+        if wanted > most:
+            cause = f"the request could give {wanted} alternatives; --max-logprob-alternatives allows {most}"
+            raise RequestError(f"{cause}. Ask for fewer, or lower the token limit", "top_logprobs_num")
         return plans
 
     def plan_embeddings(self, items: list[Item]) -> list[Plan]:
@@ -200,10 +216,12 @@ class Planner:
             return room
         return min(room, self._config.max_constrained_tokens if item.constraint else DEFAULT_NEW_TOKENS)
 
+    def _check_params(self, item: Item) -> None:
+        check_token_ids(item.params.stop_token_set, self._info.vocab_size, f"{item.params_param}.stop_token_ids")
+        check_token_ids(item.params.bias_by_id, self._info.vocab_size, f"{item.params_param}.logit_bias")
+
     def _check(self, item: Item) -> None:
         config, vocab_size, where = self._config, self._info.vocab_size, item.params_param
-        check_token_ids(item.params.stop_token_ids, vocab_size, f"{where}.stop_token_ids")
-        check_token_ids(map(int, item.params.logit_bias), vocab_size, f"{where}.logit_bias")
         check_token_ids(item.logprobs.token_ids if item.logprobs else (), vocab_size, "token_ids_logprob")
         _check_name(item.processor, config.logit_processors, "custom_logit_processor", "--logit-processors")
         _check_name(item.adapter, config.lora_paths, "lora_path", "--lora-paths")

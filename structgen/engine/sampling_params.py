@@ -1,5 +1,6 @@
 """The `sampling_params` object of a request."""
 
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
@@ -87,6 +88,16 @@ class SamplingParams(WireModel):
             if not (str(key).isascii() and str(key).isdigit() and len(str(key)) < 10):
                 raise ValueError(f"the key {quote(key)} is not a token id")
         return bias
+
+    @cached_property
+    def stop_token_set(self) -> frozenset[int]:
+        """Built once: it may be as large as the vocabulary, and thousands of samples may share it."""
+        return frozenset(self.stop_token_ids)
+
+    @cached_property
+    def bias_by_id(self) -> dict[int, float]:
+        """`logit_bias` with integer keys, likewise built once."""
+        return {int(key): bias for key, bias in self.logit_bias.items()}
 
     @classmethod
     def hint_for(cls, name: str) -> str:

@@ -15,7 +15,7 @@ from structgen.engine.metrics import EngineMetrics
 from structgen.engine.sample import Sample
 from structgen.engine.validation import quote
 
-__all__ = ["Traffic"]
+__all__ = ["Traffic", "sample_ids"]
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class Traffic:
     def enter(self, rid: str | list[str] | None, num_prompts: int, n: int, *, is_batch: bool) -> Generation:
         """Reserve a request's ids and its places in the queue."""
         size = num_prompts * n
-        parents, rids = _ids(rid, num_prompts, n, is_batch)
+        parents, rids = sample_ids(rid, num_prompts, n, is_batch)
         names = rids if parents == rids else parents + rids
         for name, count in Counter(names).items():
             if count > 1 or name in self._named:
@@ -124,7 +124,7 @@ class Traffic:
                 del self._named[name]
 
 
-def _ids(rid: str | list[str] | None, num_prompts: int, n: int, is_batch: bool) -> tuple[list[str], list[str]]:
+def sample_ids(rid: str | list[str] | None, num_prompts: int, n: int, is_batch: bool) -> tuple[list[str], list[str]]:
     """The ids that the caller knows, and one for each sample."""
     if rid and isinstance(rid, list):
         parents = [one or uuid.uuid4().hex for one in rid]

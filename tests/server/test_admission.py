@@ -182,3 +182,11 @@ def test_unknown_route_and_method_have_the_error_shape(served):
     response = served.http.get("/generate")
     assert response.json()["error"]["code"] == 405
     assert "POST" in response.headers["Allow"]
+
+
+def test_requests_that_would_exhaust_memory(served):
+    error = served.refusal(text="a", json_schema={"type": "string", "x-verbatim": True}, source="a" * 1_000_001)
+    assert "--max-source-chars" in error["message"]
+    logprobs = {"return_logprob": True, "top_logprobs_num": 1024, "logprob_start_len": 0}
+    error = served.refusal(input_ids=[9] * 2000, sampling_params={"n": 10, "max_new_tokens": 1}, **logprobs)
+    assert "20490240 alternatives; --max-logprob-alternatives" in error["message"]

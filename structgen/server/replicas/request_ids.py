@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from structgen.engine.errors import RequestError
 from structgen.engine.items import Batch
 from structgen.engine.requests import GenerateRequest, PromptRequest
-from structgen.engine.traffic import _ids
+from structgen.engine.traffic import sample_ids
 from structgen.engine.validation import quote
 
 __all__ = ["RequestIds"]
@@ -49,5 +49,5 @@ class RequestIds:
         batch.pick("rid", 0)
         if len(batch.prompts) * n > self._max_batch_size:
             return []  # The engine refuses it.
-        parents, children = _ids(request.rid, len(batch.prompts), n, batch.is_batch)
+        parents, children = sample_ids(request.rid, len(batch.prompts), n, batch.is_batch)
         return list(dict.fromkeys(parents + children))
