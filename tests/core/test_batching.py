@@ -146,13 +146,12 @@ def test_more_new_pages_than_a_step_has_room_for(driver, tiny_model_dir):
 
 
 def test_costly_matchers_are_made_off_the_loop_and_only_as_slots_come_free(tiny_model_dir, lower, monkeypatch):
-    def noted(matcher):
-        if not matcher._tokens:
-            threads.append(threading.current_thread().name)
-        return accept_forced(matcher)
+    def noted(*arguments):
+        threads.append(threading.current_thread().name)
+        return accept_forced(*arguments)
 
-    threads, accept_forced = [], LarkMatcher.accept_forced
-    monkeypatch.setattr(LarkMatcher, "accept_forced", noted)
+    threads, accept_forced = [], generation.accept_forced
+    monkeypatch.setattr(generation, "accept_forced", noted)
     monkeypatch.setattr(generation, "_BIND_SLICE_S", -1.0)
     jobs = [job(PROMPT, 3, constraint=lower("regex", "Number one: [0-9]{9}")) for _ in range(6)]
     with Driver(tiny_model_dir, max_running_requests=1) as narrow:

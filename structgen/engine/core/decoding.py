@@ -20,7 +20,7 @@ _DELIMITER = re.compile(rb"[^A-Za-z _\x80-\xff]")
 
 
 def grammar_failure(sequence: Sequence, error: BaseException) -> Finish:
-    """The ending of a sequence whose grammar raised."""
+    """The ending of a sequence whose grammar raised. A panic in native code is no Exception, so callers catch all."""
     constraint = sequence.job.constraint
     param = f"sampling_params.{constraint.constraint.kind}" if constraint else None
     if isinstance(error, BudgetTooSmallError):
@@ -42,7 +42,7 @@ def within_budget(sequence: Sequence, draw: int | Finish) -> int | Finish | None
     try:
         if _is_ending(sequence, draw) or sequence.budget.vouches_for(draw):
             return draw
-    except Exception as error:
+    except BaseException as error:
         return grammar_failure(sequence, error)
     del sequence.logprobs[-1:], sequence.confidence[-1:]
     return None
@@ -56,14 +56,14 @@ def append_sampled(sequence: Sequence, token: int, word: bool, jump_forward: boo
         sequence.finish = _TOKEN
         sequence.complete = matcher is not None and matcher.is_complete()
     elif matcher is None:
-        append_forced(sequence, jump_forward)
+        append_forced(sequence, [])
     elif word and sequence.in_free_text and len(sequence.tokens) < sequence.max_tokens:
         # Such a token hardly ever forces anything, so the device need not wait for the matcher. Where it does,
         # the next mask allows just the first forced token, which costs a step and gives the same output.
         sequence.deferred_token = token
     else:
         _accept(matcher, token)
-        append_forced(sequence, jump_forward)
+        append_forced(sequence, accept_forced(sequence, matcher) if jump_forward else [])
 
 
 def accept_deferred(sequence: Sequence) -> Finish | None:
@@ -76,15 +76,15 @@ def accept_deferred(sequence: Sequence) -> Finish | None:
         if token is not None:
             _accept(matcher, token)
         return _GRAMMAR if matcher.is_finished() else None
-    except Exception as error:
+    except BaseException as error:
         return grammar_failure(sequence, error)
 
 
-def append_forced(sequence: Sequence, jump_forward: bool) -> None:
-    """Append the tokens that need no sampling step, and end the sequence if its grammar or length says so."""
+def append_forced(sequence: Sequence, forced: list[int]) -> None:
+    """Append what `accept_forced` gave, and end the sequence if its grammar or length says so."""
     matcher = sequence.matcher
     if matcher is not None:
-        if jump_forward and (forced := _accept_forced(sequence, matcher)):
+        if forced:
             room = sequence.max_tokens - len(sequence.tokens)
             _record_forced(sequence, forced[:room])
             if len(forced) > room:
@@ -108,7 +108,8 @@ def _accept(matcher: Matcher, token: int) -> None:
         raise RuntimeError(f"it refused token {token}, which its own mask allowed")
 
 
-def _accept_forced(sequence: Sequence, matcher: Matcher) -> list[int]:
+def accept_forced(sequence: Sequence, matcher: Matcher) -> list[int]:
+    """Move the matcher past the tokens that need no sampling step. The sequence is left as it is."""
     if not sequence.sampling.stop_token_ids:
         return matcher.accept_forced()
     # A stop token is left to a sampling step, where the mask and the ending checks deal with it.

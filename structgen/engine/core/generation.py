@@ -11,7 +11,7 @@ from functools import partial
 from torch import Tensor
 
 from structgen.engine.config import EngineConfig
-from structgen.engine.core.decoding import append_forced, append_sampled, grammar_failure, is_word
+from structgen.engine.core.decoding import accept_forced, append_forced, append_sampled, grammar_failure, is_word
 from structgen.engine.core.draw_queue import DrawQueue
 from structgen.engine.core.mask_builder import MaskBuilder
 from structgen.engine.core.mask_table import MaskTable
@@ -30,6 +30,9 @@ from structgen_grammars.memo.matcher import MaskMemo
 
 # A GPU's forward pass is the time that masks have. A CPU's is over when they begin.
 _CPU_MASK_GRACE_S = 0.015
+_BIND_SLICE_S = 0.05  # Of CPU time.
+
+_Bound = tuple[Matcher, list[int]] | BaseException  # A matcher and the opening tokens that it forced, or why not.
 
 
 class Generation:
@@ -80,6 +83,7 @@ class Generation:
         self._draw_queue = DrawQueue(self._sampler, self._mask_builder, masks, self._runner.is_busy)
         self._live: dict[str, Sequence] = {}
         self._binding: set[Sequence] = set()  # Live, but not yet the scheduler's.
+        self._unbound: dict[Sequence, list[Sequence]] = {}  # What is left of a call, by the sequence that it waits for.
         self._binder = ThreadPoolExecutor(2, thread_name_prefix="structgen-bind")
         self._changed: dict[Sequence, None] = {}
         self._openings: list[Update] = []
@@ -104,9 +108,7 @@ class Generation:
         if sequences:
             self._scheduler.look_ahead(sequences[0])
         self._post(partial(self._register, sequences))
-        if guided := [sequence for sequence in sequences if sequence.job.constraint is not None]:
-            with suppress(RuntimeError):  # The core has shut down.
-                self._binder.submit(self._bind, guided)
+        self._bind_soon([sequence for sequence in sequences if sequence.job.constraint is not None])
 
     def abort(self, job_id: str) -> None:
         if sequence := self._live.get(job_id):
@@ -124,6 +126,8 @@ class Generation:
         drawing = {sequence: row for sequence, row in caught_up.items() if sequence.finish is None}
         meanwhile()
         self._sampler.state.admit(plan.admitted)
+        for sequence in plan.admitted:
+            self._bind_soon(self._unbound.pop(sequence, []))
         if hidden is not None:
             self._score_prompts(plan, hidden)
         # Opening forced text gets an update of its own, since forced tokens stand last in one.
@@ -137,7 +141,7 @@ class Generation:
                     sequence.finish = draw
                 else:
                     append_sampled(sequence, draw, self._is_word[draw], self._jump_forward)
-            except Exception as error:
+            except BaseException as error:
                 sequence.finish = grammar_failure(sequence, error)
         self._changed.update(dict.fromkeys(draws))
         for sequence in caught_up | draws:
@@ -183,44 +187,64 @@ class Generation:
         for sequence in sequences:
             self._live[sequence.job.id] = sequence
             if sequence.job.constraint is None:
-                self._start(sequence)
+                self._start(sequence, [])
             else:
                 self._binding.add(sequence)
 
+    def _bind_soon(self, sequences: list[Sequence]) -> None:
+        if sequences:
+            with suppress(RuntimeError):  # The core has shut down.
+                self._binder.submit(self._bind, sequences)
+
     def _bind(self, sequences: list[Sequence]) -> None:
-        """Make the matchers, off the loop. The sequences of one call start together and so share their prefix."""
-        bound = [(sequence, self._new_matcher(sequence.job)) for sequence in sequences if sequence.finish is None]
-        self._post(partial(self._start_bound, bound))
+        """Make matchers, off the loop, for one slice of time. The rest wait until the first of these has a slot.
 
-    def _new_matcher(self, job: Job) -> Matcher | Exception:
+        So a large batch of costly matchers neither keeps the thread from other requests nor holds memory for them all.
+        """
+        bound: dict[Sequence, _Bound] = {}
+        deadline = time.thread_time() + _BIND_SLICE_S
+        left = (sequence for sequence in sequences if sequence.finish is None)
+        for sequence in left:
+            try:
+                matcher = self._new_matcher(sequence.job)
+                bound[sequence] = matcher, accept_forced(sequence, matcher) if self._jump_forward else []
+            except BaseException as error:
+                bound[sequence] = error
+            if time.thread_time() > deadline:
+                break
+        self._post(partial(self._start_bound, bound, list(left)))
+
+    def _new_matcher(self, job: Job) -> Matcher:
         assert job.constraint is not None
-        try:
-            grammar = self._compiler.bind(job.constraint)
-            if job.finish_within_budget:
-                return grammar.budget_matcher(job.sampling.max_new_tokens, job.source)
-            return self._memo.wrap(job.constraint, grammar.matcher(source=job.source))
-        except Exception as error:
-            return error
+        grammar = self._compiler.bind(job.constraint)
+        if job.finish_within_budget:
+            return grammar.budget_matcher(job.sampling.max_new_tokens, job.source)
+        return self._memo.wrap(job.constraint, grammar.matcher(source=job.source))
 
-    def _start_bound(self, bound: list[tuple[Sequence, Matcher | Exception]]) -> None:
-        for sequence, matcher in bound:
+    def _start_bound(self, bound: dict[Sequence, _Bound], rest: list[Sequence]) -> None:
+        for sequence, result in bound.items():
             if sequence not in self._binding:
                 continue  # Aborted meanwhile.
-            if isinstance(matcher, Exception):
-                sequence.finish = grammar_failure(sequence, matcher)
+            if isinstance(result, BaseException):
+                sequence.finish = grammar_failure(sequence, result)
                 self._retire(sequence)
             else:
                 self._binding.remove(sequence)
+                matcher, forced = result
                 sequence.matcher = matcher
                 sequence.budget = matcher if isinstance(matcher, BudgetMatcher) else None
-                self._start(sequence)
+                self._start(sequence, forced)
+        if first := next((sequence for sequence in bound if sequence.job.id in self._live), None):
+            self._unbound[first] = rest
+        else:
+            self._bind_soon(rest)
 
-    def _start(self, sequence: Sequence) -> None:
+    def _start(self, sequence: Sequence, forced: list[int]) -> None:
         """Queue a sequence with its opening forced text. One that is already finished still reads its prompt."""
         self._scheduler.add(sequence)
         try:
-            append_forced(sequence, self._jump_forward)
-        except Exception as error:
+            append_forced(sequence, forced)
+        except BaseException as error:
             sequence.finish = grammar_failure(sequence, error)
             self._retire(sequence)
 
@@ -246,3 +270,4 @@ class Generation:
         else:
             self._scheduler.remove(sequence)
         self._changed[sequence] = None
+        self._bind_soon(self._unbound.pop(sequence, []))

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
+from functools import lru_cache
 from queue import Empty, SimpleQueue
 
 import numpy as np
@@ -37,7 +38,7 @@ class MaskBuilder:
         self.num_built = 0
         self.seconds = 0.0
         self._num_words = -(-vocab_size // 32)
-        self._eos_token_ids = eos_token_ids
+        self._eos = _bits(eos_token_ids, self._num_words)
         self._grace_s = grace_s
         self._building: set[Sequence] = set()
         self._fresh: set[Sequence] = set()  # Those of them that this step asked for.
@@ -128,7 +129,7 @@ class MaskBuilder:
             if sequence not in built:
                 try:
                     built[sequence] = self._finish(sequence, row)
-                except Exception as error:
+                except BaseException as error:
                     built[sequence] = grammar_failure(sequence, error)
         return built
 
@@ -146,21 +147,27 @@ class MaskBuilder:
         if matcher is None:
             mask.fill(0xFFFFFFFF)
         if sequence.num_output < sampling.min_new_tokens:
-            _ban(mask, self._eos_token_ids | sampling.stop_token_ids)
+            _ban(mask, self._eos | _bits(sampling.stop_token_ids, self._num_words))
         elif sampling.ignore_eos:
-            _ban(mask, self._eos_token_ids)
+            _ban(mask, self._eos)
         elif sampling.stop_token_ids and matcher is not None:
+            stops = _bits(sampling.stop_token_ids, self._num_words)
             if matcher.is_complete():
-                for token in sampling.stop_token_ids:
-                    mask[token >> 5] |= 1 << (token & 31)
+                mask |= stops
             else:
-                _ban(mask, sampling.stop_token_ids)
+                _ban(mask, stops)
 
 
-def _ban(mask: NDArray[np.uint32], tokens: Iterable[int]) -> None:
+@lru_cache(64)
+def _bits(tokens: frozenset[int], num_words: int) -> NDArray[np.uint32]:
+    """The mask of just these tokens. It is shared, so it must not be changed."""
+    flags = np.zeros(32 * num_words, np.bool_)
+    flags[list(tokens)] = True
+    return np.packbits(flags, bitorder="little").view(np.uint32)
+
+
+def _ban(mask: NDArray[np.uint32], tokens: NDArray[np.uint32]) -> None:
     """Clear these tokens, unless that leaves none: the grammar wins."""
-    narrowed = mask.copy()
-    for token in tokens:
-        narrowed[token >> 5] &= 0xFFFFFFFF ^ (1 << (token & 31))
+    narrowed = mask & ~tokens
     if narrowed.any():
         mask[:] = narrowed

@@ -29,7 +29,7 @@ class LogitProcessors:
             if not isinstance(result, Tensor) or result.shape != row.shape:
                 raise TypeError(f"it must return a tensor of shape {tuple(row.shape)}")
             row.copy_(result).clamp_(max=torch.finfo(torch.float32).max)
-        except Exception as error:
+        except BaseException as error:
             message = f"the logit processor {name!r} failed: {type(error).__name__}: {error}"
             return Finish("error", message, 500, "custom_logit_processor")
         return None

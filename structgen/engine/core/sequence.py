@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from structgen.engine.messages import Finish, Job, TokenConfidence, TokenLogprobs, Update
@@ -11,6 +13,8 @@ if TYPE_CHECKING:
     from structgen_grammars.closing import BudgetMatcher
 
 NO_SLOT = -1
+
+_union = lru_cache(16)(operator.or_)  # The thousands of samples of one request share their ending ids.
 
 
 class Sequence:
@@ -25,7 +29,9 @@ class Sequence:
         self.tokens = list(job.prompt_ids)
         self.num_prompt = len(job.prompt_ids)
         self.max_tokens = self.num_prompt + job.sampling.max_new_tokens
-        self.ending_ids = frozenset() if job.sampling.ignore_eos else eos_token_ids | job.sampling.stop_token_ids
+        self.ending_ids = frozenset[int]()
+        if not job.sampling.ignore_eos:
+            self.ending_ids = _union(eos_token_ids, job.sampling.stop_token_ids)
         self.matcher: Matcher | None = None
         self.budget: BudgetMatcher | None = None  # The same matcher, with `finish_within_budget`.
         self.deferred_token: int | None = None  # Appended, and still to be shown to the matcher.
