@@ -78,7 +78,8 @@ class EngineCore:
         work = self._work
 
         def report(*results: CallResult) -> None:
-            if events := [*work.take_updates(), *results]:
+            events: list[Event] = [*work.take_updates(), *results]
+            if events:
                 emit(events)
 
         # A GPU is given its next step before the last one is reported. A CPU would only delay the report.
