@@ -82,6 +82,7 @@ def exploding(count):
         ({"multipleOf": 1e-300}, "MAX_NUMBER_DIGITS"),
         (exploding(30), "MAX_ALTERNATIVES"),
         ({"minItems": 10**6}, "MAX_MIN_COUNT"),
+        ({"pattern": "a{99999999999999999999}"}, "MAX_MIN_COUNT"),
         ({"pattern": "(" * 200 + ")" * 200}, "MAX_NESTING"),
     ],
     ids=lambda value: value if str(value).startswith("MAX") else "",

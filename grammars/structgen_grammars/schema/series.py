@@ -37,7 +37,7 @@ class SeriesPlanner:
         if shape.tallies and not self._stages(shape):
             return Fault("no array has as many matching items as contains asks for", "contains")
         if shape.unique and not self.can_be_distinct(shape):
-            cause = "there are not surely enough different items for uniqueItems"
+            cause = "too few different items are known to exist for uniqueItems"
             return Fault(
                 cause,
                 "uniqueItems",

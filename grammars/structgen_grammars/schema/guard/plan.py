@@ -60,7 +60,7 @@ class _Planner:
 
     def _key_supply(self, record: Record) -> int | None:
         if id(record) in self._writer.crowded_records:
-            return 0
+            return len(record.unordered)
         keys = [key for extra in record.extras for key in extra.keys]
         if all(map(_is_endless, keys)) or _split_all_keys(keys):
             return None

@@ -30,6 +30,7 @@ class Watch:
         self._written = written
         self._has_places = has_places
         self._is_certain = is_certain
+        self._used_up: dict[tuple[Frame | None, bytes], tuple[bytes, ...]] = {}
         self._sweeping = index.sweeping if has_places else index.sweeping_keys
 
     def fits(self) -> bool:
@@ -42,8 +43,18 @@ class Watch:
             return self._is_certain or self._probe.next_bytes(self._written() + more) is not None
         if not (self._has_places and _can_run_out(state[0]) and is_at_risk(state)):
             return False
+        if self._is_used_up(state):
+            return True
         text = self._written() + more
-        return self._probe.next_bytes(text) is not None and not self._has_way_out(state, text)
+        is_doomed = self._probe.next_bytes(text) is not None and not self._has_way_out(state, text)
+        if is_doomed and _is_in_plain_key(state):
+            self._used_up[state[0].parent, state[2]] = state[0].keys
+        return is_doomed
+
+    def _is_used_up(self, state: State) -> bool:
+        """Whether this beginning of a key was found doomed in the same object. More keys cannot have cured that."""
+        keys = self._used_up.get((state[0].parent, state[2])) if _is_in_plain_key(state) else None
+        return keys is not None and state[0].keys[: len(keys)] == keys
 
     def clear(self, state: State, mask: Mask) -> None:
         """Clear the bits of the tokens after which the output would be doomed."""
@@ -136,7 +147,8 @@ class Watch:
                 if after := feed(state, bytes([byte])):
                     if not is_at_risk(after):
                         return True
-                    pending.append((after, text + bytes([byte])))
+                    if not self._is_used_up(after):
+                        pending.append((after, text + bytes([byte])))
         raise GrammarLimitError(
             f"finding an item that is not a repeat took too long (limit MAX_PROBES = {MAX_PROBES:,})",
             keyword="uniqueItems",
@@ -146,3 +158,8 @@ class Watch:
 
 def _can_run_out(frame: Frame) -> bool:
     return frame.supply is not None or bool(frame.twins)
+
+
+def _is_in_plain_key(state: State) -> bool:
+    frame, mode, _ = state
+    return mode == STRING and frame.is_object and frame.key is None and not frame.twins

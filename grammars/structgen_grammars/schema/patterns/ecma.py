@@ -49,7 +49,7 @@ _CLASSES = {"d": charsets.DIGIT, "w": charsets.WORD, "s": charsets.SPACE}
 _CLASSES |= {letter.upper(): charsets.invert(chars) for letter, chars in _CLASSES.items()}
 _CONTROLS = {"t": 9, "n": 10, "v": 11, "f": 12, "r": 13, "b": 8, "0": 0}
 _SIGNS = {"*": (0, math.inf), "+": (1, math.inf), "?": (0, 1)}
-_QUANTIFIER = re.compile(r"(?:([*+?])|\{([0-9]{1,9})(,([0-9]{0,9}))?\})\??")
+_QUANTIFIER = re.compile(r"(?:([*+?])|\{([0-9]{1,99})(,([0-9]{0,99}))?\})\??")
 _GROUP_KIND = re.compile(r"\?(?:(<?)([=!])|:|P?<[^\W\d]\w*>)")
 _CODE = re.compile(r"x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|u\{0*(10[0-9a-fA-F]{4}|[0-9a-fA-F]{1,5})\}")
 _PAIR = re.compile(r"u([dD][89abAB][0-9a-fA-F]{2})\\u([dD][c-fC-F][0-9a-fA-F]{2})")
@@ -115,7 +115,7 @@ class _Parser:
         high = low if not found[3] else int(found[4]) if found[4] else math.inf
         if low > high:
             raise self._invalid("the numbers of a repeat are out of order")
-        return Repeat(node, low, high)
+        return Repeat(node, low, high if high < max(low + 1, 2**31 - 1) else math.inf)
 
     def _class(self) -> CharSet:
         negated = self._peek() == "^"
