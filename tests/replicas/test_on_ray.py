@@ -7,6 +7,7 @@ import ipaddress
 import json
 import subprocess
 import sys
+import threading
 import time
 
 import jsonschema
@@ -84,17 +85,22 @@ def is_running(process):
     return False
 
 
-def extract_while_killing(server, victim):
+def extract_while_killing(server, core, victim):
     """With no retry by the client, every record must arrive, and some by way of the server's retry."""
+
+    def kill():
+        victim.kill()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            core.resume()
+
     documents = [f"Message {number}: please send my money back." for number in range(200)]
     results, retries = [], server.log().count("goes to another")
     with Client(server.url, max_retries=0) as client:
         for result in client.extract_many(documents, SCHEMA, concurrency=32):
             results.append(result)
             if len(results) == 40:
-                victim.suspend()  # So that requests are sure to be caught on it.
-                time.sleep(1)
-                victim.kill()
+                core.suspend()  # So that requests are sure to be caught on its replica.
+                threading.Timer(2, kill).start()
     assert [result.error for result in results] == [None] * 200
     for result in results:
         jsonschema.validate(result.value, SCHEMA)
@@ -189,9 +195,9 @@ def test_flushing_empties_every_cache(server):
 
 
 def test_killing_one_of_two_replicas_loses_no_record(server):
-    replica = cores(server)[0].parent()
-    family = replica.children(recursive=True)
-    extract_while_killing(server, replica)
+    core = cores(server)[0]
+    family = core.parent().children(recursive=True)
+    extract_while_killing(server, core, victim=core.parent())
     wait_until(lambda: len(states(server)) == 2, timeout_s=250)
     assert not list(filter(is_running, family))
 
@@ -233,7 +239,8 @@ def test_a_model_that_cannot_load_is_a_plain_error(server, tmp_path):
 
 
 def test_an_engine_that_dies_inside_its_replica_loses_no_record(server):
-    extract_while_killing(server, cores(server)[0])
+    core = cores(server)[0]
+    extract_while_killing(server, core, victim=core)
 
 
 def test_sigterm_ends_the_requests_and_leaves_no_process(server, threads):
