@@ -16,7 +16,7 @@ class MaskFiller:
     def __init__(self, num_threads: int | None = None) -> None:
         self._executor = LLExecutor(num_threads)
 
-    def fill(self, matchers: Sequence[Matcher], masks: Mask, rows: Sequence[int]) -> dict[int, Exception]:
+    def fill(self, matchers: Sequence[Matcher], masks: Mask, rows: Sequence[int]) -> dict[int, BaseException]:
         """Fill `masks[rows[i]]` from `matchers[i]`, and return the failures by i. A failed row is cleared.
 
         `masks` is int32[slots, words]. Work is parallel, and free of the GIL, where the back end allows and the
@@ -29,14 +29,16 @@ class MaskFiller:
         batch = [(part, row) for part, row in zip(parts, rows, strict=True) if part is not None]
         if batch:
             self._executor.unsafe_compute_mask_ptr(batch, masks.ctypes.data, masks.shape[1] * 4, len(masks))
-        failures: dict[int, Exception] = {}
+        failures: dict[int, BaseException] = {}
         for index, (matcher, part, row) in enumerate(zip(matchers, parts, rows, strict=True)):
             try:
                 if part is None:
                     matcher.fill_mask(masks[row])
                 else:
                     matcher.finish_mask(masks[row])
-            except Exception as error:  # Whatever went wrong, it must not cost the other rows their masks.
+            except (KeyboardInterrupt, SystemExit):
+                raise
+            except BaseException as error:  # Not even a panic in native code may cost the other rows their masks.
                 masks[row] = 0
                 failures[index] = error
         return failures

@@ -142,7 +142,6 @@ class Update:
     prompt_logprobs: list[TokenLogprobs] | None = None  # Whole, in the first update.
     cached_tokens: int = 0
     finish: Finish | None = None
-    complete: bool = False  # With `finish`: the constraint may end where the tokens do.
     steered: bool = False
     num_preemptions: int = 0
     embedding: list[float] | None = None

@@ -36,7 +36,6 @@ class Outcome:
     cached_tokens: int = 0
     num_preemptions: int = 0
     finish: Finish | None = None
-    complete: bool = False
 
     def add(self, update):
         assert self.finish is None, "an update came after the last one"
@@ -46,7 +45,7 @@ class Outcome:
         self.prompt_logprobs = self.prompt_logprobs or update.prompt_logprobs
         self.num_forced += update.num_forced
         self.cached_tokens, self.num_preemptions = update.cached_tokens, update.num_preemptions
-        self.finish, self.complete = update.finish, update.complete
+        self.finish = update.finish
 
 
 class Driver:

@@ -46,7 +46,7 @@ def test_jump_forward_changes_nothing_but_the_number_of_steps(driver, tiny_model
     assert fast_steps < slow_steps - 10
     for jumped, stepped in zip(fast, slow, strict=True):
         assert list(json.loads(tokenizer.decode(jumped.tokens))) == RECORD["required"]
-        assert (jumped.tokens, jumped.finish.kind, jumped.complete) == (stepped.tokens, "grammar", True)
+        assert (jumped.tokens, jumped.finish.kind) == (stepped.tokens, "grammar")
         assert jumped.num_forced > 10
         assert stepped.num_forced == 0
         expected = [entry.logprob for entry in stepped.logprobs]
@@ -67,7 +67,7 @@ def test_a_limit_inside_forced_text_is_a_length_finish(driver, lower):
     for limit in range(len(whole.tokens) + 1):
         cut = driver.one(PROMPT, limit, constraint=constraint)
         done = limit == len(whole.tokens)
-        assert (cut.tokens, cut.complete) == (whole.tokens[:limit], done)
+        assert cut.tokens == whole.tokens[:limit]
         assert cut.finish.kind == ("grammar" if done else "length")
 
 
@@ -81,7 +81,7 @@ def test_wholly_forced_output_takes_one_step(driver, tokenizer, lower):
 def test_the_grammar_wins_over_min_new_tokens(driver, tokenizer, lower):
     outcome = driver.one(PROMPT, 30, constraint=lower("regex", "yes|no"), min_new_tokens=20)
     assert tokenizer.decode(outcome.tokens) in ("yes", "no")
-    assert outcome.complete
+    assert outcome.finish.kind == "grammar"
 
 
 @pytest.mark.parametrize("settings", [{"top_k": 1}, {"top_p": 0.01}, {"min_p": 1.0}])
@@ -99,16 +99,15 @@ def test_ending_tokens_are_masked_until_the_document_may_end(driver, tokenizer, 
 
     integer = lower("json_schema", {"type": "integer"})
     stopped = driver.one(PROMPT, constraint=integer, **preferring(token("stop"), token("4")), **stops)
-    assert (stopped.tokens, stopped.finish.kind, stopped.complete) == ([token("4"), token("stop")], "token", True)
+    assert (stopped.tokens, stopped.finish.kind) == ([token("4"), token("stop")], "token")
     ignoring = driver.one(PROMPT, 3, constraint=integer, ignore_eos=True, **preferring(EOS, token("4")))
-    assert (ignoring.tokens, ignoring.complete) == ([token("4")] * 3, True)
+    assert (ignoring.tokens, ignoring.finish.kind) == ([token("4")] * 3, "length")
 
 
-def test_a_stop_token_inside_forced_text_ends_the_output_as_incomplete(driver, tokenizer, lower, token):
+def test_a_stop_token_inside_forced_text_ends_the_output(driver, tokenizer, lower, token):
     constraint = lower("json_schema", {"const": "do not stop here"})
     outcome = driver.one(PROMPT, 30, constraint=constraint, stop_token_ids=frozenset({token(" stop")}))
     assert (tokenizer.decode(outcome.tokens), outcome.finish.kind) == ('"do not stop', "token")
-    assert not outcome.complete
 
 
 def test_a_model_that_loves_newlines_or_zeros_still_finishes(driver, tokenizer, lower, token):
@@ -138,4 +137,4 @@ def test_a_word_in_free_text_may_end_the_grammar_or_force_text(driver, tokenizer
     constraint = lower("regex", ".{28}" + ending)
     outcome = driver.one(PROMPT, 20, constraint=constraint, logit_bias={token(" international"): 100.0})
     assert tokenizer.decode(outcome.tokens) == " international" * 2 + ending
-    assert (outcome.finish.kind, outcome.complete) == ("grammar", True)
+    assert outcome.finish.kind == "grammar"

@@ -11,6 +11,8 @@ import transformers
 from PIL import Image
 
 from structgen import Engine
+from structgen.engine.errors import EngineError
+from structgen.models.decoder import DecoderModel
 from tests.models import tiny
 from tests.models.tiny import LONGROPE, SWITCH
 from tests.models_used import SMOL
@@ -27,6 +29,12 @@ def start(folder, **flags):
 
 def generate(engine, prompts, **fields):
     return [reply["output_ids"] for reply in engine.generate(input_ids=prompts, sampling_params=GREEDY, **fields)]
+
+
+def square(colour):
+    image, file = Image.new("RGB", (20, 20), colour), io.BytesIO()
+    image.save(file, "PNG")
+    return image, base64.b64encode(file.getvalue()).decode()
 
 
 @torch.no_grad()
@@ -90,7 +98,7 @@ def test_embeddings(saved):
     )
 
 
-def test_the_prefix_cache_tells_images_apart(tmp_path):
+def test_the_prefix_cache_tells_images_apart_and_forgets_one_that_failed(tmp_path, monkeypatch):
     sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}, "image_seq_len": 4}
     processor = transformers.AutoProcessor.from_pretrained(tiny.SMOLVLM, **sizes)
     processor.save_pretrained(tmp_path)
@@ -99,14 +107,16 @@ def test_the_prefix_cache_tells_images_apart(tmp_path):
     )
     text, outputs, cached = "<image> What is it?", [], []
     with start(tmp_path, tokenizer_path=tmp_path) as engine:
+        with monkeypatch.context() as patch, pytest.raises(EngineError, match="could not encode the image"):
+            patch.setattr(DecoderModel, "image_embeddings", lambda *_: 1 / 0)
+            engine.generate(text, GREEDY, image_data=square("red")[1])
         for colour in ("red", "blue", "red"):
-            image, file = Image.new("RGB", (20, 20), colour), io.BytesIO()
-            image.save(file, "PNG")
-            reply = engine.generate(text, GREEDY, image_data=base64.b64encode(file.getvalue()).decode())
+            image, image_data = square(colour)
+            reply = engine.generate(text, GREEDY, image_data=image_data)
             inputs = processor(text=text, images=[image], return_tensors="pt")
             prompt = inputs["input_ids"][0].tolist()
             assert reply["output_ids"] == greedy(reference, prompt, pixel_values=inputs["pixel_values"])
             outputs.append(reply["output_ids"])
             cached.append(reply["meta_info"]["cached_tokens"])
     assert outputs[0] != outputs[1]
-    assert cached[1] == 0 < cached[2]
+    assert cached[0] == cached[1] == 0 < cached[2]

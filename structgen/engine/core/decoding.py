@@ -54,7 +54,6 @@ def append_sampled(sequence: Sequence, token: int, word: bool, jump_forward: boo
     matcher = sequence.matcher
     if _is_ending(sequence, token):
         sequence.finish = _TOKEN
-        sequence.complete = matcher is not None and matcher.is_complete()
     elif matcher is None:
         append_forced(sequence, [])
     elif word and sequence.in_free_text and len(sequence.tokens) < sequence.max_tokens:
@@ -95,7 +94,6 @@ def append_forced(sequence: Sequence, forced: list[int]) -> None:
             return
     if len(sequence.tokens) >= sequence.max_tokens:
         sequence.finish = _LENGTH
-        sequence.complete = matcher is not None and matcher.is_complete()
 
 
 def _is_ending(sequence: Sequence, token: int) -> bool:

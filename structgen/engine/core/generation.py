@@ -16,7 +16,7 @@ from structgen.engine.core.draw_queue import DrawQueue
 from structgen.engine.core.mask_builder import MaskBuilder
 from structgen.engine.core.mask_table import MaskTable
 from structgen.engine.core.processors import LogitProcessors
-from structgen.engine.core.runner import Runner
+from structgen.engine.core.runner import ImageError, Runner
 from structgen.engine.core.sampler import Sampler
 from structgen.engine.core.scheduler import Plan, Scheduler
 from structgen.engine.core.sequence import Sequence
@@ -112,14 +112,20 @@ class Generation:
 
     def abort(self, job_id: str) -> None:
         if sequence := self._live.get(job_id):
-            sequence.finish, sequence.complete = Finish("abort"), False
+            sequence.finish = Finish("abort")
             self._retire(sequence)
 
     def step(self, meanwhile: Callable[[], None]) -> None:
         """Run one step. `meanwhile` is called once the device has its work, and must not add or abort jobs."""
         started = time.perf_counter()
         plan = self._scheduler.plan()
-        hidden = self._runner.forward(plan) if plan.chunks else None
+        try:
+            hidden = self._runner.forward(plan) if plan.chunks else None
+        except ImageError as error:
+            error.sequence.finish = Finish("error", str(error), 500, "image_data")
+            self._retire(error.sequence)
+            self._scheduler.drop_kv()  # The plan's pages count as written, and others may share them.
+            return
 
         # On a GPU, all from here to the draw overlaps the forward pass.
         caught_up = self._last_rows(plan)

@@ -21,6 +21,14 @@ from structgen.models.paged import PagedModel
 logger = logging.getLogger(__name__)
 
 
+class ImageError(Exception):
+    """One sequence's image could not be encoded, so nothing of the plan was run."""
+
+    def __init__(self, sequence: Sequence, cause: Exception) -> None:
+        super().__init__(f"the model could not encode the image: {type(cause).__name__}: {cause}")
+        self.sequence = sequence
+
+
 class Runner:
     """Owns the step's input tensors and the graphs that read them."""
 
@@ -120,7 +128,10 @@ class Runner:
             first, last = bisect_left(image.positions, start), bisect_left(image.positions, end)
             if first < last:
                 if image.digest not in known:
-                    known[image.digest] = self._model.image_embeddings(image)
+                    try:
+                        known[image.digest] = self._model.image_embeddings(image)
+                    except Exception as error:
+                        raise ImageError(sequence, error) from error
                 found.append((image.positions[first:last], known[image.digest][first:last]))
             if 0 < last < len(image.positions) and image.digest in known:
                 self._open_images[image.digest] = known[image.digest]

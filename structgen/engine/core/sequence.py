@@ -39,7 +39,6 @@ class Sequence:
         self.in_free_text = False  # Whether that mask allowed most of the vocabulary.
         self.slow_masks = False
         self.finish: Finish | None = None
-        self.complete = False
 
         self.slot = NO_SLOT
         self.pages: list[int] = []
@@ -94,6 +93,6 @@ class Sequence:
         if self.job.confidence:
             update.confidence, self.confidence = self.confidence, []
         if self.finish:
-            update.finish, update.complete = self.finish, self.complete or self.finish.kind == "grammar"
+            update.finish = self.finish
         update.steered = self.budget is not None and self.budget.steered
         return update
