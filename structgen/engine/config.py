@@ -44,7 +44,7 @@ class EngineConfig:
     )
     max_total_tokens: int | None = Field(default=None, ge=1, description="size of the KV cache in tokens")
     page_size: int | None = Field(default=None, ge=1, description="tokens in a KV page, a power of two")
-    cuda_graph_max_bs: int | None = Field(default=None, ge=1, description="most tokens in a step that gets a CUDA graph")
+    cuda_graph_max_bs: int | None = Field(default=None, ge=1, description="most tokens in a CUDA graph's step")
 
     disable_radix_cache: bool = Field(default=False, description="turn the prefix cache off")
     disable_cuda_graph: bool = Field(default=False, description="run every step eagerly")
