@@ -59,8 +59,8 @@ def rewrite_tokenizer(json_text: str, size: int | None, eos_ids: list[int], spec
     return TokenizerSpec(json.dumps(config), size, eos_token_ids, control, markup)
 
 
-def byte_tokenizer() -> TokenizerSpec:
-    """Ids 0 to 255 are the bytes and 256 ends the sequence."""
+def byte_tokenizer(size: int = 257) -> TokenizerSpec:
+    """Ids 0 to 255 are the bytes and 256 ends the sequence. Any further ones are control tokens."""
     printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
     spare = iter(range(256, 512))
     vocab = {chr(byte if byte in printable else next(spare)): byte for byte in range(256)}
@@ -72,7 +72,7 @@ def byte_tokenizer() -> TokenizerSpec:
         "decoder": None,
         "model": model,
     }
-    return rewrite_tokenizer(json.dumps(config), 257, [256], [])
+    return rewrite_tokenizer(json.dumps(config), size, [256], [])
 
 
 def _pieces(model: dict[str, Any]) -> dict[int, str]:

@@ -1,7 +1,8 @@
 """Builds and loads llguidance programs, with the rules and the guard of each schema inside them.
 
 A program is a JSON list of branches, which are matched side by side. A branch has the "lark" of all but its schemas,
-its "schemas" by their text, and its "spans": each a schema's rule, and the fixed text that opens the value.
+its "schemas" by their text, and its "spans": each a schema's rule, and the fixed text that opens the value. A tag
+with a guard also has a "locator", the grammar that tells where a value begins.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from typing import Any
 from structgen_grammars.backends import Program, llguidance
 from structgen_grammars.backends.guarded import GuardedProgram, Span
 from structgen_grammars.backends.lark import print_lark
+from structgen_grammars.backends.locator import print_locator
 from structgen_grammars.backends.spans import find_spans, split_branches
 from structgen_grammars.backends.union import UnionProgram
 from structgen_grammars.constraint import Constraint
@@ -29,18 +31,22 @@ def build(root: Expression, prefix: Expression, constraint: Constraint, vocabula
     """The program for `prefix` and then `root`, and whether it needs a source."""
     schemas: dict[str, SchemaRules] = {}
     program = []
+
+    def json_rule(node: Json) -> str:
+        return schemas[node.schema_text]["start"]
+
     for expression in split_branches(root):
         spans = find_spans(expression)
         for node, _ in spans:
             if node.schema_text not in schemas:
                 schemas[node.schema_text] = _lower(node, constraint, f"json{len(schemas)}")
         branch: dict[str, Any] = {
-            "lark": print_lark(
-                sequence(prefix, expression), vocabulary, lambda node: schemas[node.schema_text]["start"]
-            ),
+            "lark": print_lark(sequence(prefix, expression), vocabulary, json_rule),
             "schemas": {node.schema_text: schemas[node.schema_text] for node, _ in spans},
-            "spans": list({(schemas[node.schema_text]["start"], lead.text): None for node, lead in spans}),
+            "spans": list({(json_rule(node), lead.text): None for node, lead in spans}),
         }
+        if constraint.kind != "json_schema" and any(rules["guard"] is not None for rules in branch["schemas"].values()):
+            branch["locator"] = print_locator(sequence(prefix, expression), json_rule)
         llguidance.try_out(_lark(branch["lark"], branch["schemas"], _ANY_SOURCE), vocabulary)
         program.append(branch)
     return json.dumps(program).encode(), any(rules["source"] for rules in schemas.values())
@@ -72,11 +78,12 @@ def _load_branch(
             alone = _lark(f"start: {rules['start']}\n", {text: rules}, pieces)
             openers = [opener.encode() for start, opener in branch["spans"] if start == rules["start"]]
             is_whole = constraint.kind == "json_schema"
-            spans += (Span(None if is_whole else opener, rules["guard"], alone) for opener in openers)
+            spans += (Span(None if is_whole else opener, rules["start"], rules["guard"], alone) for opener in openers)
     lark = _lark(branch["lark"], schemas, pieces)
-    return (
-        GuardedProgram(lark, vocabulary, spans, constraint.after) if spans else llguidance.LarkProgram(lark, vocabulary)
-    )
+    if not spans:
+        return llguidance.LarkProgram(lark, vocabulary)
+    locator = _lark(branch["locator"], schemas, pieces) if "locator" in branch else ""
+    return GuardedProgram(lark, vocabulary, spans, constraint.after, locator)
 
 
 def _for_source(text: str, rules: SchemaRules, constraint: Constraint, source: Source) -> SchemaRules:

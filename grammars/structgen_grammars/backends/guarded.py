@@ -10,6 +10,7 @@ from functools import cache, cached_property, partial
 from llguidance import LLMatcher
 
 from structgen_grammars.backends.llguidance import LarkMatcher, LarkProgram
+from structgen_grammars.backends.locator import load_locator, may_begin
 from structgen_grammars.matcher import Mask, Matcher
 from structgen_grammars.schema.guard import reader
 from structgen_grammars.schema.guard.plan import Plan
@@ -30,6 +31,7 @@ class Span:
     """A place for a guarded JSON value: after the text `opener`, or with None as the whole output."""
 
     opener: bytes | None
+    rule: str
     plan: Plan
     lark: str  # The schema's grammar on its own
 
@@ -46,14 +48,23 @@ class Span:
 
 
 class GuardedProgram(LarkProgram):
-    """No span begins until the output has passed `marker`."""
+    """No span begins until the output has passed `marker`. `locator` is the grammar that tells where one does."""
 
-    def __init__(self, lark: str, vocabulary: Vocabulary, spans: list[Span], marker: str | None) -> None:
+    def __init__(self, lark: str, vocabulary: Vocabulary, spans: list[Span], marker: str | None, locator: str) -> None:
         super().__init__(lark, vocabulary)
         self.size_bytes *= 1 + any(span.plan or span.opener is not None for span in spans)  # For the byte matchers
         self.spans = spans
         self.marker = (marker or "").encode()
+        self.size_bytes += 100 * len(locator)
         self.index = token_index(vocabulary)
+        self._locator_lark = locator
+
+    def locator(self) -> LLMatcher:
+        return self._locator.copy()[0]
+
+    @cached_property
+    def _locator(self) -> LarkProgram:
+        return load_locator(self._locator_lark)
 
     def matcher(self) -> Matcher:
         return GuardedMatcher(self, *self.copy())
@@ -68,6 +79,7 @@ class GuardedMatcher(LarkMatcher):
         super().__init__(program, native, lock_key)
         self._text = bytearray()
         self._watches: dict[tuple[int, int], Watch] = {}
+        self._locator = Probe(program.locator)
         first = program.spans[0]
         self._is_whole = first.opener is None and not program.marker
         # The readings, and the length of the text, before each token and after the last.
@@ -101,6 +113,7 @@ class GuardedMatcher(LarkMatcher):
     def _detach(self) -> None:
         super()._detach()
         self._text, self._history, self._watches = self._text.copy(), self._history.copy(), {}
+        self._locator = Probe(self._program.locator)
 
     def _read(self, data: bytes, check: bool) -> tuple[_Reading, ...] | None:
         """The readings after more text, or None if one of them is doomed by it."""
@@ -123,6 +136,7 @@ class GuardedMatcher(LarkMatcher):
             before = bytes(self._text) + data[: found.start()]
             spans = self._spans_after(before)
             if spans and self._is_outside_values(readings):
+                spans = [span for span in spans if self._may_begin(self._program.spans[span], before)]
                 states = ((span, reader.feed(self._program.spans[span].start, data[found.start() :])) for span in spans)
                 readings = [
                     (span, len(before), state) for span, state in states if state and not reader.has_ended(state)
@@ -131,6 +145,9 @@ class GuardedMatcher(LarkMatcher):
                     self._watches.clear()
                     break
         return tuple(readings)
+
+    def _may_begin(self, span: Span, before: bytes) -> bool:
+        return span.opener is None or may_begin(self._locator, before, span.rule)
 
     def _is_outside_values(self, readings: list[_Reading]) -> bool:
         return not any(self._watch(span, offset).fits() for span, offset, _ in readings)

@@ -40,7 +40,7 @@ class Watch:
     def is_doomed(self, state: State | None, more: bytes) -> bool:
         """Whether every way on from `state`, which is the state after `more`, makes a repeat."""
         if state is None:
-            return self._is_certain or self._probe.next_bytes(self._written() + more) is not None
+            return self._is_certain or self._probe.reads(self._written() + more)
         if not (self._has_places and _can_run_out(state[0]) and is_at_risk(state)):
             return False
         if self._is_used_up(state):
