@@ -44,7 +44,7 @@ class MaskMemo:
                 return None
             schema = json.loads(lowered.constraint.text)
             shape = shape_of(schema, schema)
-            self._tables[key] = shape and StateTable(shape, self._vocabulary, self._lengths)
+            self._tables[key] = None if shape is None else StateTable(shape, self._vocabulary, self._lengths)
             if len(self._tables) > _MAX_TABLES:
                 self._tables.popitem(last=False)
         self._tables.move_to_end(key)
