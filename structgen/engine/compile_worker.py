@@ -25,7 +25,7 @@ import structgen_grammars
 from structgen_grammars import Constraint, GrammarCompiler, GrammarError, GrammarLimitError
 from structgen_grammars.backends import Importing, load_xgrammar
 
-_NICENESS = 5
+_NICENESS = 15  # A CPU step waits for the slowest of its threads, so workers get little more than the idle time.
 _MAX_KEPT_BYTES = 256 << 20  # A worker that one compile has grown by more is replaced.
 
 

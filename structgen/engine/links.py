@@ -25,8 +25,14 @@ News = CoreInfo | list[Event] | str
 
 CORE_THREAD = "structgen-core"
 _STOP_TIMEOUT_S = 5.0
-# oneDNN and torch each keep a CPU matmul kernel for every row count that they meet: 700 MB at their default of 1,024.
-_CHILD_DEFAULTS = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
+_CHILD_DEFAULTS = {
+    # oneDNN and torch each keep a CPU matmul kernel for every row count that they meet: 700 MB by default.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128",
+    "LRU_CACHE_CAPACITY": "128",
+    # An OpenMP thread spins for milliseconds by default. Beside one busy process it then holds the core that the thread
+    # it waits for needs, in each of a step's hundreds of operations.
+    "GOMP_SPINCOUNT": "3000",
+}
 
 
 class Link(Protocol):
