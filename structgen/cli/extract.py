@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import codecs
+import os
 import re
 import signal
 import sys
@@ -157,8 +158,10 @@ def _start_engine(args: argparse.Namespace, resources: ExitStack) -> Any:
         return None
     from structgen.client.errors import InputError
     from structgen.engine.engine import Engine
+    from structgen.engine.links import TORCH_DEFAULTS
     from structgen.models.errors import ModelError
 
+    os.environ.update(TORCH_DEFAULTS | dict(os.environ))
     _say(f"Loading {args.model} ...")
     try:
         return resources.enter_context(Engine(args.model, max_running_requests=args.concurrency))

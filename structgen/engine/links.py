@@ -25,7 +25,8 @@ News = CoreInfo | list[Event] | str
 
 CORE_THREAD = "structgen-core"
 _STOP_TIMEOUT_S = 5.0
-_CHILD_DEFAULTS = {
+# Variables that torch reads when it loads, for a process of our own that runs a model.
+TORCH_DEFAULTS = {
     # oneDNN and torch each keep a CPU matmul kernel for every row count that they meet: 700 MB by default.
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128",
     "LRU_CACHE_CAPACITY": "128",
@@ -104,7 +105,7 @@ class ProcessLink:
                 [sys.executable, "-P", "-m", "structgen.engine.core_process", str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env={**_CHILD_DEFAULTS, **os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env={**TORCH_DEFAULTS, **os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                 start_new_session=True,
             )
         self._started = False
