@@ -17,6 +17,7 @@ from structgen.engine.messages import CoreInfo, Job, Sampling, Submit
 from structgen.engine.metrics import EngineMetrics
 from structgen.engine.output import Output
 from structgen.engine.plans import Planner, sample_seed
+from structgen.engine.priority import lower_thread_priority
 from structgen.engine.prompts import PromptEncoder, is_long
 from structgen.engine.reader import ReplyReader
 from structgen.engine.requests import (
@@ -59,8 +60,8 @@ class FrontEnd:
         self._send = core.send
         self._grammars = None if compiler is None else GrammarService(config, compiler, self.metrics)
         self._seeds = random.Random(config.random_seed)
-        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="structgen-text")
-        self._heavy_threads = ThreadPoolExecutor(_HEAVY_THREADS, thread_name_prefix="structgen-heavy")
+        self._threads = ThreadPoolExecutor(_THREADS, "structgen-text", lower_thread_priority)
+        self._heavy_threads = ThreadPoolExecutor(_HEAVY_THREADS, "structgen-heavy", lower_thread_priority)
         core.on_update, core.on_end = self.traffic.route, self.traffic.fail_all
 
     @property

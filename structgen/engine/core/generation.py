@@ -23,6 +23,7 @@ from structgen.engine.core.sequence import Sequence
 from structgen.engine.core.sizing import choose_num_pages, choose_shape
 from structgen.engine.core.warmup import warm_up
 from structgen.engine.messages import CoreStats, Finish, Job, Update
+from structgen.engine.priority import lower_thread_priority
 from structgen.models.paged import PagedModel
 from structgen_grammars import GrammarCompiler, Matcher
 from structgen_grammars.closing import BudgetMatcher
@@ -84,7 +85,7 @@ class Generation:
         self._live: dict[str, Sequence] = {}
         self._binding: set[Sequence] = set()  # Live, but not yet the scheduler's.
         self._unbound: dict[Sequence, list[Sequence]] = {}  # What is left of a call, by the sequence that it waits for.
-        self._binder = ThreadPoolExecutor(2, thread_name_prefix="structgen-bind")
+        self._binder = ThreadPoolExecutor(2, "structgen-bind", lower_thread_priority)
         self._changed: dict[Sequence, None] = {}
         self._openings: list[Update] = []
         self._num_steps = 0

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from structgen.engine.core.decoding import accept_deferred, grammar_failure
 from structgen.engine.core.sequence import Sequence
 from structgen.engine.messages import Finish
+from structgen.engine.priority import lower_thread_priority
 from structgen_grammars import MaskFiller
 
 Built = dict[Sequence, bytes | Finish]  # A mask, or why there is none.
@@ -104,6 +105,8 @@ class MaskBuilder:
             self.seconds += seconds
 
     def _work(self, tasks: SimpleQueue[list[Sequence] | None]) -> None:
+        if tasks is self._slow:
+            lower_thread_priority()
         filler = MaskFiller(1)
         scratch = np.empty((_TASK_SIZE, self._num_words), np.int32)
         while (sequences := tasks.get()) is not None:
