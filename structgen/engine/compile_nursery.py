@@ -47,7 +47,7 @@ class Nursery:
                 stdout=subprocess.DEVNULL,
                 env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for the parent to handle.
+                process_group=0,  # Ctrl-C is for the parent. In a new session, Linux would disregard their niceness.
             )
         self._settings: tuple[GrammarCompiler, int] | None = (compiler, memory_bytes)
 

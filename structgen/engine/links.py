@@ -94,7 +94,7 @@ class ThreadLink:
 class ProcessLink:
     """The core in a child process, so that HTTP and tokenizing do not share its GIL.
 
-    The child ends when the pipe does, so it cannot outlive this process. It has a session of its own: Ctrl-C
+    The child ends when the pipe does, so it cannot outlive this process. It has its own process group: Ctrl-C
     reaches only the server, which can then drain.
     """
 
@@ -106,7 +106,7 @@ class ProcessLink:
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env={**TORCH_DEFAULTS, **os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                start_new_session=True,
+                process_group=0,
             )
         self._started = False
         self._channel = Channel(ours.detach())
