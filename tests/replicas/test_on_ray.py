@@ -156,6 +156,8 @@ def test_a_schema_stays_with_one_replica(server):
     before = by_replica(server, "prompt_tokens_total")
     for number in range(10):
         server.generate(text=f"Case {number}", json_schema={"enum": ["stay", "put"]})
+        if number == 0:
+            time.sleep(3)  # Serve's router learns where a schema went only a moment later, and shows no sign of it.
     after = by_replica(server, "prompt_tokens_total")
     assert sorted(after[replica] > before[replica] for replica in after) == [False, True]
 
