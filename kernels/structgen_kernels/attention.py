@@ -6,13 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from structgen_kernels.attention_dense import dense_attention, invariant_attention
-from structgen_kernels.attention_plan import Block, Planner
+from structgen_kernels.attention_plan import Block, Ints, Planner
 from structgen_kernels.dispatch import with_triton_twin
 from structgen_kernels.layouts import AttentionBatch
 from structgen_kernels.pools import read_rows
+
+_NO_MASS = -1e30  # Finite, so that a token of no sequence gets zero and not NaN.
 
 
 class _Layout(NamedTuple):
@@ -30,12 +33,21 @@ class _Gather:
     """A block of the plan as tensors. Its R rows are each token's `group` query heads, for one KV head at a time."""
 
     shape: tuple[int, int]  # G, R
-    query_rows: Tensor  # [G * kv_heads * R], rows of q seen as [T * heads, dim]
     key_rows: Tensor | slice
     num_keys: int
     mask: Tensor | None  # [G, 1, R, K], 0 or -inf
     positions: Tensor  # [G, 1, R, 1]
     key_positions: Tensor  # [G or 1, 1, 1, K]
+
+
+@dataclass(frozen=True)
+class _Step:
+    """All the blocks of a step. Each torch call costs as much as a small block's arithmetic, so they share theirs."""
+
+    gathers: list[_Gather]
+    query_rows: Tensor  # Rows of q seen as [T * heads, dim]: for each block in turn, [G, R, kv_heads] of them.
+    sizes: list[int]  # How many of those each block has.
+    sources: Tensor  # [T * heads, n]: a row's places among `query_rows`, filled up with the place after the last.
 
 
 @with_triton_twin
@@ -56,46 +68,57 @@ def paged_attention(
     _, page_size, kv_heads, v_dim = v_pool.shape
     layout = _Layout(heads, kv_heads, page_size, window, invariant)
     if layout not in batch.memo:
-        batch.memo[layout] = _prepare(batch, layout)
-    own, prefixes = batch.memo[layout]
+        batch.memo[layout] = _prepare(batch, layout, num_tokens)
+    step: _Step = batch.memo[layout]
 
-    queries = q.float().reshape(-1, dim)
     dense = partial(invariant_attention if invariant else dense_attention, scale=scale, soft_cap=soft_cap)
-    out = queries.new_zeros(num_tokens * heads, v_dim)
-    log_mass = queries.new_empty(num_tokens * heads)
-
-    def attend(gather: _Gather) -> tuple[Tensor, Tensor]:
-        part, part_log_mass = dense(*_operands(gather, queries, k_pool, v_pool, alibi_slopes))
-        return part.reshape(-1, v_dim), part_log_mass.reshape(-1)
-
-    for gather in own:
-        part, part_log_mass = attend(gather)
-        out.index_copy_(0, gather.query_rows, part)
-        log_mass.index_copy_(0, gather.query_rows, part_log_mass)
-    for gather in prefixes:
-        part, part_log_mass = attend(gather)
-        rows = gather.query_rows
-        so_far = log_mass.index_select(0, rows)
-        out.index_copy_(0, rows, part.lerp_(out.index_select(0, rows), (so_far - part_log_mass).sigmoid_()[:, None]))
-        log_mass.index_copy_(0, rows, torch.logaddexp(so_far, part_log_mass))
+    queries = q.float().reshape(-1, dim).index_select(0, step.query_rows)
+    parts, log_masses = [], []
+    for gather, rows in zip(step.gathers, queries.split_with_sizes(step.sizes), strict=True):
+        part, log_mass = dense(*_operands(gather, rows, k_pool, v_pool, alibi_slopes))
+        parts.append(part.transpose(1, 2).reshape(-1, v_dim))  # Laid out like its queries, so this copies nothing.
+        log_masses.append(log_mass.transpose(1, 2).reshape(-1))
+    results = torch.cat([*parts, queries.new_zeros(1, v_dim)])
+    if step.sources.shape[1] == 1:
+        out = results.index_select(0, step.sources[:, 0])
+    else:
+        weights = torch.cat([*log_masses, queries.new_full((1,), _NO_MASS)]).take(step.sources.T).softmax(0).T
+        out = F.embedding_bag(step.sources, results, mode="sum", per_sample_weights=weights)
     return out.view(num_tokens, heads, v_dim).to(q.dtype)
 
 
-def _prepare(batch: AttentionBatch, layout: _Layout) -> tuple[list[_Gather], list[_Gather]]:
+def _prepare(batch: AttentionBatch, layout: _Layout, num_tokens: int) -> _Step:
     seq_lens, device = batch.seq_lens.tolist(), batch.page_table.device
     pages = batch.page_table[:, : -(-max(seq_lens, default=0) // layout.page_size)][batch.slots].long()
     planner = Planner(batch.query_start.tolist(), seq_lens, pages.numpy(force=True), layout.page_size, layout.window)
     plan = planner.invariant() if layout.invariant else planner.fastest()
-    return (
-        [_to_gather(block, layout, device, masked=True) for block in plan.own],
-        [_to_gather(block, layout, device, masked=False) for block in plan.prefixes],
-    )
+    gathers = [_to_gather(block, layout, device, masked=True) for block in plan.own]
+    gathers += [_to_gather(block, layout, device, masked=False) for block in plan.prefixes]
+    heads = np.arange(layout.heads).reshape(layout.kv_heads, -1).T.ravel()
+    rows = [(block.tokens.reshape(-1, 1) * layout.heads + heads).ravel() for block in (*plan.own, *plan.prefixes)]
+    query_rows = np.concatenate([np.empty(0, np.int64), *rows])
+    sources = _sources(rows, num_tokens * layout.heads)
+    sizes = list(map(len, rows))
+    return _Step(gathers, torch.as_tensor(query_rows, device=device), sizes, torch.as_tensor(sources, device=device))
+
+
+def _sources(blocks: list[Ints], num_rows: int) -> Ints:
+    """For each row, its place in each of the joined blocks that has it. Padding repeats a row, which counts once."""
+    total = sum(map(len, blocks))
+    sources = np.full((num_rows, 1), total)
+    counts, start = np.zeros(num_rows, np.int64), 0
+    for rows in blocks:
+        columns = counts[rows]
+        if columns.max() == sources.shape[1]:
+            sources = np.pad(sources, ((0, 0), (0, 1)), constant_values=total)
+        sources[rows, columns], counts[rows] = start + np.arange(len(rows)), columns + 1
+        start += len(rows)
+    return sources
 
 
 def _to_gather(block: Block, layout: _Layout, device: torch.device, masked: bool) -> _Gather:
     heads, kv_heads, _, window, invariant = layout
     group = heads // kv_heads
-    query_rows = block.tokens[:, None, :, None] * heads + np.arange(heads).reshape(kv_heads, 1, group)
     positions = block.positions.repeat(group, axis=1)[:, None, :, None]
     key_positions = block.key_positions[:, None, None, :]
     mask = None
@@ -108,7 +131,6 @@ def _to_gather(block: Block, layout: _Layout, device: torch.device, masked: bool
     consecutive = not invariant and bool((np.diff(rows) == 1).all())
     return _Gather(
         shape=(len(positions), positions.shape[2]),
-        query_rows=torch.as_tensor(query_rows.ravel(), device=device),
         key_rows=slice(int(rows[0]), int(rows[-1]) + 1) if consecutive else torch.as_tensor(rows, device=device),
         num_keys=block.key_rows.shape[1],
         mask=mask,
@@ -123,14 +145,19 @@ def _operands(
     """The block's q, k, v and bias."""
     count, height = gather.shape
     kv_heads = k_pool.shape[2]
-    q = queries.index_select(0, gather.query_rows).view(count, kv_heads, height, -1)
-    k, v = (
-        read_rows(pool, gather.key_rows).float().unflatten(0, (-1, gather.num_keys)).transpose(1, 2)
-        for pool in (k_pool, v_pool)
-    )
+    q = queries.view(count, height, kv_heads, -1).transpose(1, 2)
+    k, v = _keys(gather, k_pool), _keys(gather, v_pool)
     bias = gather.mask
     if alibi_slopes is not None:
         slopes = alibi_slopes.float().view(kv_heads, -1)
         penalty = slopes.repeat(1, height // slopes.shape[1])[:, :, None] * (gather.key_positions - gather.positions)
         bias = penalty if bias is None else penalty.add_(bias)
     return q, k, v, bias
+
+
+def _keys(gather: _Gather, pool: Tensor) -> Tensor:
+    """The block's rows of a pool, [G, kv_heads, K, dim]."""
+    rows = read_rows(pool, gather.key_rows).float()
+    (num_rows, kv_heads, dim), (row, head, _), num_keys = rows.shape, rows.stride(), gather.num_keys
+    rectangle = 0 if num_rows == num_keys else num_keys * row
+    return rows.as_strided((gather.shape[0], kv_heads, num_keys, dim), (rectangle, head, row, 1))

@@ -1,6 +1,6 @@
 """Attention over dense float32 blocks, for the torch path.
 
-q is [G, kv_heads, R, dim], k and v are [G or 1, kv_heads, K, dim or v_dim], and the bias broadcasts to the scores'
+q is [G, kv_heads, R, dim], k and v are [G, kv_heads, K, dim or v_dim], and the bias broadcasts to the scores'
 [G, kv_heads, R, K]. Each function returns the result and the log of each row's softmax denominator.
 """
 
@@ -16,13 +16,13 @@ def dense_attention(
 ) -> tuple[Tensor, Tensor]:
     v_dim = v.shape[-1]
     dim = -(-max(q.shape[-1], v_dim) // dim_step) * dim_step
-    q, k, v = (x if x.shape[-1] == dim else F.pad(x, (0, dim - x.shape[-1])) for x in (q, k, v))
-    k, v = (x.expand(len(q), -1, -1, -1) for x in (k, v))
-    if soft_cap or q.device.type != "cpu":
+    if not q.shape[-1] == v_dim == dim:
+        q, k, v = (x if x.shape[-1] == dim else F.pad(x, (0, dim - x.shape[-1])) for x in (q, k, v))
+    if soft_cap or not q.is_cpu:
         out, log_mass = _unfused(q, k, v, bias, scale, soft_cap)
     else:  # The one entry point of torch's CPU flash attention that also returns the denominators.
         out, log_mass = torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias, scale=scale)
-    return out[..., :v_dim], log_mass
+    return out if v_dim == dim else out[..., :v_dim], log_mass
 
 
 def invariant_attention(
@@ -36,8 +36,11 @@ def invariant_attention(
     """
     count, kv_heads, height, _ = q.shape
     padding = (0, 0, 0, -height % 8, 0, 0, 0, int(count * kv_heads == 1))
+    if count * kv_heads == 1:
+        k, v = (x.expand(2, -1, -1, -1) for x in (k, v))
     bias = None if bias is None else F.pad(bias, padding)
-    out, log_mass = dense_attention(F.pad(q, padding), k, v, bias, scale=scale, soft_cap=soft_cap, dim_step=16)
+    q = F.pad(q, padding).contiguous()
+    out, log_mass = dense_attention(q, k, v, bias, scale=scale, soft_cap=soft_cap, dim_step=16)
     return out[:count, :, :height], log_mass[:count, :, :height]
 
 

@@ -31,7 +31,7 @@ def _write_rows(pool: Tensor, rows: Tensor, values: Tensor) -> None:
         values = values.clamp(-limit, limit)
     flat = _as_rows(pool)
     if flat is not None:
-        flat[rows] = values.to(pool.dtype)
+        flat.index_put_((rows,), values.to(pool.dtype))
     else:
         pool[rows // pool.shape[1], rows % pool.shape[1]] = values.to(pool.dtype)
 
@@ -51,9 +51,11 @@ def store_kv(
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> None:
     half = cos.shape[-1] // 2
-    x = x[..., : 2 * half]
-    turned = torch.cat((-x[..., half:], x[..., :half]), dim=-1)
-    torch.add(x * cos[:, None], turned * sin[:, None], out=x)
+    if x.shape[-1] > 2 * half:
+        x = x[..., : 2 * half]
+    first, second = x.split_with_sizes((half, half), -1)
+    turned = torch.cat((-second, first), dim=-1).mul_(sin.unsqueeze(1))
+    x.mul_(cos.unsqueeze(1)).add_(turned)
 
 
 @with_triton_twin
@@ -68,8 +70,9 @@ def rope_and_store(
     kv_rows: Tensor,  # [T] int32
 ) -> None:
     """Apply half-split rotary embeddings to q and k, and store the rotated k and v."""
-    k = k.clone()
-    _rotate(q, cos, sin)
-    _rotate(k, cos, sin)
+    both = torch.cat((q, k), dim=1)
+    _rotate(both, cos, sin)
+    rotated, k = both.split_with_sizes((q.shape[1], k.shape[1]), 1)
+    q.copy_(rotated)
     _write_rows(k_pool, kv_rows, k)
     _write_rows(v_pool, kv_rows, v)

@@ -129,5 +129,5 @@ def test_torch_path_on_random_trees_of_shared_prefixes(seed):
 def test_torch_path_reads_a_shared_prefix_once():
     case = make_case([(1, 330, 0)] + [(2, 330, 320)] * 7, page_size=16)
     check(case)
-    ((own, prefixes),) = case.batch.memo.values()
-    assert sum(gather.shape[0] * gather.num_keys for gather in own + prefixes) == 320 + 8 * 10
+    (step,) = case.batch.memo.values()
+    assert sum(gather.shape[0] * gather.num_keys for gather in step.gathers) == 320 + 8 * 10
