@@ -1,6 +1,7 @@
 """The engine's settings: the launch flags, in snake_case."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar
 
@@ -12,6 +13,7 @@ from structgen.engine.validation import explain, suggest
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 STRICT = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+_COMPILE_WORKERS = min(8, max(2, (os.cpu_count() or 1) // 2))
 
 Config = TypeVar("Config")
 
@@ -91,7 +93,7 @@ class EngineConfig:
         default=32768, ge=1, description="output limit of a constrained request that sets none"
     )
     request_timeout: float = Field(default=21600.0, gt=0, description="seconds that one request may take in all")
-    compile_workers: int = Field(default=2, ge=1, description="processes that compile grammars")
+    compile_workers: int = Field(default=_COMPILE_WORKERS, ge=1, description="processes that compile grammars")
     compile_timeout: float = Field(default=4.5, gt=0, description="seconds that one grammar may take to compile")
     max_pending_compiles: int = Field(default=1024, ge=1, description="most grammars that wait to be compiled")
     max_image_bytes: int = Field(default=32 << 20, ge=1, description="largest image file")

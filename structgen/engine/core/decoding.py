@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from structgen_grammars import Matcher
 
 _TOKEN, _GRAMMAR, _LENGTH = Finish("token"), Finish("grammar"), Finish("length")
+_QUOTE = ord('"')
 _DELIMITER = re.compile(rb"[^A-Za-z _\x80-\xff]")
 
 
@@ -30,9 +31,11 @@ def grammar_failure(sequence: Sequence, error: BaseException) -> Finish:
     return Finish("error", f"the grammar's matcher failed: {type(error).__name__}: {error}", 500, param)
 
 
-def is_word(text: bytes) -> bool:
-    """Whether a token has nothing that delimits a field: no digit, quote, bracket, line break or the like."""
-    return bool(text) and _DELIMITER.search(text) is None
+def _stays_in_free_text(sequence: Sequence, text: bytes) -> bool:
+    """Whether a token has nothing that delimits a field: in JSON a quote, elsewhere also digits and punctuation."""
+    if not (text and sequence.in_free_text):
+        return False
+    return _QUOTE not in text if sequence.is_json else _DELIMITER.search(text) is None
 
 
 def within_budget(sequence: Sequence, draw: int | Finish) -> int | Finish | None:
@@ -48,15 +51,15 @@ def within_budget(sequence: Sequence, draw: int | Finish) -> int | Finish | None
     return None
 
 
-def append_sampled(sequence: Sequence, token: int, word: bool, jump_forward: bool) -> None:
-    """Append a drawn token, then go on as `append_forced` does. `word` is the token's `is_word`."""
+def append_sampled(sequence: Sequence, token: int, text: bytes, jump_forward: bool) -> None:
+    """Append a drawn token, which spells `text`, then go on as `append_forced` does."""
     sequence.tokens.append(token)
     matcher = sequence.matcher
     if _is_ending(sequence, token):
         sequence.finish = _TOKEN
     elif matcher is None:
         append_forced(sequence, [])
-    elif word and sequence.in_free_text and len(sequence.tokens) < sequence.max_tokens:
+    elif _stays_in_free_text(sequence, text) and len(sequence.tokens) < sequence.max_tokens:
         # Such a token hardly ever forces anything, so the device need not wait for the matcher. Where it does,
         # the next mask allows just the first forced token, which costs a step and gives the same output.
         sequence.deferred_token = token

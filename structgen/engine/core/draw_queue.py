@@ -1,14 +1,13 @@
 """Pairs each sequence's last hidden state with its mask, in the same step or, for a slow mask, a later one."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from structgen.engine.core.decoding import within_budget
 from structgen.engine.core.mask_builder import MaskBuilder, needs_mask
 from structgen.engine.core.mask_table import MaskTable
-from structgen.engine.core.sampler import Sampler
+from structgen.engine.core.pass_clock import PassClock
+from structgen.engine.core.sampler import Draws, Sampler
 from structgen.engine.core.sequence import Sequence
 from structgen.engine.messages import Finish
 
@@ -16,16 +15,14 @@ from structgen.engine.messages import Finish
 class DrawQueue:
     """Holds the sequences that have been through the model and not yet through the sampler."""
 
-    def __init__(
-        self, sampler: Sampler, builder: MaskBuilder, table: MaskTable, device_is_busy: Callable[[], bool]
-    ) -> None:
+    def __init__(self, sampler: Sampler, builder: MaskBuilder, table: MaskTable, clock: PassClock) -> None:
         self._sampler = sampler
         self._builder = builder
         self._table = table
-        self._device_is_busy = device_is_busy
+        self._clock = clock
         self._late: dict[Sequence, Tensor] = {}  # [1, hidden]
 
-    def draw(self, hidden: Tensor | None, row_of: dict[Sequence, int]) -> dict[Sequence, int | Finish]:
+    def draw(self, hidden: Tensor | None, row_of: dict[Sequence, int]) -> Draws:
         """The next token, or the ending, of each of these sequences and the late ones whose mask is ready."""
         # A sequence that was preempted meanwhile comes back by way of the model.
         late = {seq: row for seq, row in self._late.items() if seq.awaits_draw and seq not in row_of}
@@ -37,22 +34,25 @@ class DrawQueue:
 
         self._builder.request(candidates)  # A late one's mask is under way, unless its draw was taken back.
         ready = {sequence for sequence in row_of if not needs_mask(sequence)}
-        built = self._builder.collect(self._device_is_busy, others_can_draw=bool(ready))
+        built = self._builder.collect(self._clock, len(ready))
         ended = {seq: result for seq, result in built.items() if seq in candidates and isinstance(result, Finish)}
         masks = {seq: result for seq, result in built.items() if seq in candidates and isinstance(result, bytes)}
         self._table.write({sequence.slot: mask for sequence, mask in masks.items()})
         ready.update(masks)
 
         draws = self._sampler.draw(prepared, ready)
-        for sequence in [sequence for sequence in draws if sequence.budget]:
-            if (draw := within_budget(sequence, draws.pop(sequence))) is None:
-                ready.remove(sequence)
-            else:
-                draws[sequence] = draw
+        _take_back_over_budget(draws)
 
         self._late = {}
-        if hidden is not None and len(ready) + len(ended) < len(candidates):
+        if hidden is not None and len(draws) + len(ended) < len(candidates):
             kept = hidden.clone()  # The next graph replay overwrites `hidden`.
-            missed = candidates.keys() - ready - ended.keys()
+            missed = candidates.keys() - draws.keys() - ended.keys()
             self._late = {seq: kept[row : row + 1] for seq, row in candidates.items() if seq in missed}
         return {**ended, **draws}
+
+
+def _take_back_over_budget(draws: Draws) -> None:
+    """Remove the draws that `finish_within_budget` wants repeated under another mask."""
+    for sequence in [sequence for sequence in draws if sequence.budget]:
+        if (draw := within_budget(sequence, draws.pop(sequence))) is not None:
+            draws[sequence] = draw

@@ -11,7 +11,7 @@ from functools import partial
 from torch import Tensor
 
 from structgen.engine.config import EngineConfig
-from structgen.engine.core.decoding import accept_forced, append_forced, append_sampled, grammar_failure, is_word
+from structgen.engine.core.decoding import accept_forced, append_forced, append_sampled, grammar_failure
 from structgen.engine.core.draw_queue import DrawQueue
 from structgen.engine.core.mask_builder import MaskBuilder
 from structgen.engine.core.mask_table import MaskTable
@@ -29,8 +29,6 @@ from structgen_grammars import GrammarCompiler, Matcher
 from structgen_grammars.closing import BudgetMatcher
 from structgen_grammars.memo.matcher import MaskMemo
 
-# A GPU's forward pass is the time that masks have. A CPU's is over when they begin.
-_CPU_MASK_GRACE_S = 0.015
 _BIND_SLICE_S = 0.05  # Of CPU time.
 
 _Bound = tuple[Matcher, list[int]] | BaseException  # A matcher and the opening tokens that it forced, or why not.
@@ -52,7 +50,7 @@ class Generation:
         self._memo = MaskMemo(vocabulary)
         self._eos_token_ids = frozenset(vocabulary.eos_token_ids)
         self._jump_forward = not config.disable_jump_forward
-        self._is_word = [is_word(vocabulary.token_bytes(token)) for token in range(vocabulary.size)]
+        self._token_bytes = [vocabulary.token_bytes(token) for token in range(vocabulary.size)]
         self._post = post
 
         shape = choose_shape(config, model)
@@ -79,9 +77,8 @@ class Generation:
         self.shape = replace(shape, context_length=min(shape.context_length, self.max_total_tokens))
 
         mask_threads = min(12, max(2, (os.cpu_count() or 1) - 4))
-        grace_s = 0.0 if on_gpu else _CPU_MASK_GRACE_S
-        self._mask_builder = MaskBuilder(vocabulary.size, self._eos_token_ids, mask_threads, grace_s)
-        self._draw_queue = DrawQueue(self._sampler, self._mask_builder, masks, self._runner.is_busy)
+        self._mask_builder = MaskBuilder(vocabulary.size, self._eos_token_ids, mask_threads)
+        self._draw_queue = DrawQueue(self._sampler, self._mask_builder, masks, self._runner.clock)
         self._live: dict[str, Sequence] = {}
         self._binding: set[Sequence] = set()  # Live, but not yet the scheduler's.
         self._unbound: dict[Sequence, list[Sequence]] = {}  # What is left of a call, by the sequence that it waits for.
@@ -147,7 +144,7 @@ class Generation:
                 if isinstance(draw, Finish):
                     sequence.finish = draw
                 else:
-                    append_sampled(sequence, draw, self._is_word[draw], self._jump_forward)
+                    append_sampled(sequence, draw, self._token_bytes[draw], self._jump_forward)
             except BaseException as error:
                 sequence.finish = grammar_failure(sequence, error)
         self._changed.update(dict.fromkeys(draws))

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from functools import lru_cache
 from queue import Empty, SimpleQueue
@@ -11,16 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from structgen.engine.core.decoding import accept_deferred, grammar_failure
+from structgen.engine.core.pass_clock import PassClock
 from structgen.engine.core.sequence import Sequence
 from structgen.engine.messages import Finish
 from structgen.engine.priority import lower_thread_priority
 from structgen_grammars import MaskFiller
 
 Built = dict[Sequence, bytes | Finish]  # A mask, or why there is none.
+_Tasks = SimpleQueue[list[Sequence] | None]
 
 _TASK_SIZE = 5  # Masks to a task: handing one to a thread costs about as much as filling an easy mask.
 _SLOW_S = 0.025  # After a task this long, its sequences get tasks and threads of their own.
-_POLL_S = 0.0002
 _IDLE_WAIT_S = 0.005
 _SAMPLE_STRIDE = 61
 
@@ -29,26 +30,40 @@ def needs_mask(sequence: Sequence) -> bool:
     return sequence.matcher is not None or sequence.num_output < sequence.sampling.min_new_tokens
 
 
+def _is_steady(sequence: Sequence) -> bool:
+    """Whether it is in the midst of free text, where the next mask is nearly always the last one again, and quick."""
+    return (
+        sequence.deferred_token is not None
+        and sequence.mask_repeated
+        and not sequence.ever_slow
+        and sequence.matcher is not None
+        and sequence.matcher.parallel_part() is not None
+    )
+
+
 class MaskBuilder:
     """A sequence's matcher belongs to a worker from `request` until `collect` returns its mask.
 
-    Threads and queues are used bare: each hand-over of the GIL shows in the time of a GPU's step.
+    A hand-over of the GIL costs more than a usual mask, so all steady sequences share one task and one native call.
+    The others go in small tasks, since the masks of a task are late together.
     """
 
-    def __init__(self, vocab_size: int, eos_token_ids: frozenset[int], num_threads: int, grace_s: float) -> None:
+    def __init__(self, vocab_size: int, eos_token_ids: frozenset[int], num_threads: int) -> None:
         self.num_built = 0
         self.seconds = 0.0
         self._num_words = -(-vocab_size // 32)
         self._eos = _bits(eos_token_ids, self._num_words)
-        self._grace_s = grace_s
         self._building: set[Sequence] = set()
         self._fresh: set[Sequence] = set()  # Those of them that this step asked for.
+        self._in_bulk: set[Sequence] = set()  # Those of them that the bulk worker has.
         self._results: SimpleQueue[tuple[Built, float]] = SimpleQueue()
-        self._quick: SimpleQueue[list[Sequence] | None] = SimpleQueue()
-        self._slow: SimpleQueue[list[Sequence] | None] = SimpleQueue()
+        self._bulk: _Tasks = SimpleQueue()
+        self._quick: _Tasks = SimpleQueue()
+        self._slow: _Tasks = SimpleQueue()
+        half = -(-num_threads // 2)
         self._workers = [
-            (threading.Thread(target=self._work, args=(tasks,), name="structgen-mask", daemon=True), tasks)
-            for tasks in [self._quick] * num_threads + [self._slow] * -(-num_threads // 2)
+            (threading.Thread(target=self._work, args=lane, name="structgen-mask", daemon=True), lane[0])
+            for lane in [(self._bulk, half)] + [(self._quick, 1)] * num_threads + [(self._slow, 1)] * half
         ]
         for thread, _ in self._workers:
             thread.start()
@@ -67,23 +82,28 @@ class MaskBuilder:
                 key = sequence.matcher.lock_key if sequence.matcher else None
                 groups.setdefault(sequence if key is None else key, []).append(sequence)
         task: list[Sequence] = []
+        bulk: list[Sequence] = []
         for group in groups.values():
+            if not self._in_bulk and all(map(_is_steady, group)):
+                bulk += group
+                continue
             if task and len(task) + len(group) > _TASK_SIZE:
                 self._quick.put(task)
                 task = []
             task += group
         if task:
             self._quick.put(task)
+        if bulk:
+            self._in_bulk = set(bulk)
+            self._bulk.put(bulk)
 
-    def collect(self, device_is_busy: Callable[[], bool], others_can_draw: bool) -> Built:
-        """The masks that are ready in time for this step. The rest come from a later call."""
+    def collect(self, clock: PassClock, num_unmasked: int) -> Built:
+        """The masks that are worth this step's wait, beside so many rows that need none. The rest come later."""
         built: Built = {}
-        while self._fresh and device_is_busy():
-            self._receive(built, _POLL_S)
-        deadline = time.perf_counter() + self._grace_s
-        while self._fresh and (left_s := deadline - time.perf_counter()) > 0:
+        num_rows = num_unmasked + len(self._fresh)
+        while self._fresh and (left_s := clock.time_left(len(self._fresh) / num_rows)) > 0:
             self._receive(built, left_s)
-        if self._building and not built and not others_can_draw:
+        if self._building and not built and not num_unmasked:
             self._receive(built, _IDLE_WAIT_S)
         while not self._results.empty():
             self._receive(built, 0)
@@ -99,15 +119,15 @@ class MaskBuilder:
         with suppress(Empty):
             masks, seconds = self._results.get(timeout=timeout_s)
             built.update(masks)
-            self._building.difference_update(masks)
-            self._fresh.difference_update(masks)
+            for pending in (self._building, self._fresh, self._in_bulk):
+                pending.difference_update(masks)
             self.num_built += len(masks)
             self.seconds += seconds
 
-    def _work(self, tasks: SimpleQueue[list[Sequence] | None]) -> None:
+    def _work(self, tasks: _Tasks, native_threads: int) -> None:
         if tasks is self._slow:
             lower_thread_priority()
-        filler = MaskFiller(1)
+        filler = MaskFiller(native_threads)
         scratch = np.empty((_TASK_SIZE, self._num_words), np.int32)
         while (sequences := tasks.get()) is not None:
             started = time.perf_counter()
@@ -118,8 +138,10 @@ class MaskBuilder:
             except BaseException as error:  # A panic in native code is no Exception, and an answer is owed.
                 built = {sequence: grammar_failure(sequence, error) for sequence in sequences}
             seconds = time.perf_counter() - started
+            slow = seconds > _SLOW_S
             for sequence in sequences:
-                sequence.slow_masks = seconds > _SLOW_S
+                sequence.slow_masks = slow and tasks is not self._bulk  # Small tasks will tell which one it was.
+                sequence.ever_slow |= slow
             self._results.put((built, seconds))
 
     def _build(self, sequences: list[Sequence], filler: MaskFiller, scratch: NDArray[np.int32]) -> Built:
@@ -139,7 +161,8 @@ class MaskBuilder:
     def _finish(self, sequence: Sequence, row: NDArray[np.uint32]) -> bytes:
         self._apply_endings(sequence, row)
         mask = row.tobytes()
-        if mask != sequence.mask:
+        sequence.mask_repeated = mask == sequence.mask
+        if not sequence.mask_repeated:
             sample = mask[::_SAMPLE_STRIDE]
             sequence.mask, sequence.in_free_text = mask, sample.count(0xFF) * 2 > len(sample)
         return sequence.mask

@@ -1,15 +1,16 @@
-"""Tells how long the host may wait for masks without leaving a GPU idle."""
+"""Tells how long a step should wait for its masks."""
 
-import math
 import time
 
 import torch
 
 _WAITING_SHARE = 0.88  # Of a pass. The rest is for sending the masks and launching the sampler.
+_POLL_S = 0.001
+_GRACE_S = 0.015  # For a pass that is over when the masks begin, as a CPU's is.
 
 
 class PassClock:
-    """Expects a CUDA graph to take as long as it did the last time. On a CPU a pass is over when it returns."""
+    """Expects a CUDA graph to take as long as it did the last time."""
 
     def __init__(self, device: torch.device) -> None:
         self._timed = device.type == "cuda"
@@ -17,7 +18,7 @@ class PassClock:
         self._events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(2 * self._timed)]
         self._seconds: dict[int | None, float] = {}
         self._size: int | None = None
-        self._deadline = 0.0
+        self._launched = 0.0
 
     def start(self) -> None:
         if self._timed:
@@ -26,15 +27,25 @@ class PassClock:
 
     def stop(self, graph_size: int | None) -> None:
         """Call once the pass is launched, with None if it replays no graph."""
+        self._launched = time.perf_counter()
         if not self._timed:
             return
-        launched = time.perf_counter()
         (_, end), (last_start, last_end) = self._events
         end.record()
         if self._size is not None and last_end.query():
             self._seconds[self._size] = last_start.elapsed_time(last_end) / 1e3
         self._size = graph_size
-        self._deadline = launched + _WAITING_SHARE * self._seconds.get(graph_size, math.inf)
 
-    def has_time_left(self) -> bool:
-        return time.perf_counter() < self._deadline and not self._events[0][1].query()
+    def time_left(self, missing_share: float) -> float:
+        """The seconds to wait before asking again, or none, while this share of the rows lacks its mask.
+
+        The pass itself is free time. After it, a wait costs every row, and going on costs the missing ones a pass.
+        """
+        elapsed = time.perf_counter() - self._launched
+        if not self._timed:
+            return _GRACE_S - elapsed
+        if (seconds := self._seconds.get(self._size)) is not None:
+            return (_WAITING_SHARE + missing_share) * seconds - elapsed
+        if not self._events[0][1].query():
+            return _POLL_S
+        return missing_share * _GRACE_S - elapsed

@@ -46,7 +46,7 @@ class Runner:
         self._graphs: StepGraphs | None = None
         # Embeddings of the images that a chunk boundary cuts, for the step that goes on with them.
         self._open_images: dict[str, Tensor] = {}
-        self._clock = PassClock(model.device)
+        self.clock = PassClock(model.device)
         self.num_graph_steps = 0
         self.num_tokens = 0
 
@@ -70,12 +70,8 @@ class Runner:
     def forward(self, plan: Plan) -> Tensor:
         """Start the forward pass. The plan's tokens lead the returned hidden states, in its order."""
         hidden, size = self._launch(plan)
-        self._clock.stop(size)
+        self.clock.stop(size)
         return hidden
-
-    def is_busy(self) -> bool:
-        """Whether there is time to wait before the device needs its next work."""
-        return self._clock.has_time_left()
 
     def wait(self) -> None:
         """Block until the device is idle."""
@@ -90,13 +86,13 @@ class Runner:
         if images is None and self._graphs and (size := self._graphs.bucket(num_tokens)):
             self._inputs.write(plan, size, min(size, self._shape.num_slots))
             self.num_graph_steps += 1
-            self._clock.start()
+            self.clock.start()
             return self._graphs.replay(size), size
         self._inputs.write(plan, num_tokens, len(plan.chunks))
         batch = self._inputs.batch(num_tokens, len(plan.chunks))
         if images is not None:
             batch = replace(batch, image_rows=images[0], image_embeddings=images[1])
-        self._clock.start()
+        self.clock.start()
         return self._run(batch), None
 
     def _run(self, batch: ForwardBatch) -> Tensor:

@@ -34,10 +34,14 @@ class Sequence:
             self.ending_ids = _union(eos_token_ids, job.sampling.stop_token_ids)
         self.matcher: Matcher | None = None
         self.budget: BudgetMatcher | None = None  # The same matcher, with `finish_within_budget`.
+        constraint = job.constraint and job.constraint.constraint
+        self.is_json = bool(constraint and constraint.kind == "json_schema" and constraint.after is None)
         self.deferred_token: int | None = None  # Appended, and still to be shown to the matcher.
         self.mask = b""  # The latest.
         self.in_free_text = False  # Whether that mask allowed most of the vocabulary.
-        self.slow_masks = False
+        self.mask_repeated = False  # Whether it equalled the one before.
+        self.slow_masks = False  # Whether it took long.
+        self.ever_slow = False
         self.finish: Finish | None = None
 
         self.slot = NO_SLOT
