@@ -38,7 +38,7 @@ class PackedLinear:
 
 def _choose_product(weight: Tensor, bias: Tensor | None, invariant: bool) -> Product:
     if dispatch.uses_triton(weight):
-        from structgen_kernels.linear_triton import choose_product
+        from structgen_kernels.linear_gpu import choose_product
 
         return choose_product(weight, bias, invariant)
     product = _pack(weight, bias, invariant)

@@ -7,12 +7,9 @@ its end. That number depends on the weight's shape alone. With few rows each par
 fills the GPU; with many, one program works through them all. Tile sizes do not change the order of any sum.
 """
 
-from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -22,7 +19,6 @@ from structgen_kernels.launch_triton import Gpu, await_inputs, ceil_div, dense_r
 PART_ALIGNMENT = 256  # A part's length is a multiple of every tile depth.
 STRIP = 64  # rows of the weight that one program streams
 SUM_BLOCK = 512
-FEW_ROWS = 64  # Up to here this product beats cuBLAS on Hopper, so it is the default too.
 
 
 class Tile(NamedTuple):
@@ -115,8 +111,7 @@ def tiled_product(x: Tensor, weight: Tensor, bias: Tensor | None, parts: int, ti
     height, (width, depth) = len(x), weight.shape
     overlap = gpu_of(x.device).overlap
     spread = tile.spread and parts > 1
-    out = x.new_empty(height, width)
-    planes = x.new_empty(parts, height, width, dtype=torch.float32) if spread else out
+    planes = x.new_empty(parts, height, width, dtype=torch.float32) if spread else x.new_empty(height, width)
     _product_kernel[ceil_div(height, tile.rows) * ceil_div(width, tile.columns), parts if spread else 1](
         x, weight, None if spread else bias, planes, height, width, depth,
         ceil_div(depth, parts * PART_ALIGNMENT) * PART_ALIGNMENT, x.stride(0), weight.stride(0),
@@ -124,25 +119,14 @@ def tiled_product(x: Tensor, weight: Tensor, bias: Tensor | None, parts: int, ti
         EVEN=depth % tile.depth == 0,
         num_warps=tile.warps, num_stages=tile.stages, **overlap,
     )  # fmt: skip
-    if spread:
-        _sum_kernel[height, ceil_div(width, SUM_BLOCK)](
-            planes, bias, out, width, PARTS=parts, BLOCK=SUM_BLOCK, **overlap
-        )
+    return sum_planes(planes, bias, x.dtype) if spread else planes
+
+
+def sum_planes(planes: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """The sum, in order, of contiguous [parts, height, width], and then the bias."""
+    parts, height, width = planes.shape
+    out = planes.new_empty(height, width, dtype=dtype)
+    _sum_kernel[height, ceil_div(width, SUM_BLOCK)](
+        planes, bias, out, width, PARTS=parts, BLOCK=SUM_BLOCK, **gpu_of(planes.device).overlap
+    )
     return out
-
-
-def choose_product(weight: Tensor, bias: Tensor | None, invariant: bool) -> Callable[[Tensor], Tensor]:
-    gpu = gpu_of(weight.device)
-    is_tuned_for = gpu.is_hopper and weight.element_size() == 2 and weight.is_contiguous()
-    if not invariant and not (is_tuned_for and weight.shape[1] % 128 == 0):
-        return partial(F.linear, weight=weight, bias=bias)
-    weight, parts = dense_rows(weight), count_parts(weight, gpu)
-
-    def product(x: Tensor) -> Tensor:
-        if len(x) > FEW_ROWS and not invariant:
-            return F.linear(x, weight, bias)
-        if x.shape[1] != weight.shape[1] or x.dtype != weight.dtype:
-            raise ValueError(f"x: expected {weight.shape[1]} columns of {weight.dtype}, got {x.shape[1]} of {x.dtype}")
-        return tiled_product(x, weight, bias, parts, choose_tile(len(x), weight, gpu))
-
-    return product

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from structgen_kernels import paged_attention, sample_tokens, store_kv
+from structgen_kernels import PackedLinear, paged_attention, sample_tokens, store_kv
 from tests.kernels.attention_cases import make_case, plain_attention
 from tests.kernels.closeness import assert_near
 from tests.kernels.sampling_cases import make_tables
@@ -68,3 +68,38 @@ def test_new_batch_sizes_compile_nothing(monkeypatch):
     for size in (1, 3, 16, 100):
         step(size)
     assert not compiled
+
+
+@pytest.fixture
+def linear_gpu(monkeypatch):
+    from structgen_kernels import linear_gpu
+
+    monkeypatch.setattr(linear_gpu, "_verdicts", {})
+    torch.manual_seed(0)
+    return linear_gpu
+
+
+def bfloat16(*shape):
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize("shape", [(6144, 4096), (4096, 14336), (2048, 2048), (512, 8192), (8, 4096)])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_invariant_product_has_the_same_bits_whoever_computes_it(linear_gpu, shape, has_bias):
+    layer = PackedLinear(bfloat16(*shape), bfloat16(shape[0]) if has_bias else None, invariant=True)
+    x = bfloat16(1100, shape[1])
+    expected = torch.cat([layer(rows) for rows in x.split(50)])
+    for count in (65, 100, 144, 272, 513, 1100):
+        graph, out = captured(lambda count=count: layer(x[:count]))
+        graph.replay()
+        assert torch.equal(out, expected[:count]) and torch.equal(layer(x[:count]), expected[:count])
+
+
+def test_a_library_that_sums_in_another_order_is_not_used(linear_gpu, monkeypatch):
+    monkeypatch.setattr(linear_gpu, "library_product", lambda x, weight, *_: x.flip(1) @ weight.flip(1).T)
+    layer, x = PackedLinear(bfloat16(6144, 4096), invariant=True), bfloat16(200, 4096)
+    assert torch.equal(layer(x)[:10], layer(x[:10]))
+
+
+def test_a_weight_that_hides_the_order_proves_nothing(linear_gpu):
+    assert not linear_gpu.library_agrees(200, torch.zeros_like(bfloat16(6144, 4096)), None, 1)
