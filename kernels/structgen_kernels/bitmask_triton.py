@@ -36,8 +36,12 @@ def _mask_kernel(
     A mixed group is read, changed and written back, or if BLIND has its logits written one by one.
     """
     await_inputs(OVERLAP)
-    row = tl.program_id(0).to(tl.int64)
-    groups = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
+    if BLIND:
+        row, block = tl.program_id(1).to(tl.int64), tl.program_id(0)
+    else:  # Neighbouring programs write neighbouring memory. One axis, since only the first takes any batch.
+        blocks = tl.cdiv(width, GROUPS * GROUP)
+        row, block = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks
+    groups = block * GROUPS + tl.arange(0, GROUPS)
     columns = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     pointers = logits + row * row_stride + columns.to(tl.int64) * column_stride
     slot = tl.load(slots + row * slot_stride)
@@ -58,7 +62,8 @@ def apply_token_bitmask(logits: Tensor, masks: Tensor, slots: Tensor) -> None:
     group = 16 // logits.element_size()
     blind = rows <= FEW_ROWS
     groups = 256 if blind else 128 * group
-    _mask_kernel[rows, ceil_div(width, groups * group)](
+    blocks = ceil_div(width, groups * group)
+    _mask_kernel[(blocks, rows) if blind else (rows * blocks,)](
         logits, masks, slots, width, masks.shape[1], *logits.stride(), *masks.stride(), slots.stride(0),
         GROUPS=groups, GROUP=group, BLIND=blind, **gpu_of(logits.device).overlap,
     )  # fmt: skip
