@@ -17,9 +17,11 @@ from structgen_grammars.constraint import Constraint, Lowered, json_text
 from structgen_grammars.disk_cache import DiskCache
 from structgen_grammars.errors import GrammarError, GrammarLimitError
 from structgen_grammars.grammar import Grammar
+from structgen_grammars.matcher import Matcher
 from structgen_grammars.vocabulary import Vocabulary
 
 DEFAULT_CACHE_BYTES = 256 << 20
+_VALIDATOR_BYTES = 100  # For each character of a schema; a generous guess.
 
 
 class GrammarCompiler:
@@ -114,6 +116,17 @@ class GrammarCompiler:
             self._grammars.put(lowered.key, grammar, lowered.size_bytes + program.size_bytes)
         return grammar
 
+    def checker(self, lowered: Lowered) -> Grammar:
+        """As `bind`, for a caller that checks finished texts. A schema's masks, which that never needs, load on use."""
+        if lowered.constraint.kind != "json_schema":
+            return self.bind(lowered)
+        key = ("checker", lowered.key)
+        grammar = self._grammars.get(key)
+        if grammar is None:
+            grammar = Grammar(lowered, _BoundOnUse(self, lowered), self.vocabulary)
+            self._grammars.put(key, grammar, lowered.size_bytes + _VALIDATOR_BYTES * len(lowered.constraint.text))
+        return grammar
+
     def warm_up(self, *, masks: bool = True) -> None:
         """Build the tables that the first compile, and with `masks` the first matcher, would otherwise wait for."""
         for constraint in (Constraint("json_schema", '{"type": "object"}'), Constraint("regex", "a")):
@@ -130,3 +143,13 @@ class GrammarCompiler:
     def _key(self, constraint: Constraint) -> str:
         identity = [self.vocabulary.fingerprint, self.backend, *dataclasses.astuple(constraint)]
         return hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+
+
+@dataclasses.dataclass
+class _BoundOnUse:
+    compiler: GrammarCompiler
+    lowered: Lowered
+    size_bytes: int = 0
+
+    def matcher(self) -> Matcher:
+        return self.compiler.bind(self.lowered).unsourced_matcher()

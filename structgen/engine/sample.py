@@ -54,7 +54,7 @@ class Sample:
         plan, output = self.plan, self.output
         if plan is None or output is None or plan.lowered is None:
             return
-        grammar = compiler.bind(plan.lowered)
+        grammar = compiler.checker(plan.lowered)
         self.verdict = {"valid": grammar.check(output.text, plan.source), "steered": output.steered}
         if plan.item.return_fields:
             constraint = plan.lowered.constraint

@@ -131,3 +131,14 @@ def test_a_folder_that_goes_away_costs_only_the_caching(byte_vocabulary, tmp_pat
     compiler = GrammarCompiler(byte_vocabulary, cache_dir=tmp_path / "gone")
     (tmp_path / "gone").rmdir()
     assert admits(compiler.regex("a"), "a") and "Could not write" in caplog.text
+
+
+def test_a_checker_loads_a_schemas_masks_only_for_a_matcher(byte_vocabulary, monkeypatch):
+    compiler, loaded, load = GrammarCompiler(byte_vocabulary), [], lowering.load
+    monkeypatch.setattr(lowering, "load", lambda *arguments: loaded.append(1) or load(*arguments))
+    lowered = compiler.lower(Constraint("json_schema", '{"type": "integer", "maximum": 9}'))
+    checker = compiler.checker(lowered)
+    assert (checker.check("7"), checker.check("10"), loaded) == (True, False, [])
+    assert compiler.checker(lowered) is checker and compiler.cached_bytes > 0
+    assert admits(checker, "7") and not admits(checker, "10") and loaded == [1]
+    assert compiler.checker(compiler.lower(Constraint("regex", "a+"))).check("aa")
