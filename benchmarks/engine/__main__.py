@@ -29,6 +29,7 @@ def main():
     parser.add_argument("--tokenizer", help="for a shape: a folder with Llama 3's tokenizer")
     parser.add_argument("--clients", type=int, nargs="+", default=[16], help="requests in flight; a run for each")
     parser.add_argument("--rounds", type=int, default=8, help="requests for each client")
+    parser.add_argument("--turns", type=int, default=1, help="runs of each side, in turn, so that drift hits both")
     parser.add_argument("--llama-server", default="http://127.0.0.1:30001", help="where llama-server listens")
     parser.add_argument("--plot", type=Path, default=Path("throughput.svg"), help="what `concurrency` writes")
     parser.add_argument("--flags", type=shlex.split, default=[], help="further flags for `structgen serve`")

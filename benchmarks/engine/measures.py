@@ -8,6 +8,7 @@ from statistics import median
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from benchmarks.engine.servers import joined
 from benchmarks.engine.workloads import require_valid, unconstrained
 
 _CONTEXT = 512
@@ -34,25 +35,21 @@ def over_memory_floor(launcher, workloads, args):
 
 def restaurants_over_free_text(launcher, workloads, args):
     for clients in args.clients:
-        _report(clients, *_restaurant_runs(launcher.server(), workloads, clients, args.rounds))
+        turns = [_restaurant_runs(launcher.server(), workloads, clients, args.rounds) for _ in range(args.turns)]
+        _report(clients, turns)
 
 
 def maskbench_over_free_text(launcher, workloads, args):
     server, clients = launcher.server(), max(args.clients)
-    bodies = workloads.maskbench(clients * (args.rounds + 1), max_new_tokens=256)
+    count = clients * args.rounds
+    bodies = workloads.maskbench(clients + count * args.turns, max_new_tokens=256)
     server.run(bodies[:clients], clients)
-    server.flush()
-    bodies = bodies[clients:]
-    run = server.run(bodies, clients)
-    served = [(body, reply) for body, reply in zip(bodies, run.replies, strict=True) if "error" not in reply]
-    guided = replace(run, replies=[reply for _, reply in served])
-    ended = [reply["meta_info"] for reply in guided.replies if reply["meta_info"]["finish_reason"]["type"] == "stop"]
-    valid = sum(meta["valid"] for meta in ended)
-    print(
-        f"{len(served)} of {len(bodies)} schemas served, each compiled in the run; {valid} of {len(ended)} ended valid"
-    )
-    server.flush()
-    _report(clients, guided, server.run(unconstrained([body for body, _ in served], guided.replies), clients))
+    turns = [_served_runs(server, bodies[at : at + count], clients) for at in range(clients, len(bodies), count)]
+    served = [reply["meta_info"] for guided, _ in turns for reply in guided.replies]
+    valid = [meta["valid"] for meta in served if meta["finish_reason"]["type"] == "stop"]
+    print(f"{len(served)} of {len(bodies) - clients} schemas served, each compiled in the run")
+    print(f"{sum(valid)} of the {len(valid)} outputs that ended within the token limit are valid")
+    _report(clients, turns)
 
 
 def deterministic_cost(launcher, workloads, args):
@@ -64,10 +61,10 @@ def deterministic_cost(launcher, workloads, args):
         )
     clients = max(args.clients)
     warm_up, bodies = (workloads.restaurants(workloads.rows(clients * count)) for count in (1, args.rounds))
-    runs = [_warm_run(server, warm_up, bodies) for _ in range(2) for server in servers]  # The first round warms up.
+    runs = [_warm_run(server, warm_up, bodies) for _ in range(1 + args.turns) for server in servers]
     for run in runs:
         require_valid(workloads.schema, run)
-    usual, steady = (run.tokens_per_second for run in runs[2:])
+    usual, steady = (joined(runs[first::2]).tokens_per_second for first in (2, 3))  # The first turn warms up.
     print(
         f"restaurants, {clients} clients: {usual:.0f} tokens/s, deterministic {steady:.0f}, {usual / steady - 1:+.1%}"
     )
@@ -81,7 +78,7 @@ def by_concurrency(launcher, workloads, args):
     rates = []
     for clients in (levels := [2**power for power in range(9)]):
         runs = _restaurant_runs(launcher.server(), workloads, clients, min(args.rounds // 2, 768 // clients))
-        _report(clients, *runs)
+        _report(clients, [runs])
         rates.append([run.tokens_per_second for run in runs])
     figure = Figure(figsize=(6, 3.5), layout="tight")
     axes = figure.subplots()
@@ -116,10 +113,22 @@ def _warm_run(server, warm_up, bodies):
     return server.run(bodies, len(warm_up))
 
 
-def _report(clients, guided, free):
+def _served_runs(server, bodies, clients):
+    """The requests with their schemas, then those that were not refused with none."""
+    server.flush()
+    run = server.run(bodies, clients)
+    served = [(body, reply) for body, reply in zip(bodies, run.replies, strict=True) if "error" not in reply]
+    guided = replace(run, replies=[reply for _, reply in served])
+    server.flush()
+    return guided, server.run(unconstrained([body for body, _ in served], guided.replies), clients)
+
+
+def _report(clients, turns):
+    guided, free = map(joined, zip(*turns, strict=True))
     rates = f"{guided.tokens_per_second:.0f} tokens/s with a schema, {free.tokens_per_second:.0f} without"
-    ratio = guided.tokens_per_second / free.tokens_per_second
-    print(f"{clients} clients: {rates}, {ratio:.2f}x; {guided.forced_share:.0%} forced")
+    ratio, *each = (one.tokens_per_second / other.tokens_per_second for one, other in [(guided, free), *turns])
+    by_turn = " ".join(f"{value:.2f}" for value in each)
+    print(f"{clients} clients: {rates}, {ratio:.2f}x (by turn {by_turn}); {guided.forced_share:.0%} forced")
     print(f"  with: {guided.steps}\n  without: {free.steps}", flush=True)
 
 

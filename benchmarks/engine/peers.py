@@ -8,7 +8,7 @@ import xgrammar
 from transformers import AutoConfig, AutoModelForCausalLM
 from xgrammar.contrib.hf import LogitsProcessor
 
-from benchmarks.engine.servers import Endpoint
+from benchmarks.engine.servers import Endpoint, joined
 from benchmarks.engine.workloads import RECORD_TOKENS, count_valid, field_accuracy, require_valid
 
 
@@ -32,14 +32,17 @@ def against_llama_server(launcher, workloads, args):
 
 
 def _compare(server, peer_name, run_peer, workloads, clients, args):
-    warm_up, rows = workloads.rows(clients), workloads.rows(clients * args.rounds)
-    server.run(workloads.restaurants(warm_up, temperature=0), clients)
-    bodies = workloads.restaurants(rows, temperature=0)
-    ours = server.run(bodies, clients)
+    rows, runs, theirs = [], [], []
+    for count in [clients] + [clients * args.rounds] * args.turns:
+        rows += (fresh := workloads.rows(count))
+        bodies = workloads.restaurants(fresh, temperature=0)
+        runs.append(server.run(bodies, clients))
+        theirs.append(run_peer([body["text"] for body in bodies], clients))
+    del rows[:clients], runs[0], theirs[0]  # The warm-up
+    ours = joined(runs)
     require_valid(workloads.schema, ours)
-
-    run_peer([body["text"] for body in workloads.restaurants(warm_up)], clients)
-    texts, tokens, seconds = run_peer([body["text"] for body in bodies], clients)
+    peer_texts, peer_tokens, peer_seconds = zip(*theirs, strict=True)
+    texts, tokens, seconds = [text for turn in peer_texts for text in turn], sum(peer_tokens), sum(peer_seconds)
 
     def report(name, texts, tokens, seconds):
         accuracy = "" if args.dummy else f", {field_accuracy(rows, texts):.1%} of fields right"
@@ -50,7 +53,8 @@ def _compare(server, peer_name, run_peer, workloads, clients, args):
     report("structgen", [reply["text"] for reply in ours.replies], ours.total("completion_tokens"), ours.seconds)
     report(peer_name, texts, tokens, seconds)
     ratios = f"{seconds / ours.seconds:.2f}x in records, {ours.tokens_per_second * seconds / tokens:.2f}x in tokens"
-    print(f"  ratio: {ratios}", flush=True)
+    by_turn = " ".join(f"{other / run.seconds:.2f}" for run, other in zip(runs, peer_seconds, strict=True))
+    print(f"  ratio: {ratios}; in records by turn {by_turn}", flush=True)
 
 
 class _Transformers:

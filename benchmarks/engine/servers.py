@@ -52,6 +52,12 @@ class Run:
         return self.total("forced_tokens") / self.total("completion_tokens")
 
 
+def joined(runs):
+    """The runs as one, with the engine's account of the last."""
+    replies = [reply for run in runs for reply in run.replies]
+    return Run(replies, sum(run.seconds for run in runs), sum(run.num_steps for run in runs), runs[-1].steps)
+
+
 class Endpoint:
     """A JSON server. Each thread keeps one connection to it."""
 
