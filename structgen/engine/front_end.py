@@ -144,13 +144,13 @@ class FrontEnd:
         await self.grammars.attach(plans)
         vocabulary = self.grammars.compiler.vocabulary
         shown = {vocabulary.markers[name] for name in options.shown_tokens if name in vocabulary.markers}
-        jobs = []
+        jobs, streams = [], generation.stream_intervals is not None
         for sample in generation.samples:
             if sample.finish_reason is None:
                 prompt, number = divmod(sample.index, items[0].params.n)
                 sample.plan = plans[prompt]
                 sample.output = Output(sample.plan, vocabulary, shown)
-                jobs.append(sample.plan.job(sample.job_id, sample_seed(seeds[prompt], number)))
+                jobs.append(sample.plan.job(sample.job_id, sample_seed(seeds[prompt], number), streams))
         self._send(Submit(jobs))
         for plan in plans:
             plan.images = ()  # The core has the pixels now.

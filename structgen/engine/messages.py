@@ -60,6 +60,7 @@ class Job:
     adapter: str | None = None
     images: tuple[PromptImage, ...] = ()
     embed: bool = False  # Return the prompt's embedding and generate nothing.
+    each_step: bool = True  # False lets one update hold the tokens of several quick steps.
 
 
 @dataclass(frozen=True, slots=True)

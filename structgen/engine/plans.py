@@ -39,7 +39,7 @@ class Plan:
     images: tuple[PromptImage, ...] = ()
     lowered: Lowered | None = None
 
-    def job(self, job_id: str, seed: int) -> Job:
+    def job(self, job_id: str, seed: int, streams: bool) -> Job:
         """The core's job for one sample."""
         item, params = self.item, self.item.params
         sampling = Sampling(
@@ -71,6 +71,7 @@ class Plan:
             cache_salt=item.cache_salt,
             adapter=item.adapter,
             images=self.images,
+            each_step=streams or self.stops is not None,
         )
 
     @property

@@ -33,6 +33,8 @@ class Outcome:
     confidence: list = field(default_factory=list)
     prompt_logprobs: list | None = None
     num_forced: int = 0
+    forced_at: list = field(default_factory=list)
+    num_updates: int = 0
     cached_tokens: int = 0
     num_preemptions: int = 0
     finish: Finish | None = None
@@ -40,6 +42,8 @@ class Outcome:
     def add(self, update):
         assert self.finish is None, "an update came after the last one"
         self.tokens += update.token_ids
+        self.forced_at += range(len(self.tokens) - update.num_forced, len(self.tokens))
+        self.num_updates += 1
         self.logprobs += update.logprobs or []
         self.confidence += update.confidence or []
         self.prompt_logprobs = self.prompt_logprobs or update.prompt_logprobs

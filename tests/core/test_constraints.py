@@ -1,9 +1,11 @@
 """Grammars in the core: masks, forced text and endings."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
+from structgen.engine.core import generation
 from structgen.engine.core.logprobs import LOWEST
 from structgen.engine.messages import LogprobOptions
 from tests.core.driver import Driver, job
@@ -138,3 +140,15 @@ def test_a_word_in_free_text_may_end_the_grammar_or_force_text(driver, tokenizer
     outcome = driver.one(PROMPT, 20, constraint=constraint, logit_bias={token(" international"): 100.0})
     assert tokenizer.decode(outcome.tokens) == " international" * 2 + ending
     assert outcome.finish.kind == "grammar"
+
+
+def test_a_job_in_no_hurry_gets_the_same_output_in_fewer_updates(driver, lower, token, monkeypatch):
+    monkeypatch.setattr(generation, "_QUIET_S", 3600.0)
+    field = {"type": "string", "minLength": 9, "maxLength": 9}
+    schema = {"properties": {"first name": field, "last name": field}, "required": ["first name", "last name"]}
+    settings = {"constraint": lower("json_schema", schema | {"type": "object"}), "logit_bias": {token("a"): 100.0}}
+    jobs = [replace(job(PROMPT, 60, confidence=True, **settings), each_step=flag) for flag in (True, False)]
+    prompt, held = driver.run(*jobs)
+    assert (held.tokens, held.forced_at, held.finish) == (prompt.tokens, prompt.forced_at, prompt.finish)
+    assert len(held.confidence) == len(held.tokens) and held.forced_at
+    assert held.num_updates <= 5 and prompt.num_updates >= 18

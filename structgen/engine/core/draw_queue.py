@@ -22,17 +22,20 @@ class DrawQueue:
         self._clock = clock
         self._late: dict[Sequence, Tensor] = {}  # [1, hidden]
 
+    def request_masks(self, row_of: dict[Sequence, int]) -> None:
+        """Start on the masks for the next `draw`."""
+        # A sequence that was preempted meanwhile comes back by way of the model.
+        self._late = {seq: row for seq, row in self._late.items() if seq.awaits_draw and seq not in row_of}
+        self._builder.request([*row_of, *self._late])  # A late one's mask is under way, unless its draw was taken back.
+
     def draw(self, hidden: Tensor | None, row_of: dict[Sequence, int]) -> Draws:
         """The next token, or the ending, of each of these sequences and the late ones whose mask is ready."""
-        # A sequence that was preempted meanwhile comes back by way of the model.
-        late = {seq: row for seq, row in self._late.items() if seq.awaits_draw and seq not in row_of}
+        late = self._late
         candidates = row_of | {seq: row for row, seq in enumerate(late, 0 if hidden is None else len(hidden))}
         if late:
             hidden = torch.cat([*([] if hidden is None else [hidden]), *late.values()])
-        # The device gets all that needs no mask first, and before the workers compete for the GIL.
         prepared = [] if hidden is None else self._sampler.prepare(hidden, candidates)
 
-        self._builder.request(candidates)  # A late one's mask is under way, unless its draw was taken back.
         ready = {sequence for sequence in row_of if not needs_mask(sequence)}
         built = self._builder.collect(self._clock, len(ready))
         ended = {seq: result for seq, result in built.items() if seq in candidates and isinstance(result, Finish)}

@@ -30,6 +30,7 @@ from structgen_grammars.closing import BudgetMatcher
 from structgen_grammars.memo.matcher import MaskMemo
 
 _BIND_SLICE_S = 0.05  # Of CPU time.
+_QUIET_S = 0.025  # How long the tokens of a job may wait for more, unless it wants them at each step.
 
 _Bound = tuple[Matcher, list[int]] | BaseException  # A matcher and the opening tokens that it forced, or why not.
 
@@ -60,7 +61,7 @@ class Generation:
         self._runner = Runner(model, shape)
         if on_gpu:
             model.allocate_kv(1, shape.page_size)
-            warm_up(self._runner, self._sampler, shape)
+            warm_up(self._runner, self._sampler, masks, shape)
         num_pages = choose_num_pages(config, model, shape)
         model.allocate_kv(num_pages, shape.page_size)
         self._runner.capture_graphs()
@@ -128,6 +129,7 @@ class Generation:
         # On a GPU, all from here to the draw overlaps the forward pass.
         caught_up = self._last_rows(plan)
         drawing = {sequence: row for sequence, row in caught_up.items() if sequence.finish is None}
+        self._draw_queue.request_masks(drawing)
         meanwhile()
         self._sampler.state.admit(plan.admitted)
         for sequence in plan.admitted:
@@ -155,8 +157,16 @@ class Generation:
         self._step_seconds += time.perf_counter() - started
 
     def take_updates(self) -> list[Update]:
-        updates = self._openings + [sequence.take_update() for sequence in self._changed]
-        self._openings, self._changed = [], {}
+        """The news of each sequence, except what is in no hurry and can go with later news."""
+        now, updates, held = time.perf_counter(), self._openings, {}
+        for sequence in self._changed:
+            if now < sequence.quiet_until and not sequence.num_forced and sequence.finish is None:
+                held[sequence] = None
+            else:
+                updates.append(sequence.take_update())
+                if not sequence.job.each_step:
+                    sequence.quiet_until = now + _QUIET_S
+        self._openings, self._changed = [], held
         return updates
 
     def reset(self, model_changed: bool) -> None:

@@ -160,9 +160,9 @@ class MaskBuilder:
 
     def _finish(self, sequence: Sequence, row: NDArray[np.uint32]) -> bytes:
         self._apply_endings(sequence, row)
-        mask = row.tobytes()
-        sequence.mask_repeated = mask == sequence.mask
+        sequence.mask_repeated = sequence.mask.startswith(row.data)  # Which copies nothing.
         if not sequence.mask_repeated:
+            mask = row.tobytes()
             sample = mask[::_SAMPLE_STRIDE]
             sequence.mask, sequence.in_free_text = mask, sample.count(0xFF) * 2 > len(sample)
         return sequence.mask

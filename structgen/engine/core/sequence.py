@@ -55,6 +55,7 @@ class Sequence:
         self.num_preemptions = 0
 
         self.num_reported = self.num_prompt
+        self.quiet_until = 0.0  # Before this time, sampled tokens alone are not worth an update.
         self.num_forced = 0  # Of the unreported tokens; they are the last ones.
         self.logprobs: list[TokenLogprobs] = []  # Parallel to the unreported tokens, as is the next.
         self.confidence: list[TokenConfidence] = []

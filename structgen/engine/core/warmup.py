@@ -1,5 +1,6 @@
 """Runs made-up steps at start, so that no request waits for a kernel to compile."""
 
+from structgen.engine.core.mask_table import MaskTable
 from structgen.engine.core.pages import SCRATCH_PAGE
 from structgen.engine.core.runner import Runner
 from structgen.engine.core.sampler import Sampler
@@ -14,7 +15,7 @@ _SAMPLINGS = (
 )
 
 
-def warm_up(runner: Runner, sampler: Sampler, shape: Shape) -> None:
+def warm_up(runner: Runner, sampler: Sampler, masks: MaskTable, shape: Shape) -> None:
     """Touch only the scratch page. The largest step also leaves the allocator holding its peak memory."""
     num_tokens = min(shape.chunk_size, shape.context_length)
     for num_sequences in sorted(
@@ -26,6 +27,7 @@ def warm_up(runner: Runner, sampler: Sampler, shape: Shape) -> None:
                 plan.add(sequence, 0, length)
             hidden = runner.forward(plan)
             runner.wait()
+        masks.write({slot: bytes(masks.rows[0].nbytes) for slot in range(num_sequences)})
         for sampling in _SAMPLINGS:
             for job in (Job("", [0], sampling), Job("", [0], sampling, logprobs=LogprobOptions(1), confidence=True)):
                 sequences = _sequences(job, num_sequences, shape)

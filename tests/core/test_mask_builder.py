@@ -1,0 +1,111 @@
+import threading
+
+import pytest
+
+from structgen.engine.core import mask_builder
+from structgen.engine.core.decoding import append_forced, append_sampled
+from structgen.engine.core.mask_builder import MaskBuilder
+from structgen.engine.core.sequence import Sequence
+from structgen_grammars import GrammarCompiler
+from tests.core.driver import job
+
+
+class Clock:
+    """Waits for as long as more than this share of the masks is missing."""
+
+    def __init__(self, tolerated=0.0):
+        self.tolerated = tolerated
+
+    def time_left(self, missing_share):
+        return 0.05 if missing_share > self.tolerated else 0
+
+
+@pytest.fixture(scope="module")
+def compiler(tokenizer):
+    return GrammarCompiler(tokenizer)
+
+
+@pytest.fixture
+def builder(compiler, monkeypatch):
+    monkeypatch.setattr(mask_builder, "_SLOW_S", 60.0)
+    builder = MaskBuilder(compiler.vocabulary.size, frozenset(compiler.vocabulary.eos_token_ids), 4)
+    builder.tasks, build = [], builder._build
+    builder._build = lambda sequences, *rest: builder.tasks.append(set(sequences)) or build(sequences, *rest)
+    yield builder
+    builder.close()
+
+
+@pytest.fixture
+def in_strings(compiler, builder):
+    """Sequences of different schemas, each of which has been through three steps inside a string."""
+
+    def start(count):
+        sequences = []
+        for index in range(count):
+            grammar = compiler.json_schema({"type": "string", "maxLength": 300 + index})
+            sequence = Sequence(job([1], 1000, constraint=grammar.lowered))
+            sequence.matcher = grammar.matcher()
+            append_forced(sequence, sequence.matcher.accept_forced())
+            sequences.append(sequence)
+        for text in ('"', "a", "b", "c"):
+            step(builder, sequences)
+            write(compiler, sequences, text)
+        return sequences
+
+    return start
+
+
+def step(builder, sequences, tolerated=0.0):
+    builder.tasks.clear()
+    builder.request(sequences)
+    return builder.collect(Clock(tolerated), 0)
+
+
+def write(compiler, sequences, text):
+    (token,) = compiler.vocabulary.encode(text.encode())
+    for sequence in sequences:
+        append_sampled(sequence, token, text.encode(), True)
+
+
+def test_free_text_shares_one_task_and_gets_the_masks_of_a_matcher_of_its_own(compiler, builder, in_strings):
+    sequences = in_strings(12)
+    row, sizes = compiler.vocabulary.mask_of(()), []
+    for text in [" international", "7", ",", "{"] * 17:  # This comes up to the length limit.
+        masks = step(builder, sequences)
+        sizes.append(max(map(len, builder.tasks)))
+        for sequence in sequences:
+            matcher = compiler.bind(sequence.job.constraint).matcher()
+            assert all(map(matcher.accept, sequence.tokens[1:]))
+            matcher.fill_mask(row)
+            assert masks[sequence] == row.tobytes()
+        write(compiler, sequences, text)
+    assert sizes[0] == 12 and sizes[-1] <= 5
+
+
+def test_a_quote_is_accepted_at_once(compiler, in_strings, builder):
+    (sequence,) = in_strings(1)
+    assert sequence.deferred_token is not None
+    step(builder, [sequence])
+    write(compiler, [sequence], '"')
+    assert sequence.finish.kind == "grammar"
+
+
+def test_a_stalled_shared_task_holds_up_its_own_sequences_once(compiler, builder, in_strings, monkeypatch):
+    sequences = in_strings(14)
+    stalled, others, release = sequences[:7], sequences[7:], threading.Event()
+    stalled[0].matcher.finish_mask = lambda mask: release.wait(30)
+    try:
+        assert step(builder, stalled, tolerated=1.0) == {}
+        assert step(builder, others).keys() == set(others)
+        monkeypatch.setattr(mask_builder, "_SLOW_S", 0.0)
+    finally:
+        release.set()
+    late = {}
+    while not late:
+        late = step(builder, [])
+    assert late.keys() == set(stalled)
+    monkeypatch.setattr(mask_builder, "_SLOW_S", 60.0)
+    for _ in range(2):
+        write(compiler, stalled, "d")
+        step(builder, stalled)
+        assert sorted(map(len, builder.tasks)) == [2, 5]
