@@ -158,7 +158,8 @@ class Generation:
 
     def take_updates(self) -> list[Update]:
         """The news of each sequence, except what is in no hurry and can go with later news."""
-        now, updates, held = time.perf_counter(), self._openings, {}
+        now, updates = time.perf_counter(), self._openings
+        held: dict[Sequence, None] = {}
         for sequence in self._changed:
             if now < sequence.quiet_until and not sequence.num_forced and sequence.finish is None:
                 held[sequence] = None
