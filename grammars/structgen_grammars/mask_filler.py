@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
-from llguidance import LLExecutor
+from llguidance import LLExecutor, LLMatcher
 
 from structgen_grammars.matcher import Mask, Matcher
 
@@ -15,6 +16,16 @@ class MaskFiller:
 
     def __init__(self, num_threads: int | None = None) -> None:
         self._executor = LLExecutor(num_threads)
+
+    def accept_allowed(self, matchers: Sequence[Matcher], tokens: Sequence[int]) -> None:
+        """Move each matcher past a text token that its last mask allowed, in parallel and without the GIL.
+
+        Each must have `accepts_in_parallel` set. A back end's failure is reported by the next `fill`.
+        """
+        pairs = list(zip(matchers, tokens, strict=True))
+        self._executor.consume_token_par([(cast(LLMatcher, m.parallel_part()), token) for m, token in pairs])
+        for matcher, token in pairs:
+            matcher.finish_accept(token)
 
     def fill(self, matchers: Sequence[Matcher], masks: Mask, rows: Sequence[int]) -> dict[int, BaseException]:
         """Fill `masks[rows[i]]` from `matchers[i]`, and return the failures by i. A failed row is cleared.

@@ -27,6 +27,7 @@ class Matcher(ABC):
 
     # Equal for matchers that take one lock to fill a mask, and so gain nothing from separate threads.
     lock_key: Hashable | None = None
+    accepts_in_parallel = False  # Whether `MaskFiller.accept_allowed` takes it.
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -108,6 +109,10 @@ class Matcher(ABC):
     def parallel_part(self) -> LLMatcher | None:
         """For MaskFiller: what it can fill a mask from without the GIL, before it calls `finish_mask`."""
         return None
+
+    def finish_accept(self, token: int) -> None:
+        """Note an allowed text token that `parallel_part` was moved past."""
+        self._tokens.append(token)
 
     def finish_mask(self, mask: Mask) -> None:  # noqa: B027 - only a matcher with a parallel part needs it
         """Check or amend a mask that was filled from `parallel_part`."""

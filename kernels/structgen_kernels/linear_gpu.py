@@ -16,6 +16,7 @@ from structgen_kernels.launch_triton import dense_rows, gpu_of
 from structgen_kernels.linear_triton import PART_ALIGNMENT, choose_tile, count_parts, sum_planes, tiled_product
 
 FEW_ROWS = 64  # Up to here our product beats cuBLAS on Hopper, so it is the default too.
+_SOME_ROWS = 320  # Up to here cuBLAS is faster on a narrow weight in two halves than on the whole.
 _ALIGNMENT = 256  # cuBLAS makes no difference between larger ones.
 _TELLING_DIFFERENCES = 32  # A trial counts only if a wrong order of summation changes this many of its outputs.
 
@@ -32,10 +33,11 @@ def choose_product(weight: Tensor, bias: Tensor | None, invariant: bool) -> Call
     may_try_library = is_tuned_for and splits_evenly and _is_plain(weight) and (bias is None or _is_plain(bias))
 
     def product(x: Tensor) -> Tensor:
-        if len(x) > FEW_ROWS and not invariant:
-            return F.linear(x, weight, bias)
         if x.shape[1] != weight.shape[1] or x.dtype != weight.dtype:
             raise ValueError(f"x: expected {weight.shape[1]} columns of {weight.dtype}, got {x.shape[1]} of {x.dtype}")
+        if len(x) > FEW_ROWS and not invariant:
+            in_halves = may_try_library and parts == 2 and len(x) <= _SOME_ROWS and x.is_contiguous()
+            return library_product(x, weight, bias, 2 if in_halves else 1)
         if len(x) > FEW_ROWS and may_try_library and _is_plain(x) and library_agrees(len(x), weight, bias, parts):
             return library_product(x, weight, bias, parts)
         return _own_product(x, weight, bias, parts)

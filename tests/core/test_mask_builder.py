@@ -6,6 +6,7 @@ from structgen.engine.core import mask_builder
 from structgen.engine.core.decoding import append_forced, append_sampled
 from structgen.engine.core.mask_builder import MaskBuilder
 from structgen.engine.core.sequence import Sequence
+from structgen.engine.messages import Finish
 from structgen_grammars import GrammarCompiler
 from tests.core.driver import job
 
@@ -29,8 +30,8 @@ def compiler(tokenizer):
 def builder(compiler, monkeypatch):
     monkeypatch.setattr(mask_builder, "_SLOW_S", 60.0)
     builder = MaskBuilder(compiler.vocabulary.size, frozenset(compiler.vocabulary.eos_token_ids), 4)
-    builder.tasks, build = [], builder._build
-    builder._build = lambda sequences, *rest: builder.tasks.append(set(sequences)) or build(sequences, *rest)
+    builder.tasks, build = [], builder._fill
+    builder._fill = lambda sequences, *rest: builder.tasks.append(set(sequences)) or build(sequences, *rest)
     yield builder
     builder.close()
 
@@ -109,3 +110,27 @@ def test_a_stalled_shared_task_holds_up_its_own_sequences_once(compiler, builder
         write(compiler, stalled, "d")
         step(builder, stalled)
         assert sorted(map(len, builder.tasks)) == [2, 5]
+
+
+@pytest.mark.parametrize(
+    ("schema", "texts"),
+    [
+        ({"type": "array", "items": {"type": "string"}, "uniqueItems": True}, ['["', *"abcd", '",', ' "', *"abcd"]),
+        ({"type": "string", "pattern": "^[a-c]{40}x$"}, ['"', *"a" * 40]),
+        ({"type": "integer", "minimum": 0, "maximum": 99999}, [*"12345"]),
+    ],
+)
+def test_tokens_accepted_in_the_shared_task_count_as_any_others(compiler, builder, schema, texts):
+    grammar = compiler.json_schema(schema)
+    sequence, alone = Sequence(job([1], 1000, constraint=grammar.lowered)), grammar.matcher()
+    sequence.matcher, row, num_steady = grammar.matcher(), compiler.vocabulary.mask_of(()), 0
+    for text in [None, *texts]:
+        if text:
+            (token,) = compiler.vocabulary.encode(text.encode())
+            append_sampled(sequence, token, text.encode(), False)
+            assert alone.accept(token)
+        num_steady += mask_builder._is_steady(sequence)
+        result = sequence.finish or step(builder, [sequence])[sequence]
+        alone.fill_mask(row)
+        assert result == (Finish("grammar") if alone.is_finished() else row.tobytes())
+    assert num_steady >= 2

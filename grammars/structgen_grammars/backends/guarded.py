@@ -88,9 +88,12 @@ class GuardedMatcher(LarkMatcher):
     def accept_forced(self) -> list[int]:
         tokens = super().accept_forced()
         for token in tokens:
-            data = self._vocabulary.token_bytes(token)
-            self._record(self._read(data, check=False) or (), data)
+            self._pass_over(token)
         return tokens
+
+    def finish_accept(self, token: int) -> None:
+        self._tokens.append(token)
+        self._pass_over(token)
 
     def finish_mask(self, mask: Mask) -> None:
         super().finish_mask(mask)
@@ -114,6 +117,10 @@ class GuardedMatcher(LarkMatcher):
         super()._detach()
         self._text, self._history, self._watches = self._text.copy(), self._history.copy(), {}
         self._locator = Probe(self._program.locator)
+
+    def _pass_over(self, token: int) -> None:
+        data = self._vocabulary.token_bytes(token)
+        self._record(self._read(data, check=False) or (), data)
 
     def _read(self, data: bytes, check: bool) -> tuple[_Reading, ...] | None:
         """The readings after more text, or None if one of them is doomed by it."""

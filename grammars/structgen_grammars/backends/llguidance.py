@@ -95,6 +95,8 @@ class LarkProgram:
 class LarkMatcher(Matcher):
     """Wraps an LLMatcher, which reports failure by a state and never by an exception."""
 
+    accepts_in_parallel = True
+
     def __init__(self, program: LarkProgram, native: LLMatcher, lock_key: Hashable) -> None:
         super().__init__(program.vocabulary)
         self.lock_key = lock_key

@@ -31,11 +31,11 @@ def grammar_failure(sequence: Sequence, error: BaseException) -> Finish:
     return Finish("error", f"the grammar's matcher failed: {type(error).__name__}: {error}", 500, param)
 
 
-def _stays_in_free_text(sequence: Sequence, text: bytes) -> bool:
-    """Whether a token has nothing that delimits a field: in JSON a quote, elsewhere also digits and punctuation."""
-    if not (text and sequence.in_free_text):
-        return False
-    return _QUOTE not in text if sequence.is_json else _DELIMITER.search(text) is None
+def _stays_in_field(sequence: Sequence, text: bytes) -> bool:
+    """Whether a token only goes on with free text, or in JSON with a run of like characters, such as a number's."""
+    if not sequence.is_json:
+        return sequence.in_free_text and bool(text) and _DELIMITER.search(text) is None
+    return _QUOTE not in text if sequence.in_free_text else sequence.mask_repeated and text.isalnum()
 
 
 def within_budget(sequence: Sequence, draw: int | Finish) -> int | Finish | None:
@@ -59,7 +59,7 @@ def append_sampled(sequence: Sequence, token: int, text: bytes, jump_forward: bo
         sequence.finish = _TOKEN
     elif matcher is None:
         append_forced(sequence, [])
-    elif _stays_in_free_text(sequence, text) and len(sequence.tokens) < sequence.max_tokens:
+    elif _stays_in_field(sequence, text) and len(sequence.tokens) < sequence.max_tokens:
         # Such a token hardly ever forces anything, so the device need not wait for the matcher. Where it does,
         # the next mask allows just the first forced token, which costs a step and gives the same output.
         sequence.deferred_token = token

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from functools import lru_cache
 from queue import Empty, SimpleQueue
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +16,7 @@ from structgen.engine.core.pass_clock import PassClock
 from structgen.engine.core.sequence import Sequence
 from structgen.engine.messages import Finish
 from structgen.engine.priority import lower_thread_priority
-from structgen_grammars import MaskFiller
+from structgen_grammars import MaskFiller, Matcher
 
 Built = dict[Sequence, bytes | Finish]  # A mask, or why there is none.
 _Tasks = SimpleQueue[list[Sequence] | None]
@@ -31,20 +32,20 @@ def needs_mask(sequence: Sequence) -> bool:
 
 
 def _is_steady(sequence: Sequence) -> bool:
-    """Whether it is in the midst of free text, where the next mask is nearly always the last one again, and quick."""
+    """Whether it is in the midst of a field, where the next mask is nearly always the last one again, and quick."""
     return (
         sequence.deferred_token is not None
         and sequence.mask_repeated
         and not sequence.ever_slow
         and sequence.matcher is not None
-        and sequence.matcher.parallel_part() is not None
+        and sequence.matcher.accepts_in_parallel
     )
 
 
 class MaskBuilder:
     """A sequence's matcher belongs to a worker from `request` until `collect` returns its mask.
 
-    A hand-over of the GIL costs more than a usual mask, so all steady sequences share one task and one native call.
+    A hand-over of the GIL costs more than a usual mask, so all steady sequences share one task, mostly native.
     The others go in small tasks, since the masks of a task are late together.
     """
 
@@ -133,8 +134,9 @@ class MaskBuilder:
             started = time.perf_counter()
             if len(sequences) > len(scratch):
                 scratch = np.empty((len(sequences), self._num_words), np.int32)
+            build = self._build_steady if tasks is self._bulk else self._build
             try:
-                built = self._build(sequences, filler, scratch)
+                built = build(sequences, filler, scratch)
             except BaseException as error:  # A panic in native code is no Exception, and an answer is owed.
                 built = {sequence: grammar_failure(sequence, error) for sequence in sequences}
             seconds = time.perf_counter() - started
@@ -145,8 +147,22 @@ class MaskBuilder:
             self._results.put((built, seconds))
 
     def _build(self, sequences: list[Sequence], filler: MaskFiller, scratch: NDArray[np.int32]) -> Built:
-        built: Built = {sequence: finish for sequence in sequences if (finish := accept_deferred(sequence))}
-        rows = {row: seq.matcher for row, seq in enumerate(sequences) if seq.matcher and seq not in built}
+        ended: Built = {sequence: finish for sequence in sequences if (finish := accept_deferred(sequence))}
+        return ended | self._fill([sequence for sequence in sequences if sequence not in ended], filler, scratch)
+
+    def _build_steady(self, sequences: list[Sequence], filler: MaskFiller, scratch: NDArray[np.int32]) -> Built:
+        """As `_build`, with less of it under the GIL."""
+        matchers = cast(list[Matcher], [sequence.matcher for sequence in sequences])
+        filler.accept_allowed(matchers, [sequence.tokens[-1] for sequence in sequences])
+        for sequence in sequences:
+            sequence.deferred_token = None
+        built = self._fill(sequences, filler, scratch)
+        changed = (seq for seq in sequences if not seq.mask_repeated and isinstance(built[seq], bytes))
+        return built | {sequence: finish for sequence in changed if (finish := accept_deferred(sequence))}
+
+    def _fill(self, sequences: list[Sequence], filler: MaskFiller, scratch: NDArray[np.int32]) -> Built:
+        built: Built = {}
+        rows = {row: sequence.matcher for row, sequence in enumerate(sequences) if sequence.matcher}
         for index, error in filler.fill(list(rows.values()), scratch, list(rows)).items():
             failed = sequences[list(rows)[index]]
             built[failed] = grammar_failure(failed, error)
