@@ -78,9 +78,14 @@ class MemoMatcher(Matcher):
         return state.forced.copy()
 
     def accept_forced(self) -> list[int]:
-        tokens = self.forced_tokens()
-        for token in tokens:
-            self._move(token)
+        state, tokens = self._state, self.forced_tokens()
+        if state is not None and state.after_forced is not None:
+            self._state = state.after_forced
+        else:
+            for token in tokens:
+                self._move(token)
+            if state is not None and tokens:
+                state.after_forced = self._state
         self._tokens += tokens
         return tokens
 

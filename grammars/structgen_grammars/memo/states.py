@@ -36,6 +36,7 @@ class State:
     edges: dict[int, State] = field(default_factory=dict)  # By token, or by minus the length of a plain one.
     mask: bytes | None = None
     forced: list[int] | None = None
+    after_forced: State | None = None
     complete: bool | None = None
     finished: bool | None = None
 
