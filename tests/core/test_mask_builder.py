@@ -3,6 +3,7 @@ import threading
 import pytest
 
 from structgen.engine.core import mask_builder
+from structgen.engine.core.accept_timing import AcceptTiming
 from structgen.engine.core.decoding import append_forced, append_sampled
 from structgen.engine.core.mask_builder import MaskBuilder
 from structgen.engine.core.sequence import Sequence
@@ -65,7 +66,7 @@ def step(builder, sequences, tolerated=0.0):
 def write(compiler, sequences, text):
     (token,) = compiler.vocabulary.encode(text.encode())
     for sequence in sequences:
-        append_sampled(sequence, token, text.encode(), True)
+        append_sampled(sequence, token, text.encode(), AcceptTiming(False))
 
 
 def test_free_text_shares_one_task_and_gets_the_masks_of_a_matcher_of_its_own(compiler, builder, in_strings):
@@ -122,12 +123,12 @@ def test_a_stalled_shared_task_holds_up_its_own_sequences_once(compiler, builder
 )
 def test_tokens_accepted_in_the_shared_task_count_as_any_others(compiler, builder, schema, texts):
     grammar = compiler.json_schema(schema)
-    sequence, alone = Sequence(job([1], 1000, constraint=grammar.lowered)), grammar.matcher()
+    sequence, alone = Sequence(job([1], 1000, constraint=grammar.lowered), jumps_forward=False), grammar.matcher()
     sequence.matcher, row, num_steady = grammar.matcher(), compiler.vocabulary.mask_of(()), 0
     for text in [None, *texts]:
         if text:
             (token,) = compiler.vocabulary.encode(text.encode())
-            append_sampled(sequence, token, text.encode(), False)
+            append_sampled(sequence, token, text.encode(), AcceptTiming(False))
             assert alone.accept(token)
         num_steady += mask_builder._is_steady(sequence)
         result = sequence.finish or step(builder, [sequence])[sequence]

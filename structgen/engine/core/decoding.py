@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
+import time
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
+from structgen.engine.core.accept_timing import AcceptTiming
 from structgen.engine.core.logprobs import certain_logprobs
 from structgen.engine.core.sequence import Sequence
 from structgen.engine.messages import Finish, TokenConfidence
@@ -51,32 +53,40 @@ def within_budget(sequence: Sequence, draw: int | Finish) -> int | Finish | None
     return None
 
 
-def append_sampled(sequence: Sequence, token: int, text: bytes, jump_forward: bool) -> None:
-    """Append a drawn token, which spells `text`, then go on as `append_forced` does."""
+def append_sampled(sequence: Sequence, token: int, text: bytes, timing: AcceptTiming) -> None:
+    """Append a drawn token, which spells `text`. Then go on as `append_forced` does, or leave that to `catch_up`."""
     sequence.tokens.append(token)
     matcher = sequence.matcher
     if _is_ending(sequence, token):
         sequence.finish = _TOKEN
     elif matcher is None:
         append_forced(sequence, [])
-    elif _stays_in_field(sequence, text) and len(sequence.tokens) < sequence.max_tokens:
-        # Such a token hardly ever forces anything, so the device need not wait for the matcher. Where it does,
-        # the next mask allows just the first forced token, which costs a step and gives the same output.
-        sequence.deferred_token = token
     else:
+        sequence.in_field = _stays_in_field(sequence, text)  # Such a token hardly ever forces anything.
+        if len(sequence.tokens) < sequence.max_tokens and (sequence.in_field or timing.defers(type(matcher))):
+            sequence.deferred_token = token
+            return
+        started = time.perf_counter()
         _accept(matcher, token)
-        append_forced(sequence, accept_forced(sequence, matcher) if jump_forward else [])
+        append_forced(sequence, forced := accept_forced(sequence, matcher))
+        timing.note_accept(type(matcher), time.perf_counter() - started, bool(forced or sequence.finish))
 
 
-def accept_deferred(sequence: Sequence) -> Finish | None:
-    """Bring the matcher up to date, before its next mask. Returns the sequence's ending if that finds one."""
+def catch_up(sequence: Sequence, *, accepted: bool = False) -> Finish | list[int] | None:
+    """Show the matcher a deferred token, unless it is `accepted` already.
+
+    Returns the ending or the forced tokens that follow, or None if the sequence needs a mask.
+    """
     token, matcher = sequence.deferred_token, sequence.matcher
     if matcher is None:
         return None
     sequence.deferred_token = None
     try:
         if token is not None:
-            _accept(matcher, token)
+            if not accepted:
+                _accept(matcher, token)
+            if forced := accept_forced(sequence, matcher):
+                return forced
         return _GRAMMAR if matcher.is_finished() else None
     except BaseException as error:
         return grammar_failure(sequence, error)
@@ -111,6 +121,8 @@ def _accept(matcher: Matcher, token: int) -> None:
 
 def accept_forced(sequence: Sequence, matcher: Matcher) -> list[int]:
     """Move the matcher past the tokens that need no sampling step. The sequence is left as it is."""
+    if not sequence.jumps_forward:
+        return []
     if not sequence.sampling.stop_token_ids:
         return matcher.accept_forced()
     # A stop token is left to a sampling step, where the mask and the ending checks deal with it.

@@ -28,8 +28,8 @@ class DrawQueue:
         self._late = {seq: row for seq, row in self._late.items() if seq.awaits_draw and seq not in row_of}
         self._builder.request([*row_of, *self._late])  # A late one's mask is under way, unless its draw was taken back.
 
-    def draw(self, hidden: Tensor | None, row_of: dict[Sequence, int]) -> Draws:
-        """The next token, or the ending, of each of these sequences and the late ones whose mask is ready."""
+    def draw(self, hidden: Tensor | None, row_of: dict[Sequence, int]) -> dict[Sequence, int | list[int] | Finish]:
+        """The next token, forced tokens or ending of each of these sequences, and earlier ones, that is not late."""
         late = self._late
         candidates = row_of | {seq: row for row, seq in enumerate(late, 0 if hidden is None else len(hidden))}
         if late:
@@ -38,7 +38,8 @@ class DrawQueue:
 
         ready = {sequence for sequence in row_of if not needs_mask(sequence)}
         built = self._builder.collect(self._clock, len(ready))
-        ended = {seq: result for seq, result in built.items() if seq in candidates and isinstance(result, Finish)}
+        # A matcher is past the forced tokens that it gave, so they count even for a sequence that was preempted.
+        settled = {seq: result for seq, result in built.items() if not isinstance(result, bytes) and seq.finish is None}
         masks = {seq: result for seq, result in built.items() if seq in candidates and isinstance(result, bytes)}
         self._table.write({sequence.slot: mask for sequence, mask in masks.items()})
         ready.update(masks)
@@ -47,11 +48,10 @@ class DrawQueue:
         _take_back_over_budget(draws)
 
         self._late = {}
-        if hidden is not None and len(draws) + len(ended) < len(candidates):
+        if hidden is not None and (missed := candidates.keys() - draws.keys() - settled.keys()):
             kept = hidden.clone()  # The next graph replay overwrites `hidden`.
-            missed = candidates.keys() - draws.keys() - ended.keys()
             self._late = {seq: kept[row : row + 1] for seq, row in candidates.items() if seq in missed}
-        return {**ended, **draws}
+        return {**settled, **draws}
 
 
 def _take_back_over_budget(draws: Draws) -> None:

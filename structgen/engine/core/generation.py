@@ -11,6 +11,7 @@ from functools import partial
 from torch import Tensor
 
 from structgen.engine.config import EngineConfig
+from structgen.engine.core.accept_timing import AcceptTiming
 from structgen.engine.core.decoding import accept_forced, append_forced, append_sampled, grammar_failure
 from structgen.engine.core.draw_queue import DrawQueue
 from structgen.engine.core.mask_builder import MaskBuilder
@@ -80,6 +81,7 @@ class Generation:
         mask_threads = min(12, max(2, (os.cpu_count() or 1) - 4))
         self._mask_builder = MaskBuilder(vocabulary.size, self._eos_token_ids, mask_threads)
         self._draw_queue = DrawQueue(self._sampler, self._mask_builder, masks, self._runner.clock)
+        self._timing = AcceptTiming(can_overlap=on_gpu)
         self._live: dict[str, Sequence] = {}
         self._binding: set[Sequence] = set()  # Live, but not yet the scheduler's.
         self._unbound: dict[Sequence, list[Sequence]] = {}  # What is left of a call, by the sequence that it waits for.
@@ -103,7 +105,7 @@ class Generation:
 
     def submit(self, jobs: list[Job]) -> None:
         """Take jobs on the caller's thread, so that they are ready to start when the running step ends."""
-        sequences = [Sequence(job, self._eos_token_ids) for job in jobs]
+        sequences = [Sequence(job, self._eos_token_ids, self._jump_forward) for job in jobs]
         if sequences:
             self._scheduler.look_ahead(sequences[0])
         self._post(partial(self._register, sequences))
@@ -141,14 +143,8 @@ class Generation:
         draws = self._draw_queue.draw(hidden, drawing)
         self._runner.wait()  # The next step overwrites this one's inputs.
 
-        for sequence, draw in draws.items():
-            try:
-                if isinstance(draw, Finish):
-                    sequence.finish = draw
-                else:
-                    append_sampled(sequence, draw, self._token_bytes[draw], self._jump_forward)
-            except BaseException as error:
-                sequence.finish = grammar_failure(sequence, error)
+        self._timing.note_step(time.perf_counter() - started, len(draws))
+        self._append(draws)
         self._changed.update(dict.fromkeys(draws))
         for sequence in caught_up | draws:
             if sequence.finish is not None:
@@ -198,6 +194,18 @@ class Generation:
         self._binder.shutdown(cancel_futures=True)
         self._mask_builder.close()
 
+    def _append(self, draws: dict[Sequence, int | list[int] | Finish]) -> None:
+        for sequence, draw in draws.items():
+            try:
+                if isinstance(draw, int):
+                    append_sampled(sequence, draw, self._token_bytes[draw], self._timing)
+                elif isinstance(draw, list):
+                    append_forced(sequence, draw)
+                else:
+                    sequence.finish = draw
+            except BaseException as error:
+                sequence.finish = grammar_failure(sequence, error)
+
     def _register(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
             self._live[sequence.job.id] = sequence
@@ -222,7 +230,7 @@ class Generation:
         for sequence in left:
             try:
                 matcher = self._new_matcher(sequence.job)
-                bound[sequence] = matcher, accept_forced(sequence, matcher) if self._jump_forward else []
+                bound[sequence] = matcher, accept_forced(sequence, matcher)
             except BaseException as error:
                 bound[sequence] = error
             if time.thread_time() > deadline:

@@ -11,14 +11,14 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
-from structgen.engine.core.decoding import accept_deferred, grammar_failure
+from structgen.engine.core.decoding import catch_up, grammar_failure
 from structgen.engine.core.pass_clock import PassClock
 from structgen.engine.core.sequence import Sequence
 from structgen.engine.messages import Finish
 from structgen.engine.priority import lower_thread_priority
 from structgen_grammars import MaskFiller, Matcher
 
-Built = dict[Sequence, bytes | Finish]  # A mask, or why there is none.
+Built = dict[Sequence, bytes | list[int] | Finish]  # A mask, or the forced tokens or ending that need none.
 _Tasks = SimpleQueue[list[Sequence] | None]
 
 _TASK_SIZE = 5  # Masks to a task: handing one to a thread costs about as much as filling an easy mask.
@@ -35,6 +35,7 @@ def _is_steady(sequence: Sequence) -> bool:
     """Whether it is in the midst of a field, where the next mask is nearly always the last one again, and quick."""
     return (
         sequence.deferred_token is not None
+        and sequence.in_field
         and sequence.mask_repeated
         and not sequence.ever_slow
         and sequence.matcher is not None
@@ -147,18 +148,19 @@ class MaskBuilder:
             self._results.put((built, seconds))
 
     def _build(self, sequences: list[Sequence], filler: MaskFiller, scratch: NDArray[np.int32]) -> Built:
-        ended: Built = {sequence: finish for sequence in sequences if (finish := accept_deferred(sequence))}
-        return ended | self._fill([sequence for sequence in sequences if sequence not in ended], filler, scratch)
+        settled: Built = {sequence: found for sequence in sequences if (found := catch_up(sequence))}
+        return settled | self._fill([sequence for sequence in sequences if sequence not in settled], filler, scratch)
 
     def _build_steady(self, sequences: list[Sequence], filler: MaskFiller, scratch: NDArray[np.int32]) -> Built:
         """As `_build`, with less of it under the GIL."""
         matchers = cast(list[Matcher], [sequence.matcher for sequence in sequences])
         filler.accept_allowed(matchers, [sequence.tokens[-1] for sequence in sequences])
-        for sequence in sequences:
-            sequence.deferred_token = None
         built = self._fill(sequences, filler, scratch)
-        changed = (seq for seq in sequences if not seq.mask_repeated and isinstance(built[seq], bytes))
-        return built | {sequence: finish for sequence in changed if (finish := accept_deferred(sequence))}
+        for sequence in sequences:
+            if not sequence.mask_repeated and isinstance(built[sequence], bytes):
+                built[sequence] = catch_up(sequence, accepted=True) or built[sequence]
+            sequence.deferred_token = None
+        return built
 
     def _fill(self, sequences: list[Sequence], filler: MaskFiller, scratch: NDArray[np.int32]) -> Built:
         built: Built = {}

@@ -23,7 +23,7 @@ class Sequence:
     Preemption takes the slot and the pages. All else stays, so the job goes on exactly where it was.
     """
 
-    def __init__(self, job: Job, eos_token_ids: frozenset[int] = frozenset()) -> None:
+    def __init__(self, job: Job, eos_token_ids: frozenset[int] = frozenset(), jumps_forward: bool = True) -> None:
         self.job = job
         self.sampling = job.sampling
         self.tokens = list(job.prompt_ids)
@@ -36,6 +36,8 @@ class Sequence:
         self.budget: BudgetMatcher | None = None  # The same matcher, with `finish_within_budget`.
         constraint = job.constraint and job.constraint.constraint
         self.is_json = bool(constraint and constraint.kind == "json_schema" and constraint.after is None)
+        self.jumps_forward = jumps_forward
+        self.in_field = False  # Whether the last drawn token only went on with a string or a number.
         self.deferred_token: int | None = None  # Appended, and still to be shown to the matcher.
         self.mask = b""  # The latest.
         self.in_free_text = False  # Whether that mask allowed most of the vocabulary.
