@@ -241,7 +241,7 @@ def _merge_kernel(
     tl.store(out + row * V_DIM + dims, _normalise(total, mass), mask=dims < V_DIM)
 
 
-def choose_tile(dim: int, v_dim: int, element_size: int, gpu: Gpu, mostly_prompt: bool) -> Tile:
+def choose_tile(dim: int, v_dim: int, element_size: int, gpu: Gpu, mostly_prompt: bool, many_tokens: bool) -> Tile:
     """Measured on an H200 for 16-bit heads of 128. Larger heads take what fits in shared memory."""
     key_bytes = (power_of_two(dim) + power_of_two(v_dim)) * element_size
     if element_size > 2 or v_dim > 256:
@@ -250,6 +250,8 @@ def choose_tile(dim: int, v_dim: int, element_size: int, gpu: Gpu, mostly_prompt
         return Tile(32 if mostly_prompt else 16, 32, 4, 5 if gpu.is_hopper else 2)
     if mostly_prompt:
         return Tile(64, 64, 4, 3 if gpu.is_hopper else 2)
+    if many_tokens and gpu.is_hopper and key_bytes > 256:
+        return Tile(16, 64, 4, 3)
     # The page look-up takes pipeline stages of its own. The cap on registers fits four programs on a multiprocessor.
     return Tile(16, 32 if key_bytes > 256 else 64, 4, 5, max_registers=128 if gpu.is_hopper else None)
 
@@ -279,8 +281,8 @@ def paged_attention(
     if num_tokens == 0:
         return out
     gpu, group, num_seqs, table = gpu_of(q.device), heads // kv_heads, len(batch.seq_lens), batch.page_table
-    mostly_prompt = not invariant and num_tokens > max(256, 4 * num_seqs)  # A tile's height affects its rounding.
-    tile = choose_tile(dim, v_dim, q.element_size(), gpu, mostly_prompt)
+    mostly_prompt = not invariant and num_tokens > max(256, 4 * num_seqs)  # A tile's shape affects its rounding.
+    tile = choose_tile(dim, v_dim, q.element_size(), gpu, mostly_prompt, not invariant and num_tokens > 64)
     most_tiles = min(num_tokens * ceil_div(group, tile.rows), num_tokens * group // tile.rows + max(num_seqs, 1))
     budget = choose_split_budget(ceil_div(num_tokens * group, tile.rows), kv_heads, gpu, invariant)
     part_rows = max(budget * kv_heads * tile.rows, 1)
