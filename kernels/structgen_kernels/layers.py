@@ -1,6 +1,7 @@
-"""Fused row-wise layers. A row's result never depends on the other rows, bit for bit."""
+"""Fused row-wise layers. A row's result never depends on the other rows, bit for bit, unless that is waived."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from structgen_kernels.dispatch import with_triton_twin
@@ -22,9 +23,11 @@ def rms_norm(
 
 
 @with_triton_twin
-def silu_and_mul(gate_up: Tensor) -> Tensor:
+def silu_and_mul(gate_up: Tensor, *, invariant: bool = True) -> Tensor:
     """silu(gate) * up, where `gate_up` is [..., 2 * n] with the gate first."""
     gate, up = gate_up.chunk(2, dim=-1)
+    if not invariant:
+        return F.silu(gate).mul_(up)
     gate = gate.float()
     # torch's own silu rounds the tail of a vectorised loop differently from its body; exp does not.
     denominator = gate.neg().exp_().add_(1)

@@ -64,7 +64,8 @@ def _silu_and_mul_kernel(gate_up, out, row_stride, width, BLOCK: tl.constexpr, O
     tl.store(out + row * width + columns, activated.to(tl.float32) * up, mask=inside)
 
 
-def silu_and_mul(gate_up: Tensor) -> Tensor:
+def silu_and_mul(gate_up: Tensor, *, invariant: bool = True) -> Tensor:
+    """The kernel is invariant at no cost, so it needs no second form."""
     width = gate_up.shape[-1] // 2
     rows = dense_rows(gate_up.reshape(-1, 2 * width))
     out = gate_up.new_empty(*gate_up.shape[:-1], width)

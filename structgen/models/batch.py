@@ -22,3 +22,4 @@ class ForwardBatch:
     adapters: Tensor | None = None  # [T] int32, index of each token's LoRA adapter or -1
     image_rows: Tensor | None = None  # [N] int64, tokens whose embeddings are replaced
     image_embeddings: Tensor | None = None  # [N, hidden]
+    wanted_rows: Tensor | None = None  # [W] int64; the hidden states of all other tokens may come out as anything

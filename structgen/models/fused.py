@@ -49,7 +49,9 @@ class FusedDecoder:
         def project(linears: Sequence[nn.Linear], partial_sum: bool = False) -> _Projection:
             return _Projection(linears, adapters, invariant, reduce if partial_sum else None)
 
-        self._layers = [_Layer(layer, settings[layer.self_attn.layer_idx], project) for layer in decoder.layers]
+        self._layers = [
+            _Layer(layer, settings[layer.self_attn.layer_idx], project, invariant) for layer in decoder.layers
+        ]
         self._norm = _norm_arguments(decoder.norm)
         weight = decoder.norm.weight
         positions = torch.arange(num_positions, device=weight.device)[None]
@@ -58,11 +60,17 @@ class FusedDecoder:
     def __call__(self, embeddings: Tensor, step: PagedStep) -> Tensor:
         """[T, hidden] -> [T, hidden]. The embeddings become the residual stream and are overwritten."""
         cos, sin = self._rotations.index_select(1, step.batch.positions).unbind()
-        update = None
-        for layer in self._layers:
-            update = layer(update, embeddings, cos, sin, step)
-        assert update is not None
-        return rms_norm(update, *self._norm, embeddings)
+        adapters, wanted = step.batch.adapters, step.batch.wanted_rows
+        *earlier, last = self._layers
+        residual, update = embeddings, None
+        for layer in earlier:
+            update = layer.finish(layer.attend(update, residual, cos, sin, step), residual, adapters)
+        attended = last.attend(update, residual, cos, sin, step)
+        if wanted is not None:  # All keys and values are stored by now, and the other rows serve nothing else.
+            attended, residual = attended[wanted], residual[wanted]
+            adapters = None if adapters is None else adapters[wanted]
+        hidden = rms_norm(last.finish(attended, residual, adapters), *self._norm, residual)
+        return hidden if wanted is None else embeddings.index_copy_(0, wanted, hidden)
 
 
 class _Projection:
@@ -82,10 +90,13 @@ class _Projection:
 
 
 class _Layer:
-    def __init__(self, layer: Any, settings: dict[str, Any], project: Callable[..., _Projection]) -> None:
+    def __init__(
+        self, layer: Any, settings: dict[str, Any], project: Callable[..., _Projection], invariant: bool
+    ) -> None:
         attention, mlp = layer.self_attn, layer.mlp
         self._index = attention.layer_idx
         self._settings = settings
+        self._invariant = invariant
         self._attention_norm = _norm_arguments(layer.input_layernorm)
         self._mlp_norm = _norm_arguments(layer.post_attention_layernorm)
         self._head_norms = [_norm_arguments(norm) for norm in _children(attention, "q_norm", "k_norm")]
@@ -103,8 +114,8 @@ class _Layer:
             self._gate_up = project(_children(mlp, "gate_up_proj", "gate_proj", "up_proj"))
             self._down = project([mlp.down_proj], partial_sum=True)
 
-    def __call__(self, update: Tensor | None, residual: Tensor, cos: Tensor, sin: Tensor, step: PagedStep) -> Tensor:
-        """Add the last layer's update to the residual, in place, and return this layer's."""
+    def attend(self, update: Tensor | None, residual: Tensor, cos: Tensor, sin: Tensor, step: PagedStep) -> Tensor:
+        """Add the last layer's update to the residual, in place, and return the attention's result."""
         batch, adapters = step.batch, step.batch.adapters
         if update is None:
             x = rms_norm(residual, *self._attention_norm)
@@ -119,11 +130,14 @@ class _Layer:
         keys, values = step.pool.layers[self._index]
         rope_and_store(q, k, v, cos, sin, keys, values, batch.kv_rows)
         attended = paged_attention(q, keys, values, batch.attention, **self._settings, **step.kernel_options)
+        return attended.reshape(rows, -1)
 
-        x = rms_norm(self._output(attended.reshape(rows, -1), adapters), *self._mlp_norm, residual)
+    def finish(self, attended: Tensor, residual: Tensor, adapters: Tensor | None) -> Tensor:
+        """Add the attention's update to the residual, in place, and return the MLP's. Each row stands alone."""
+        x = rms_norm(self._output(attended, adapters), *self._mlp_norm, residual)
         if self._experts is not None:
             return self._experts(x[None])[0]
-        return self._down(silu_and_mul(self._gate_up(x, adapters)), adapters)
+        return self._down(silu_and_mul(self._gate_up(x, adapters), invariant=self._invariant), adapters)
 
 
 def _children(module: nn.Module, *names: str) -> list[Any]:

@@ -16,6 +16,11 @@ def exact_norm(x, weight):
     return F.rms_norm(x.double(), weight.shape, weight.double(), 1e-5)
 
 
+def test_silu_with_invariance_waived(randn):
+    gate, up = randn(2, 3, 70)
+    assert_near(silu_and_mul(torch.cat([gate, up], 1), invariant=False), F.silu(gate.double()) * up.double())
+
+
 def test_rms_norm_of_heads_cut_from_a_wider_projection(randn):
     x, weight = randn(3, 200)[:, 8:128].view(3, 5, 24), randn(24)
     assert_near(rms_norm(x, weight, 1e-5), exact_norm(x, weight))

@@ -68,7 +68,10 @@ class Runner:
             logger.warning("Capturing CUDA graphs failed, so the model runs eagerly, which is slower: %s", error)
 
     def forward(self, plan: Plan) -> Tensor:
-        """Start the forward pass. The plan's tokens lead the returned hidden states, in its order."""
+        """Start the forward pass. The plan's tokens lead the returned hidden states, in its order.
+
+        Only each chunk's last row means anything, unless the plan has a prompt to score.
+        """
         hidden, size = self._launch(plan)
         self.clock.stop(size)
         return hidden
@@ -92,6 +95,9 @@ class Runner:
         batch = self._inputs.batch(num_tokens, len(plan.chunks))
         if images is not None:
             batch = replace(batch, image_rows=images[0], image_embeddings=images[1])
+        if num_tokens > len(plan.chunks) and not any(sequence.prompt_logprobs for sequence, _, _ in plan.chunks):
+            last_rows = [row - 1 for row in plan.first_rows[1:]]
+            batch = replace(batch, wanted_rows=upload(last_rows, np.int64, self._model.device))
         self.clock.start()
         return self._run(batch), None
 

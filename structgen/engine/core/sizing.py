@@ -45,7 +45,7 @@ def choose_shape(config: EngineConfig, model: PagedModel) -> Shape:
         num_slots=num_slots,
         chunk_size=chunk_size,
         # Only whole pages are shared, and on a CPU each token of a prefix that is computed again is felt.
-        page_size=config.page_size or (16 if on_gpu else 4),
+        page_size=config.page_size or (16 if on_gpu else 2),
         graph_tokens=graph_tokens if on_gpu and not config.disable_cuda_graph else 0,
     )
 
