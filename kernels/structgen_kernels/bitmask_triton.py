@@ -26,10 +26,10 @@ def unpack_bits(bits, GROUP: tl.constexpr):
     return ((bits[:, None] >> tl.arange(0, GROUP)[None, :]) & 1) != 0
 
 
-@triton.jit(do_not_specialize_on_alignment=["slots"])
+@triton.jit(do_not_specialize_on_alignment=["slots"], do_not_specialize=["num_masks"])
 def _mask_kernel(
     logits, masks, slots, width, num_words, row_stride, column_stride, mask_stride, word_stride, slot_stride,
-    GROUPS: tl.constexpr, GROUP: tl.constexpr, BLIND: tl.constexpr, OVERLAP: tl.constexpr,
+    num_masks, GROUPS: tl.constexpr, GROUP: tl.constexpr, BLIND: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A group of logits moves as one vector: written without being read if all are forbidden, untouched if none is.
 
@@ -45,7 +45,12 @@ def _mask_kernel(
     columns = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     pointers = logits + row * row_stride + columns.to(tl.int64) * column_stride
     slot = tl.load(slots + row * slot_stride)
-    bits = load_bits(masks, slot, groups, num_words, mask_stride, word_stride, GROUP)
+    # A small batch mostly has the first slots, in order. Reading on that guess saves waiting for `slot`.
+    guess = tl.minimum(row, num_masks - 1).to(slot.dtype) if BLIND else slot
+    bits = load_bits(masks, guess, groups, num_words, mask_stride, word_stride, GROUP)
+    if BLIND:  # noqa: SIM102 - this is settled when the kernel compiles
+        if slot != guess:
+            bits = load_bits(masks, slot, groups, num_words, mask_stride, word_stride, GROUP)
     inside, allowed = columns < width, unpack_bits(bits, GROUP)
     if BLIND:
         tl.store(pointers, float("-inf"), mask=inside & (bits == 0)[:, None])
@@ -65,5 +70,5 @@ def apply_token_bitmask(logits: Tensor, masks: Tensor, slots: Tensor) -> None:
     blocks = ceil_div(width, groups * group)
     _mask_kernel[(blocks, rows) if blind else (rows * blocks,)](
         logits, masks, slots, width, masks.shape[1], *logits.stride(), *masks.stride(), slots.stride(0),
-        GROUPS=groups, GROUP=group, BLIND=blind, **gpu_of(logits.device).overlap,
+        len(masks), GROUPS=groups, GROUP=group, BLIND=blind, **gpu_of(logits.device).overlap,
     )  # fmt: skip
