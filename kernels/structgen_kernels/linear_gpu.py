@@ -19,6 +19,7 @@ FEW_ROWS = 64  # Up to here our product beats cuBLAS on Hopper, so it is the def
 _SOME_ROWS = 320  # Up to here cuBLAS is faster on a narrow weight in two halves than on the whole.
 _ALIGNMENT = 256  # cuBLAS makes no difference between larger ones.
 _TELLING_DIFFERENCES = 32  # A trial counts only if a wrong order of summation changes this many of its outputs.
+_REORDERED_ROWS = 128
 
 _verdicts: dict[Hashable, bool] = {}
 
@@ -61,7 +62,8 @@ def library_agrees(rows: int, weight: Tensor, bias: Tensor | None, parts: int) -
             return False
         x = weight.new_empty(rows, weight.shape[1]).normal_(generator=torch.Generator(weight.device))
         expected = _own_product(x, weight, bias, parts)
-        differences = (_own_product(x, weight, bias, 2 * parts) != expected).sum()
+        reordered = _own_product(x[:_REORDERED_ROWS], weight, bias, 2 * parts)
+        differences = torch.count_nonzero(reordered != expected[:_REORDERED_ROWS])
         agrees = torch.equal(library_product(x, weight, bias, parts), expected)
         _verdicts[key] = agrees and int(differences) >= _TELLING_DIFFERENCES
     return _verdicts[key]
