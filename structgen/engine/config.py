@@ -1,19 +1,19 @@
 """The engine's settings: the launch flags, in snake_case."""
 
 import dataclasses
-import os
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar
 
 from pydantic import ConfigDict, Field, ValidationError, field_validator
 from pydantic.dataclasses import dataclass
 
+from structgen.engine.cores import usable_cores
 from structgen.engine.errors import ConfigError
 from structgen.engine.validation import explain, suggest
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 STRICT = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
-_COMPILE_WORKERS = min(8, max(2, (os.cpu_count() or 1) // 2))
+_COMPILE_WORKERS = min(8, max(2, usable_cores() // 2))
 
 Config = TypeVar("Config")
 

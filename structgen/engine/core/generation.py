@@ -1,6 +1,5 @@
 """The core's work for a generating model: one step after another over the live sequences."""
 
-import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +22,7 @@ from structgen.engine.core.scheduler import Plan, Scheduler
 from structgen.engine.core.sequence import Sequence
 from structgen.engine.core.sizing import choose_num_pages, choose_shape
 from structgen.engine.core.warmup import warm_up
+from structgen.engine.cores import usable_cores
 from structgen.engine.messages import CoreStats, Finish, Job, Update
 from structgen.engine.priority import lower_thread_priority
 from structgen.models.paged import PagedModel
@@ -78,7 +78,7 @@ class Generation:
         self.max_total_tokens = (num_pages - 1) * shape.page_size
         self.shape = replace(shape, context_length=min(shape.context_length, self.max_total_tokens))
 
-        mask_threads = min(12, max(2, (os.cpu_count() or 1) - 4))
+        mask_threads = min(12, max(2, usable_cores() - 4))
         self._mask_builder = MaskBuilder(vocabulary.size, self._eos_token_ids, mask_threads)
         self._draw_queue = DrawQueue(self._sampler, self._mask_builder, masks, self._runner.clock)
         self._timing = AcceptTiming(can_overlap=on_gpu)

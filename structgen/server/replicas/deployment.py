@@ -16,6 +16,7 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
 from structgen.engine.config import EngineConfig
+from structgen.engine.cores import usable_cores
 from structgen.engine.errors import ConfigError, EngineError
 from structgen.engine.ray_cluster import gpus_for, ray_cluster
 from structgen.server.config import ServerConfig
@@ -80,7 +81,7 @@ class Deployment:
     def _deploy(self) -> Any:
         config, is_local = self._config, self._config.ray_address is None
         if is_local:
-            os.environ.setdefault("OMP_NUM_THREADS", str(max(1, _num_cores() // config.dp_size)))
+            os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // config.dp_size)))
         self._cleanup.enter_context(ray_cluster(config.ray_address))
         self.address = ray.get_runtime_context().gcs_address
         resources = self._resources(is_local)
@@ -125,7 +126,3 @@ class Deployment:
         if status is None:
             raise EngineError(f"the Serve application {self._name} is gone")
         return status
-
-
-def _num_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
