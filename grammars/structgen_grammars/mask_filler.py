@@ -17,15 +17,20 @@ class MaskFiller:
     def __init__(self, num_threads: int | None = None) -> None:
         self._executor = LLExecutor(num_threads)
 
-    def accept_allowed(self, matchers: Sequence[Matcher], tokens: Sequence[int]) -> None:
+    def accept_allowed(self, matchers: Sequence[Matcher], tokens: Sequence[int]) -> dict[int, Exception]:
         """Move each matcher past a text token that its last mask allowed, in parallel and without the GIL.
 
-        Each must have `accepts_in_parallel` set. A back end's failure is reported by the next `fill`.
+        Each must have `accepts_in_parallel` set. Returns the failures by index; a native one shows at the next `fill`.
         """
         pairs = list(zip(matchers, tokens, strict=True))
         self._executor.consume_token_par([(cast(LLMatcher, m.parallel_part()), token) for m, token in pairs])
-        for matcher, token in pairs:
-            matcher.finish_accept(token)
+        failures = {}
+        for index, (matcher, token) in enumerate(pairs):
+            try:
+                matcher.finish_accept(token)
+            except Exception as error:
+                failures[index] = error
+        return failures
 
     def fill(self, matchers: Sequence[Matcher], masks: Mask, rows: Sequence[int]) -> dict[int, BaseException]:
         """Fill `masks[rows[i]]` from `matchers[i]`, and return the failures by i. A failed row is cleared.

@@ -30,6 +30,7 @@ def compiler(tokenizer):
 @pytest.fixture
 def builder(compiler, monkeypatch):
     monkeypatch.setattr(mask_builder, "_SLOW_S", 60.0)
+    monkeypatch.setattr(mask_builder, "_QUICK_TASK_S", 60.0)
     builder = MaskBuilder(compiler.vocabulary.size, frozenset(compiler.vocabulary.eos_token_ids), 4)
     builder.tasks, build = [], builder._fill
     builder._fill = lambda sequences, *rest: builder.tasks.append(set(sequences)) or build(sequences, *rest)
@@ -99,14 +100,15 @@ def test_a_stalled_shared_task_holds_up_its_own_sequences_once(compiler, builder
     try:
         assert step(builder, stalled, tolerated=1.0) == {}
         assert step(builder, others).keys() == set(others)
-        monkeypatch.setattr(mask_builder, "_SLOW_S", 0.0)
+        monkeypatch.setattr(mask_builder, "_QUICK_TASK_S", 0.0)
+        monkeypatch.setattr(mask_builder, "_QUICK_MASK_S", 1e-9)
     finally:
         release.set()
     late = {}
     while not late:
         late = step(builder, [])
     assert late.keys() == set(stalled)
-    monkeypatch.setattr(mask_builder, "_SLOW_S", 60.0)
+    monkeypatch.setattr(mask_builder, "_QUICK_TASK_S", 60.0)
     for _ in range(2):
         write(compiler, stalled, "d")
         step(builder, stalled)
@@ -135,3 +137,25 @@ def test_tokens_accepted_in_the_shared_task_count_as_any_others(compiler, builde
         alone.fill_mask(row)
         assert result == (Finish("grammar") if alone.is_finished() else row.tobytes())
     assert num_steady >= 2
+
+
+@pytest.mark.parametrize(("seconds", "every"), [(0.008, 1), (0.015, 3), (0.3, 20)])
+def test_a_sequence_whose_masks_keep_being_slow_leaves_the_shared_task(seconds, every):
+    culprit, *others = (Sequence(job([1])) for _ in range(21))
+    num_spoilt = 0
+    for index in range(400):
+        cost = seconds if index % every == 0 else 0.001
+        shared = [sequence for sequence in (culprit, *others) if not sequence.masks_apart]
+        for sequence in {culprit, *others} - {*shared}:
+            mask_builder._note_time([sequence], cost if sequence is culprit else 0.001, was_shared=False)
+        mask_builder._note_time(shared, cost if culprit in shared else 0.001, was_shared=True)
+        num_spoilt += culprit in shared and cost == seconds
+    assert num_spoilt <= 3 and shared == others
+
+
+def test_a_failure_in_the_shared_task_ends_its_own_sequence_alone(builder, in_strings):
+    broken, *others = sequences = in_strings(7)
+    broken.matcher.finish_accept = lambda token: 1 / 0
+    built = step(builder, sequences)
+    assert builder.tasks == [set(others)] and all(isinstance(built[sequence], bytes) for sequence in others)
+    assert (built[broken].status, "ZeroDivisionError" in built[broken].message) == (500, True)

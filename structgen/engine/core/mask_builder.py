@@ -23,6 +23,9 @@ _Tasks = SimpleQueue[list[Sequence] | None]
 
 _TASK_SIZE = 5  # Masks to a task: handing one to a thread costs about as much as filling an easy mask.
 _SLOW_S = 0.025  # After a task this long, its sequences get tasks and threads of their own.
+_QUICK_TASK_S, _QUICK_MASK_S = 0.004, 0.00006  # What a task and each of its masks may take and still fit into a pass.
+_MAX_MASKS_APART = 256
+_FADING = 0.9
 _IDLE_WAIT_S = 0.005
 _SAMPLE_STRIDE = 61
 
@@ -37,10 +40,24 @@ def _is_steady(sequence: Sequence) -> bool:
         sequence.deferred_token is not None
         and sequence.in_field
         and sequence.mask_repeated
-        and not sequence.ever_slow
+        and not sequence.masks_apart
         and sequence.matcher is not None
         and sequence.matcher.accepts_in_parallel
     )
+
+
+def _note_time(sequences: list[Sequence], seconds: float, was_shared: bool) -> None:
+    """Keep all of a slow task out of the shared one for a while. Only the one to blame is slow again, and stays out."""
+    overrun = seconds / (_QUICK_TASK_S + _QUICK_MASK_S * len(sequences))
+    for sequence in sequences:
+        sequence.slow_masks = seconds > _SLOW_S and not was_shared
+        if overrun > 1:
+            sequence.suspicion = min(2 * sequence.suspicion + overrun, _MAX_MASKS_APART)
+            sequence.masks_apart = int(sequence.suspicion)
+        elif sequence.masks_apart:
+            sequence.masks_apart -= 1
+        else:
+            sequence.suspicion *= _FADING
 
 
 class MaskBuilder:
@@ -141,10 +158,7 @@ class MaskBuilder:
             except BaseException as error:  # A panic in native code is no Exception, and an answer is owed.
                 built = {sequence: grammar_failure(sequence, error) for sequence in sequences}
             seconds = time.perf_counter() - started
-            slow = seconds > _SLOW_S
-            for sequence in sequences:
-                sequence.slow_masks = slow and tasks is not self._bulk  # Small tasks will tell which one it was.
-                sequence.ever_slow |= slow
+            _note_time(sequences, seconds, was_shared=tasks is self._bulk)
             self._results.put((built, seconds))
 
     def _build(self, sequences: list[Sequence], filler: MaskFiller, scratch: NDArray[np.int32]) -> Built:
@@ -154,8 +168,9 @@ class MaskBuilder:
     def _build_steady(self, sequences: list[Sequence], filler: MaskFiller, scratch: NDArray[np.int32]) -> Built:
         """As `_build`, with less of it under the GIL."""
         matchers = cast(list[Matcher], [sequence.matcher for sequence in sequences])
-        filler.accept_allowed(matchers, [sequence.tokens[-1] for sequence in sequences])
-        built = self._fill(sequences, filler, scratch)
+        failures = filler.accept_allowed(matchers, [sequence.tokens[-1] for sequence in sequences])
+        built: Built = {sequences[index]: grammar_failure(sequences[index], error) for index, error in failures.items()}
+        built |= self._fill([sequence for sequence in sequences if sequence not in built], filler, scratch)
         for sequence in sequences:
             if not sequence.mask_repeated and isinstance(built[sequence], bytes):
                 built[sequence] = catch_up(sequence, accepted=True) or built[sequence]

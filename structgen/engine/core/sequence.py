@@ -43,7 +43,8 @@ class Sequence:
         self.in_free_text = False  # Whether that mask allowed most of the vocabulary.
         self.mask_repeated = False  # Whether it equalled the one before.
         self.slow_masks = False  # Whether it took long.
-        self.ever_slow = False
+        self.suspicion = 0.0  # Grows with each mask task that was too slow for the shared one, and fades.
+        self.masks_apart = 0  # How many more of its masks stay out of the shared task.
         self.finish: Finish | None = None
 
         self.slot = NO_SLOT
