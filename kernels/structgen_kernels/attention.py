@@ -23,6 +23,7 @@ class _Layout(NamedTuple):
 
     heads: int
     kv_heads: int
+    dim: int
     page_size: int
     window: int | None
     invariant: bool
@@ -66,7 +67,7 @@ def paged_attention(
     """[T, heads, v_dim]; zero for tokens that belong to no sequence. Pool rows outside a sequence are never read."""
     num_tokens, heads, dim = q.shape
     _, page_size, kv_heads, v_dim = v_pool.shape
-    layout = _Layout(heads, kv_heads, page_size, window, invariant)
+    layout = _Layout(heads, kv_heads, dim, page_size, window, invariant)
     if layout not in batch.memo:
         batch.memo[layout] = _prepare(batch, layout, num_tokens)
     step: _Step = batch.memo[layout]
@@ -90,7 +91,8 @@ def paged_attention(
 def _prepare(batch: AttentionBatch, layout: _Layout, num_tokens: int) -> _Step:
     seq_lens, device = batch.seq_lens.tolist(), batch.page_table.device
     pages = batch.page_table[:, : -(-max(seq_lens, default=0) // layout.page_size)][batch.slots].long()
-    planner = Planner(batch.query_start.tolist(), seq_lens, pages.numpy(force=True), layout.page_size, layout.window)
+    starts, key_size = batch.query_start.tolist(), layout.kv_heads * layout.dim
+    planner = Planner(starts, seq_lens, pages.numpy(force=True), layout.page_size, layout.window, key_size)
     plan = planner.invariant() if layout.invariant else planner.fastest()
     gathers = [_to_gather(block, layout, device, masked=True) for block in plan.own]
     gathers += [_to_gather(block, layout, device, masked=False) for block in plan.prefixes]
@@ -117,7 +119,7 @@ def _sources(blocks: list[Ints], num_rows: int) -> Ints:
 
 
 def _to_gather(block: Block, layout: _Layout, device: torch.device, masked: bool) -> _Gather:
-    heads, kv_heads, _, window, invariant = layout
+    heads, kv_heads, _, _, window, invariant = layout
     group = heads // kv_heads
     positions = block.positions.repeat(group, axis=1)[:, None, :, None]
     key_positions = block.key_positions[:, None, None, :]

@@ -12,7 +12,7 @@ Ints = NDArray[np.int64]
 # Costs are in units of one query token against one key.
 BLOCK_COST = 1500  # the calls that one more block takes
 GATHER_COST = 4  # fetching a key and its value
-MAX_BLOCK_KEYS = 4096  # Keys gathered at once for several spans; few enough to stay in the processor's cache.
+MAX_BLOCK_VALUES = 1 << 19  # Numbers gathered at once for several spans; few enough to stay in the processor's cache.
 MAX_SPAN_TOKENS = 128  # A prompt chunk is cut to this, which skips most of the keys that causality hides.
 LONG_PAST_COST = 1 << 16  # From here on a sequence's past gets a block of its own, which needs no mask.
 INVARIANT_KEYS = 64
@@ -50,8 +50,17 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, query_start: list[int], seq_lens: list[int], pages: Ints, page_size: int, window: int | None):
-        """`pages` is [B, max_pages], each sequence's row of the page table."""
+    def __init__(
+        self,
+        query_start: list[int],
+        seq_lens: list[int],
+        pages: Ints,
+        page_size: int,
+        window: int | None,
+        key_size: int,
+    ) -> None:
+        """`pages` is [B, max_pages], each sequence's row of the page table. A token's key has `key_size` numbers."""
+        self._max_keys = MAX_BLOCK_VALUES // key_size
         self._pages, self._page_size = pages, page_size
         self._window = window
         self._spans = [
@@ -68,7 +77,7 @@ class Planner:
                 prefixes.append(self._prefix_block(sharers, start, end))
                 starts.update((span.sequence, end) for span in sharers)
         pieces = [piece for span in self._spans for piece in self._cut(span, starts[span.sequence])]
-        return Plan([self._own_block(spans) for spans in _group_alike(pieces)], prefixes)
+        return Plan([self._own_block(spans) for spans in _group_alike(pieces, self._max_keys)], prefixes)
 
     def invariant(self) -> Plan:
         """One rectangle a token, whose shape depends on nothing but the token's position."""
@@ -87,7 +96,7 @@ class Planner:
                 else:
                     blocks.append(Block(*_tokens_of(run), *self._keys_of(run[-1:], width)))
         for width, spans in lone.items():
-            step = max(1, MAX_BLOCK_KEYS // width)
+            step = max(1, self._max_keys // width)
             blocks += [self._own_block(spans[i : i + step], width) for i in range(0, len(spans), step)]
         return Plan(blocks, [])
 
@@ -150,7 +159,7 @@ def _tokens_of(spans: list[Span]) -> tuple[Ints, Ints]:
     return tokens + offsets, positions + offsets
 
 
-def _group_alike(spans: list[Span]) -> list[list[Span]]:
+def _group_alike(spans: list[Span], max_keys: int) -> list[list[Span]]:
     """Put spans in one block for as long as the padding costs less than a further block would."""
     groups: list[list[Span]] = []
     height = width = useful = 0
@@ -158,7 +167,7 @@ def _group_alike(spans: list[Span]) -> list[list[Span]]:
         num_keys = span.key_end - span.key_start
         cost = (span.length + GATHER_COST) * num_keys
         gathered = (len(groups[-1]) + 1) * max(width, num_keys) if groups else 0
-        if groups and gathered <= MAX_BLOCK_KEYS and (height + GATHER_COST) * gathered - useful - cost < BLOCK_COST:
+        if groups and gathered <= max_keys and (height + GATHER_COST) * gathered - useful - cost < BLOCK_COST:
             groups[-1].append(span)
             width, useful = max(width, num_keys), useful + cost
         else:

@@ -18,7 +18,8 @@ def rms_norm(
     if residual is not None:
         x = residual.add_(x)
     wide = x.float()
-    inverse_rms = (wide * wide).sum(-1, keepdim=True).div_(x.shape[-1]).add_(eps).rsqrt_()
+    length = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
+    inverse_rms = length.mul_(length).div_(x.shape[-1]).add_(eps).rsqrt_()
     return (wide * inverse_rms).to(x.dtype).mul_(weight)
 
 
