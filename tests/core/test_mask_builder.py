@@ -153,6 +153,13 @@ def test_a_sequence_whose_masks_keep_being_slow_leaves_the_shared_task(seconds, 
     assert num_spoilt <= 3 and shared == others
 
 
+def test_a_spell_that_slows_every_task_is_soon_forgotten():
+    sequence = Sequence(job([1]))
+    for seconds in [0.012] * 30 + [0.001] * 8:
+        mask_builder._note_time([sequence], seconds, was_shared=not sequence.masks_apart)
+    assert not sequence.masks_apart
+
+
 def test_a_failure_in_the_shared_task_ends_its_own_sequence_alone(builder, in_strings):
     broken, *others = sequences = in_strings(7)
     broken.matcher.finish_accept = lambda token: 1 / 0

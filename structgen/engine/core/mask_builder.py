@@ -24,7 +24,7 @@ _Tasks = SimpleQueue[list[Sequence] | None]
 _TASK_SIZE = 5  # Masks to a task: handing one to a thread costs about as much as filling an easy mask.
 _SLOW_S = 0.025  # After a task this long, its sequences get tasks and threads of their own.
 _QUICK_TASK_S, _QUICK_MASK_S = 0.004, 0.00006  # What a task and each of its masks may take and still fit into a pass.
-_MAX_MASKS_APART = 256
+_BRIEFLY_APART, _MAX_MASKS_APART = 8, 256
 _FADING = 0.9
 _IDLE_WAIT_S = 0.005
 _SAMPLE_STRIDE = 61
@@ -51,7 +51,9 @@ def _note_time(sequences: list[Sequence], seconds: float, was_shared: bool) -> N
     overrun = seconds / (_QUICK_TASK_S + _QUICK_MASK_S * len(sequences))
     for sequence in sequences:
         sequence.slow_masks = seconds > _SLOW_S and not was_shared
-        if overrun > 1:
+        if overrun > 1 and not was_shared and not sequence.slow_masks:  # It may only have waited for the GIL.
+            sequence.masks_apart = max(sequence.masks_apart, _BRIEFLY_APART)
+        elif overrun > 1:
             sequence.suspicion = min(2 * sequence.suspicion + overrun, _MAX_MASKS_APART)
             sequence.masks_apart = int(sequence.suspicion)
         elif sequence.masks_apart:
