@@ -18,7 +18,7 @@ from structgen.engine.logs import log_to_stderr
 from structgen.engine.messages import Shutdown
 
 _ORPHAN_GRACE_S = 2.0
-_SWITCH_INTERVAL_S = 0.0005  # The loop shares its GIL with the mask and bind threads.
+_SWITCH_INTERVAL_S = 0.00012  # Beside a busy mask thread, the loop waits this long after each of its torch calls.
 
 
 class _Inbox:
