@@ -36,6 +36,8 @@ def test_deferring_every_accept_changes_no_output(driver, lower, tokenizer, monk
         before = driver.call("stats").steps
         return summary(driver.run(*jobs(lower, tokenizer))), driver.call("stats").steps - before
 
+    monkeypatch.setattr(PassClock, "time_left", lambda *_: 1.0)  # A late mask would add steps too.
+    run(False)  # So would loading the grammars.
     (at_once, fewer_steps), (deferred, steps) = run(False), run(True)
     assert deferred == at_once and fewer_steps < steps
 
