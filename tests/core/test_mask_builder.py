@@ -31,7 +31,7 @@ def compiler(tokenizer):
 def builder(compiler, monkeypatch):
     monkeypatch.setattr(mask_builder, "_SLOW_S", 60.0)
     monkeypatch.setattr(mask_builder, "_QUICK_TASK_S", 60.0)
-    builder = MaskBuilder(compiler.vocabulary.size, frozenset(compiler.vocabulary.eos_token_ids), 4)
+    builder = MaskBuilder(compiler.vocabulary, 4)
     builder.tasks, build = [], builder._fill
     builder._fill = lambda sequences, *rest: builder.tasks.append(set(sequences)) or build(sequences, *rest)
     yield builder

@@ -52,7 +52,7 @@ class Generation:
         self._memo = MaskMemo(vocabulary)
         self._eos_token_ids = frozenset(vocabulary.eos_token_ids)
         self._jump_forward = not config.disable_jump_forward
-        self._token_bytes = [vocabulary.token_bytes(token) for token in range(vocabulary.size)]
+        self._text_bytes = vocabulary.text_bytes
         self._post = post
 
         shape = choose_shape(config, model)
@@ -79,7 +79,7 @@ class Generation:
         self.shape = replace(shape, context_length=min(shape.context_length, self.max_total_tokens))
 
         mask_threads = min(12, max(2, usable_cores() - 4))
-        self._mask_builder = MaskBuilder(vocabulary.size, self._eos_token_ids, mask_threads)
+        self._mask_builder = MaskBuilder(vocabulary, mask_threads)
         self._draw_queue = DrawQueue(self._sampler, self._mask_builder, masks, self._runner.clock)
         self._timing = AcceptTiming(can_overlap=on_gpu)
         self._live: dict[str, Sequence] = {}
@@ -198,7 +198,7 @@ class Generation:
         for sequence, draw in draws.items():
             try:
                 if isinstance(draw, int):
-                    append_sampled(sequence, draw, self._token_bytes[draw], self._timing)
+                    append_sampled(sequence, draw, self._text_bytes[draw], self._timing)
                 elif isinstance(draw, list):
                     append_forced(sequence, draw)
                 else:

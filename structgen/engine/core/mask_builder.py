@@ -16,7 +16,7 @@ from structgen.engine.core.pass_clock import PassClock
 from structgen.engine.core.sequence import Sequence
 from structgen.engine.messages import Finish
 from structgen.engine.priority import lower_thread_priority
-from structgen_grammars import MaskFiller, Matcher
+from structgen_grammars import MaskFiller, Matcher, Vocabulary
 
 Built = dict[Sequence, bytes | list[int] | Finish]  # A mask, or the forced tokens or ending that need none.
 _Tasks = SimpleQueue[list[Sequence] | None]
@@ -69,11 +69,13 @@ class MaskBuilder:
     The others go in small tasks, since the masks of a task are late together.
     """
 
-    def __init__(self, vocab_size: int, eos_token_ids: frozenset[int], num_threads: int) -> None:
+    def __init__(self, vocabulary: Vocabulary, num_threads: int) -> None:
         self.num_built = 0
         self.seconds = 0.0
-        self._num_words = -(-vocab_size // 32)
-        self._eos = _bits(eos_token_ids, self._num_words)
+        self._num_words = vocabulary.num_words
+        self._eos = vocabulary.eos_mask.view(np.uint32)
+        # Samples share the masks of their stop tokens, so these must not be changed.
+        self._mask_of = lru_cache(64)(lambda tokens: vocabulary.mask_of(tokens).view(np.uint32))
         self._building: set[Sequence] = set()
         self._fresh: set[Sequence] = set()  # Those of them that this step asked for.
         self._in_bulk: set[Sequence] = set()  # Those of them that the bulk worker has.
@@ -148,13 +150,13 @@ class MaskBuilder:
     def _work(self, tasks: _Tasks, native_threads: int) -> None:
         if tasks is self._slow:
             lower_thread_priority()
+        build = self._build_steady if tasks is self._bulk else self._build
         filler = MaskFiller(native_threads)
         scratch = np.empty((_TASK_SIZE, self._num_words), np.int32)
         while (sequences := tasks.get()) is not None:
             started = time.perf_counter()
             if len(sequences) > len(scratch):
                 scratch = np.empty((len(sequences), self._num_words), np.int32)
-            build = self._build_steady if tasks is self._bulk else self._build
             try:
                 built = build(sequences, filler, scratch)
             except BaseException as error:  # A panic in native code is no Exception, and an answer is owed.
@@ -208,23 +210,15 @@ class MaskBuilder:
         if matcher is None:
             mask.fill(0xFFFFFFFF)
         if sequence.num_output < sampling.min_new_tokens:
-            _ban(mask, self._eos | _bits(sampling.stop_token_ids, self._num_words))
+            _ban(mask, self._eos | self._mask_of(sampling.stop_token_ids))
         elif sampling.ignore_eos:
             _ban(mask, self._eos)
         elif sampling.stop_token_ids and matcher is not None:
-            stops = _bits(sampling.stop_token_ids, self._num_words)
+            stops = self._mask_of(sampling.stop_token_ids)
             if matcher.is_complete():
                 mask |= stops
             else:
                 _ban(mask, stops)
-
-
-@lru_cache(64)
-def _bits(tokens: frozenset[int], num_words: int) -> NDArray[np.uint32]:
-    """The mask of just these tokens. It is shared, so it must not be changed."""
-    flags = np.zeros(32 * num_words, np.bool_)
-    flags[list(tokens)] = True
-    return np.packbits(flags, bitorder="little").view(np.uint32)
 
 
 def _ban(mask: NDArray[np.uint32], tokens: NDArray[np.uint32]) -> None:
