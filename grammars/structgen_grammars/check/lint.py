@@ -13,6 +13,7 @@ from typing import Any
 from structgen_grammars.schema.keywords import (
     ENFORCED,
     KNOWN_KEYWORDS,
+    NEEDS,
     SCHEMA_LISTS,
     SCHEMA_MAPS,
     SCHEMA_VALUES,
@@ -35,7 +36,7 @@ _TYPE_OF_KEYWORD = {
 _TYPE_OF_VALUE = {str: "string", int: "number", float: "number", bool: "boolean", list: "array", dict: "object"}
 _COMBINERS = {"allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependencies", "dependentSchemas"}
 _MAPS = SCHEMA_MAPS | {"$defs", "definitions", "dependencies"}
-_NEEDS = {"then": "if", "else": "if", "minContains": "contains", "maxContains": "contains", "nullable": "type"}
+_NEEDS = NEEDS | {"nullable": "type"}
 _WRAPPERS = {"schema", "json_schema", "parameters", "input_schema"}  # Where APIs put a schema in a larger object.
 _PATTERN_TRAPS = {  # Other dialects, Pydantic's among them, read these differently.
     re.compile("\b"): r"the pattern holds a backspace character; in JSON, a word boundary is written \\b",

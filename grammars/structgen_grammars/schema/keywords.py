@@ -45,7 +45,7 @@ SCHEMA_VALUES = frozenset(
     | {"unevaluatedItems", "unevaluatedProperties"}
 )
 
-_NEEDS = {"then": "if", "else": "if", "minContains": "contains", "maxContains": "contains"}  # Idle without it
+NEEDS = {"then": "if", "else": "if", "minContains": "contains", "maxContains": "contains"}  # Idle without it
 _OLDER = frozenset({"nullable", "dependencies", "additionalItems", "exclusiveMinimum", "exclusiveMaximum"})
 _DRAFT_URI = re.compile(r"https?://json-schema\.org/(?:draft-0(\d)|draft/(2019|2020)-\d\d)/(?:hyper-)?schema#?")
 
@@ -70,8 +70,8 @@ def current_keywords(schema: dict[str, Any], draft: int, pointer: str) -> tuple[
         return {key: value for key, value in schema.items() if key in ("$ref", "x-verbatim")}, {}
     enforced = ENFORCED[draft]
     keywords = {key: value for key, value in schema.items() if key in enforced}
-    for keyword in _NEEDS.keys() & keywords.keys():
-        if _NEEDS[keyword] not in keywords:
+    for keyword in NEEDS.keys() & keywords.keys():
+        if NEEDS[keyword] not in keywords:
             del keywords[keyword]
     if _OLDER.isdisjoint(keywords) and not isinstance(keywords.get("items"), list):
         return keywords, {}
