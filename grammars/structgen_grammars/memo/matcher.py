@@ -40,7 +40,9 @@ class MaskMemo:
         key = lowered.key
         if key not in self._tables:
             if key not in self._seen:
-                self._seen = {key} if len(self._seen) >= _MAX_KEYS_SEEN else self._seen | {key}
+                if len(self._seen) >= _MAX_KEYS_SEEN:
+                    self._seen.clear()
+                self._seen.add(key)
                 return None
             schema = json.loads(lowered.constraint.text)
             shape = shape_of(schema, schema)
