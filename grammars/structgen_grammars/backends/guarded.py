@@ -92,7 +92,7 @@ class GuardedMatcher(LarkMatcher):
         return tokens
 
     def finish_accept(self, token: int) -> None:
-        self._tokens.append(token)
+        super().finish_accept(token)
         self._pass_over(token)
 
     def finish_mask(self, mask: Mask) -> None:
