@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from structgen.client.async_client import AsyncClient
-    from structgen.client.documents import Document
     from structgen.client.errors import (
         AuthenticationError,
         ChunkError,
@@ -20,9 +19,10 @@ if TYPE_CHECKING:
         TruncatedError,
         UnreachableError,
     )
-    from structgen.client.result import Result
+    from structgen.client.extract.documents import Document
+    from structgen.client.extract.result import Result
+    from structgen.client.extract.verbatim import Verbatim
     from structgen.client.sync_client import Client
-    from structgen.client.verbatim import Verbatim
     from structgen.engine.engine import Engine
     from structgen_grammars import (
         GrammarCompiler,
@@ -65,11 +65,11 @@ _ERROR_HOMES = ("structgen.client.errors", "structgen_grammars")
 _HOMES = {
     "AsyncClient": "structgen.client.async_client",
     "Client": "structgen.client.sync_client",
-    "Document": "structgen.client.documents",
+    "Document": "structgen.client.extract.documents",
     "Engine": "structgen.engine.engine",
     "GrammarCompiler": "structgen_grammars",
-    "Result": "structgen.client.result",
-    "Verbatim": "structgen.client.verbatim",
+    "Result": "structgen.client.extract.result",
+    "Verbatim": "structgen.client.extract.verbatim",
 }
 
 

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import Any, Unpack
 
 from structgen.client.errors import InputError
-from structgen.client.extraction import ExtractOptions
-from structgen.client.result import Result
+from structgen.client.extract.extraction import ExtractOptions
+from structgen.client.extract.result import Result
 from structgen.client.sync_client import Client
 from structgen.engine.config import EngineConfig, configure
-from structgen.engine.ray_cluster import gpus_for, ray_cluster, require_ray
+from structgen.ray_cluster import gpus_for, ray_cluster, require_ray
 
 __all__ = ["extract_dataset", "ray_cluster"]
 

@@ -9,10 +9,11 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 MAY_IMPORT = {
-    "structgen/cli": {"server", "engine", "client", "models", "structgen_grammars"},
-    "structgen/server": {"engine", "structgen_grammars"},
-    "structgen/engine": {"models", "structgen_grammars", "structgen_kernels"},
-    "structgen/models": {"structgen_kernels"},
+    "structgen/cli": {"host", "server", "engine", "client", "models", "structgen_grammars"},
+    "structgen/server": {"host", "ray_cluster", "engine", "structgen_grammars"},
+    "structgen/engine": {"host", "models", "structgen_grammars", "structgen_kernels"},
+    "structgen/models": {"host", "structgen_kernels"},
+    "structgen/host": set(),
     "structgen/client": {"engine"},  # For an in-process Engine. The test below shows that this loads no torch.
     "grammars/structgen_grammars": set(),
     "kernels/structgen_kernels": set(),

@@ -12,8 +12,8 @@ from structgen_grammars.errors import (
     UnsupportedSchemaError,
 )
 from structgen_grammars.grammar import Grammar
-from structgen_grammars.mask_filler import MaskFiller
-from structgen_grammars.matcher import Matcher
+from structgen_grammars.matching.mask_filler import MaskFiller
+from structgen_grammars.matching.matcher import Matcher
 from structgen_grammars.vocabulary import Vocabulary
 
 if TYPE_CHECKING:

@@ -10,14 +10,13 @@ from collections.abc import Iterable, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
 
-from structgen_grammars import lowering
-from structgen_grammars.backends import Importing
+from structgen_grammars.backends import Importing, select
 from structgen_grammars.cache import ByteCache
 from structgen_grammars.constraint import Constraint, Lowered, json_text
 from structgen_grammars.disk_cache import DiskCache
 from structgen_grammars.errors import GrammarError, GrammarLimitError
 from structgen_grammars.grammar import Grammar
-from structgen_grammars.matcher import Matcher
+from structgen_grammars.matching.matcher import Matcher
 from structgen_grammars.vocabulary import Vocabulary
 
 DEFAULT_CACHE_BYTES = 256 << 20
@@ -48,8 +47,8 @@ class GrammarCompiler:
         cache_bytes: int = DEFAULT_CACHE_BYTES,
         cache_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        if backend not in lowering.BACKENDS:
-            raise ValueError(f"backend must be one of {', '.join(lowering.BACKENDS)}, got {backend!r}")
+        if backend not in select.BACKENDS:
+            raise ValueError(f"backend must be one of {', '.join(select.BACKENDS)}, got {backend!r}")
         if not isinstance(tokenizer, Vocabulary):
             tokenizer = Vocabulary.from_tokenizer(tokenizer, vocab_size, eos_token_ids)
         elif vocab_size is not None or eos_token_ids is not None:
@@ -100,7 +99,7 @@ class GrammarCompiler:
         if self._disk and (stored := self._disk.get(key, constraint)):
             return stored
         try:
-            lowered = lowering.lower(key, constraint, self.vocabulary, self.backend, importing)
+            lowered = select.lower(key, constraint, self.vocabulary, self.backend, importing)
         except RecursionError:
             raise GrammarLimitError("the constraint is nested deeper than Python's recursion limit") from None
         if self._disk:
@@ -111,7 +110,7 @@ class GrammarCompiler:
         """Load what `lower` gave, here or in another process with the same vocabulary."""
         grammar = self._grammars.get(lowered.key)
         if grammar is None:
-            program = lowering.load(lowered, self.vocabulary)
+            program = select.load(lowered, self.vocabulary)
             grammar = Grammar(lowered, program, self.vocabulary)
             self._grammars.put(lowered.key, grammar, lowered.size_bytes + program.size_bytes)
         return grammar
@@ -131,9 +130,9 @@ class GrammarCompiler:
         """Build the tables that the first compile, and with `masks` the first matcher, would otherwise wait for."""
         for constraint in (Constraint("json_schema", '{"type": "object"}'), Constraint("regex", "a")):
             with suppress(GrammarError):
-                lowered = lowering.lower(self._key(constraint), constraint, self.vocabulary, "auto", nullcontext)
+                lowered = select.lower(self._key(constraint), constraint, self.vocabulary, "auto", nullcontext)
                 if masks:
-                    lowering.load(lowered, self.vocabulary).matcher().fill_mask(self.vocabulary.mask_of(()))
+                    select.load(lowered, self.vocabulary).matcher().fill_mask(self.vocabulary.mask_of(()))
 
     @property
     def cached_bytes(self) -> int:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from structgen_grammars.backends import Program, branches
-from structgen_grammars.closing import BudgetMatcher, Closer, make_closer
+from structgen_grammars.backends import Program
+from structgen_grammars.backends.llguidance import branches
 from structgen_grammars.constraint import Lowered
 from structgen_grammars.errors import GrammarError
-from structgen_grammars.matcher import Matcher
+from structgen_grammars.matching.budget import BudgetMatcher, Closer, make_closer
+from structgen_grammars.matching.matcher import Matcher
 from structgen_grammars.schema.validator import Validator
 from structgen_grammars.vocabulary import Vocabulary
 

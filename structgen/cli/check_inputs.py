@@ -65,9 +65,9 @@ def _read(path: Path) -> str:
 
 
 def _class_schema(name: str) -> str:
-    from structgen.client.batch.definitions import load_schema
+    from structgen.client.batch.read.definitions import load_schema
     from structgen.client.errors import InputError
-    from structgen.client.schemas import Schema
+    from structgen.client.extract.schemas import Schema
 
     try:
         with contextlib.redirect_stdout(sys.stderr):  # What the user's module prints must not spoil --json.

@@ -106,15 +106,15 @@ def _extract(args: argparse.Namespace, resources: ExitStack) -> int:
 def _load_job(args: argparse.Namespace, resources: ExitStack) -> Job:
     from itertools import chain
 
-    from structgen.client.batch.definitions import load_examples, load_schema
-    from structgen.client.batch.formats import format_for
     from structgen.client.batch.job import Job
-    from structgen.client.batch.output import Output, own_files
-    from structgen.client.batch.reading import Reader
-    from structgen.client.batch.rows import Columns
+    from structgen.client.batch.read.definitions import load_examples, load_schema
+    from structgen.client.batch.read.reading import Reader
+    from structgen.client.batch.read.rows import Columns
+    from structgen.client.batch.write.formats import format_for
+    from structgen.client.batch.write.output import Output, own_files
     from structgen.client.errors import InputError
-    from structgen.client.extraction import ExtractOptions
-    from structgen.client.schemas import Schema
+    from structgen.client.extract.extraction import ExtractOptions
+    from structgen.client.extract.schemas import Schema
 
     read = [Path(name).resolve() for name in (args.input, args.schema, args.examples) if name and name != "-"]
     if any(path in read for path in own_files(args.output)):
@@ -140,7 +140,7 @@ def _load_job(args: argparse.Namespace, resources: ExitStack) -> Job:
 
 def _model_name(args: argparse.Namespace) -> str:
     from structgen.client.errors import UnreachableError
-    from structgen.client.protocol import DEFAULT_URL
+    from structgen.client.http.protocol import DEFAULT_URL
     from structgen.client.sync_client import Client
 
     if args.model:
@@ -158,7 +158,7 @@ def _start_engine(args: argparse.Namespace, resources: ExitStack) -> Any:
         return None
     from structgen.client.errors import InputError
     from structgen.engine.engine import Engine
-    from structgen.engine.links import TORCH_DEFAULTS
+    from structgen.engine.ipc.links import TORCH_DEFAULTS
     from structgen.models.errors import ModelError
 
     os.environ.update(TORCH_DEFAULTS | dict(os.environ))

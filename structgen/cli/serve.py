@@ -16,7 +16,7 @@ from pydantic.fields import FieldInfo
 from structgen.cli import foreign_flags
 from structgen.engine.config import EngineConfig, configure
 from structgen.engine.errors import ConfigError, EngineError
-from structgen.engine.logs import log_to_stderr
+from structgen.host.logs import log_to_stderr
 from structgen.server.config import ServerConfig
 
 __all__ = ["add_arguments", "read_configs", "run"]

@@ -11,11 +11,11 @@ from typing import Any, Self, Unpack
 import httpx
 
 from structgen.client.base_client import DEFAULT_CONCURRENCY, BaseClient, read_ahead
-from structgen.client.documents import Document
-from structgen.client.extraction import Extraction, ExtractOptions
-from structgen.client.protocol import Json
-from structgen.client.result import Result
-from structgen.client.steps import Emit, Flow, Pause, Read, Send, advance, emitting
+from structgen.client.extract.documents import Document
+from structgen.client.extract.extraction import Extraction, ExtractOptions
+from structgen.client.extract.result import Result
+from structgen.client.http.protocol import Json
+from structgen.client.http.steps import Emit, Flow, Pause, Read, Send, advance, emitting
 
 Documents = Iterable[str | Document] | AsyncIterable[str | Document]
 

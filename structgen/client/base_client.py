@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import httpx
 
-from structgen.client.connections import Connections
-from structgen.client.documents import Document
-from structgen.client.engine_transport import EngineTransport
 from structgen.client.errors import InputError
-from structgen.client.extraction import Extraction
-from structgen.client.protocol import DEFAULT_URL, Api, Json
-from structgen.client.steps import Flow, emitting
+from structgen.client.extract.documents import Document
+from structgen.client.extract.extraction import Extraction
+from structgen.client.http.connections import Connections
+from structgen.client.http.engine_transport import EngineTransport
+from structgen.client.http.protocol import DEFAULT_URL, Api, Json
+from structgen.client.http.steps import Flow, emitting
 
 if TYPE_CHECKING:
     from structgen.engine.engine import Engine

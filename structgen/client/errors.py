@@ -17,7 +17,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from structgen.client.result import Result
+    from structgen.client.extract.result import Result
 
 
 class ClientError(Exception):

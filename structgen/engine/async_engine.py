@@ -8,13 +8,14 @@ from typing import Any
 from prometheus_client import Metric
 
 from structgen import __version__
-from structgen.engine import startup, tokenizing
+from structgen.engine import startup
 from structgen.engine.config import EngineConfig
-from structgen.engine.core_client import CoreClient
 from structgen.engine.errors import EngineError, RequestError, UnavailableError
 from structgen.engine.front_end import FrontEnd
-from structgen.engine.prompts import is_long
-from structgen.engine.requests import (
+from structgen.engine.intake import tokenizing
+from structgen.engine.intake.prompts import is_long
+from structgen.engine.ipc.client import CoreClient
+from structgen.engine.wire.requests import (
     AbortRequest,
     ChatOptions,
     CheckRequest,
@@ -22,8 +23,8 @@ from structgen.engine.requests import (
     GenerateOptions,
     TokenizeRequest,
 )
-from structgen.engine.threads import run_on_own_thread
-from structgen.engine.validation import parse
+from structgen.engine.wire.validation import parse
+from structgen.host.threads import run_on_own_thread
 
 __all__ = ["AsyncEngine", "ChatProfile"]
 

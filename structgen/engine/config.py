@@ -7,9 +7,9 @@ from typing import Any, Literal, TypeVar
 from pydantic import ConfigDict, Field, ValidationError, field_validator
 from pydantic.dataclasses import dataclass
 
-from structgen.engine.cores import usable_cores
 from structgen.engine.errors import ConfigError
-from structgen.engine.validation import explain, suggest
+from structgen.engine.wire.validation import explain, suggest
+from structgen.host.cores import usable_cores
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 STRICT = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)

@@ -11,11 +11,11 @@ from typing import Any, Self, TypeVar
 from structgen.engine.async_engine import AsyncEngine
 from structgen.engine.config import EngineConfig, configure
 from structgen.engine.errors import ConfigError, RequestError, UnavailableError
-from structgen.engine.links import CORE_THREAD
-from structgen.engine.reader import ReplyReader
-from structgen.engine.requests import EncodeRequest, GenerateRequest, PromptRequest
-from structgen.engine.sampling_params import SamplingParams
-from structgen.engine.validation import suggest
+from structgen.engine.inflight.reader import ReplyReader
+from structgen.engine.ipc.links import CORE_THREAD
+from structgen.engine.wire.requests import EncodeRequest, GenerateRequest, PromptRequest
+from structgen.engine.wire.sampling_params import SamplingParams
+from structgen.engine.wire.validation import suggest
 
 __all__ = ["Engine"]
 

@@ -6,30 +6,30 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from structgen.engine.compile.service import GrammarService
 from structgen.engine.config import EngineConfig
-from structgen.engine.core_client import CoreClient
 from structgen.engine.errors import RequestError
-from structgen.engine.generation import Generation
-from structgen.engine.grammar_service import GrammarService
-from structgen.engine.items import Batch, Item, split_request
-from structgen.engine.logprobs import Spell
-from structgen.engine.messages import CoreInfo, Job, Sampling, Submit
+from structgen.engine.inflight.logprobs import Spell
+from structgen.engine.inflight.output import Output
+from structgen.engine.inflight.reader import ReplyReader
+from structgen.engine.inflight.registry import Traffic
+from structgen.engine.inflight.request import Generation
+from structgen.engine.inflight.sample import Sample
+from structgen.engine.intake.prepare import Planner, sample_seed
+from structgen.engine.intake.prompts import PromptEncoder, is_long
+from structgen.engine.intake.split import Batch, Item, split_request
+from structgen.engine.ipc.client import CoreClient
+from structgen.engine.ipc.messages import CoreInfo, Job, Sampling, Submit
 from structgen.engine.metrics import EngineMetrics
-from structgen.engine.output import Output
-from structgen.engine.plans import Planner, sample_seed
-from structgen.engine.priority import lower_thread_priority
-from structgen.engine.prompts import PromptEncoder, is_long
-from structgen.engine.reader import ReplyReader
-from structgen.engine.requests import (
+from structgen.engine.wire.requests import (
     EncodeRequest,
     GenerateOptions,
     GenerateRequest,
     PromptRequest,
     parse_prompt_request,
 )
-from structgen.engine.sample import Sample
-from structgen.engine.sampling_params import SamplingParams
-from structgen.engine.traffic import Traffic
+from structgen.engine.wire.sampling_params import SamplingParams
+from structgen.host.priority import lower_thread_priority
 from structgen_grammars import GrammarCompiler
 
 __all__ = ["FrontEnd"]

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from structgen.engine.messages import CoreStats
-from structgen.engine.sample import Sample
+from structgen.engine.inflight.sample import Sample
+from structgen.engine.ipc.messages import CoreStats
 
 __all__ = ["EngineMetrics"]
 

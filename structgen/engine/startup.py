@@ -7,10 +7,10 @@ from typing import Any
 
 from structgen.engine.config import EngineConfig
 from structgen.engine.errors import ConfigError, RequestError
-from structgen.engine.messages import CoreInfo
-from structgen.engine.prompts import PromptEncoder, read_chat_template
-from structgen.engine.sampling_params import CONSTRAINT_FIELDS, SamplingParams
-from structgen.engine.validation import parse
+from structgen.engine.intake.prompts import PromptEncoder, read_chat_template
+from structgen.engine.ipc.messages import CoreInfo
+from structgen.engine.wire.sampling_params import CONSTRAINT_FIELDS, SamplingParams
+from structgen.engine.wire.validation import parse
 from structgen.models.errors import ModelError
 from structgen.models.images import load_image_encoder
 from structgen.models.tokenizer import load_tokenizer

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 
 from structgen import __version__
 from structgen.engine.errors import RequestError
-from structgen.engine.validation import quote
+from structgen.engine.wire.validation import quote
 from structgen.server import playground
 from structgen.server.backend import Backend
 from structgen.server.config import ServerConfig

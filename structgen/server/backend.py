@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from prometheus_client import Metric
 
 from structgen.engine.async_engine import ChatProfile
-from structgen.engine.requests import ChatOptions, GenerateOptions
+from structgen.engine.wire.requests import ChatOptions, GenerateOptions
 
 __all__ = ["Backend"]
 

@@ -5,7 +5,7 @@ import re
 from typing import Any, NoReturn
 
 from structgen.engine.errors import RequestError
-from structgen.engine.validation import quote
+from structgen.engine.wire.validation import quote
 
 __all__ = ["parse_body"]
 

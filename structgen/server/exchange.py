@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import Request
 
 from structgen.engine.errors import EngineError
-from structgen.engine.requests import GenerateOptions
+from structgen.engine.wire.requests import GenerateOptions
 from structgen.server.backend import Backend
 from structgen.server.bodies import parse_body
 from structgen.server.config import ServerConfig

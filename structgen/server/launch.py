@@ -11,7 +11,7 @@ import uvicorn
 
 from structgen.engine.async_engine import AsyncEngine
 from structgen.engine.config import EngineConfig
-from structgen.engine.ray_cluster import require_ray
+from structgen.ray_cluster import require_ray
 from structgen.server.backend import Backend
 from structgen.server.config import ServerConfig
 from structgen.server.lifecycle import Server

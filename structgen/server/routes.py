@@ -10,9 +10,9 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from structgen.engine import replies, requests
 from structgen.engine.errors import RequestError, UnavailableError
-from structgen.engine.validation import quote
+from structgen.engine.wire import replies, requests
+from structgen.engine.wire.validation import quote
 from structgen.server.exchange import exchange_of
 from structgen.server.openapi import documented
 from structgen.server.responses import EventStream, JsonReply

@@ -6,7 +6,7 @@ import inspect
 import pytest
 
 from structgen import AsyncClient, Client
-from structgen.client import protocol
+from structgen.client.http import protocol
 from tests.client.command import Command
 from tests.client.fake_server import FakeServer
 

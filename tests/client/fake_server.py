@@ -7,8 +7,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 
-from structgen.engine.fields import OutputToken, field_reports
-from structgen.engine.messages import TokenConfidence
+from structgen.engine.inflight.fields import OutputToken, field_reports
+from structgen.engine.ipc.messages import TokenConfidence
 
 SCHEMA = {"type": "object", "properties": {"echo": {"type": "string"}}, "required": ["echo"]}
 

@@ -13,8 +13,8 @@ import pytest
 
 import structgen
 from structgen import AsyncClient, AuthenticationError, Client, InputError, RequestError, ServerError, UnreachableError
-from structgen.client.protocol import Api
-from structgen.client.steps import Pause, Read
+from structgen.client.http.protocol import Api
+from structgen.client.http.steps import Pause, Read
 from tests.client.fake_server import FakeServer, failure, in_turn, reply, sse
 
 OK = reply("1")

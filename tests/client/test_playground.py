@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from structgen.client.prompt import Prompt
-from structgen.client.schemas import Schema
+from structgen.client.extract.prompt import Prompt
+from structgen.client.extract.schemas import Schema
 from tests.server.live import live_server
 
 KEY = "playground-key"

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from structgen_grammars import Constraint, GrammarCompiler, GrammarError, UnsupportedSchemaError, disk_cache, lowering
+from structgen_grammars import Constraint, GrammarCompiler, GrammarError, UnsupportedSchemaError, disk_cache
+from structgen_grammars.backends import select
 from tests.grammars.driving import admits
 
 CONSTRAINTS = [
@@ -21,7 +22,7 @@ def record(*names):
 
 
 def forbid_lowering(monkeypatch):
-    monkeypatch.setattr(lowering, "lower", lambda *_: pytest.fail("it was lowered again"))
+    monkeypatch.setattr(select, "lower", lambda *_: pytest.fail("it was lowered again"))
 
 
 def test_importing_and_compiling_loads_no_model_library():
@@ -134,8 +135,8 @@ def test_a_folder_that_goes_away_costs_only_the_caching(byte_vocabulary, tmp_pat
 
 
 def test_a_checker_loads_a_schemas_masks_only_for_a_matcher(byte_vocabulary, monkeypatch):
-    compiler, loaded, load = GrammarCompiler(byte_vocabulary), [], lowering.load
-    monkeypatch.setattr(lowering, "load", lambda *arguments: loaded.append(1) or load(*arguments))
+    compiler, loaded, load = GrammarCompiler(byte_vocabulary), [], select.load
+    monkeypatch.setattr(select, "load", lambda *arguments: loaded.append(1) or load(*arguments))
     lowered = compiler.lower(Constraint("json_schema", '{"type": "integer", "maximum": 9}'))
     checker = compiler.checker(lowered)
     assert (checker.check("7"), checker.check("10"), loaded) == (True, False, [])

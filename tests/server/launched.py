@@ -35,7 +35,7 @@ class LaunchedServer(LiveServer):
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def core(self):
-        return next((child for child in self.children() if "structgen.engine.core_process" in child.cmdline()), None)
+        return next((child for child in self.children() if "structgen.engine.ipc.main" in child.cmdline()), None)
 
     def _wait_for_log(self, pattern):
         def found():

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from structgen.engine.compile_pool import CompilePool, PoolFullError
+from structgen.engine.compile.pool import CompilePool, PoolFullError
 from tests.server.live import wait_until
 from tests.server.scripted import slow
 

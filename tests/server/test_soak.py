@@ -1,4 +1,4 @@
-"""A short run of benchmarks/server_soak.py."""
+"""A short run of benchmarks/server/soak.py."""
 
 from tests.server.soak import soak
 

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Protocol
 
-from structgen_grammars.matcher import Matcher
+from structgen_grammars.matching.matcher import Matcher
 
 Importing = Callable[[], AbstractContextManager[object]]
 

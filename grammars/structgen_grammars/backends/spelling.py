@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 
 from structgen_grammars.errors import GrammarLimitError
-from structgen_grammars.matcher import Mask, Matcher
+from structgen_grammars.matching.matcher import Mask, Matcher
 
 
 class SpellingMatcher(Matcher):

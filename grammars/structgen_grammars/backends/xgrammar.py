@@ -15,7 +15,7 @@ import xgrammar
 from structgen_grammars.backends.notation import char_class, counts, escape
 from structgen_grammars.backends.spelling import SpellingMatcher
 from structgen_grammars.errors import GrammarLimitError, UnsupportedSchemaError
-from structgen_grammars.matcher import Mask, Matcher
+from structgen_grammars.matching.matcher import Mask, Matcher
 from structgen_grammars.syntax.expression import Chars, Choice, Expression, FreeText, Repeat, Rule, Text, children, walk
 from structgen_grammars.vocabulary import Vocabulary
 

@@ -8,8 +8,8 @@ import warnings
 from dataclasses import dataclass
 
 from structgen_grammars.errors import GrammarError
+from structgen_grammars.regex.python import parse_regex
 from structgen_grammars.syntax.expression import Chars, Choice, Expression, Repeat, Text, children, shortest_lengths
-from structgen_grammars.syntax.regex import parse_regex
 
 SOURCE = "Some example text, from which verbatim strings are taken: 42 of them, on 2024-05-17."
 _MAX_HINTS = 300

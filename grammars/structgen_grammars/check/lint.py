@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from structgen_grammars.schema.keywords import (
+from structgen_grammars.schema.ir.formats import FORMATS
+from structgen_grammars.schema.read.keywords import (
     ENFORCED,
     KNOWN_KEYWORDS,
     NEEDS,
@@ -20,7 +21,6 @@ from structgen_grammars.schema.keywords import (
     UNDECLARED,
     draft_of,
 )
-from structgen_grammars.schema.patterns.formats import FORMATS
 
 MAX_WARNINGS = 100
 _TYPE_OF_KEYWORD = {

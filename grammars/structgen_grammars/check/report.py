@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from structgen_grammars.backends.branches import is_partial
+from structgen_grammars.backends.llguidance.branches import is_partial
 from structgen_grammars.check.lint import SchemaWarning, lint
 from structgen_grammars.check.outputs import find_example
 from structgen_grammars.compiler import GrammarCompiler

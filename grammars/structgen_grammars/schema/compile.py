@@ -6,16 +6,16 @@ from contextlib import suppress
 from typing import TypedDict
 
 from structgen_grammars.errors import GrammarError, GrammarLimitError
+from structgen_grammars.matching.guard.plan import Plan, make_plan
 from structgen_grammars.schema import limits
-from structgen_grammars.schema.document import Document
-from structgen_grammars.schema.guard.plan import Plan, make_plan
-from structgen_grammars.schema.layouts import Options
+from structgen_grammars.schema.emit.lengths import check_lengths
+from structgen_grammars.schema.emit.punctuation import WHITESPACE
+from structgen_grammars.schema.emit.writer import Writer
+from structgen_grammars.schema.layout.layouts import Options
+from structgen_grammars.schema.layout.space import ValueSpace
 from structgen_grammars.schema.limits import Budget
-from structgen_grammars.schema.lowering.lengths import check_lengths
-from structgen_grammars.schema.lowering.punctuation import WHITESPACE
-from structgen_grammars.schema.lowering.writer import Writer
+from structgen_grammars.schema.read.document import Document
 from structgen_grammars.schema.source import Source
-from structgen_grammars.schema.space import ValueSpace
 
 
 class SchemaRules(TypedDict):

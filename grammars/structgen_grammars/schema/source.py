@@ -8,11 +8,11 @@ from functools import cached_property
 
 import regex
 
-from structgen_grammars.schema import strings
-from structgen_grammars.schema.patterns import expressions as rx
-from structgen_grammars.schema.patterns.automata import Automata
-from structgen_grammars.schema.patterns.expressions import Regex
-from structgen_grammars.schema.shapes import Strings
+from structgen_grammars.regex import expressions as rx
+from structgen_grammars.regex.automata import Automata
+from structgen_grammars.regex.expressions import Regex
+from structgen_grammars.schema.ir import strings
+from structgen_grammars.schema.ir.shapes import Strings
 
 _UNSPACED_SCRIPTS = ("Han", "Hiragana", "Katakana", "Thai", "Lao", "Khmer", "Myanmar", "Tibetan")
 _UNSPACED = "".join(f"\\p{{scx={script}}}" for script in _UNSPACED_SCRIPTS)

@@ -12,10 +12,10 @@ from typing import Any
 import jsonschema_rs
 
 from structgen_grammars.errors import InvalidSchemaError
-from structgen_grammars.schema import keywords
-from structgen_grammars.schema.document import Document, Place, escape
-from structgen_grammars.schema.patterns import ecma
-from structgen_grammars.schema.patterns.formats import FORMATS
+from structgen_grammars.regex import ecma
+from structgen_grammars.schema.ir.formats import FORMATS
+from structgen_grammars.schema.read import keywords
+from structgen_grammars.schema.read.document import Document, Place, escape
 from structgen_grammars.schema.source import Source
 
 _VERBATIM = "x-verbatim"

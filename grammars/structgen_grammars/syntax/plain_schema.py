@@ -12,8 +12,9 @@ from urllib.parse import unquote
 
 from structgen_grammars.constraint import Constraint
 from structgen_grammars.errors import GrammarError, UnsupportedSchemaError
+from structgen_grammars.regex.python import parse_regex
 from structgen_grammars.schema.compile import lower_schema
-from structgen_grammars.schema.layouts import Options
+from structgen_grammars.schema.layout.layouts import Options
 from structgen_grammars.schema.validator import Validator
 from structgen_grammars.syntax.expression import (
     EMPTY,
@@ -27,7 +28,6 @@ from structgen_grammars.syntax.expression import (
     repeat,
     sequence,
 )
-from structgen_grammars.syntax.regex import parse_regex
 
 _ANNOTATIONS = {"$schema", "$comment", "$defs", "definitions", "title", "description", "default", "examples"}
 _ANNOTATIONS |= {"deprecated", "readOnly", "writeOnly"}

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from structgen_grammars.errors import GrammarError, UnsupportedSchemaError
+from structgen_grammars.regex.python import parse_regex
 from structgen_grammars.syntax.ebnf import parse_ebnf
 from structgen_grammars.syntax.expression import (
     Choice,
@@ -26,7 +27,6 @@ from structgen_grammars.syntax.expression import (
     walk,
 )
 from structgen_grammars.syntax.fields import Fields
-from structgen_grammars.syntax.regex import parse_regex
 
 Until = tuple[str, ...]
 _Tag = tuple[str, Expression]  # Its `begin`, and the whole of it.

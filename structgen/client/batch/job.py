@@ -13,11 +13,10 @@ from tqdm import tqdm
 
 from structgen.client.async_client import AsyncClient
 from structgen.client.batch.journal import Entry, failed_record, text_digest
-from structgen.client.batch.output import Output
+from structgen.client.batch.read.rows import Row
 from structgen.client.batch.records import Record
-from structgen.client.batch.rows import Row
 from structgen.client.batch.summary import Summary
-from structgen.client.documents import Document
+from structgen.client.batch.write.output import Output
 from structgen.client.errors import (
     AuthenticationError,
     ChunkError,
@@ -29,10 +28,11 @@ from structgen.client.errors import (
     TruncatedError,
     UnreachableError,
 )
-from structgen.client.extraction import ExtractOptions
-from structgen.client.prompt import Prompt
-from structgen.client.result import Result
-from structgen.client.schemas import Schema, plain_data
+from structgen.client.extract.documents import Document
+from structgen.client.extract.extraction import ExtractOptions
+from structgen.client.extract.prompt import Prompt
+from structgen.client.extract.result import Result
+from structgen.client.extract.schemas import Schema, plain_data
 
 # After this many documents in a row got no answer, or an error of the server's own, the server counts as gone.
 _MOST_OUTAGES = 16

@@ -14,8 +14,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from structgen.client.batch.read.rows import Row
 from structgen.client.batch.records import Record
-from structgen.client.batch.rows import Row
 from structgen.client.errors import InputError
 
 VERSION = 1  # Of the tables below and of the output formats.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from structgen.client.result import FieldReport, least_confidence
+from structgen.client.extract.result import FieldReport, least_confidence
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from structgen.client.batch.read.rows import Row, parse_record
 from structgen.client.batch.records import Record
-from structgen.client.batch.rows import Row, parse_record
 from structgen.client.batch.scoring import Scores
 
 _FAILURES_SHOWN = 5

@@ -7,12 +7,12 @@ import time
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
-from structgen.engine.core.accept_timing import AcceptTiming
-from structgen.engine.core.logprobs import certain_logprobs
-from structgen.engine.core.sequence import Sequence
-from structgen.engine.messages import Finish, TokenConfidence
+from structgen.engine.core.masks.accept_timing import AcceptTiming
+from structgen.engine.core.sample import Sequence
+from structgen.engine.core.sampling.logprobs import certain_logprobs
+from structgen.engine.ipc.messages import Finish, TokenConfidence
 from structgen_grammars import GrammarError
-from structgen_grammars.closing import BudgetTooSmallError
+from structgen_grammars.matching.budget import BudgetTooSmallError
 
 if TYPE_CHECKING:
     from structgen_grammars import Matcher

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from structgen.engine.config import EngineConfig
 from structgen.engine.core.sizing import choose_shape
-from structgen.engine.messages import CoreStats, Finish, Job, Update
+from structgen.engine.ipc.messages import CoreStats, Finish, Job, Update
 from structgen.models.paged import PagedModel
 
 

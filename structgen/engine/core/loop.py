@@ -8,9 +8,9 @@ import torch
 
 from structgen.engine.config import EngineConfig
 from structgen.engine.core.embedding import Embedding
-from structgen.engine.core.generation import Generation
-from structgen.engine.core.processors import LogitProcessors
-from structgen.engine.messages import Abort, Call, CallResult, Command, CoreInfo, Event, Shutdown, Submit
+from structgen.engine.core.sampling.processors import LogitProcessors
+from structgen.engine.core.stepper import Generation
+from structgen.engine.ipc.messages import Abort, Call, CallResult, Command, CoreInfo, Event, Shutdown, Submit
 from structgen.models.loading import load_model
 from structgen.models.options import ModelOptions
 from structgen.models.tokenizer import load_tokenizer

@@ -1,13 +1,13 @@
 """Runs made-up steps at start, so that no request waits for a kernel to compile."""
 
-from structgen.engine.core.mask_table import MaskTable
-from structgen.engine.core.pages import SCRATCH_PAGE
-from structgen.engine.core.runner import Runner
-from structgen.engine.core.sampler import Sampler
-from structgen.engine.core.scheduler import Plan
-from structgen.engine.core.sequence import Sequence
+from structgen.engine.core.masks.table import MaskTable
+from structgen.engine.core.run.runner import Runner
+from structgen.engine.core.sample import Sequence
+from structgen.engine.core.sampling.sampler import Sampler
+from structgen.engine.core.schedule.pages import SCRATCH_PAGE
+from structgen.engine.core.schedule.scheduler import Plan
 from structgen.engine.core.sizing import Shape
-from structgen.engine.messages import Job, LogprobOptions, Sampling
+from structgen.engine.ipc.messages import Job, LogprobOptions, Sampling
 
 _SAMPLINGS = (
     Sampling(2, temperature=0.0),

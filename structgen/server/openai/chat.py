@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from structgen.engine.errors import EngineError, RequestError
-from structgen.engine.requests import ChatOptions, TextPart
+from structgen.engine.wire.requests import ChatOptions, TextPart
 from structgen.server.exchange import Exchange
 from structgen.server.openai.chat_choice import ChatChoice
 from structgen.server.openai.conversation import fit_conversation

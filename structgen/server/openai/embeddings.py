@@ -5,7 +5,7 @@ import struct
 from typing import Any
 
 from structgen.engine.errors import EngineError, RequestError
-from structgen.engine.validation import quote
+from structgen.engine.wire.validation import quote
 from structgen.server.exchange import Exchange
 from structgen.server.openai.envelope import usage
 from structgen.server.openai.foreign_fields import parse_request

@@ -6,8 +6,8 @@ import logging
 from typing import Any, TypeVar
 
 from structgen.engine.errors import RequestError
-from structgen.engine.requests import GenerateRequest
-from structgen.engine.validation import WireModel, parse, quote, suggest
+from structgen.engine.wire.requests import GenerateRequest
+from structgen.engine.wire.validation import WireModel, parse, quote, suggest
 from structgen.server.openai.requests import ChatRequest, CompletionRequest, EmbeddingRequest
 
 __all__ = ["is_neutral", "parse_request"]

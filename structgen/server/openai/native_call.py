@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from structgen.engine.errors import EngineError, RequestError
-from structgen.engine.requests import ChatOptions, GenerateOptions
-from structgen.engine.sampling_params import CONSTRAINT_FIELDS, SamplingParams
+from structgen.engine.wire.requests import ChatOptions, GenerateOptions
+from structgen.engine.wire.sampling_params import CONSTRAINT_FIELDS, SamplingParams
 from structgen.server.exchange import Exchange
 from structgen.server.openai.envelope import Envelope
 from structgen.server.openai.output_grammar import OutputGrammar

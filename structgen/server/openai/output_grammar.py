@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from structgen.engine.errors import EngineError, RequestError
-from structgen.engine.items import constraint_text
+from structgen.engine.intake.split import constraint_text
 from structgen.server.openai.stated_constraint import StatedConstraint
 from structgen.server.openai.tag_builder import Format, TagBuilder
 from structgen.server.openai.thinking import Thinking

@@ -4,9 +4,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from structgen.engine.requests import MAX_ALTERNATIVES, Message
-from structgen.engine.sampling_params import JsonText, SamplingParams, TokenId
-from structgen.engine.validation import Items, Text, WireModel, quote
+from structgen.engine.wire.requests import MAX_ALTERNATIVES, Message
+from structgen.engine.wire.sampling_params import JsonText, SamplingParams, TokenId
+from structgen.engine.wire.validation import Items, Text, WireModel, quote
 
 __all__ = [
     "ChatMessage",

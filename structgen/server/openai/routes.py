@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from structgen.engine.errors import RequestError
-from structgen.engine.validation import quote
+from structgen.engine.wire.validation import quote
 from structgen.server.exchange import exchange_of
 from structgen.server.openai import replies, requests
 from structgen.server.openai.chat import answer_chat

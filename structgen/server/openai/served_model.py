@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from structgen.engine.errors import RequestError
-from structgen.engine.validation import quote
+from structgen.engine.wire.validation import quote
 from structgen.server.backend import Backend
 from structgen.server.config import ServerConfig
 from structgen.server.openai.template_probe import TemplateSkills, probe_template

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from structgen.engine.errors import RequestError
-from structgen.engine.sampling_params import CONSTRAINT_FIELDS
+from structgen.engine.wire.sampling_params import CONSTRAINT_FIELDS
 from structgen.server.openai.foreign_fields import is_neutral
 from structgen.server.openai.requests import GenerationRequest, ResponseFormat, StructuredOutputs
 

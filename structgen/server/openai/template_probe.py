@@ -5,7 +5,7 @@ from typing import Any
 
 from structgen.engine.async_engine import ChatProfile
 from structgen.engine.errors import RequestError
-from structgen.engine.requests import ChatOptions
+from structgen.engine.wire.requests import ChatOptions
 from structgen.server.backend import Backend
 from structgen.server.openai.call_syntax import BY_FLAG, HERMES, MISTRAL, CallSyntax
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from structgen.engine.errors import RequestError
-from structgen.engine.validation import quote
+from structgen.engine.wire.validation import quote
 from structgen.server.openai.call_syntax import CallSyntax
 from structgen.server.openai.requests import ChatRequest, NamedToolChoice
 

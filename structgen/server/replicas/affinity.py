@@ -5,8 +5,8 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator
 
-from structgen.engine.requests import GenerateOptions, GenerateRequest
-from structgen.engine.sampling_params import CONSTRAINT_FIELDS
+from structgen.engine.wire.requests import GenerateOptions, GenerateRequest
+from structgen.engine.wire.sampling_params import CONSTRAINT_FIELDS
 
 __all__ = ["NUM_GROUPS", "Affinity", "group_of"]
 

@@ -16,9 +16,9 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
 from structgen.engine.config import EngineConfig
-from structgen.engine.cores import usable_cores
 from structgen.engine.errors import ConfigError, EngineError
-from structgen.engine.ray_cluster import gpus_for, ray_cluster
+from structgen.host.cores import usable_cores
+from structgen.ray_cluster import gpus_for, ray_cluster
 from structgen.server.config import ServerConfig
 from structgen.server.replicas.replica import Replica
 

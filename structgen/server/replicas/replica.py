@@ -14,8 +14,8 @@ from ray import serve
 from structgen.engine.async_engine import AsyncEngine
 from structgen.engine.config import EngineConfig
 from structgen.engine.errors import EngineError
-from structgen.engine.logs import log_to_stderr
-from structgen.engine.ray_cluster import keep_replica_on_loopback
+from structgen.host.logs import log_to_stderr
+from structgen.ray_cluster import keep_replica_on_loopback
 from structgen.server.replicas.affinity import NUM_GROUPS
 
 __all__ = ["EVENTS_PER_RECEIPT", "Answer", "Call", "Replica"]

@@ -14,8 +14,8 @@ from structgen.engine import startup
 from structgen.engine.async_engine import ChatProfile
 from structgen.engine.config import EngineConfig
 from structgen.engine.errors import UnavailableError
-from structgen.engine.requests import AbortRequest, ChatOptions, EncodeRequest, GenerateOptions, GenerateRequest
-from structgen.engine.validation import parse
+from structgen.engine.wire.requests import AbortRequest, ChatOptions, EncodeRequest, GenerateOptions, GenerateRequest
+from structgen.engine.wire.validation import parse
 from structgen.server.config import ServerConfig
 from structgen.server.replicas.affinity import Affinity, group_of
 from structgen.server.replicas.calls import Calls, ReplicaDiedError

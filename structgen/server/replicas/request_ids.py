@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Iterator
 
 from structgen.engine.errors import RequestError
-from structgen.engine.items import Batch
-from structgen.engine.requests import GenerateRequest, PromptRequest
-from structgen.engine.traffic import sample_ids
-from structgen.engine.validation import quote
+from structgen.engine.inflight.registry import sample_ids
+from structgen.engine.intake.split import Batch
+from structgen.engine.wire.requests import GenerateRequest, PromptRequest
+from structgen.engine.wire.validation import quote
 
 __all__ = ["RequestIds"]
 

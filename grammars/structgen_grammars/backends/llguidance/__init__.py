@@ -1,0 +1,1 @@
+"""Masks by llguidance, which takes every kind of constraint."""

@@ -1,0 +1,186 @@
+"""A Lark matcher with the schemas' guard beside it, which keeps keys and unique items from repeating."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+
+from llguidance import LLMatcher
+
+from structgen_grammars.backends.llguidance.locator import load_locator, may_begin
+from structgen_grammars.backends.llguidance.program import LarkMatcher, LarkProgram
+from structgen_grammars.matching.guard import reader
+from structgen_grammars.matching.guard.plan import Plan
+from structgen_grammars.matching.guard.probe import Probe
+from structgen_grammars.matching.guard.reader import State
+from structgen_grammars.matching.guard.tokens import token_index
+from structgen_grammars.matching.guard.watch import Watch
+from structgen_grammars.matching.matcher import Mask, Matcher
+from structgen_grammars.vocabulary import Vocabulary
+
+_OPENING = re.compile(rb"[{\[]")
+_byte_vocabulary = cache(Vocabulary.of_bytes)
+
+_Reading = tuple[int, int, State]  # Which span, where in the output its value starts, and how far it has been read
+
+
+@dataclass
+class Span:
+    """A place for a guarded JSON value: after the text `opener`, or with None as the whole output."""
+
+    opener: bytes | None
+    rule: str
+    plan: Plan
+    lark: str  # The schema's grammar on its own
+
+    @cached_property
+    def start(self) -> State:
+        return reader.start(reader.load_plan(self.plan))
+
+    def byte_matcher(self) -> LLMatcher:
+        return self._byte_program.copy()[0]
+
+    @cached_property
+    def _byte_program(self) -> LarkProgram:
+        return LarkProgram(self.lark, _byte_vocabulary())
+
+
+class GuardedProgram(LarkProgram):
+    """No span begins until the output has passed `marker`. `locator` is the grammar that tells where one does."""
+
+    def __init__(self, lark: str, vocabulary: Vocabulary, spans: list[Span], marker: str | None, locator: str) -> None:
+        super().__init__(lark, vocabulary)
+        self.size_bytes *= 1 + any(span.plan or span.opener is not None for span in spans)  # For the byte matchers
+        self.spans = spans
+        self.marker = (marker or "").encode()
+        self.size_bytes += 100 * len(locator)
+        self.index = token_index(vocabulary)
+        self._locator_lark = locator
+
+    def locator(self) -> LLMatcher:
+        return self._locator.copy()[0]
+
+    @cached_property
+    def _locator(self) -> LarkProgram:
+        return load_locator(self._locator_lark)
+
+    def matcher(self) -> Matcher:
+        return GuardedMatcher(self, *self.copy())
+
+
+class GuardedMatcher(LarkMatcher):
+    """Forced tokens need no check: the guard only lets the output go where some way on is left."""
+
+    _program: GuardedProgram
+
+    def __init__(self, program: GuardedProgram, native: LLMatcher, lock_key: Hashable) -> None:
+        super().__init__(program, native, lock_key)
+        self._text = bytearray()
+        self._watches: dict[tuple[int, int], Watch] = {}
+        self._locator = Probe(program.locator)
+        first = program.spans[0]
+        self._is_whole = first.opener is None and not program.marker
+        # The readings, and the length of the text, before each token and after the last.
+        self._history: list[tuple[tuple[_Reading, ...], int]] = [(((0, 0, first.start),) * self._is_whole, 0)]
+
+    def accept_forced(self) -> list[int]:
+        tokens = super().accept_forced()
+        for token in tokens:
+            self._pass_over(token)
+        return tokens
+
+    def finish_accept(self, token: int) -> None:
+        super().finish_accept(token)
+        self._pass_over(token)
+
+    def finish_mask(self, mask: Mask) -> None:
+        super().finish_mask(mask)
+        for span, offset, state in self._history[-1][0]:
+            (self._watches.get((span, offset)) or self._watch(span, offset)).clear(state, mask)
+
+    def _advance(self, token: int) -> bool:
+        data = self._vocabulary.token_bytes(token)
+        readings = self._read(data, check=True)
+        if readings is None or not super()._advance(token):
+            return False
+        self._record(readings, data)
+        return True
+
+    def _retreat(self, num_tokens: int) -> None:
+        super()._retreat(num_tokens)
+        del self._history[-num_tokens:]
+        del self._text[self._history[-1][1] :]
+
+    def _detach(self) -> None:
+        super()._detach()
+        self._text, self._history, self._watches = self._text.copy(), self._history.copy(), {}
+        self._locator = Probe(self._program.locator)
+
+    def _pass_over(self, token: int) -> None:
+        data = self._vocabulary.token_bytes(token)
+        self._record(self._read(data, check=False) or (), data)
+
+    def _read(self, data: bytes, check: bool) -> tuple[_Reading, ...] | None:
+        """The readings after more text, or None if one of them is doomed by it."""
+        readings = []
+        for span, offset, state in self._history[-1][0]:
+            after = reader.feed(state, data)
+            if (
+                check
+                and (after is None or after[0].rivals or after[0].twins)
+                and self._watch(span, offset).is_doomed(after, data)
+            ):
+                return None
+            if after and not reader.has_ended(after):
+                readings.append((span, offset, after))
+        return tuple(readings) if self._is_whole else self._with_new_readings(readings, data)
+
+    def _with_new_readings(self, readings: list[_Reading], data: bytes) -> tuple[_Reading, ...]:
+        """Begin to read where an array or object follows a span's opener, unless that is inside another value."""
+        for found in _OPENING.finditer(data):
+            before = bytes(self._text) + data[: found.start()]
+            spans = self._spans_after(before)
+            if spans and self._is_outside_values(readings):
+                spans = [span for span in spans if self._may_begin(self._program.spans[span], before)]
+                states = ((span, reader.feed(self._program.spans[span].start, data[found.start() :])) for span in spans)
+                readings = [
+                    (span, len(before), state) for span, state in states if state and not reader.has_ended(state)
+                ]
+                if readings:
+                    self._watches.clear()
+                    break
+        return tuple(readings)
+
+    def _may_begin(self, span: Span, before: bytes) -> bool:
+        return span.opener is None or may_begin(self._locator, before, span.rule)
+
+    def _is_outside_values(self, readings: list[_Reading]) -> bool:
+        return not any(self._watch(span, offset).fits() for span, offset, _ in readings)
+
+    def _spans_after(self, before: bytes) -> list[int]:
+        marker = self._program.marker
+        if marker not in before:
+            return []
+        before = before.partition(marker)[2] if marker else before
+        openers = enumerate(span.opener for span in self._program.spans)
+        return [span for span, opener in openers if (not before.strip() if opener is None else before.endswith(opener))]
+
+    def _record(self, readings: tuple[_Reading, ...], data: bytes) -> None:
+        self._text += data
+        self._history.append((readings, len(self._text)))
+
+    def _watch(self, index: int, offset: int) -> Watch:
+        if (index, offset) not in self._watches:
+            span = self._program.spans[index]
+            written: Callable[[], bytes] = partial(_tail, self._text, offset)
+            probe = Probe(span.byte_matcher)
+            self._watches[index, offset] = Watch(
+                self._program.index, probe, written, bool(span.plan), span.opener is None
+            )
+        return self._watches[index, offset]
+
+
+def _tail(text: bytearray, offset: int) -> bytes:
+    return bytes(text[offset:])

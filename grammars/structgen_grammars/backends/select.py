@@ -1,0 +1,151 @@
+"""Reads a constraint, picks a back end for it and builds that back end's program."""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import Any
+
+from structgen_grammars.backends import Importing, Program, load_xgrammar, outlines
+from structgen_grammars.backends.llguidance import branches
+from structgen_grammars.constraint import Constraint, Lowered
+from structgen_grammars.errors import GrammarError, GrammarLimitError, UnsatisfiableSchemaError, UnsupportedSchemaError
+from structgen_grammars.regex.python import parse_regex
+from structgen_grammars.syntax.ebnf import parse_ebnf
+from structgen_grammars.syntax.expression import (
+    EMPTY,
+    Choice,
+    Expression,
+    FreeText,
+    Json,
+    Repeat,
+    Sequence,
+    Text,
+    choice,
+    depth,
+    is_recursive,
+    one_of,
+    repeat,
+    sequence,
+    shortest_lengths,
+    walk,
+)
+from structgen_grammars.syntax.plain_schema import plain_schema
+from structgen_grammars.syntax.tags import parse_structural_tag
+from structgen_grammars.vocabulary import Vocabulary
+
+BACKENDS = ("auto", "llguidance", "xgrammar", "outlines")
+MAX_SPACE_AFTER_MARKER = 4
+# The engines work out a run of forced text in one go, in the middle of a decoding step.
+MAX_SHORTEST_CHARS = 100_000
+MAX_DEPTH = 1000  # The engines recurse, and an overflow of their stack would end the process.
+
+
+def lower(key: str, constraint: Constraint, vocabulary: Vocabulary, backend: str, importing: Importing) -> Lowered:
+    """Do all the slow work, and raise every refusal."""
+    root, prefix = _parse(constraint), _prefix(constraint.after)
+    if backend in ("xgrammar", "outlines"):
+        root = _without_schemas(root, constraint)
+    _check_size(root)
+    if backend == "auto":
+        backend = _best_backend(constraint, root, vocabulary)
+    if backend == "llguidance":
+        return Lowered(key, constraint, backend, *branches.build(root, prefix, constraint, vocabulary))
+    root = sequence(prefix, root)
+    _refuse_control_tokens(root, vocabulary, backend)
+    engine = outlines if backend == "outlines" else load_xgrammar(importing)
+    return Lowered(key, constraint, backend, engine.build(root, vocabulary))
+
+
+def load(lowered: Lowered, vocabulary: Vocabulary) -> Program:
+    """Hand the program to its back end."""
+    if lowered.backend == "llguidance":
+        return branches.load(lowered.program, lowered.constraint, vocabulary)
+    if lowered.backend == "outlines":
+        return outlines.TableProgram(lowered.program, vocabulary)
+    return load_xgrammar().EarleyProgram(lowered.program, vocabulary)
+
+
+def whole_expression(constraint: Constraint) -> Expression:
+    """The texts that the constraint admits, with what comes before its marker."""
+    return sequence(_prefix(constraint.after), _parse(constraint))
+
+
+def _parse(constraint: Constraint) -> Expression:
+    if constraint.kind == "json_schema":
+        return Json(constraint.text)
+    if constraint.kind == "regex":
+        return parse_regex(constraint.text)
+    if constraint.kind == "ebnf":
+        return parse_ebnf(constraint.text)
+    value = _json_value(constraint)
+    if constraint.kind == "structural_tag":
+        return parse_structural_tag(value)
+    if not (isinstance(value, list) and value and all(isinstance(item, str) for item in value)):
+        raise GrammarError("the choices must be a list of at least one string")
+    return choice(*map(Text, dict.fromkeys(value)))
+
+
+def _json_value(constraint: Constraint) -> Any:
+    try:
+        return json.loads(constraint.text)
+    except ValueError as error:
+        raise GrammarError(f"the {constraint.kind} is not JSON: {error}") from None
+
+
+def _prefix(marker: str | None) -> Expression:
+    if marker is None:
+        return EMPTY
+    space = repeat(one_of(" \t\r\n"), 0, MAX_SPACE_AFTER_MARKER)
+    return sequence(FreeText((marker,), (marker,)), Text(marker, marker=True), space)
+
+
+def _check_size(root: Expression) -> None:
+    if depth(root) > MAX_DEPTH:
+        raise GrammarLimitError(f"the constraint's rules and groups are nested deeper than the limit of {MAX_DEPTH}")
+    lengths = shortest_lengths(root)
+    if lengths[root] == math.inf:
+        raise UnsatisfiableSchemaError("no text satisfies the constraint")
+    longest = max(lengths.values())
+    if longest == math.inf:
+        raise UnsupportedSchemaError("a part of the constraint refers to itself and can never end")
+    if longest > MAX_SHORTEST_CHARS:
+        raise GrammarLimitError(
+            f"a part of the constraint needs more than the limit of {MAX_SHORTEST_CHARS} characters"
+        )
+
+
+def _best_backend(constraint: Constraint, root: Expression, vocabulary: Vocabulary) -> str:
+    """Only llguidance can take a control token for a marker, and only it runs our schema compiler's rules."""
+    if constraint.after or constraint.kind in ("json_schema", "structural_tag"):
+        return "llguidance"
+    if is_recursive(root):  # Any other grammar is a regex, and need not wait for xgrammar to be imported.
+        return "xgrammar"
+    return "outlines" if outlines.is_small(root, vocabulary) else "llguidance"
+
+
+def _without_schemas(root: Expression, options: Constraint) -> Expression:
+    """The same texts, with each schema spelt out as an expression."""
+    rebuilt: dict[Expression, Expression] = {}
+    for node in walk(root):
+        match node:
+            case Json(schema_text, pointer):
+                try:
+                    rebuilt[node] = plain_schema(schema_text, options)
+                except GrammarError as error:
+                    raise error.inside(pointer) from None
+            case Sequence(items) | Choice(items) if any(item in rebuilt for item in items):
+                join = sequence if isinstance(node, Sequence) else choice
+                rebuilt[node] = join(*(rebuilt.get(item, item) for item in items))
+            case Repeat(item, least, most) if item in rebuilt:
+                rebuilt[node] = repeat(rebuilt[item], least, most)
+    return rebuilt.get(root, root)
+
+
+def _refuse_control_tokens(root: Expression, vocabulary: Vocabulary, backend: str) -> None:
+    for node in walk(root):
+        if isinstance(node, Text) and node.marker:
+            for name in vocabulary.split_at_markers(node.value, control=True)[1::2]:
+                if vocabulary.is_special(vocabulary.markers[name]):
+                    cause = f"the {backend} back end cannot match the control token {name}"
+                    raise UnsupportedSchemaError(cause, hint='Use the back end "auto".')

@@ -1,0 +1,1 @@
+"""What follows one output while it is decoded."""

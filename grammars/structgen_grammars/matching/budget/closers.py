@@ -1,0 +1,64 @@
+"""Picks the closer for a constraint."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any, Protocol
+
+from structgen_grammars.backends.select import whole_expression
+from structgen_grammars.constraint import Constraint
+from structgen_grammars.errors import GrammarError, GrammarLimitError
+from structgen_grammars.matching.budget.expression_closer import ExpressionCloser
+from structgen_grammars.matching.budget.json_closer import JsonCloser
+from structgen_grammars.matching.budget.prices import Prices
+from structgen_grammars.matching.budget.string_endings import Quotes
+from structgen_grammars.matching.budget.values import Values
+from structgen_grammars.matching.budget.work import OPENING_STEPS, OutOfWorkError, Work
+from structgen_grammars.schema.compile import written_space
+from structgen_grammars.schema.layout.layouts import Options
+from structgen_grammars.schema.source import Source
+from structgen_grammars.syntax.expression import Json
+from structgen_grammars.vocabulary import Vocabulary
+
+
+class Closer(Protocol):
+    """Proposes endings for a text. Its states are immutable, and threads may share it."""
+
+    @property
+    def start(self) -> Any:
+        """The state before any text."""
+
+    def read(self, state: Any, more: bytes, work: Work) -> Any:
+        """The state after more text, or None if the closer cannot follow it."""
+
+    def endings(self, state: Any, variety: int, work: Work) -> list[bytes]:
+        """Short texts that should complete the output. A greater `variety` adds ones that are not the shortest."""
+
+
+def no_ending() -> GrammarError:
+    """The refusal of a constraint that a budget cannot be kept under."""
+    cause = f"finish_within_budget found no complete output to steer to (limit OPENING_STEPS = {OPENING_STEPS:,})"
+    return GrammarLimitError(cause, hint="Simplify the constraint, or turn the option off.")
+
+
+def make_closer(constraint: Constraint, vocabulary: Vocabulary, source: str | None) -> Closer:
+    """It takes about as long as lowering the constraint."""
+    work = Work(OPENING_STEPS)
+    options = Options(constraint.whitespace, constraint.key_order, constraint.extra_keys)
+    quotes = None if source is None else Quotes(Source(source))
+
+    @cache
+    def of_schema(text: str) -> JsonCloser:
+        space = written_space(text, options, quotes.source if quotes else None)
+        closer = JsonCloser(Values(space, vocabulary, quotes, work))
+        if not closer.endings(closer.start, 1, work):
+            raise no_ending()
+        return closer
+
+    root = whole_expression(constraint)
+    try:
+        if isinstance(root, Json):
+            return of_schema(root.schema_text)
+        return ExpressionCloser(root, Prices(vocabulary), lambda node: of_schema(node.schema_text), work)
+    except OutOfWorkError:
+        raise no_ending() from None

@@ -1,0 +1,93 @@
+"""Turns a closer's proposals into tokens that the real matcher is known to take."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from structgen_grammars.matching.budget.closers import Closer
+from structgen_grammars.matching.budget.scout import Scout
+from structgen_grammars.matching.budget.work import Work
+from structgen_grammars.vocabulary import Vocabulary
+
+_VARIETY = 12
+_MAX_SPELLINGS = 32
+_DETOUR_VARIETY = 2
+_DETOUR_BYTES = bytes(range(0x21, 0x7F)) + b" \n"
+
+
+class Search:
+    """One search for at most `room` tokens that complete the output. Any method may raise OutOfWorkError."""
+
+    def __init__(self, scout: Scout, closer: Closer, vocabulary: Vocabulary, work: Work, room: float) -> None:
+        self._scout = scout
+        self._closer = closer
+        self._vocabulary = vocabulary
+        self._work = work
+        self._room = room
+        self._was_misled = False  # The matcher refused a proposal that was short enough.
+
+    def among(self, lead: list[int], endings: Iterable[bytes]) -> list[int] | None:
+        """The `lead`, and then the fewest tokens for one of the endings that holds."""
+        for tokens in sorted((lead + tokens for ending in endings for tokens in self._spellings(ending)), key=len):
+            if len(tokens) <= self._room:
+                if self._scout.takes(tokens, self._work, whole=True):
+                    return tokens
+                self._was_misled = True
+        return None
+
+    def shortest(self, lead: list[int], state: Any) -> list[int] | None:
+        """The same for the closer's best endings. `state` is the closer's after the lead."""
+        return self.among(lead, self._closer.endings(state, 1, self._work))
+
+    def thorough(self, lead: list[int], state: Any) -> list[int] | None:
+        """The same, with other endings and then detours where the best ones are wrong rather than too long."""
+        for variety in (1, _VARIETY):
+            endings = self._closer.endings(state, variety, self._work)
+            if (found := self.among(lead, endings)) is not None or (endings and not self._was_misled):
+                return found
+        return self._by_detour(lead, state)
+
+    def _by_detour(self, lead: list[int], state: Any) -> list[int] | None:
+        """Breadth first over the bytes that the matcher takes, asking the closer again after each."""
+        pending = deque([(b"", state)])
+        while pending:
+            detour, state = pending.popleft()
+            for byte in self._next_bytes(lead + self._vocabulary.encode(detour)):
+                if (after := self._closer.read(state, byte, self._work)) is None:
+                    continue
+                endings = [detour + byte + end for end in self._closer.endings(after, _DETOUR_VARIETY, self._work)]
+                self._was_misled = False
+                if (found := self.among(lead, endings)) is not None:
+                    return found
+                if self._was_misled or not endings:
+                    pending.append((detour + byte, after))
+        return None
+
+    def _next_bytes(self, tokens: list[int]) -> Iterator[bytes]:
+        for byte in (bytes([byte]) for byte in _DETOUR_BYTES if len(tokens) < self._room):
+            token = self._vocabulary.byte_tokens.get(byte)
+            if token is not None and self._scout.takes([*tokens, token], self._work, whole=False):
+                yield byte
+
+    def _spellings(self, ending: bytes) -> list[list[int]]:
+        known = self._work.spellings  # Inside a string, token after token leaves the same ending.
+        if ending not in known:
+            if len(known) >= _MAX_SPELLINGS:
+                known.clear()
+            known[ending] = list(self._spell(ending))
+        return known[ending]
+
+    def _spell(self, ending: bytes) -> Iterator[list[int]]:
+        """As text, and with its own token for each marker that it names."""
+        vocabulary = self._vocabulary
+        self._work.spend(10 + len(ending) // 2)
+        yield vocabulary.encode(ending)
+        parts = vocabulary.split_at_markers(ending.decode(errors="surrogateescape"), control=True)
+        if len(parts) > 1:
+            spelt = (
+                [vocabulary.markers[part]] if index % 2 else vocabulary.encode(part.encode(errors="surrogateescape"))
+                for index, part in enumerate(parts)
+            )
+            yield [token for tokens in spelt for token in tokens]

@@ -1,0 +1,139 @@
+"""A matcher that answers from a table of states, and asks the real one only what the table lacks."""
+
+from __future__ import annotations
+
+import json
+import threading
+from collections import OrderedDict
+
+from structgen_grammars.constraint import Lowered
+from structgen_grammars.matching.matcher import Mask, Matcher
+from structgen_grammars.matching.memo.outline import shape_of
+from structgen_grammars.matching.memo.states import State, StateTable, plain_lengths
+from structgen_grammars.vocabulary import Vocabulary
+
+_MAX_TABLES = 16
+_MAX_KEYS_SEEN = 1024
+_MAX_MISSES_IN_A_ROW = 24  # An output that keeps meeting new states is left to its own matcher.
+
+
+class MaskMemo:
+    """Keeps a table for each of the latest schemas that were used more than once. Thread-safe."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._lengths = plain_lengths(vocabulary)
+        self._seen: set[str] = set()
+        self._tables: OrderedDict[str, StateTable | None] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def wrap(self, lowered: Lowered, matcher: Matcher) -> Matcher:
+        """A matcher that behaves as `matcher`, which is of this grammar and has accepted nothing."""
+        constraint = lowered.constraint
+        if constraint.kind != "json_schema" or constraint.after is not None or lowered.needs_source:
+            return matcher
+        with self._lock:
+            table = self._table(lowered)
+        return matcher if table is None else MemoMatcher(table, matcher)
+
+    def _table(self, lowered: Lowered) -> StateTable | None:
+        key = lowered.key
+        if key not in self._tables:
+            if key not in self._seen:
+                if len(self._seen) >= _MAX_KEYS_SEEN:
+                    self._seen.clear()
+                self._seen.add(key)
+                return None
+            schema = json.loads(lowered.constraint.text)
+            shape = shape_of(schema, schema)
+            self._tables[key] = None if shape is None else StateTable(shape, self._vocabulary, self._lengths)
+            if len(self._tables) > _MAX_TABLES:
+                self._tables.popitem(last=False)
+        self._tables.move_to_end(key)
+        return self._tables[key]
+
+
+class MemoMatcher(Matcher):
+    """The real matcher lags behind, and is shown the tokens that it missed when it is needed."""
+
+    def __init__(self, table: StateTable, inner: Matcher) -> None:
+        super().__init__(table.vocabulary)
+        self.lock_key = inner.lock_key
+        self._table = table
+        self._inner = inner
+        self._num_shown = 0
+        self._state: State | None = table.start
+        self._num_misses = 0
+
+    def is_complete(self) -> bool:
+        if (state := self._state) is None:
+            return self._caught_up().is_complete()
+        if state.complete is None:
+            state.complete = self._caught_up().is_complete()
+        return state.complete
+
+    def forced_tokens(self) -> list[int]:
+        if (state := self._state) is None:
+            return self._caught_up().forced_tokens()
+        if state.forced is None:
+            state.forced = self._caught_up().forced_tokens()
+        return state.forced.copy()
+
+    def accept_forced(self) -> list[int]:
+        state, tokens = self._state, self.forced_tokens()
+        if state is not None and state.after_forced is not None:
+            self._state = state.after_forced
+        else:
+            for token in tokens:
+                self._move(token)
+            if state is not None and tokens:
+                state.after_forced = self._state
+        self._tokens += tokens
+        return tokens
+
+    def _is_exhausted(self) -> bool:
+        if (state := self._state) is None:
+            return self._caught_up().is_finished()
+        if state.finished is None:
+            state.finished = self._caught_up().is_finished()
+        return state.finished
+
+    def _fill(self, mask: Mask) -> None:
+        state = self._state
+        if state is not None and state.mask is not None:
+            mask.data.cast("B")[:] = state.mask
+            self._num_misses = 0
+            return
+        self._caught_up().fill_mask(mask)
+        if state is not None:
+            state.mask = self._table.share(mask.tobytes())
+            self._num_misses += 1
+
+    def _advance(self, token: int) -> bool:
+        mask = self._state.mask if self._state else None
+        if mask is None or not mask[token >> 3] >> (token & 7) & 1:
+            if not self._caught_up().accept(token):
+                return False
+            self._num_shown += 1
+        self._move(token)
+        return True
+
+    def _retreat(self, num_tokens: int) -> None:
+        if self._num_shown > len(self._tokens):
+            self._inner.rollback(self._num_shown - len(self._tokens))
+            self._num_shown = len(self._tokens)
+        self._state = None
+
+    def _detach(self) -> None:
+        self._inner = self._inner.fork()
+
+    def _move(self, token: int) -> None:
+        if self._state is not None:
+            self._state = self._table.after(self._state, token) if self._num_misses < _MAX_MISSES_IN_A_ROW else None
+
+    def _caught_up(self) -> Matcher:
+        for token in self._tokens[self._num_shown :]:
+            if not self._inner.accept(token):
+                raise RuntimeError(f"the grammar refused token {token}, which a remembered mask allowed")
+            self._num_shown += 1
+        return self._inner

@@ -1,0 +1,160 @@
+"""Turns a pattern into the set of whole strings in which it is found. Anchors and look-around become algebra.
+
+A look-ahead is an intersection with all that follows it, and a look-behind with all that precedes it. So a pattern
+is read as a sequence from left to right, and a group that holds an assertion is multiplied out over the rest.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+
+from structgen_grammars.errors import UnsupportedSchemaError
+from structgen_grammars.regex import ecma
+from structgen_grammars.regex import expressions as rx
+from structgen_grammars.regex.ecma import Anchor, Chars, Group, Look, Node, Repeat
+from structgen_grammars.regex.expressions import Regex
+
+_MAX_BRANCHES = 2_000
+_MAX_UNROLLED = 16
+
+
+@lru_cache(maxsize=256)
+def language(pattern: str) -> Regex:
+    """The strings that contain a match of the ECMA-262 pattern."""
+    return _Translator().follow(rx.ANYTHING, (ecma.parse(pattern),), rx.ANYTHING, whole=True)
+
+
+def _unsupported(what: str) -> UnsupportedSchemaError:
+    return UnsupportedSchemaError(
+        f"{what} cannot be enforced", hint="Move the assertion to the start, or split the pattern with allOf and not."
+    )
+
+
+class _Translator:
+    def __init__(self) -> None:
+        self._num_branches = 0
+
+    def follow(self, before: Regex, nodes: tuple[Node, ...], end: Regex, whole: bool) -> Regex:
+        """Strings of `before`, then the nodes, then `end`. `whole` says that `before` is all the text so far."""
+        self._num_branches += 1
+        if self._num_branches > _MAX_BRANCHES:
+            raise _unsupported("so many combinations of anchors and look-around")
+        run: list[Regex] = []
+        for index, node in enumerate(nodes):
+            if (plain := _plain(node)) is None:
+                before = rx.sequence(before, *run)
+                return before if before is rx.NOTHING else self._step(before, node, nodes[index + 1 :], end, whole)
+            run.append(plain)
+        return rx.sequence(before, *run, end)
+
+    def _step(self, before: Regex, node: Node, rest: tuple[Node, ...], end: Regex, whole: bool) -> Regex:
+        match node:
+            case Group(branches):
+                return rx.either(*(self.follow(before, branch + rest, end, whole) for branch in branches))
+            case Repeat(Group(((Look(_, False, True) as look, Chars() as char),)), low, high) if rest == (
+                Anchor(True),
+            ):
+                # ((?!x).)*$ : nowhere from here on does x begin.
+                found = rx.both(self._ahead(look.body, whole=False), rx.repeat(rx.ANY_CHAR, 1, math.inf))
+                run = rx.repeat(rx.one_of(char.chars), low, high)
+                return rx.sequence(before, rx.both(run, rx.other_than(rx.sequence(rx.ANYTHING, found))))
+            case Repeat():
+                return self.follow(before, _unroll(node) + rest, end, whole)
+            case Anchor(False):
+                if before.nullable and not whole:
+                    raise _unsupported("^ after a look-ahead")
+                return self.follow(rx.both(before, rx.EMPTY_STRING), rest, end, whole)
+            case Look(body, True, negated):
+                return self.follow(_look_behind(before, body, negated, whole), rest, end, whole)
+        return self._look_ahead(before, node, rest, end, whole)
+
+    def _look_ahead(self, before: Regex, node: Node, rest: tuple[Node, ...], end: Regex, whole: bool) -> Regex:
+        if rest and isinstance(rest[0], Look) and rest[0].behind:  # Assertions at one place may trade places.
+            return self.follow(before, (rest[0], node, *rest[1:]), end, whole)
+        if whole and before.nullable and before is not rx.EMPTY_STRING and any(map(_has_start, (node, *rest))):
+            later = rx.with_length(before, 1, math.inf)
+            return rx.either(*(self._look_ahead(part, node, rest, end, whole) for part in (rx.EMPTY_STRING, later)))
+        at_start = whole and before is rx.EMPTY_STRING
+        if not before.nullable:
+            node, *others = map(_without_start, (node, *rest))
+            rest = tuple(others)
+        wanted = rx.EMPTY_STRING
+        if isinstance(node, Look):
+            wanted = self._ahead(node.body, at_start)
+            wanted = rx.other_than(wanted) if node.negated else wanted
+        return rx.sequence(before, rx.both(self.follow(rx.EMPTY_STRING, rest, end, at_start), wanted))
+
+    def _ahead(self, body: Node, whole: bool) -> Regex:
+        return self.follow(rx.EMPTY_STRING, (body,), rx.ANYTHING, whole)
+
+
+def _look_behind(before: Regex, body: Node, negated: bool, whole: bool) -> Regex:
+    wanted = _plain(body)
+    if wanted is None:
+        raise _unsupported("an assertion inside a look-behind")
+    if not whole and before.shortest < wanted.longest:
+        raise _unsupported("a look-behind that reaches back past a look-ahead")
+    ending = rx.sequence(rx.ANYTHING, wanted)
+    return rx.both(before, rx.other_than(ending) if negated else ending)
+
+
+def _plain(node: Node) -> Regex | None:
+    """The strings that the node matches, or None if that depends on what surrounds it."""
+    match node:
+        case Chars(chars):
+            return rx.one_of(chars)
+        case Repeat(body, low, high):
+            inner = _plain(body)
+            return inner and rx.repeat(inner, low, high)
+        case Group(branches):
+            options = []
+            for branch in branches:
+                parts = []
+                for child in branch:
+                    if (part := _plain(child)) is None:
+                        return None
+                    parts.append(part)
+                options.append(rx.sequence(*parts))
+            return rx.either(*options)
+    return None
+
+
+def _unroll(node: Repeat) -> tuple[Node, ...]:
+    """The same repeat with no assertion under a loop."""
+    body, low, high = node.body, node.low, node.high
+    if low > _MAX_UNROLLED:
+        raise _unsupported("an assertion repeated so often")
+    if low:
+        return (body,) * low + (Repeat(body, 0, high - low),)
+    if high <= 1:
+        return (Group(((), (body,))),) if high else ()
+    # Only the first and last turns can touch an end of the text.
+    middle = _replace_anchors(body, (False, True))
+    if _plain(middle) is None:
+        if high > _MAX_UNROLLED:
+            raise _unsupported("look-around inside a repeat")
+        return (Group(((), (body, Repeat(body, 0, high - 1)))),)
+    return (Group(((), (body,), (body, Repeat(middle, 0, high - 2), body))),)
+
+
+def _replace_anchors(node: Node, at_end: tuple[bool, ...]) -> Node:
+    """The node at a place where those anchors cannot match."""
+    match node:
+        case Anchor() if node.at_end in at_end:
+            return Chars(())
+        case Group(branches):
+            return Group(tuple(tuple(_replace_anchors(child, at_end) for child in branch) for branch in branches))
+        case Repeat(body, low, high):
+            return Repeat(_replace_anchors(body, at_end), low, high)
+        case Look(body, False, negated):
+            return Look(_replace_anchors(body, at_end), False, negated)
+    return node
+
+
+def _without_start(node: Node) -> Node:
+    return _replace_anchors(node, (False,))
+
+
+def _has_start(node: Node) -> bool:
+    return _without_start(node) != node

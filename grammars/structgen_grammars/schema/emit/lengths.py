@@ -1,0 +1,68 @@
+"""Refuses values that are too long at their shortest: llguidance works out a forced run in one go, mid-decoding."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from structgen_grammars.schema import limits
+from structgen_grammars.schema.ir import strings
+from structgen_grammars.schema.ir.shapes import Constants, Numbers, Strings
+from structgen_grammars.schema.ir.terms import Term
+from structgen_grammars.schema.layout.layouts import Layout, Record, Series
+from structgen_grammars.schema.layout.space import ValueSpace
+
+
+class _Size(NamedTuple):
+    chars: float  # No more than the shortest text has
+    forced_values: int  # How many values in it have no alternative
+
+
+def check_lengths(space: ValueSpace, terms: Iterable[Term]) -> None:
+    known: dict[Term, _Size] = {}
+
+    def of_term(term: Term) -> _Size:
+        if term not in known:
+            known[term] = _Size(1, 0)
+            sizes = [of_layout(layout, term.pointer) for layout in space.choices(term)]
+            if max(size.chars for size in sizes) > limits.MAX_SHORTEST_CHARS:
+                raise limits.exceeded("even the shortest value is too long", "MAX_SHORTEST_CHARS", term.pointer)
+            if max(size.forced_values for size in sizes) > limits.MAX_FORCED_VALUES:
+                raise limits.exceeded("too much of the value is fixed", "MAX_FORCED_VALUES", term.pointer)
+            known[term] = min(sizes)
+        return known[term]
+
+    def of_layout(layout: Layout, pointer: str) -> _Size:
+        if not isinstance(layout, Record | Series):
+            return _of_scalar(layout, pointer)
+        parts = [(of_term(term), count) for term, count in _required_parts(layout)]
+        chars = 1 + sum((size.chars + 1) * count for size, count in parts)
+        return _Size(chars, sum(size.forced_values * count for size, count in parts) or int(_is_empty(layout)))
+
+    for term in terms:
+        of_term(term)
+
+
+def _required_parts(layout: Record | Series) -> list[tuple[Term, int]]:
+    if isinstance(layout, Record):
+        return [(member.value, 1) for member in layout.ordered + layout.unordered if member.required]
+    shape = layout.shape
+    more = shape.min_items - len(shape.prefix)
+    return [(item, 1) for item in shape.prefix[: shape.min_items]] + [(shape.rest, more)] * (more > 0)
+
+
+def _is_empty(layout: Record | Series) -> bool:
+    if isinstance(layout, Series):
+        return layout.shape.max_items == 0
+    return not (layout.ordered or layout.unordered or layout.extras)
+
+
+def _of_scalar(shape: Constants | Numbers | Strings, pointer: str) -> _Size:
+    if isinstance(shape, Constants):
+        return _Size(min(map(len, shape.values)) if shape.kind == "string" else 1, len(shape.values) == 1)
+    if isinstance(shape, Numbers):
+        return _Size(1, shape.low is not None and shape.low == shape.high)
+    shortest = strings.language(shape).shortest if shape.patterns else shape.min_length
+    if shortest > limits.MAX_MIN_COUNT:
+        raise limits.exceeded("the pattern needs too long a string", "MAX_MIN_COUNT", pointer)
+    return _Size(shortest, shape.max_length == 0)

@@ -1,0 +1,37 @@
+"""The terminals between values. Whitespace belongs to them, so that each gap is one bounded run."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from structgen_grammars.schema.emit.lark import Lark
+from structgen_grammars.schema.limits import MAX_WHITESPACE
+
+WHITESPACE = rf"/[ \t\r\n]{{1,{MAX_WHITESPACE}}}/"
+
+
+class Brackets(NamedTuple):
+    opening: str
+    closing: str
+    closing_at_once: str  # The opening has taken the gap already.
+
+
+class Punctuation(NamedTuple):
+    comma: str
+    colon: str
+    braces: Brackets
+    brackets: Brackets
+
+
+def punctuation(whitespace: str, lark: Lark) -> Punctuation:
+    gap = lark.terminal(f"{WHITESPACE}?") if whitespace == "flexible" else ""
+    space = " " * (whitespace == "standard")
+
+    def spaced(body: str) -> str:
+        return lark.terminal(body) if gap else body.strip()
+
+    comma, colon = (spaced(f'{gap} "{mark}{space}" {gap}') for mark in ",:")
+    pairs = (
+        Brackets(spaced(f'"{left}" {gap}'), spaced(f'{gap} "{right}"'), f'"{right}"') for left, right in ("{}", "[]")
+    )
+    return Punctuation(comma, colon, *pairs)

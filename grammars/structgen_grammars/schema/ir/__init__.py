@@ -1,0 +1,1 @@
+"""Terms and shapes: sets of JSON values, and the algebra on them."""

@@ -1,0 +1,64 @@
+"""Sets of strings as regular languages."""
+
+from __future__ import annotations
+
+from structgen_grammars.regex import expressions as rx
+from structgen_grammars.regex.automata import Automata
+from structgen_grammars.regex.expressions import Regex
+from structgen_grammars.schema.ir import formats
+from structgen_grammars.schema.ir.shapes import Pattern, Strings
+
+
+def listed(values: tuple[str, ...]) -> Pattern:
+    regex = rx.either(*map(rx.literal, values))
+    return Pattern(regex, regex)
+
+
+def language(shape: Strings, *, surely: bool = True) -> Regex:
+    """The strings that surely fit, or else all that possibly do. `shape.excluded` is not taken out."""
+    wanted = rx.both(*(pattern.surely if surely else pattern.possibly for pattern in shape.patterns))
+    barred = (rx.other_than(pattern.possibly if surely else pattern.surely) for pattern in shape.barred)
+    return rx.both(rx.with_length(wanted, shape.min_length, shape.max_length), *barred)
+
+
+def contains(shape: Strings, text: str, automata: Automata) -> bool:
+    """Whether the text fits, leaving aside `shape.excluded`."""
+
+    def matches(pattern: Pattern) -> bool:
+        return formats.is_valid(pattern.format, text) if pattern.format else automata.matches(pattern.surely, text)
+
+    fits = shape.min_length <= len(text) <= shape.max_length
+    return fits and all(map(matches, shape.patterns)) and not any(map(matches, shape.barred))
+
+
+def is_empty(shape: Strings, automata: Automata, *, surely: bool = True) -> bool:
+    """Whether `language` has no string but excluded ones."""
+    if shape.min_length > shape.max_length:
+        return True
+    if shape.excluded:
+        return listing(shape, len(shape.excluded), automata, surely=surely) == []
+    if not shape.patterns and not shape.barred:
+        return False
+    # A length bound multiplies the states, so the answer is first sought without it.
+    unbounded = language(Strings(patterns=shape.patterns, barred=shape.barred), surely=surely)
+    if automata.is_empty(unbounded):
+        return True
+    lengths = (unbounded.shortest, unbounded.longest) if unbounded.plain else (len(automata.example(unbounded) or ""),)
+    if any(shape.min_length <= length <= shape.max_length for length in lengths):
+        return False
+    return automata.is_empty(language(shape, surely=surely))
+
+
+def listing(shape: Strings, limit: int, automata: Automata, *, surely: bool = True) -> list[str] | None:
+    """All the strings of `language` that are not excluded, or None if there are more than `limit`."""
+    regex = language(shape, surely=surely)
+    if rx.is_open_ended(regex):
+        return None
+    if is_empty(shape._replace(excluded=()), automata, surely=surely):
+        return []
+    found = automata.strings(regex, limit + len(shape.excluded))
+    if found is None:
+        return None
+    excluded = set(shape.excluded)
+    found = [text for text in found if text not in excluded]
+    return found if len(found) <= limit else None

@@ -1,0 +1,1 @@
+"""Decides how each value is written: which keys, in what order, and how many items."""

@@ -1,0 +1,76 @@
+"""Layouts: the last form of the IR, which says how each value may be written. `ValueSpace.choices` gives them.
+
+In a layout every term has a value, and every choice that the layout allows can be completed. Scalars keep their
+shapes (`Constants`, `Numbers`, `Strings`), which are then known not to be empty.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from structgen_grammars.schema.ir.shapes import Arrays, Constants, Numbers, Strings
+from structgen_grammars.schema.ir.terms import Term
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """Which of the valid texts are written."""
+
+    whitespace: str = "standard"
+    key_order: str = "schema"
+    extra_keys: bool = False
+
+
+class Member(NamedTuple):
+    name: str
+    value: Term
+    required: bool
+
+
+class Extra(NamedTuple):
+    """Members whose key has one of the shapes. Those are never among the record's named members."""
+
+    keys: tuple[Constants | Strings, ...]
+    value: Term
+
+
+class Record(NamedTuple):
+    """An object: the `ordered` members in that order, then `unordered` ones and `extras` in any. No key repeats."""
+
+    ordered: tuple[Member, ...]
+    unordered: tuple[Member, ...]
+    extras: tuple[Extra, ...]
+    witnesses: tuple[tuple[Extra, ...], ...]  # For each of these, one of its extras must be present
+    joint_witnesses: tuple[Extra, ...]  # Extras that serve all the witnesses at once
+    min_optional: int  # Bounds on the number of members that are neither required nor serving a witness
+    max_optional: float
+    kind: str = "object"
+
+
+class Stage(NamedTuple):
+    """A state of the automaton that counts an array's items for `contains`."""
+
+    moves: tuple[tuple[Term, int], ...]  # The next item, and the index of the stage after it
+    fewest: int  # How many more items there may be before the tallies are met; 0 if the array may end here
+    most: float
+
+
+class Series(NamedTuple):
+    """An array. Items up to `shape.max_items` have values. With `stages`, the items are a path from the first."""
+
+    shape: Arrays
+    stages: tuple[Stage, ...]
+    kind: str = "array"
+
+
+Layout = Constants | Numbers | Strings | Series | Record
+
+
+class Fault(NamedTuple):
+    """Why a shape is never written."""
+
+    cause: str
+    keyword: str | None = None
+    part: Term | None = None  # The member or item that has no value
+    is_gap: bool = False  # Values may exist, but none that can be enforced

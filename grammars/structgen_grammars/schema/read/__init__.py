@@ -1,0 +1,1 @@
+"""Reads a schema document into terms. No other stage sees raw keywords."""

@@ -1,0 +1,71 @@
+"""Loading the schema and the worked examples that a command line names."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import sys
+from collections.abc import Callable
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from structgen.client.batch.read.encodings import detect_encoding
+from structgen.client.batch.read.reading import Reader
+from structgen.client.batch.read.rows import Columns, Row, parse_record
+from structgen.client.errors import InputError
+
+_RECORD_COLUMNS = ("value", "expected", "output")
+
+
+def load_schema(name: str) -> Any:
+    """The dict in a JSON file, or what `module:Class` or `file.py:Class` names."""
+    module, _, attribute = name.rpartition(":")
+    if module and not Path(name).exists() and attribute.replace(".", "_").isidentifier():
+        return _import(module, attribute)
+    try:
+        schema = json.loads(_read(Path(name)))
+    except OSError as error:
+        raise InputError(f"--schema {name}: {error.strerror}; name a JSON file or module:Class") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"--schema {name} is not JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise InputError(f"--schema {name} must hold a JSON object")
+    return schema
+
+
+def _read(path: Path) -> str | bytes:
+    return path.read_text(detect_encoding(path)) if path.is_file() else path.read_bytes()
+
+
+def _import(module: str, attribute: str) -> Any:
+    folder, module_name = (Path(module).parent, Path(module).stem) if module.endswith(".py") else (Path(), module)
+    sys.path.insert(0, str(folder.resolve()))  # As `python -m` does; a console script's path lacks it.
+    try:
+        return reduce(getattr, attribute.split("."), importlib.import_module(module_name))
+    except Exception as error:  # The module is the user's, and may raise anything.
+        raise InputError(f"--schema {module}:{attribute}: {type(error).__name__}: {error}") from None
+
+
+def load_examples(source: str, columns: Columns, notify: Callable[[str], None]) -> list[tuple[str, Any]]:
+    """The (text, record) pairs of a file that has the input's columns, or "text" and one of _RECORD_COLUMNS."""
+    errors = []
+    for text in dict.fromkeys(("text", columns.text)):
+        for record in filter(None, (*_RECORD_COLUMNS, columns.expected)):
+            try:
+                rows = list(Reader(Columns(text, expected=record), notify).rows(source))
+            except InputError as error:
+                errors.append(error)
+            else:
+                return [_example(row, source) for row in rows]
+    cause = str(errors[0]).partition("; name the right one")[0]
+    raise InputError(f'--examples {cause}; each example needs a "text" and a "value"')
+
+
+def _example(row: Row, source: str) -> tuple[str, Any]:
+    try:
+        if row.problem or row.expected is None:
+            raise ValueError(row.problem or "it has no value")
+        return row.text, parse_record(row.expected)
+    except ValueError as error:
+        raise InputError(f"--examples {source}: {row.place}: {error}") from None

@@ -1,0 +1,136 @@
+"""The output file, and the rules that keep two jobs out of one."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sqlite3
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import BinaryIO
+
+from structgen.client.batch.journal import Journal, file_digest
+from structgen.client.batch.records import Record
+from structgen.client.batch.write.formats import Format
+from structgen.client.errors import InputError
+
+_START_AGAIN = "pass --overwrite to start again, or choose another output"
+
+
+def own_files(output: str) -> list[Path]:
+    """The files that a job with this output writes."""
+    path = Path(output).resolve()
+    return [_beside(path, suffix) for suffix in ("", ".state", ".state-wal", ".state-journal", ".tmp", ".edited")]
+
+
+class Output:
+    """Where records go. A regular file has a journal beside it; a pipe or a device does not, and cannot resume."""
+
+    def __init__(self, name: str, output_format: Format, *, overwrite: bool) -> None:
+        self._name = name
+        self._format = output_format
+        self._overwrite = overwrite
+        self._file: BinaryIO | None = None
+        path = Path(name)
+        if path.is_dir():
+            raise InputError(f"{name} is a folder; name a file for the output")
+        is_stream = name in ("-", "/dev/stdout") or (path.exists() and not path.is_file())
+        self._path = None if is_stream else path.resolve()
+        self.journal = self._open_journal(self._path) if self._path else Journal(None)
+
+    def _open_journal(self, path: Path) -> Journal:
+        state = _beside(path, ".state")
+        if not state.exists():
+            self._refuse_unknown(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            return Journal(state)
+        except sqlite3.DatabaseError as error:
+            if error.sqlite_errorname == "SQLITE_BUSY":
+                raise InputError(f"another run is writing {self._name}") from None
+            if error.sqlite_errorname not in ("SQLITE_NOTADB", "SQLITE_CORRUPT"):
+                raise
+            if not self._overwrite and path.exists():
+                raise InputError(f"{state} is damaged; {_START_AGAIN}") from None
+        state.unlink()
+        return Journal(state)
+
+    def _refuse_unknown(self, path: Path) -> None:
+        if path.exists() and path.stat().st_size and not self._overwrite:
+            raise InputError(f"{self._name} exists, and without its .state file it cannot be continued; {_START_AGAIN}")
+
+    def claim(self, identity: Mapping[str, str]) -> None:
+        """Tie the output to a schema, prompt and model. One that was deleted starts afresh."""
+        if self._path and self.journal.setting("schema") is None:
+            self._refuse_unknown(self._path)
+        if self._overwrite or not (self._path and self._path.exists()):
+            self.journal.forget()
+        changed = [name for name, value in identity.items() if self.journal.setting(name) != value]
+        if changed and self.journal.has_results():
+            was = f" ({self.journal.setting('model')})" if "model" in changed else ""
+            raise InputError(f"{self._name} holds the results of another {' and '.join(changed)}{was}; {_START_AGAIN}")
+        if changed:
+            self.journal.forget()
+        for name in changed:
+            self.journal.set(name, identity[name])
+
+    def begin(self, records: Iterable[Record], notify: Callable[[str], None]) -> None:
+        """Make the output hold the records so far, and open it for more."""
+        if self._path is None:
+            self._file = sys.stdout.buffer if self._name in ("-", "/dev/stdout") else open(self._name, "wb")  # noqa: SIM115
+            self._file.write(_encoded(self._format.header))
+            return
+        self._keep_edits(self._path, notify)
+        self.journal.set("output", "")
+        self._rewrite(self._path, records)
+        self._file = self._path.open("ab")
+
+    def append(self, record: Record) -> None:
+        assert self._file is not None
+        self._file.write(_encoded(self._format.line(record)))
+        self._file.flush()
+
+    def finish(self, records: Iterable[Record]) -> None:
+        """Put the output in the input's order."""
+        if self._path:
+            self._rewrite(self._path, records)
+            self.journal.set("output", file_digest(self._path))
+
+    def close(self) -> None:
+        if self._file and self._file is not sys.stdout.buffer:
+            with suppress(OSError):  # Only after a failed write, which has been reported.
+                self._file.close()
+        self.journal.close()
+
+    def _rewrite(self, path: Path, records: Iterable[Record]) -> None:
+        scratch = _beside(path, ".tmp")
+        try:
+            with scratch.open("wb") as file:
+                if path.exists():
+                    shutil.copymode(path, scratch)
+                file.write(_encoded(self._format.header))
+                file.writelines(_encoded(self._format.line(record)) for record in records)
+                file.flush()
+                os.fsync(file.fileno())
+            scratch.replace(path)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+    def _keep_edits(self, path: Path, notify: Callable[[str], None]) -> None:
+        """Someone may have corrected a finished output by hand, and that work must outlive the rewrite."""
+        written = self.journal.setting("output")
+        if written and not self._overwrite and path.exists() and file_digest(path) != written:
+            names = (_beside(path, f".edited{number or ''}") for number in count())
+            copy = shutil.copy2(path, next(name for name in names if not name.exists()))
+            notify(f"{self._name} was changed after it was written; that version is kept as {Path(copy).name}.")
+
+
+def _beside(path: Path, suffix: str) -> Path:
+    return path.with_name(path.name + suffix)
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")

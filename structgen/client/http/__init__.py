@@ -1,0 +1,1 @@
+"""The server's protocol, and the two ways to reach a server."""

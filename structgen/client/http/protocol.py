@@ -1,0 +1,215 @@
+"""The server's HTTP protocol as flows: requests, error replies, retries and event streams. No I/O."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import random
+import time
+from collections.abc import Callable, Mapping
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import httpx
+
+from structgen.client.errors import (
+    AuthenticationError,
+    ClientError,
+    InputError,
+    RequestError,
+    ServerError,
+    UnreachableError,
+)
+from structgen.client.http.steps import Emit, Flow, Pause, Read, Send
+
+DEFAULT_URL = "http://127.0.0.1:30000"
+API_KEY_VARIABLE = "STRUCTGEN_API_KEY"
+
+_CONNECT_TIMEOUT_S = 10.0
+_FIRST_BACKOFF_S = 0.5
+_LONGEST_BACKOFF_S = 30.0
+_LONGEST_RETRY_AFTER_S = 600.0  # A server that asks for more is not waited for.
+
+Json = dict[str, Any]
+
+
+class Api:
+    """The routes of one server."""
+
+    def __init__(self, url: str, api_key: str | None, timeout: float | None, max_retries: int) -> None:
+        if max_retries < 0:
+            raise InputError(f"max_retries must be 0 or more, got {max_retries}")
+        self._url = _checked_url(url)
+        self._headers = {"Content-Type": "application/json", **_authorization(api_key)}
+        connect = min(timeout or math.inf, _CONNECT_TIMEOUT_S)
+        self._timeout = httpx.Timeout(timeout, connect=connect).as_dict()
+        self._max_retries = max_retries
+        self._model_info: Json | None = None
+
+    def generate(self, body: Json) -> Flow[Any]:
+        """The reply of /generate."""
+        return (yield from self._retrying(self._request("POST", "/generate", body), _read_json))
+
+    def generate_stream(self, body: Json, view: Callable[[Json], Any] = lambda event: event) -> Flow[None]:
+        """Emit `view(event)` for each event, unless it is None. Once one has been emitted a failure is final."""
+        emitted = False
+
+        def read_events() -> Flow[None]:
+            nonlocal emitted
+            reader = _EventReader()
+            while (event := (yield from reader.next())) is not None:
+                if (item := view(event)) is not None:
+                    emitted = True
+                    yield Emit(item)
+
+        request = self._request("POST", "/generate", {**body, "stream": True})
+        yield from self._retrying(request, read_events, lambda: not emitted)
+
+    def count_tokens(self, messages: list[Json]) -> Flow[int]:
+        """The length of a conversation's prompt."""
+        reply = yield from self._retrying(self._request("POST", "/tokenize", {"messages": messages}), _read_json)
+        return int(reply["count"])
+
+    def model_info(self) -> Flow[Json]:
+        """The reply of /model_info, asked for once. It is empty behind a proxy that does not pass that route."""
+        if self._model_info is None:
+            try:
+                self._model_info = yield from self._retrying(self._request("GET", "/model_info"), _read_json)
+            except RequestError as error:
+                if error.status not in (404, 405, 501):
+                    raise
+                self._model_info = {}
+        return self._model_info or {}
+
+    def _request(self, method: str, path: str, body: Json | None = None) -> httpx.Request:
+        try:
+            content = None if body is None else json.dumps(body, allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"the request cannot be written as JSON: {error}") from None
+        url = self._url.copy_with(path=self._url.path.rstrip("/") + path)
+        return httpx.Request(method, url, headers=self._headers, content=content, extensions={"timeout": self._timeout})
+
+    def _retrying(
+        self, request: httpx.Request, read: Callable[[], Flow[Any]], may_retry: Callable[[], bool] = lambda: True
+    ) -> Flow[Any]:
+        attempt = 0
+        while True:
+            asked_s = 0.0
+            try:
+                response = yield Send(request)
+                if response.is_success:
+                    return (yield from read())
+                asked_s = _retry_after_s(response.headers)
+                raise _error_of_reply(response.status_code, (yield from _read_all()))
+            except httpx.RequestError as cause:
+                where = self._url.copy_with(username=None, password=None)
+                error: ClientError = UnreachableError(f"no answer from {where}: {str(cause) or type(cause).__name__}")
+                error.__cause__ = cause
+            except (ServerError, UnreachableError) as passing:
+                error = passing
+            if attempt == self._max_retries or asked_s > _LONGEST_RETRY_AFTER_S or not may_retry():
+                raise error
+            yield Pause(max(asked_s, _backoff_s(attempt)))
+            attempt += 1
+
+
+class _EventReader:
+    """Server-sent events. Lines are split as bytes, since `str.splitlines` also breaks at U+2028 inside JSON."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def next(self) -> Flow[Json | None]:
+        """The next event, or None after the last."""
+        while True:
+            while (end := self._buffer.find(b"\n")) < 0:
+                data = yield Read()
+                if data is None:
+                    raise UnreachableError("the stream ended before the reply was complete")
+                self._buffer += data
+            name, _, payload = bytes(self._buffer[:end]).partition(b":")
+            del self._buffer[: end + 1]
+            if name == b"data" and payload.strip() == b"[DONE]":
+                yield from _read_all()  # Only a response that was read to its end leaves its connection usable.
+                return None
+            if name == b"data":
+                return _event(payload)
+
+
+def _event(payload: bytes) -> Json:
+    event = _parse(payload)
+    if "error" in event:
+        code = event["error"].get("code")
+        raise _error_of_reply(code if isinstance(code, int) else 500, payload)
+    return event
+
+
+def _read_all() -> Flow[bytes]:
+    parts = []
+    while (data := (yield Read())) is not None:
+        parts.append(data)
+    return b"".join(parts)
+
+
+def _read_json() -> Flow[Any]:
+    return _parse((yield from _read_all()))
+
+
+def _parse(content: bytes) -> Any:
+    try:
+        reply = json.loads(content)
+    except ValueError:
+        reply = None
+    if not isinstance(reply, dict | list):
+        raise ServerError(f"the reply is not structgen's JSON: {_excerpt(content)}", status=200)
+    return reply
+
+
+def _error_of_reply(status: int, content: bytes) -> ClientError:
+    try:
+        detail = json.loads(content)["error"]
+        message, param, kind = str(detail["message"]), detail.get("param"), detail.get("kind")
+    except (ValueError, KeyError, TypeError):
+        message, param, kind = f"HTTP {status}: {_excerpt(content)}", None, None
+    if status in (401, 403):
+        return AuthenticationError(f"{message} (pass api_key or set {API_KEY_VARIABLE})", status=status)
+    passing = status in (408, 429) or (status >= 500 and status != 501)
+    return (ServerError if passing else RequestError)(message, status=status, param=param, kind=kind)
+
+
+def _excerpt(content: bytes) -> str:
+    return repr(content[:200].decode(errors="replace"))
+
+
+def _backoff_s(attempt: int) -> float:
+    """Doubling, with jitter so that requests that failed together do not return together."""
+    return min(_FIRST_BACKOFF_S * 2 ** min(attempt, 16), _LONGEST_BACKOFF_S) * random.SystemRandom().uniform(0.75, 1)
+
+
+def _retry_after_s(headers: Mapping[str, str]) -> float:
+    value = headers.get("Retry-After", "0")
+    try:
+        return max(0.0, float(value))
+    except ValueError:
+        try:
+            return parsedate_to_datetime(value).timestamp() - time.time()
+        except ValueError:
+            return 0.0
+
+
+def _checked_url(url: str) -> httpx.URL:
+    try:
+        parsed = httpx.URL(url if "://" in url else f"http://{url}")
+    except httpx.InvalidURL as error:
+        raise InputError(f"{url!r} is not a URL: {error}") from None
+    if parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) > 65535:
+        raise InputError(f"{url!r} is not a server's address, which looks like {DEFAULT_URL}")
+    return parsed
+
+
+def _authorization(api_key: str | None) -> dict[str, str]:
+    key = (os.environ.get(API_KEY_VARIABLE, "") if api_key is None else api_key).strip()
+    if not (key.isascii() and key.isprintable()):
+        raise InputError("the API key must be printable ASCII")
+    return {"Authorization": f"Bearer {key}"} if key else {}

@@ -1,0 +1,1 @@
+"""Compiles constraints in worker processes that can be killed."""

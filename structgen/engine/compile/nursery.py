@@ -1,0 +1,84 @@
+"""Starts and kills compile workers, by way of the nursery process of `worker`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import send_handle
+from pathlib import Path
+
+from structgen_grammars import GrammarCompiler
+
+# Forking is only safe in a process with one thread.
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+
+
+@dataclass(eq=False, slots=True)
+class Worker:
+    """A process that compiles one constraint at a time."""
+
+    pid: int
+    connection: Connection
+    nursery: Nursery
+    has_xgrammar: bool = False
+
+    def kill(self) -> int | None:
+        """End it. Returns its exit code, or None if it went down with its nursery."""
+        self.connection.close()
+        return self.nursery.kill(self.pid)
+
+
+class Nursery:
+    """For one thread, except that any may call `interrupt`."""
+
+    def __init__(self, compiler: GrammarCompiler, memory_bytes: int) -> None:
+        self._connection, theirs = Pipe()
+        program = Path(__file__).with_name("worker.py")
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", str(program), str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                pass_fds=[theirs.fileno()],
+                process_group=0,  # Ctrl-C is for the parent. In a new session, Linux would disregard their niceness.
+            )
+        self._settings: tuple[GrammarCompiler, int] | None = (compiler, memory_bytes)
+
+    def spawn(self) -> Worker:
+        """A new worker. Raises OSError or EOFError if the nursery has died."""
+        if self._settings:
+            self._connection.send(self._settings)
+            self._settings = None
+        ours, theirs = Pipe()
+        with theirs:
+            self._connection.send(None)
+            send_handle(self._connection, theirs.fileno(), self._process.pid)
+            return Worker(self._connection.recv(), ours, self)
+
+    def kill(self, pid: int) -> int | None:
+        """End a worker. Returns its exit code, or None if the nursery has died, which ends all its workers."""
+        try:
+            self._connection.send(pid)
+            return self._connection.recv()
+        except (OSError, EOFError):
+            self.close()
+            return None
+
+    def interrupt(self) -> None:
+        """Kill the nursery and its workers, so that no call waits for them."""
+        if self._process.returncode is None:  # Until it is waited for, the group's id cannot be another's.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        """Kill the nursery and its workers, and release what they held."""
+        self.interrupt()
+        self._process.wait()
+        self._connection.close()

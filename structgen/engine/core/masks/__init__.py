@@ -1,0 +1,1 @@
+"""Each sample's matcher, and the masks that it gives."""

@@ -1,0 +1,119 @@
+"""Lays a plan out as the tensors of a forward pass."""
+
+from functools import lru_cache
+from itertools import accumulate, pairwise
+
+import numpy as np
+import torch
+
+from structgen.engine.core.run.transfer import upload
+from structgen.engine.core.schedule.scheduler import Plan
+from structgen.models.batch import ForwardBatch
+from structgen_kernels.layouts import AttentionBatch
+
+_PAGE_ENTRIES = 512
+_SPARE_CELLS = 4  # Before the page table, keeping it aligned. Unused entries set the first.
+
+
+@lru_cache(256)
+def _offsets(num_tokens: int, num_sequences: int) -> list[int]:
+    """Where each input starts in the packed buffer, at a multiple of 16 bytes, and where the last one ends."""
+    sizes = [_PAGE_ENTRIES] * 2 + [num_tokens] * 4 + [num_sequences + 1] * 3
+    return [0, *accumulate(-(-size // 4) * 4 for size in sizes)]
+
+
+class StepInputs:
+    """One packed buffer at a fixed address, so that a step costs one copy and a CUDA graph can read it."""
+
+    def __init__(
+        self,
+        *,
+        max_tokens: int,
+        num_slots: int,
+        context_length: int,
+        page_size: int,
+        adapter_names: tuple[str, ...],
+        device: torch.device,
+    ) -> None:
+        size = _offsets(max_tokens, num_slots)[-1]
+        self._host = torch.zeros(size, dtype=torch.int32, pin_memory=device.type == "cuda")
+        self._array = self._host.numpy()
+        self._packed = self._host.to(device)
+        num_cells = _SPARE_CELLS + num_slots * -(-context_length // page_size)
+        self._cells = torch.zeros(num_cells, dtype=torch.int32, device=device)
+        self._page_table = self._cells[_SPARE_CELLS:].view(num_slots, -1)
+        self._page_size = page_size
+        self._adapter_index = {name: index for index, name in enumerate(adapter_names)}
+
+    def batch(self, num_tokens: int, num_sequences: int) -> ForwardBatch:
+        """Views of what `write` leaves for this shape."""
+        _, _, input_ids, positions, kv_rows, adapters, query_start, seq_lens, slots = (
+            self._packed[start:end] for start, end in pairwise(_offsets(num_tokens, num_sequences))
+        )
+        attention = AttentionBatch(
+            query_start[: num_sequences + 1], seq_lens[:num_sequences], slots[:num_sequences], self._page_table
+        )
+        return ForwardBatch(
+            input_ids[:num_tokens],
+            positions[:num_tokens],
+            kv_rows[:num_tokens],
+            attention,
+            adapters[:num_tokens] if self._adapter_index else None,
+        )
+
+    def write(self, plan: Plan, num_tokens: int, num_sequences: int) -> None:
+        """Send a plan to the device, padded to this shape. The device must be done with the last one."""
+        page_size = self._page_size
+        input_ids: list[int] = []
+        positions: list[int] = []
+        kv_rows: list[int] = []
+        for sequence, start, end in plan.chunks:
+            pages = sequence.pages
+            if end - start == 1:  # The common case, on the path that the device waits for.
+                input_ids.append(sequence.tokens[start])
+                positions.append(start + sequence.position_offset)
+                kv_rows.append(pages[start // page_size] * page_size + start % page_size)
+            else:
+                input_ids += sequence.tokens[start:end]
+                positions += range(start + sequence.position_offset, end + sequence.position_offset)
+                kv_rows += [pages[at // page_size] * page_size + at % page_size for at in range(start, end)]
+        query_start = plan.first_rows + [len(input_ids)] * (num_sequences - len(plan.chunks))
+        seq_lens = [end for _, _, end in plan.chunks]
+        slots = [sequence.slot for sequence, _, _ in plan.chunks]
+        adapters = self._adapters(plan, num_tokens)
+        sections = (*self._page_entries(plan), input_ids, positions, kv_rows, adapters, query_start, seq_lens, slots)
+
+        *starts, size = _offsets(num_tokens, num_sequences)
+        # Padding is token 0 at position 0, stored in the scratch page. numpy's own fill would give up the GIL.
+        self._array.data.cast("B")[: 4 * size] = bytes(4 * size)
+        for offset, values in zip(starts, sections, strict=True):
+            self._array[offset : offset + len(values)] = values
+        if self._packed is not self._host:
+            self._packed[:size].copy_(self._host[:size], non_blocking=True)
+
+    def update_page_table(self) -> None:
+        """Set the entries that `write` sent. A graph captures this, which saves each step a launch."""
+        self._cells.index_put_((self._packed[:_PAGE_ENTRIES],), self._packed[_PAGE_ENTRIES : 2 * _PAGE_ENTRIES])
+
+    def _adapters(self, plan: Plan, num_tokens: int) -> list[int]:
+        if not self._adapter_index:
+            return []
+        indices: list[int] = []
+        for sequence, start, end in plan.chunks:
+            adapter = sequence.job.adapter
+            indices += [-1 if adapter is None else self._adapter_index[adapter]] * (end - start)
+        return indices + [-1] * (num_tokens - len(indices))
+
+    def _page_entries(self, plan: Plan) -> tuple[list[int], list[int]]:
+        """The cells of the page table that the plan sets, and their pages. Those past the buffer's room are set now."""
+        width = self._page_table.shape[1]
+        cells: list[int] = []
+        pages: list[int] = []
+        for slot, column, new_pages in plan.new_pages:
+            first = _SPARE_CELLS + slot * width + column
+            cells += range(first, first + len(new_pages))
+            pages += new_pages
+        if len(cells) > _PAGE_ENTRIES:
+            rest = upload([cells[_PAGE_ENTRIES:], pages[_PAGE_ENTRIES:]], np.int32, self._cells.device)
+            self._cells.index_put_((rest[0],), rest[1])
+        return cells[:_PAGE_ENTRIES], pages[:_PAGE_ENTRIES]

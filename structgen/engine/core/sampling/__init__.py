@@ -1,0 +1,1 @@
+"""From hidden states and masks to drawn tokens."""

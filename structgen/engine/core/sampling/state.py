@@ -1,0 +1,85 @@
+"""Keeps each slot's row of the sampler's tables in step with the sequence that owns it."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from structgen.engine.core.run.transfer import upload
+from structgen.engine.core.sample import Sequence
+from structgen.engine.ipc.messages import Sampling
+from structgen_kernels import layouts
+
+_GREEDY_BELOW = 1e-6
+_FLOAT32 = np.finfo(np.float32)
+
+
+def is_greedy(sampling: Sampling) -> bool:
+    return sampling.temperature < _GREEDY_BELOW
+
+
+def truncates(sampling: Sampling) -> bool:
+    """Whether a draw needs the top-k, top-p or min-p threshold."""
+    return not is_greedy(sampling) and (sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0)
+
+
+def _has_penalty(sampling: Sampling) -> bool:
+    return bool(sampling.frequency_penalty or sampling.presence_penalty or sampling.repetition_penalty != 1)
+
+
+class SamplerState:
+    """The owner of the SamplerTables."""
+
+    def __init__(self, masks: Tensor, vocab_size: int) -> None:
+        num_slots, self._device = masks.shape[0], masks.device
+        self._vocab_size = vocab_size
+        self.tables = layouts.SamplerTables(
+            params=torch.zeros(num_slots, layouts.NUM_PARAMS, dtype=torch.float32, device=self._device),
+            seeds=torch.zeros(num_slots, dtype=torch.int64, device=self._device),
+            # Left unwritten, so that on a CPU only the rows in use take memory.
+            counts=torch.empty(num_slots, vocab_size, dtype=torch.int32, device=self._device),
+            bias=torch.empty(num_slots, vocab_size, dtype=torch.float32, device=self._device),
+            masks=masks,
+        )
+
+    def admit(self, sequences: list[Sequence]) -> None:
+        """Overwrite whatever the slots' last owners left."""
+        if not sequences:
+            return
+        tables, device = self.tables, self._device
+        slots = upload([sequence.slot for sequence in sequences], np.int64, device)
+        params = [self._params(sequence.sampling) for sequence in sequences]
+        tables.params.index_copy_(0, slots, upload(params, np.float32, device))
+        tables.seeds.index_copy_(0, slots, upload([sequence.sampling.seed for sequence in sequences], np.int64, device))
+        for sequence in sequences:
+            sequence.num_counted = sequence.num_prompt
+            if _has_penalty(sequence.sampling):
+                tables.counts[sequence.slot].zero_()
+            if bias := sequence.sampling.logit_bias:
+                ids, values = upload(list(bias), np.int64, device), upload(list(bias.values()), np.float32, device)
+                tables.bias[sequence.slot].zero_().index_copy_(0, ids, values)
+
+    def count_new_tokens(self, sequences: list[Sequence]) -> None:
+        """Add each penalised sequence's latest output, sampled or forced, to its counts."""
+        cells: list[int] = []
+        for sequence in sequences:
+            if _has_penalty(sequence.sampling):
+                row_start = sequence.slot * self._vocab_size
+                cells += [row_start + token for token in sequence.tokens[sequence.num_counted :]]
+                sequence.num_counted = len(sequence.tokens)
+        if cells:
+            ones = torch.ones(len(cells), dtype=torch.int32, device=self._device)
+            self.tables.counts.view(-1).index_add_(0, upload(cells, np.int64, self._device), ones)
+
+    def _params(self, sampling: Sampling) -> list[float]:
+        greedy = is_greedy(sampling)
+        row = [0.0] * layouts.NUM_PARAMS
+        # The bounds keep a valid double from turning into 0 or infinity in float32.
+        row[layouts.TEMPERATURE] = 1.0 if greedy else min(sampling.temperature, 1e30)
+        row[layouts.TOP_K] = 1 if greedy else sampling.top_k if 0 < sampling.top_k < self._vocab_size else 0
+        row[layouts.TOP_P] = max(sampling.top_p, float(_FLOAT32.tiny))
+        row[layouts.MIN_P] = sampling.min_p
+        row[layouts.FREQUENCY] = sampling.frequency_penalty
+        row[layouts.PRESENCE] = sampling.presence_penalty
+        row[layouts.REPETITION] = max(sampling.repetition_penalty, 1e-20)
+        row[layouts.HAS_BIAS] = bool(sampling.logit_bias)
+        return row

@@ -1,0 +1,1 @@
+"""Slots, KV pages and the plan of each step. No tensors."""

@@ -1,0 +1,1 @@
+"""The requests in flight: the core's tokens in, replies out."""

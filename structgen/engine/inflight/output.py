@@ -1,0 +1,108 @@
+"""One sample's output: the core's tokens in, text that is safe to send out."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from typing import TYPE_CHECKING, Any
+
+from structgen.engine.inflight.detokenizer import Detokenizer
+from structgen.engine.inflight.fields import OutputToken
+from structgen.engine.intake.prepare import Plan
+from structgen.engine.ipc.messages import TokenLogprobs, Update
+
+if TYPE_CHECKING:
+    from structgen_grammars import Vocabulary
+
+__all__ = ["Output"]
+
+
+class Output:
+    """Grows with each update. `text` only ever gets longer, and holds nothing that a stop may yet trim."""
+
+    def __init__(self, plan: Plan, vocabulary: Vocabulary, shown_tokens: Container[int]) -> None:
+        params = plan.item.params
+        self.text = ""
+        self.token_ids: list[int] = []
+        self.logprobs: list[TokenLogprobs] = []
+        self.prompt_logprobs: list[TokenLogprobs] = []
+        self.field_tokens: list[OutputToken] = []
+        self.forced_tokens = 0
+        self.cached_tokens = 0
+        self.num_preemptions = 0
+        self.steered = False
+        self._max_new_tokens = plan.max_new_tokens
+        self._keep_stop = params.no_stop_trim
+        self._stops = plan.stops.buffer(keep_match=params.no_stop_trim) if plan.stops else None
+        self._detokenizer = Detokenizer(
+            vocabulary,
+            skip_special=params.skip_special_tokens,
+            constrained=plan.lowered is not None,
+            shown=shown_tokens,
+        )
+        self._decoded_chars = 0
+
+    def add(self, update: Update) -> dict[str, Any] | None:
+        """Take the update's tokens up to the first stop. Returns the finish reason if the output has ended."""
+        ids, kind = update.token_ids, update.finish.kind if update.finish else None
+        first_forced = len(ids) - update.num_forced
+        stop_index = len(ids) - 1 if kind == "token" else -1
+        before, match = len(self.token_ids), None
+        for index, token_id in enumerate(ids):
+            self.token_ids.append(token_id)
+            if index == stop_index:
+                match = self._push_stop_token(token_id)
+            else:
+                match = self._write(self._detokenizer.push(token_id))
+            if update.confidence:
+                token = OutputToken(self._decoded_chars, update.confidence[index], index >= first_forced)
+                self.field_tokens.append(token)
+            if match is not None:
+                break
+        self._note(update, len(self.token_ids) - before)
+        if match is not None:
+            return match
+        if kind == "length":
+            return self.close() or {"type": "length", "length": self._max_new_tokens}
+        if kind in ("token", "grammar"):
+            return self.close() or {"type": "stop", "matched": ids[-1] if kind == "token" else None}
+        return None
+
+    def close(self) -> dict[str, Any] | None:
+        """Release the text that was held back. Returns a finish reason if that completes a stop."""
+        match = self._write(self._detokenizer.flush())
+        if match is None and self._stops is not None:
+            self.text += self._stops.flush()
+        self._stops = None
+        return match
+
+    def _note(self, update: Update, kept: int) -> None:
+        if update.num_forced:
+            self.forced_tokens += max(0, kept - (len(update.token_ids) - update.num_forced))
+        self.cached_tokens = self.cached_tokens or update.cached_tokens
+        self.num_preemptions = update.num_preemptions or self.num_preemptions
+        self.steered |= update.steered
+        if update.logprobs:
+            self.logprobs += update.logprobs[:kept]
+        if update.prompt_logprobs:
+            self.prompt_logprobs = update.prompt_logprobs
+
+    def _push_stop_token(self, token_id: int) -> dict[str, Any] | None:
+        """A stop string that the token completes comes first. Otherwise the token is trimmed."""
+        match = self._write(self._detokenizer.flush())
+        length = self._decoded_chars
+        match = match or self._write(self._detokenizer.push(token_id, is_stop_token=True)) or self.close()
+        if not self._keep_stop:
+            self.text, self._decoded_chars = self.text[:length], length
+        return match
+
+    def _write(self, piece: str) -> dict[str, Any] | None:
+        self._decoded_chars += len(piece)
+        if self._stops is None or not piece:
+            self.text += piece
+            return None
+        self.text += self._stops.push(piece)
+        match = self._stops.match
+        if match is None:
+            return None
+        self._stops = None
+        return {"type": "stop", "matched": match.matched, "matched_text": match.text}

@@ -1,0 +1,116 @@
+"""One sample of one prompt, from admission to its last reply."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from structgen.engine.inflight.fields import field_reports
+from structgen.engine.inflight.logprobs import Spell, logprob_lists
+from structgen.engine.inflight.output import Output
+from structgen.engine.intake.prepare import Plan
+
+if TYPE_CHECKING:
+    from structgen_grammars import GrammarCompiler
+
+__all__ = ["Mark", "Sample"]
+
+
+class Mark(NamedTuple):
+    """How far an output had got at some moment."""
+
+    tokens: int = 0
+    chars: int = 0
+    forced: int = 0
+
+
+class Sample:
+    """Has no plan or output until its request is prepared, and may be aborted before that."""
+
+    def __init__(self, index: int, rid: str, job_id: str) -> None:
+        self.index = index
+        self.rid = rid
+        self.job_id = job_id
+        self.plan: Plan | None = None
+        self.output: Output | None = None
+        self.embedding: list[float] | None = None
+        self.finish_reason: dict[str, Any] | None = None
+        self.verdict: dict[str, Any] = {}
+        self.arrived_at = time.perf_counter()
+        self.first_token_at: float | None = None
+        self.finished_at = 0.0
+        self.marked_tokens = 0  # Where the last stream event was cut.
+        self.sent: Mark | None = None  # How much the reader has had.
+        self._output_logprobs: dict[str, list[Any]] = {}
+        self._input_logprobs: dict[str, list[Any]] = {}
+
+    def mark(self) -> Mark:
+        """Where the output stands now."""
+        output = self.output
+        return Mark() if output is None else Mark(len(output.token_ids), len(output.text), output.forced_tokens)
+
+    def judge(self, compiler: GrammarCompiler) -> None:
+        """Check the finished text against its constraint, and report on its fields. Runs off the event loop."""
+        plan, output = self.plan, self.output
+        if plan is None or output is None or plan.lowered is None:
+            return
+        grammar = compiler.checker(plan.lowered)
+        self.verdict = {"valid": grammar.check(output.text, plan.source), "steered": output.steered}
+        if plan.item.return_fields:
+            constraint = plan.lowered.constraint
+            before, marker, _ = output.text.partition(constraint.after) if constraint.after else ("", "", "")
+            self.verdict["fields"] = field_reports(
+                output.text,
+                output.field_tokens,
+                is_json=constraint.kind == "json_schema",
+                start=len(before) + len(marker),
+                source_spans=grammar.source_spans(output.text, plan.source),
+            )
+
+    def reply(self, upto: Mark | None, spell: Spell, *, delta: bool = False) -> dict[str, Any]:
+        """The reply as of a mark, or the last one. A delta leaves out what earlier replies held."""
+        mark = self.mark() if upto is None else upto
+        since = self.sent if delta and self.sent else Mark()
+        output = self.output
+        meta = {
+            **self._identity(),
+            "finish_reason": self.finish_reason if upto is None else None,
+            "completion_tokens": mark.tokens,
+            "cached_tokens": output.cached_tokens if output else 0,
+            "forced_tokens": mark.forced,
+            **self._logprobs(mark, spell, delta),
+        }
+        if upto is None:
+            meta["num_retractions"] = output.num_preemptions if output else 0
+            meta.update(self.verdict, e2e_latency=self.finished_at - self.arrived_at)
+        self.sent = mark
+        return {
+            "text": output.text[since.chars : mark.chars] if output else "",
+            "output_ids": output.token_ids[since.tokens : mark.tokens] if output else [],
+            "meta_info": meta,
+        }
+
+    def embedding_reply(self) -> dict[str, Any]:
+        """The reply of /encode."""
+        meta = {**self._identity(), "e2e_latency": self.finished_at - self.arrived_at}
+        return {"embedding": self.embedding, "meta_info": meta}
+
+    def _identity(self) -> dict[str, Any]:
+        meta = {"id": self.rid, "prompt_tokens": len(self.plan.prompt_ids) if self.plan else 0}
+        if self.plan and self.plan.dropped_tokens:
+            meta["dropped_prompt_tokens"] = self.plan.dropped_tokens
+        return meta
+
+    def _logprobs(self, mark: Mark, spell: Spell, delta: bool) -> dict[str, Any]:
+        """Each triple is built once, however many cumulative replies repeat it."""
+        options = self.plan.item.logprobs if self.plan else None
+        if options is None or self.output is None:
+            return {}
+        if self.sent is None:
+            self._input_logprobs = logprob_lists("input", self.output.prompt_logprobs, options, spell)
+        entries = self.output.logprobs[self.sent.tokens if self.sent else 0 : mark.tokens]
+        fresh = logprob_lists("output", entries, options, spell)
+        if delta:
+            return {**{key: [] if self.sent else value for key, value in self._input_logprobs.items()}, **fresh}
+        self._output_logprobs = {key: self._output_logprobs.get(key, []) + value for key, value in fresh.items()}
+        return {**self._input_logprobs, **self._output_logprobs}

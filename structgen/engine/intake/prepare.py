@@ -1,0 +1,248 @@
+"""Checking a prompt against the loaded model, and turning it into jobs for the core."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from structgen.engine.config import EngineConfig
+from structgen.engine.errors import RequestError
+from structgen.engine.inflight.stops import StopPatternError, StopSet
+from structgen.engine.intake.images import read_image
+from structgen.engine.intake.prompts import PromptEncoder, check_length
+from structgen.engine.intake.split import Item
+from structgen.engine.ipc.messages import CoreInfo, Job, Sampling
+from structgen.engine.wire.requests import ChatOptions
+from structgen.engine.wire.sampling_params import SamplingParams
+from structgen.engine.wire.validation import quote
+
+if TYPE_CHECKING:
+    from structgen.models.images import PromptImage
+    from structgen_grammars import Lowered
+
+__all__ = ["Plan", "Planner", "check_token_ids", "sample_seed"]
+
+DEFAULT_NEW_TOKENS = 128
+
+
+@dataclass(slots=True)
+class Plan:
+    """An item that has passed every check. Its samples share it."""
+
+    item: Item
+    prompt_ids: list[int]
+    max_new_tokens: int = 0
+    dropped_tokens: int = 0  # Cut from the prompt's end by `allow_auto_truncate`.
+    stops: StopSet | None = None
+    images: tuple[PromptImage, ...] = ()
+    lowered: Lowered | None = None
+
+    def job(self, job_id: str, seed: int, streams: bool) -> Job:
+        """The core's job for one sample."""
+        item, params = self.item, self.item.params
+        sampling = Sampling(
+            max_new_tokens=self.max_new_tokens,
+            seed=seed,
+            temperature=params.temperature,
+            top_k=params.top_k if params.top_k < 2**31 else -1,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            frequency_penalty=params.frequency_penalty,
+            presence_penalty=params.presence_penalty,
+            repetition_penalty=params.repetition_penalty,
+            min_new_tokens=min(params.min_new_tokens, self.max_new_tokens),
+            stop_token_ids=params.stop_token_set,
+            ignore_eos=params.ignore_eos,
+            logit_bias=params.bias_by_id,
+            processor=item.processor,
+            custom_params=params.custom_params,
+        )
+        return Job(
+            id=job_id,
+            prompt_ids=self.prompt_ids,
+            sampling=sampling,
+            constraint=self.lowered,
+            source=self.source,
+            finish_within_budget=params.finish_within_budget,
+            logprobs=item.logprobs,
+            confidence=item.return_fields,
+            cache_salt=item.cache_salt,
+            adapter=item.adapter,
+            images=self.images,
+            each_step=streams or self.stops is not None,
+        )
+
+    @property
+    def source(self) -> str | None:
+        """The request's source, if the constraint takes anything from it."""
+        return self.item.source if self.lowered is not None and self.lowered.needs_source else None
+
+    @property
+    def num_alternatives(self) -> int:
+        """The most logprobs that the samples could report beside those of their own tokens."""
+        options = self.item.logprobs
+        if options is None:
+            return 0
+        scored = 0 if options.prompt_start < 0 else len(self.prompt_ids) - options.prompt_start
+        return self.item.params.n * (scored + self.max_new_tokens) * (options.top + len(options.token_ids))
+
+    @property
+    def core_may_refuse(self) -> bool:
+        """Only the core can tell that a budget is too small, or that a source offers no verbatim value."""
+        return self.source is not None or self.item.params.finish_within_budget
+
+
+def sample_seed(seed: int, sample: int) -> int:
+    """Sample 0 has the request's seed. The others' are hashed, so that seeds 1 and 2 share no sample."""
+    if sample == 0:
+        return seed
+    return int.from_bytes(hashlib.blake2b(f"{seed}:{sample}".encode(), digest_size=8).digest(), signed=True)
+
+
+def check_token_ids(ids: Iterable[int], vocab_size: int, param: str) -> None:
+    """Refuse ids that the model or the tokenizer lacks."""
+    largest = max(ids, default=0)
+    if largest >= vocab_size:
+        raise RequestError(f"the token id {quote(largest)} is outside the vocabulary of {vocab_size}", param)
+
+
+class Planner:
+    """Does the slow part of admission, on any thread."""
+
+    def __init__(self, config: EngineConfig, info: CoreInfo, encoder: PromptEncoder) -> None:
+        self._config = config
+        self._info = info
+        self._encoder = encoder
+
+    def plan(self, items: list[Item], chat: ChatOptions) -> list[Plan]:
+        """Plans without their grammars, which are compiled elsewhere."""
+        plans: list[Plan] = []
+        for item in items:
+            self._check(item)
+            plan = self._plan_prompt(item, chat)
+            self._set_limit(plan)
+            if plans and plans[0].item.params is item.params:
+                plan.stops = plans[0].stops
+            else:
+                self._check_params(item)
+                plan.stops = _stop_set(item)
+            plans.append(plan)
+        wanted, most = sum(plan.num_alternatives for plan in plans), self._config.max_logprob_alternatives
+        if wanted > most:
+            cause = f"the request could give {wanted} alternatives; --max-logprob-alternatives allows {most}"
+            raise RequestError(f"{cause}. Ask for fewer, or lower the token limit", "top_logprobs_num")
+        return plans
+
+    def plan_embeddings(self, items: list[Item]) -> list[Plan]:
+        """Plans that only read their prompts."""
+        return [self._plan_prompt(item, ChatOptions()) for item in items]
+
+    def _plan_prompt(self, item: Item, chat: ChatOptions) -> Plan:
+        if item.images and self._encoder.images is None:
+            raise RequestError("this model does not take images", item.images[0][1])
+        plan = Plan(item, self._tokenize(item, chat))
+        if not plan.prompt_ids:
+            raise RequestError("must not be empty", item.prompt_param)
+        check_token_ids(plan.prompt_ids, self._info.vocab_size, item.prompt_param)
+        if item.images:
+            self._add_images(plan)
+        self._fit(plan, self._info.context_length - (item.params.max_new_tokens != 0))
+        return plan
+
+    def _tokenize(self, item: Item, chat: ChatOptions) -> list[int]:
+        prompt: Any = item.prompt
+        if item.prompt_param.startswith("input_ids"):
+            return prompt
+        text = prompt if isinstance(prompt, str) else self._encoder.render(prompt, chat)
+        check_length(text, self._config.max_prompt_chars, item.prompt_param)
+        context = self._info.context_length
+        if len(text) > context * self._encoder.max_token_chars and not self._config.allow_auto_truncate:
+            cause = f"the prompt has {len(text)} characters, too many for the context length of {context} tokens"
+            raise RequestError(cause, item.prompt_param)
+        return self._encoder.encode(text) if text is prompt else self._encoder.encode_chat(prompt, chat, text)
+
+    def _add_images(self, plan: Plan) -> None:
+        assert self._encoder.images is not None
+        pictures = []
+        for source, param in plan.item.images:
+            try:
+                pictures.append(read_image(source, self._config))
+            except ValueError as error:
+                raise RequestError(str(error), param) from None
+        ids, placeholder = plan.prompt_ids, self._encoder.images.placeholder_id
+        if placeholder not in ids:
+            start = int(ids[0] == self._encoder.tokenizer.bos_token_id)
+            ids = ids[:start] + [placeholder] * len(pictures) + ids[start:]
+        try:
+            plan.prompt_ids, plan.images = self._encoder.images.expand(ids, pictures)
+        except ValueError as error:
+            raise RequestError(str(error), plan.item.prompt_param) from None
+
+    def _fit(self, plan: Plan, most: int) -> None:
+        length = len(plan.prompt_ids)
+        if length <= most:
+            return
+        if not self._config.allow_auto_truncate or plan.images:
+            context = self._info.context_length
+            fault = "is over" if length > context else "leaves no room for output in"
+            cause = f"the prompt has {length} tokens, which {fault} the context length of {context}"
+            raise RequestError(cause, plan.item.prompt_param)
+        # An encoder was trained with its closing token, so that one stays.
+        closed = self._config.is_embedding and plan.prompt_ids[-1] in self._encoder.tokenizer.all_special_ids
+        closing = plan.prompt_ids[-1:] if closed else []
+        plan.prompt_ids, plan.dropped_tokens = plan.prompt_ids[: most - len(closing)] + closing, length - most
+
+    def _set_limit(self, plan: Plan) -> None:
+        item, length = plan.item, len(plan.prompt_ids)
+        room = self._info.context_length - length
+        wanted = self._wanted_tokens(item, room)
+        if wanted > room and not self._config.allow_auto_truncate:
+            cause = f"{quote(wanted)} plus the prompt's {length} tokens is over the context length of {length + room}"
+            raise RequestError(cause, f"{item.params_param}.max_new_tokens")
+        if item.params.min_new_tokens > wanted:
+            cause = f"must be at most max_new_tokens ({wanted}), got {quote(item.params.min_new_tokens)}"
+            raise RequestError(cause, f"{item.params_param}.min_new_tokens")
+        if item.logprobs and item.logprobs.prompt_start > length:
+            cause = f"{quote(item.logprobs.prompt_start)} is past the end of the prompt, which has {length} tokens"
+            raise RequestError(cause, "logprob_start_len")
+        plan.max_new_tokens = min(wanted, room)
+
+    def _wanted_tokens(self, item: Item, room: int) -> int:
+        params = item.params
+        if params.max_new_tokens is not None:
+            return params.max_new_tokens
+        if "max_new_tokens" in params.model_fields_set or params.use_remaining_context:
+            return room
+        return min(room, self._config.max_constrained_tokens if item.constraint else DEFAULT_NEW_TOKENS)
+
+    def _check_params(self, item: Item) -> None:
+        check_token_ids(item.params.stop_token_set, self._info.vocab_size, f"{item.params_param}.stop_token_ids")
+        check_token_ids(item.params.bias_by_id, self._info.vocab_size, f"{item.params_param}.logit_bias")
+
+    def _check(self, item: Item) -> None:
+        config, vocab_size, where = self._config, self._info.vocab_size, item.params_param
+        check_token_ids(item.logprobs.token_ids if item.logprobs else (), vocab_size, "token_ids_logprob")
+        _check_name(item.processor, config.logit_processors, "custom_logit_processor", "--logit-processors")
+        _check_name(item.adapter, config.lora_paths, "lora_path", "--lora-paths")
+        flexible = item.constraint is not None and item.constraint.whitespace == "flexible"
+        if flexible and config.constrained_json_disable_any_whitespace:
+            cause = "flexible whitespace is turned off by --constrained-json-disable-any-whitespace"
+            raise RequestError(cause, f"{where}.whitespace")
+
+
+def _check_name(name: str | None, known: Iterable[str], param: str, flag: str) -> None:
+    if name is not None and name not in known:
+        raise RequestError(f"{quote(name)} is not among the names given to {flag}: {', '.join(known) or 'none'}", param)
+
+
+def _stop_set(item: Item) -> StopSet | None:
+    params: SamplingParams = item.params
+    strings, patterns = ([s for s in ([v] if isinstance(v, str) else v) if s] for v in (params.stop, params.stop_regex))
+    if not strings and not patterns:
+        return None
+    try:
+        return StopSet(strings, patterns)
+    except StopPatternError as error:
+        raise RequestError(str(error), f"{item.params_param}.{error.param}") from None

@@ -1,0 +1,142 @@
+"""From text and conversations to token ids. Everything here may run on several threads at once."""
+
+# ruff: noqa: SIM905 (long lists of names read better as words)
+
+import copy
+import re
+import threading
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from structgen.engine.errors import ConfigError, RequestError
+from structgen.engine.wire.requests import ChatOptions, Message, TextPart
+from structgen.models.images import ImageEncoder
+
+__all__ = ["PromptEncoder", "check_length", "is_long", "read_chat_template"]
+
+# Arguments of `apply_chat_template` itself, which a request's template variables must not reach.
+_RESERVED = frozenset(
+    "add_generation_prompt chat_template continue_final_message conversation conversations documents max_length "
+    "messages padding return_assistant_tokens_mask return_dict return_tensors sanitize_control_tokens self tokenize "
+    "tokenizer_kwargs tools truncation".split()
+)
+_GENERATION_TAG = re.compile(r"\{%-?\s*(end)?generation\s*-?%\}")
+_LONG_CHARS = 100_000
+_IMAGE = {"type": "image"}
+
+
+def read_chat_template(setting: str) -> str:
+    """The template that `chat_template` holds or names."""
+    if "{{" in setting or "{%" in setting:
+        template = setting
+    else:
+        try:
+            template = Path(setting).read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise ConfigError(f"chat_template: is neither a Jinja template nor a readable file: {error}") from None
+    if "{{" not in template:
+        raise ConfigError(f"chat_template: {setting} is not a Jinja template")
+    try:
+        # The tag `generation` is transformers' own.
+        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(_GENERATION_TAG.sub("", template))
+    except jinja2.TemplateSyntaxError as error:
+        raise ConfigError(f"chat_template: is not a valid Jinja template: line {error.lineno}: {error}") from None
+    return template
+
+
+def check_length(text: str, max_chars: int, param: str) -> str:
+    """Tokenizing takes a hundred times a text's size in memory, so that size has a limit."""
+    if len(text) > max_chars:
+        raise RequestError(f"has {len(text)} characters; --max-prompt-chars allows {max_chars}", param)
+    return text
+
+
+def is_long(prompts: Iterable[str | list[int] | list[Message]]) -> bool:
+    """Whether tokenizing these would keep a thread busy for a noticeable time."""
+    return sum(map(_size, prompts)) > _LONG_CHARS
+
+
+def _size(prompt: Any) -> int:
+    if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], Message)):
+        return len(prompt)
+    return sum(len(part.text) + 1 for message in prompt for part in message.parts() if isinstance(part, TextPart))
+
+
+class PromptEncoder:
+    """A tokenizer with its chat template, and the image encoder of a model that has one."""
+
+    def __init__(self, tokenizer: Any, chat_template: str | None = None, images: ImageEncoder | None = None) -> None:
+        self.tokenizer = tokenizer
+        self.images = images
+        tokenizer.chat_template = chat_template or (images and images.chat_template) or tokenizer.chat_template
+        templates = tokenizer.chat_template or ""
+        self.template_text: str = "\n".join(templates.values()) if isinstance(templates, dict) else templates
+        self.max_token_chars = max(map(len, tokenizer.get_vocab()))
+        specials = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self._special = re.compile("|".join(map(re.escape, specials)) or "(?!)")
+        self._sanitizer_lock = threading.Lock()
+        self.encode("")  # The first call clears saved padding and truncation, which is not safe among threads.
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The ids of a raw prompt, in which a special token's spelling is that token."""
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def render(self, messages: list[Message], chat: ChatOptions) -> str:
+        """The prompt that the chat template makes of a conversation."""
+        return self._apply_template(self.tokenizer, messages, chat, tokenize=False)
+
+    def encode_chat(self, messages: list[Message], chat: ChatOptions, rendered: str) -> list[int]:
+        """The ids of a rendered conversation. What a user or a tool wrote cannot close its turn and open another."""
+        written = (part for message in messages if message.role in ("user", "tool") for part in message.parts())
+        if any(isinstance(part, TextPart) and self._special.search(part.text) for part in written):
+            with self._sanitizer_lock:  # Sanitizing switches the tokenizer's mode back and forth.
+                ids = self._apply_template(
+                    self._sanitizer, messages, chat, tokenize=True, return_dict=False, sanitize_control_tokens=True
+                )
+        else:
+            ids = self.encode(rendered, add_special_tokens=False)
+        # An image processor's template may leave the opening token to the tokenizer.
+        opening = self.encode("")[:1] if self.images else []
+        return opening + ids if opening == [self.tokenizer.bos_token_id] and ids[:1] != opening else ids
+
+    def _apply_template(self, tokenizer: Any, messages: list[Message], chat: ChatOptions, **arguments: Any) -> Any:
+        if not self.template_text:
+            raise RequestError("this model has no chat template; send text, or start with --chat-template", "messages")
+        for name in _RESERVED.intersection(chat.template_kwargs):
+            raise RequestError("is not a template variable", f"chat_template_kwargs.{name}")
+        turns = [self._turn(message, f"messages[{index}].content") for index, message in enumerate(messages)]
+        try:
+            result = tokenizer.apply_chat_template(
+                turns,
+                tools=chat.tools or None,
+                add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
+                continue_final_message=chat.continue_final_message,
+                **arguments,
+                **chat.template_kwargs,
+            )
+            if isinstance(result, str):
+                result.encode()  # A message's further keys have not been checked for lone surrogates.
+        except Exception as error:  # A template is a program, and may fail in any way on a conversation.
+            raise RequestError(f"the chat template refused the conversation: {error}"[:500], "messages") from None
+        return result
+
+    def _turn(self, message: Message, param: str) -> dict[str, Any]:
+        if message.content is None and message.role != "assistant":
+            raise RequestError("is required", param)
+        parts = [{"type": "text", "text": p.text} if isinstance(p, TextPart) else _IMAGE for p in message.parts()]
+        if _IMAGE in parts and not self.images:
+            raise RequestError("this model does not take images", param)
+        unknown_role = message.role == "developer" and "developer" not in self.template_text
+        return {
+            **(message.model_extra or {}),
+            "role": "system" if unknown_role else message.role,
+            "content": parts if self.images else "\n".join(part["text"] for part in parts),
+        }
+
+    @cached_property
+    def _sanitizer(self) -> Any:
+        return copy.deepcopy(self.tokenizer)

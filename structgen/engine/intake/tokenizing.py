@@ -1,0 +1,35 @@
+"""/tokenize and /detokenize."""
+
+from typing import Any
+
+from structgen.engine.intake.prepare import check_token_ids
+from structgen.engine.intake.prompts import PromptEncoder, check_length
+from structgen.engine.ipc.messages import CoreInfo
+from structgen.engine.wire.requests import ChatOptions, DetokenizeRequest, TokenizeRequest
+
+__all__ = ["detokenize", "tokenize"]
+
+
+def tokenize(request: TokenizeRequest, encoder: PromptEncoder, info: CoreInfo, max_chars: int) -> dict[str, Any]:
+    """The tokens that /generate would make of the same input. One longer than the context is counted too."""
+    prompt, messages = request.prompt, request.messages
+    param = request.chosen_field()
+    if messages is not None:
+        rendered = check_length(encoder.render(messages, ChatOptions()), max_chars, param)
+        rows = [encoder.encode_chat(messages, ChatOptions(), rendered)]
+    else:
+        texts = [check_length(text, max_chars, param) for text in request.prompts]
+        rows = [encoder.encode(text, add_special_tokens=request.add_special_tokens) for text in texts]
+    tokens, count = (rows, list(map(len, rows))) if isinstance(prompt, list) else (rows[0], len(rows[0]))
+    return {"tokens": tokens, "count": count, "max_model_len": info.context_length}
+
+
+def detokenize(request: DetokenizeRequest, encoder: PromptEncoder, info: CoreInfo) -> dict[str, Any]:
+    """The tokenizer's own decoding, which undoes `tokenize`."""
+    is_batch = bool(request.tokens) and isinstance(request.tokens[0], list)
+    rows: Any = request.tokens if is_batch else [request.tokens]
+    texts = []
+    for row in rows:
+        check_token_ids(row, info.vocab_size, "tokens")
+        texts.append(encoder.tokenizer.decode(row, skip_special_tokens=request.skip_special_tokens))
+    return {"text": texts if is_batch else texts[0]}

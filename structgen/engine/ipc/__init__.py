@@ -1,0 +1,1 @@
+"""The line between the front end and the core."""

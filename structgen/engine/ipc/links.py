@@ -1,0 +1,151 @@
+"""The two places where the core can run: a thread of this process, or a process of its own."""
+
+import contextlib
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from structgen.engine.config import EngineConfig
+from structgen.engine.ipc.channel import Channel, unpack_events
+from structgen.engine.ipc.messages import Command, CoreInfo, Event, Shutdown
+from structgen.models.errors import ModelError
+
+__all__ = ["CORE_THREAD", "Link", "News", "ProcessLink", "ThreadLink", "describe_failure"]
+
+logger = logging.getLogger(__name__)
+
+# A link reports the CoreInfo once, then each step's events, and last a string that says why the core ended.
+News = CoreInfo | list[Event] | str
+
+CORE_THREAD = "structgen-core"
+_STOP_TIMEOUT_S = 5.0
+# Variables that torch reads when it loads, for a process of our own that runs a model.
+TORCH_DEFAULTS = {
+    # oneDNN and torch each keep a CPU matmul kernel for every row count that they meet: 700 MB by default.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128",
+    "LRU_CACHE_CAPACITY": "128",
+    # An OpenMP thread spins for milliseconds by default. Beside one busy process it then holds the core that the thread
+    # it waits for needs, in each of a step's hundreds of operations.
+    "GOMP_SPINCOUNT": "3000",
+}
+
+
+class Link(Protocol):
+    """A running core. Its news is reported on a thread of the link's."""
+
+    def send(self, command: Command) -> None:
+        """Never blocks. Allowed once the CoreInfo has been reported."""
+
+    def close(self) -> None:
+        """Stop the core and wait for it."""
+
+
+def describe_failure(error: Exception) -> str:
+    """Why the core ended. A traceback is logged where the cause is not one that we can explain."""
+    if isinstance(error, ModelError):
+        return str(error)
+    logger.error("the engine failed", exc_info=error)
+    return f"{type(error).__name__}: {error}"
+
+
+class ThreadLink:
+    """The core on a thread, where functions and the live model can be shared with the caller."""
+
+    def __init__(self, config: EngineConfig, report: Callable[[News], None]) -> None:
+        self._core: Any = None
+        self._closed = False
+        self._thread = threading.Thread(target=self._run, args=(config, report), name=CORE_THREAD, daemon=True)
+        self._thread.start()
+
+    def send(self, command: Command) -> None:
+        core = self._core
+        if core is not None:
+            core.send(command)
+
+    def close(self) -> None:
+        self._closed = True
+        if self._core is not None:  # A thread cannot be stopped while it loads. It will see the flag.
+            self.send(Shutdown())
+            self._thread.join()
+
+    def _run(self, config: EngineConfig, report: Callable[[News], None]) -> None:
+        ending = "the engine was shut down"
+        try:
+            from structgen.engine.core.loop import EngineCore
+
+            self._core = EngineCore(config)
+            if self._closed:
+                self._core.send(Shutdown())
+            report(self._core.info)
+            self._core.run(lambda events: report(events) if events else None)
+        except Exception as error:
+            ending = describe_failure(error)
+        finally:
+            self._core = None
+            report(ending)
+
+
+class ProcessLink:
+    """The core in a child process, so that HTTP and tokenizing do not share its GIL.
+
+    The child ends when the pipe does, so it cannot outlive this process. It has its own process group: Ctrl-C
+    reaches only the server, which can then drain.
+    """
+
+    def __init__(self, config: EngineConfig, report: Callable[[News], None]) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "structgen.engine.ipc.main", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env={**TORCH_DEFAULTS, **os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                process_group=0,
+            )
+        self._started = False
+        self._channel = Channel(ours.detach())
+        self._channel.send((config, logging.getLogger("structgen").getEffectiveLevel()))
+        threading.Thread(target=self._read, args=(report,), name="structgen-events", daemon=True).start()
+
+    def send(self, command: Command) -> None:
+        self._channel.send(command)
+
+    def close(self) -> None:
+        if self._started:
+            self.send(Shutdown())
+        self._channel.flush(0)
+        self._reap(_STOP_TIMEOUT_S if self._started else 0)
+
+    def _reap(self, timeout_s: float) -> int:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(timeout_s)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)  # The group holds tensor-parallel workers too.
+        return self.process.wait()
+
+    def _read(self, report: Callable[[News], None]) -> None:
+        ending = None
+        try:
+            for message in self._channel:
+                if isinstance(message, str):
+                    ending = message
+                    break
+                self._started = True
+                report(unpack_events(message) if isinstance(message, list) else message)
+        except Exception as error:
+            ending = describe_failure(error)
+        report(ending or _describe_exit(self._reap(_STOP_TIMEOUT_S)))
+
+
+def _describe_exit(code: int) -> str:
+    if code == -signal.SIGKILL:
+        return "the engine's process was killed, which is what the system does when it runs out of memory"
+    if code < 0:
+        return f"the engine's process ended on signal {-code} ({signal.strsignal(-code)})"
+    return f"the engine's process exited with status {code}"

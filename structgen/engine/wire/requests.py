@@ -1,0 +1,233 @@
+"""The bodies of the native routes."""
+
+# ruff: noqa: SIM905 (long lists of names read better as words)
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+from pydantic import ConfigDict, Field
+
+from structgen.engine.errors import RequestError
+from structgen.engine.wire.sampling_params import JsonText, SamplingParams, TokenId
+from structgen.engine.wire.validation import Items, Text, WireModel, parse, quote, suggest
+from structgen_grammars import Constraint
+
+__all__ = [
+    "AbortRequest",
+    "ChatOptions",
+    "CheckRequest",
+    "DetokenizeRequest",
+    "EncodeRequest",
+    "GenerateOptions",
+    "GenerateRequest",
+    "ImagePart",
+    "Message",
+    "PromptRequest",
+    "TextPart",
+    "TokenizeRequest",
+    "parse_prompt_request",
+]
+
+logger = logging.getLogger(__name__)
+
+MAX_ALTERNATIVES = 1024
+
+_Rid = Annotated[Text, Field(max_length=256)]
+_Top = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
+_Start = Annotated[int, Field(ge=-1)]
+_Chosen = Annotated[Items[TokenId], Field(max_length=MAX_ALTERNATIVES)]
+
+# Other servers' fields that cannot change the answer.
+_HARMLESS = frozenset(
+    "conversation_id custom_labels external_trace_header kv_hints log_metrics mm_hashes modalities model no_logs "
+    "priority received_time routed_dp_rank routing_key session_id".split()
+)
+# Other servers' fields that would change it.
+_UNSUPPORTED = frozenset(
+    "audio_data beam_width chat_template chat_template_kwargs dimensions input_embeds max_thinking_tokens "
+    "require_reasoning return_entropy return_hidden_states return_prompt_token_ids return_routed_experts "
+    "return_sampling_mask session_params token_ids_logprob_rows tool_choice tools video_data watermark".split()
+)
+_UNSUPPORTED_PREFIXES = ("bootstrap_", "return_flat_raw_")
+# What other protocols call a sampling parameter or a constraint.
+_FOREIGN_SAMPLING = frozenset(
+    "choice grammar guided_choice guided_grammar guided_json guided_regex max_completion_tokens max_tokens "
+    "min_tokens response_format schema seed structured_outputs".split()
+)
+
+
+class TextPart(WireModel):
+    model_config = ConfigDict(extra="ignore")
+    type: Literal["text"]
+    text: Text
+
+
+class ImageUrl(WireModel):
+    model_config = ConfigDict(extra="ignore")
+    url: Text
+
+
+class ImagePart(WireModel):
+    """An image in its place. One without `image_url` stands for the next entry of `image_data`."""
+
+    model_config = ConfigDict(extra="ignore")
+    type: Literal["image", "image_url"]
+    image_url: ImageUrl | Text | None = None
+
+    @property
+    def source(self) -> str | None:
+        """Base64, a URL or a file name."""
+        return self.image_url.url if isinstance(self.image_url, ImageUrl) else self.image_url
+
+
+class Message(WireModel):
+    """One turn of a conversation. Further keys, such as `tool_calls`, are handed to the chat template."""
+
+    model_config = ConfigDict(extra="allow")
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Text | Items[Annotated[TextPart | ImagePart, Field(discriminator="type")]] | None = None
+
+    def parts(self) -> list[TextPart | ImagePart]:
+        """The content as a list."""
+        if isinstance(self.content, list):
+            return self.content
+        return [TextPart(type="text", text=self.content or "")]
+
+
+_Messages = Annotated[Items[Message], Field(min_length=1)]
+
+
+class PromptRequest(WireModel):
+    """The fields of every request that runs the model. A list is a batch, with one value for each prompt."""
+
+    model_config = ConfigDict(extra="allow")
+    exactly_one: ClassVar[tuple[str, ...]] = ("text", "input_ids")
+    text: Text | Items[Text] | None = Field(default=None, description="The raw prompt, with no chat template.")
+    input_ids: Items[TokenId] | Items[Items[TokenId]] | None = Field(default=None, description="The prompt's tokens.")
+    rid: _Rid | Items[_Rid] | None = Field(default=None, description="Returned as meta_info.id; names it for aborts.")
+
+
+class EncodeRequest(PromptRequest):
+    """Texts to embed."""
+
+
+class GenerateRequest(PromptRequest):
+    """A prompt (exactly one of `text`, `input_ids` and `messages`) and how to continue it."""
+
+    exactly_one = ("text", "input_ids", "messages")
+    messages: _Messages | None = Field(default=None, description="One conversation, for the chat template.")
+    sampling_params: SamplingParams | Items[SamplingParams] = Field(default_factory=dict, validate_default=True)  # type: ignore[assignment]
+    json_schema: JsonText | bool | None = Field(default=None, description="As in sampling_params, for every prompt.")
+    structural_tag: JsonText | None = Field(default=None, description="As in sampling_params, for every prompt.")
+    source: Text | Items[Text | None] | None = Field(default=None, description="What x-verbatim strings come from.")
+    return_fields: bool | Items[bool] = Field(default=False, description="Report each value's place and confidence.")
+    stream: bool = Field(default=False, description="Reply with server-sent events.")
+    return_logprob: bool | Items[bool] = False
+    top_logprobs_num: _Top | Items[_Top] = Field(default=0, description="Best alternatives to report a position.")
+    logprob_start_len: _Start | Items[_Start] = Field(default=-1, description="Where prompt logprobs begin.")
+    token_ids_logprob: _Chosen | Items[_Chosen | None] | None = Field(
+        default=None, description="Ids to report at every position."
+    )
+    return_text_in_logprobs: bool = False
+    custom_logit_processor: Text | Items[Text | None] | None = Field(
+        default=None, description="The name of a processor registered at start."
+    )
+    lora_path: Text | Items[Text | None] | None = Field(default=None, description="The name of a loaded adapter.")
+    image_data: Text | Items[Text | Items[Text] | None] | None = Field(
+        default=None, description="Base64 images: one, one for each prompt, or several for each."
+    )
+    cache_salt: Text | Items[Text | None] | None = Field(default=None, description="Keeps cached prefixes apart.")
+    extra_key: Text | Items[Text | None] | None = Field(default=None, description="Like cache_salt.")
+
+
+class TokenizeRequest(WireModel):
+    """Exactly one of `prompt` and `messages`."""
+
+    exactly_one = ("prompt", "messages")
+    model: str | None = None
+    prompt: Text | Items[Text] | None = None
+    messages: _Messages | None = None
+    add_special_tokens: bool = Field(default=True, description="For `prompt`: add those that the model expects.")
+
+    @property
+    def prompts(self) -> list[str]:
+        """`prompt` as a list."""
+        return [self.prompt] if isinstance(self.prompt, str) else self.prompt or []
+
+
+class DetokenizeRequest(WireModel):
+    model: str | None = None
+    tokens: Items[TokenId] | Items[Items[TokenId]]
+    skip_special_tokens: bool = True
+
+
+class AbortRequest(WireModel):
+    model_config = ConfigDict(extra="ignore")
+    rid: Text = ""
+    abort_all: bool = False
+
+
+class CheckRequest(WireModel):
+    json_schema: JsonText | bool
+    whitespace: Literal["standard", "compact", "flexible"] = "standard"
+    key_order: Literal["schema", "any"] = "schema"
+    extra_keys: bool = False
+
+
+@dataclass(frozen=True)
+class ChatOptions:
+    """What the chat template is told beside the messages."""
+
+    tools: list[dict[str, Any]] | None = None
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+@dataclass(frozen=True)
+class GenerateOptions:
+    """What a route that translates another protocol needs beyond the body of /generate."""
+
+    chat: ChatOptions = field(default_factory=ChatOptions)
+    constraint: Constraint | None = None  # For every prompt, in place of one in the body.
+    constraint_param: str = "constraint"  # The field that errors about it name.
+    incremental: bool | None = None  # Whether streams carry deltas. None is the server's setting.
+    shown_tokens: tuple[str, ...] = ()  # Special tokens, by name, that `skip_special_tokens` does not hide.
+    token_bytes: bool = False  # The third item of a logprob triple is the token's bytes.
+
+
+Body = TypeVar("Body", bound=PromptRequest)
+
+
+def parse_prompt_request(model: type[Body], body: Any, preferred: Mapping[str, Any] | None = None) -> Body:
+    """Validate a body, refusing each unknown field that would have changed the answer."""
+    try:
+        request = parse(model, body, preferred)
+    except RequestError as error:
+        if error.cause == "is not a known field" and error.param:
+            hint = SamplingParams.hint_for(error.param.rpartition(".")[2])
+            raise RequestError(f"is not a sampling parameter{hint}", error.param) from None
+        raise
+    extras = request.model_extra or {}
+    unknown = [name for name, value in extras.items() if _is_unknown(model, name, value)]
+    if unknown:
+        logger.warning("ignored unknown request fields: %s", quote(unknown))
+    return request
+
+
+def _is_unknown(model: type[PromptRequest], name: str, value: Any) -> bool:
+    if name in _HARMLESS or value is False or value in ("", [], {}) or (name, value) == ("beam_width", 1):
+        return False
+    if name in _UNSUPPORTED or name.startswith(_UNSUPPORTED_PREFIXES) or name in GenerateRequest.model_fields:
+        raise RequestError("is not supported on this route", name)
+    if model is GenerateRequest and name in SamplingParams.model_fields:
+        raise RequestError("belongs inside sampling_params", name)
+    if model is GenerateRequest and name in _FOREIGN_SAMPLING:
+        raise RequestError("is not a field of /generate; limits and constraints go inside sampling_params", name)
+    # Dropping a misspelt `sampling_params` or `json_schema` would give free text to one who asked for structure.
+    hint = suggest(name, ("sampling_params", "json_schema", "structural_tag"))
+    if model is GenerateRequest and hint:
+        raise RequestError(f"is not a known field{hint}", name[:80])
+    return True

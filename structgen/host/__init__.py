@@ -1,0 +1,1 @@
+"""What the engine and the models need of the operating system."""

@@ -1,0 +1,114 @@
+"""Runs an EngineCore on a thread and gathers its updates, with no front end between."""
+
+import itertools
+import queue
+import threading
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from structgen.engine.config import EngineConfig
+from structgen.engine.core.loop import EngineCore
+from structgen.engine.ipc.messages import Call, CallResult, Finish, Job, Sampling, Shutdown, Submit
+
+_ids = itertools.count()
+
+
+def job(prompt_ids, max_new_tokens=8, *, constraint=None, logprobs=None, confidence=False, cache_salt="", **sampling):
+    sampling.setdefault("temperature", 0.0)
+    return Job(
+        str(next(_ids)),
+        list(prompt_ids),
+        Sampling(max_new_tokens, **sampling),
+        constraint=constraint,
+        logprobs=logprobs,
+        confidence=confidence,
+        cache_salt=cache_salt,
+    )
+
+
+@dataclass
+class Outcome:
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    confidence: list = field(default_factory=list)
+    prompt_logprobs: list | None = None
+    num_forced: int = 0
+    forced_at: list = field(default_factory=list)
+    num_updates: int = 0
+    cached_tokens: int = 0
+    num_preemptions: int = 0
+    finish: Finish | None = None
+
+    def add(self, update):
+        assert self.finish is None, "an update came after the last one"
+        self.tokens += update.token_ids
+        self.forced_at += range(len(self.tokens) - update.num_forced, len(self.tokens))
+        self.num_updates += 1
+        self.logprobs += update.logprobs or []
+        self.confidence += update.confidence or []
+        self.prompt_logprobs = self.prompt_logprobs or update.prompt_logprobs
+        self.num_forced += update.num_forced
+        self.cached_tokens, self.num_preemptions = update.cached_tokens, update.num_preemptions
+        self.finish = update.finish
+
+
+class Driver:
+    def __init__(self, model_path, **settings):
+        self._events = queue.SimpleQueue()
+        self._outcomes = {}
+        started = Future()
+        self._thread = threading.Thread(target=self._serve, args=(EngineConfig(model_path, **settings), started))
+        self._thread.start()
+        self.core = started.result()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.core.send(Shutdown())
+        self._thread.join()
+
+    def submit(self, *jobs):
+        self._outcomes.update({job.id: Outcome() for job in jobs})
+        self.core.send(Submit(list(jobs)))
+        return [self._outcomes[job.id] for job in jobs]
+
+    def wait(self, condition):
+        while not condition():
+            self._take()
+
+    def run(self, *jobs):
+        outcomes = self.submit(*jobs)
+        self.wait(lambda: all(outcome.finish for outcome in outcomes))
+        return outcomes
+
+    def one(self, *args, **kwargs):
+        return self.run(job(*args, **kwargs))[0]
+
+    def call(self, action, function=None):
+        self.core.send(Call("call", action, function))
+        while not isinstance(event := self._take(), CallResult):
+            pass
+        if event.error:
+            raise event.error
+        return event.value
+
+    def _take(self):
+        event = self._events.get(timeout=120)
+        if isinstance(event, BaseException):
+            raise event
+        if not isinstance(event, CallResult):
+            self._outcomes[event.id].add(event)
+        return event
+
+    def _serve(self, config, started):
+        try:
+            core = EngineCore(config)
+        except BaseException as error:
+            started.set_exception(error)
+            return
+        started.set_result(core)
+        try:
+            core.run(lambda events: [self._events.put(event) for event in events])
+        except BaseException as error:
+            self._events.put(error)

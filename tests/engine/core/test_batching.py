@@ -1,0 +1,167 @@
+"""Jobs that share a batch do not disturb one another."""
+
+import threading
+
+import pytest
+
+from structgen.engine.core import stepper
+from structgen.engine.ipc.messages import Abort, LogprobOptions
+from structgen.models.errors import ModelError
+from structgen_grammars.backends.llguidance.program import LarkMatcher
+from tests.engine.core.driver import Driver, job
+
+PROMPT = [504, 2644, 2643, 335]
+TEXT = {"type": "object", "properties": {"text": {"type": "string", "minLength": 90}}, "required": ["text"]}
+TEXT["minProperties"] = 1  # Such a schema's masks are not remembered, so each step asks its matcher.
+
+
+@pytest.fixture(scope="module")
+def mixed_jobs(lower):
+    def make():
+        drawn = {"temperature": 1.0, "logprobs": LogprobOptions()}
+        return [
+            job(PROMPT, 30, constraint=lower("json_schema", TEXT), presence_penalty=-2.0, seed=1, **drawn),
+            job([*PROMPT, 9], 30, constraint=lower("regex", "[a-c]{9}"), logit_bias={81: 3.0}, seed=2, **drawn),
+            job([7, 8], 25, frequency_penalty=-2.0, top_k=20, min_new_tokens=9, seed=3, **drawn),
+            job([7, 8], 30, constraint=lower("json_schema", TEXT), repetition_penalty=0.2, seed=4, **drawn),
+            job([11], 12, seed=5, **drawn),
+        ]
+
+    return make
+
+
+def summary(outcome):
+    return outcome.tokens, pytest.approx([entry.logprob for entry in outcome.logprobs], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"max_running_requests": 1}, {"max_total_tokens": 48, "page_size": 4, "disable_radix_cache": True}],
+    ids=["together", "one reused slot", "preempted"],
+)
+def test_each_job_equals_its_solo_run(driver, tiny_model_dir, mixed_jobs, settings):
+    alone = [summary(driver.run(each)[0]) for each in mixed_jobs()]
+    with Driver(tiny_model_dir, dtype="float32", **settings) as other:
+        outcomes = other.run(*mixed_jobs())
+        stats = other.call("stats")
+    for outcome, (tokens, logprobs) in zip(outcomes, alone, strict=True):
+        assert outcome.tokens == tokens
+        assert [entry.logprob for entry in outcome.logprobs] == logprobs
+    assert (stats.preemptions > 0) == ("max_total_tokens" in settings)
+    assert (stats.used_pages, stats.free_slots) == (0, other.core.info.max_running_requests)
+
+
+def test_deterministic_logprobs_are_bit_identical(tiny_model_dir, mixed_jobs):
+    def exact(outcomes):
+        return [[(entry.token_id, entry.logprob) for entry in outcome.logprobs] for outcome in outcomes]
+
+    with Driver(tiny_model_dir, enable_deterministic_inference=True) as roomy:
+        alone = exact([roomy.run(each)[0] for each in mixed_jobs()])
+        assert exact(roomy.run(*mixed_jobs())) == alone
+    cramped = {"max_total_tokens": 48, "page_size": 4, "chunked_prefill_size": 3}
+    with Driver(tiny_model_dir, enable_deterministic_inference=True, **cramped) as tight:
+        assert exact(tight.run(*mixed_jobs())) == alone
+        assert tight.call("stats").preemptions > 0
+
+
+def test_a_late_job_does_not_wait_and_an_aborted_one_frees_its_slot(driver, lower):
+    long_job = job(PROMPT, 2000, ignore_eos=True)
+    (long,) = driver.submit(long_job)
+    driver.wait(lambda: long.tokens)
+    assert len(driver.one([9], 3).tokens) == 3
+    assert long.finish is None
+    assert driver.call("flush_cache") is False
+
+    compiling = job(PROMPT, 2000, constraint=lower("regex", "a+"), ignore_eos=True)
+    (early,) = driver.submit(compiling)
+    driver.core.send(Abort([compiling.id, long_job.id, "unknown"]))
+    driver.wait(lambda: long.finish and early.finish)
+    assert (long.finish.kind, early.finish.kind) == ("abort", "abort")
+    assert driver.call("flush_cache") is True
+    stats = driver.call("stats")
+    assert (stats.running, stats.waiting, stats.used_pages, stats.cached_pages) == (0, 0, 0, 0)
+
+
+@pytest.mark.parametrize("kind", [RuntimeError, BaseException], ids=["exception", "native panic"])
+@pytest.mark.parametrize("method", ["__init__", "finish_mask", "_advance", "accept_forced"])
+def test_a_matcher_that_raises_fails_its_own_job_alone(driver, lower, monkeypatch, method, kind):
+    def broken(*_):
+        raise kind("worn out")
+
+    alone, constraint = driver.one(PROMPT), lower("json_schema", TEXT)
+    monkeypatch.setattr(LarkMatcher, method, broken)
+    bad, neighbour = driver.run(job(PROMPT, 20, constraint=constraint), job(PROMPT))
+    assert (bad.finish.kind, bad.finish.status) == ("error", 500)
+    assert "worn out" in bad.finish.message
+    assert neighbour.tokens == alone.tokens
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"context_length": 4096}, "more than the model's 2048"),
+        ({"max_total_tokens": 10**13}, "--max-total-tokens"),
+        ({"mem_fraction_static": 1e-9}, "too little memory"),
+        ({"logit_processors": {"p": "json:nothing"}}, "logit processor 'p'"),
+    ],
+)
+def test_settings_that_cannot_work_are_named(tiny_model_dir, settings, cause):
+    with pytest.raises(ModelError, match=cause):
+        Driver(tiny_model_dir, **settings)
+
+
+@pytest.mark.parametrize("meanwhile", ["nothing", "preemption", "abort"])
+def test_a_stuck_mask_holds_up_its_own_job_alone(driver, lower, monkeypatch, meanwhile):
+    def guided():
+        return job(PROMPT, 20, constraint=lower("json_schema", TEXT), temperature=1.0, seed=1)
+
+    def stuck(*arguments):
+        entered.set()
+        assert released.wait(60)
+        finish_mask(*arguments)
+
+    (expected,), free = driver.run(guided()), driver.one(PROMPT, 20)
+    entered, released, finish_mask = threading.Event(), threading.Event(), LarkMatcher.finish_mask
+    monkeypatch.setattr(LarkMatcher, "finish_mask", stuck)
+    (slow,) = driver.submit(slow_job := guided())
+    assert entered.wait(60)
+    if meanwhile == "preemption":
+        driver.call("apply_model", lambda model: None)
+    elif meanwhile == "abort":
+        driver.core.send(Abort([slow_job.id]))
+    assert driver.one(PROMPT, 20).tokens == free.tokens
+    released.set()
+    driver.wait(lambda: slow.finish)
+    if meanwhile == "abort":
+        assert slow.finish.kind == "abort"
+        (slow,) = driver.run(guided())
+    assert slow.tokens == expected.tokens
+
+
+def test_more_new_pages_than_a_step_has_room_for(driver, tiny_model_dir):
+    prompts = [list(range(start, start + 400)) for start in (100, 600)]
+    with Driver(tiny_model_dir, dtype="float32", page_size=1) as fine:
+        outcomes = fine.run(*map(job, prompts))
+    assert [outcome.tokens for outcome in outcomes] == [driver.one(prompt).tokens for prompt in prompts]
+
+
+def test_costly_matchers_are_made_off_the_loop_and_only_as_slots_come_free(tiny_model_dir, lower, monkeypatch):
+    def noted(*arguments):
+        threads.append(threading.current_thread().name)
+        return accept_forced(*arguments)
+
+    threads, accept_forced = [], stepper.accept_forced
+    monkeypatch.setattr(stepper, "accept_forced", noted)
+    monkeypatch.setattr(stepper, "_BIND_SLICE_S", -1.0)
+    jobs = [job(PROMPT, 3, constraint=lower("regex", "Number one: [0-9]{9}")) for _ in range(6)]
+    with Driver(tiny_model_dir, max_running_requests=1) as narrow:
+        (long,) = narrow.submit(long_job := job(PROMPT, 2000, ignore_eos=True))
+        outcomes = narrow.submit(*jobs)
+        narrow.wait(lambda: threads)
+        seen = len(long.tokens)
+        narrow.wait(lambda: len(long.tokens) > seen + 10)
+        assert len(threads) == 1
+        narrow.core.send(Abort([jobs[0].id, jobs[2].id, long_job.id]))
+        narrow.wait(lambda: all(outcome.finish for outcome in outcomes))
+    assert [outcome.finish.kind for outcome in outcomes] == ["abort", "length", "abort", "length", "length", "length"]
+    assert all(name.startswith("structgen-bind") for name in threads)

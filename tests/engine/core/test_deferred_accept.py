@@ -1,0 +1,89 @@
+"""A GPU may take a token's accept off the loop. Nothing but the number of steps may show that."""
+
+import time
+from dataclasses import replace
+
+import pytest
+
+from structgen.engine.core.masks import builder as mask_builder
+from structgen.engine.core.masks.accept_timing import AcceptTiming
+from structgen.engine.core.run.pass_clock import PassClock
+from structgen.engine.ipc.messages import LogprobOptions
+from tests.engine.core.driver import Driver, job
+from tests.engine.core.test_constraints import PROMPT, RECORD
+
+
+def jobs(lower, tokenizer):
+    settings = {"temperature": 1.0, "frequency_penalty": 1.5, "logprobs": LogprobOptions(1), "confidence": True}
+    record = {"constraint": lower("json_schema", RECORD), **settings}
+    stops = frozenset(tokenizer.encode("colour")[:1])
+    return [
+        *(job(PROMPT, limit, seed=limit, **record) for limit in (40, 39, 9, 12, 15)),
+        job(PROMPT, 40, stop_token_ids=stops, **record),
+        replace(job(PROMPT, 32, **record), finish_within_budget=True),
+        job(PROMPT, 40, constraint=lower("regex", "[0-9]{2} red apples and [a-c] pears"), **settings),
+    ]
+
+
+def summary(outcomes):
+    certain = [[entry.allowed_mass == 1 for entry in outcome.confidence] for outcome in outcomes]
+    return [(outcome.tokens, outcome.forced_at, outcome.finish) for outcome in outcomes], certain
+
+
+def test_deferring_every_accept_changes_no_output(driver, lower, tokenizer, monkeypatch):
+    def run(defers):
+        monkeypatch.setattr(AcceptTiming, "defers", lambda *_: defers)
+        before = driver.call("stats").steps
+        return summary(driver.run(*jobs(lower, tokenizer))), driver.call("stats").steps - before
+
+    monkeypatch.setattr(PassClock, "time_left", lambda *_: 1.0)  # A late mask would add steps too.
+    run(False)  # So would loading the grammars.
+    (at_once, fewer_steps), (deferred, steps) = run(False), run(True)
+    assert deferred == at_once and fewer_steps < steps
+
+
+def test_forced_text_that_is_found_late_survives_preemption(driver, tiny_model_dir, lower, tokenizer, monkeypatch):
+    expected = summary(driver.run(*jobs(lower, tokenizer)))
+    catch_up = mask_builder.catch_up
+    monkeypatch.setattr(AcceptTiming, "defers", lambda *_: True)
+    monkeypatch.setattr(PassClock, "time_left", lambda *_: 0)
+    monkeypatch.setattr(mask_builder, "_TASK_SIZE", 1)
+    monkeypatch.setattr(mask_builder, "catch_up", lambda *args, **more: time.sleep(0.01) or catch_up(*args, **more))
+    with Driver(tiny_model_dir, dtype="float32", max_total_tokens=44, page_size=2, disable_radix_cache=True) as cramped:
+        assert summary(cramped.run(*jobs(lower, tokenizer))) == expected
+        assert cramped.call("stats").preemptions > 0
+
+
+def num_deferred(timing, kind, seconds, saved_every):
+    """Of 400 accepts that follow 400 others."""
+    decisions = []
+    for index in range(800):
+        decisions.append(timing.defers(kind))
+        if not decisions[-1]:
+            timing.note_accept(kind, seconds, index % saved_every == 0)
+    return sum(decisions[400:])
+
+
+@pytest.mark.parametrize(
+    ("can_overlap", "rows", "seconds", "saved_every", "expected"),
+    [
+        (True, 60, 1e-4, 5, 350),
+        (True, 4, 1e-4, 5, 0),
+        (True, 60, 1e-5, 5, 0),
+        (True, 60, 5e-5, 1, 0),
+        (False, 60, 1e-4, 5, 0),
+    ],
+)
+def test_accepts_are_deferred_where_they_cost_more_than_they_save(can_overlap, rows, seconds, saved_every, expected):
+    timing = AcceptTiming(can_overlap)
+    timing.note_step(0.006, rows)
+    assert num_deferred(timing, "kind", seconds, saved_every) == expected
+
+
+def test_a_costly_spell_is_forgotten_and_concerns_its_own_kind_alone():
+    timing = AcceptTiming(True)
+    timing.note_step(0.006, 60)
+    assert num_deferred(timing, "kind", 3e-4, 1) == 350
+    assert not timing.defers("other")
+    num_deferred(timing, "kind", 1e-5, 1)
+    assert num_deferred(timing, "kind", 1e-5, 1) == 0

@@ -1,0 +1,139 @@
+"""The scheduler and the page pool, against a pretend model that checks every key it reads."""
+
+import random
+import subprocess
+import sys
+
+import pytest
+
+from structgen.engine.core.sample import Sequence
+from structgen.engine.core.schedule.scheduler import Scheduler
+from structgen.engine.ipc.messages import Job, Sampling
+
+PAGE = 4
+
+
+def sequence(prompt, max_new_tokens=4, **job):
+    return Sequence(Job("", list(prompt), Sampling(max_new_tokens), **job))
+
+
+def scheduler(*sequences, num_slots=4, num_pages=64, chunk_size=64, **settings):
+    made = Scheduler(num_slots=num_slots, num_pages=num_pages, page_size=PAGE, chunk_size=chunk_size, **settings)
+    for each in sequences:
+        made.add(each)
+    return made
+
+
+def spans(plan):
+    return [(start, end) for _, start, end in plan.chunks]
+
+
+class PretendModel:
+    """Stores, for each token, everything that its real key would depend on."""
+
+    def __init__(self):
+        self.pool, self.table = {}, {}
+
+    def run(self, plan):
+        for slot, column, pages in plan.new_pages:
+            self.table.update({(slot, column + index): page for index, page in enumerate(pages)})
+        for each, start, end in plan.chunks:
+            self.pool.update({self.row(each, at): self.key(each, at) for at in range(start, end)})
+        for each, _, end in plan.chunks:
+            assert [self.pool[self.row(each, at)] for at in range(end)] == [self.key(each, at) for at in range(end)]
+
+    def row(self, each, at):
+        return self.table[each.slot, at // PAGE], at % PAGE
+
+    @staticmethod
+    def key(each, at):
+        return each.job.cache_salt, each.job.adapter, each.position_offset, each.tokens[: at + 1]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_traffic_reads_the_right_keys_and_loses_no_page(seed):
+    rng = random.Random(seed)
+    under_test = scheduler(
+        num_slots=rng.randint(1, 6),
+        num_pages=rng.randint(12, 30),
+        chunk_size=rng.choice([1, 5, 64]),
+        prefix_cache=rng.random() < 0.8,
+        max_adapters=rng.choice([None, 1]),
+        rope_switch=rng.choice([None, 14]),
+    )
+    model, live, arrivals = PretendModel(), [], 30
+    for _ in range(5000):
+        if arrivals and rng.random() < 0.5:
+            arrivals -= 1
+            prompt = [7] * rng.randint(0, 16) + [rng.randint(0, 2) for _ in range(rng.randint(1, 8))]
+            options = {"cache_salt": rng.choice(["", "", "x"]), "adapter": rng.choice([None, None, "a", "b"])}
+            live.append(sequence(prompt, rng.randint(1, 16), **options))
+            under_test.add(live[-1])
+        if live and rng.random() < 0.03:
+            under_test.remove(live.pop(rng.randrange(len(live))))
+        if rng.random() < 0.01:
+            under_test.drop_kv()
+        plan = under_test.plan()
+        assert bool(plan.chunks) == bool(live)
+        model.run(plan)
+        for each, _, end in plan.chunks:
+            if end == len(each.tokens):
+                each.tokens += [7] * min(rng.choice([1, 1, 6]), each.max_tokens - end)
+                if len(each.tokens) == each.max_tokens:
+                    under_test.remove(each)
+                    live.remove(each)
+        under_test.audit()
+        if not arrivals and not live:
+            break
+    assert not live
+    assert under_test.pool.num_available == under_test.pool.capacity
+
+
+def test_requests_that_arrive_together_compute_their_prefix_once():
+    prefix = list(range(12))
+    plan = scheduler(*(sequence([*prefix, tail]) for tail in (20, 21, 22))).plan()
+    assert spans(plan) == [(0, 13), (12, 13), (12, 13)]
+    assert [each.cached_tokens for each in plan.admitted] == [0, 12, 12]
+
+
+def test_a_wholly_cached_prompt_still_computes_its_last_token():
+    assert spans(scheduler(sequence(range(8)), sequence(range(8))).plan()) == [(0, 8), (4, 8)]
+
+
+@pytest.mark.parametrize("other", [{"cache_salt": "x"}, {"adapter": "x"}])
+def test_salts_and_adapters_share_nothing(other):
+    assert spans(scheduler(sequence(range(9)), sequence(range(9), **other)).plan()) == [(0, 9), (0, 9)]
+
+
+def test_a_long_prompt_goes_in_chunks_beside_decoding():
+    decoding = sequence([1, 2])
+    under_test = scheduler(decoding, chunk_size=8)
+    under_test.plan()
+    under_test.add(sequence(range(100, 120)))
+    seen = []
+    for _ in range(3):
+        decoding.tokens.append(0)
+        seen.append(spans(under_test.plan()))
+    assert seen == [[(2, 3), (0, 8)], [(3, 4), (8, 17)], [(4, 5), (17, 20)]]
+
+
+def test_the_youngest_is_preempted_when_pages_run_out():
+    old, young = sequence(range(4)), sequence(range(10, 14))
+    under_test = scheduler(old, young, num_pages=3)
+    under_test.plan()
+    old.tokens.append(0)
+    young.tokens.append(0)
+    assert under_test.plan().chunks == [(old, 4, 5)]
+    assert list(under_test.waiting) == [young]
+    assert young.num_preemptions == 1
+
+
+def test_the_number_of_adapters_in_a_batch_is_bounded():
+    adapters = ["a", None, "a", "b"]
+    plan = scheduler(*(sequence([1], adapter=name) for name in adapters), max_adapters=1).plan()
+    assert [each.job.adapter for each in plan.admitted] == adapters[:3]
+
+
+def test_the_scheduler_imports_no_torch():
+    code = "import sys, structgen.engine.core.schedule.scheduler; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
