@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from structgen_kernels.attention_dense import dense_attention, invariant_attention
-from structgen_kernels.attention_plan import Block, Ints, Planner
+from structgen_kernels.attention_plan import Block, BlockPlanner, Ints
 from structgen_kernels.dispatch import with_triton_twin
 from structgen_kernels.layouts import AttentionBatch
 from structgen_kernels.pools import read_rows
@@ -92,7 +92,7 @@ def _prepare(batch: AttentionBatch, layout: _Layout, num_tokens: int) -> _Step:
     seq_lens, device = batch.seq_lens.tolist(), batch.page_table.device
     pages = batch.page_table[:, : -(-max(seq_lens, default=0) // layout.page_size)][batch.slots].long()
     starts, key_size = batch.query_start.tolist(), layout.kv_heads * layout.dim
-    planner = Planner(starts, seq_lens, pages.numpy(force=True), layout.page_size, layout.window, key_size)
+    planner = BlockPlanner(starts, seq_lens, pages.numpy(force=True), layout.page_size, layout.window, key_size)
     plan = planner.invariant() if layout.invariant else planner.fastest()
     gathers = [_to_gather(block, layout, device, masked=True) for block in plan.own]
     gathers += [_to_gather(block, layout, device, masked=False) for block in plan.prefixes]

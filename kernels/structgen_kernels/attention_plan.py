@@ -44,12 +44,12 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Plan:
+class BlockPlan:
     own: list[Block]  # Each token is in exactly one of these.
     prefixes: list[Block]  # Earlier keys, wholly visible to their tokens and read once for all of them.
 
 
-class Planner:
+class BlockPlanner:
     def __init__(
         self,
         query_start: list[int],
@@ -69,7 +69,7 @@ class Planner:
             if end > start
         ]
 
-    def fastest(self) -> Plan:
+    def fastest(self) -> BlockPlan:
         prefixes = []
         starts = {span.sequence: 0 for span in self._spans}
         if self._window is None or all(span.key_end <= self._window for span in self._spans):
@@ -77,9 +77,9 @@ class Planner:
                 prefixes.append(self._prefix_block(sharers, start, end))
                 starts.update((span.sequence, end) for span in sharers)
         pieces = [piece for span in self._spans for piece in self._cut(span, starts[span.sequence])]
-        return Plan([self._own_block(spans) for spans in _group_alike(pieces, self._max_keys)], prefixes)
+        return BlockPlan([self._own_block(spans) for spans in _group_alike(pieces, self._max_keys)], prefixes)
 
-    def invariant(self) -> Plan:
+    def invariant(self) -> BlockPlan:
         """One rectangle a token, whose shape depends on nothing but the token's position."""
         blocks = []
         lone: dict[int, list[Span]] = defaultdict(list)
@@ -98,7 +98,7 @@ class Planner:
         for width, spans in lone.items():
             step = max(1, self._max_keys // width)
             blocks += [self._own_block(spans[i : i + step], width) for i in range(0, len(spans), step)]
-        return Plan(blocks, [])
+        return BlockPlan(blocks, [])
 
     def _first_visible(self, position: int) -> int:
         return 0 if self._window is None else max(0, position - self._window + 1)

@@ -122,11 +122,11 @@ class AsyncEngine:
 
     async def abort(self, body: Mapping[str, Any]) -> None:
         """Do what /abort_request does."""
-        request, traffic = parse(AbortRequest, body), self._ready().traffic
+        request, registry = parse(AbortRequest, body), self._ready().registry
         if request.abort_all:
-            traffic.abort_all()
+            registry.abort_all()
         else:
-            traffic.abort(request.rid)
+            registry.abort(request.rid)
 
     async def flush_cache(self, timeout_s: float = 0.0) -> None:
         """Empty the prefix cache, waiting this long for the engine to be idle."""
@@ -176,7 +176,7 @@ class AsyncEngine:
     async def server_info(self) -> dict[str, Any]:
         """The settings, with what the engine chose in place of those left open, and its state."""
         config, front, names = self._config, self._ready(), await self.model_info()
-        state = {**dataclasses.asdict(await self._live_core().stats()), "in_flight": len(front.traffic)}
+        state = {**dataclasses.asdict(await self._live_core().stats()), "in_flight": len(front.registry)}
         return {
             **{field.name: getattr(config, field.name) for field in dataclasses.fields(config)},
             **dataclasses.asdict(front.info),
@@ -190,7 +190,7 @@ class AsyncEngine:
     async def metrics(self) -> list[Metric]:
         """The engine's metrics, with no prefix to their names."""
         front = self._ready()
-        return front.metrics.collect(await self._live_core().stats(), len(front.traffic))
+        return front.metrics.collect(await self._live_core().stats(), len(front.registry))
 
     def _live_core(self) -> CoreClient:
         core = self._core
@@ -211,7 +211,7 @@ class AsyncEngine:
         steps = (await core.stats()).steps
         try:
             async with asyncio.timeout(_PROBE_TIMEOUT_S):
-                while len(self._ready().traffic):
+                while len(self._ready().registry):
                     await asyncio.sleep(_POLL_S)
                     if (await core.stats()).steps > steps:
                         return

@@ -12,14 +12,14 @@ from structgen.engine.errors import RequestError
 from structgen.engine.inflight.logprobs import Spell
 from structgen.engine.inflight.output import Output
 from structgen.engine.inflight.reader import ReplyReader
-from structgen.engine.inflight.registry import Traffic
-from structgen.engine.inflight.request import Generation
+from structgen.engine.inflight.registry import Registry
+from structgen.engine.inflight.request import InflightRequest
 from structgen.engine.inflight.sample import Sample
-from structgen.engine.intake.prepare import Planner, sample_seed
+from structgen.engine.intake.prepare import Preparer, sample_seed
 from structgen.engine.intake.prompts import PromptEncoder, is_long
 from structgen.engine.intake.split import Batch, Item, split_request
 from structgen.engine.ipc.client import CoreClient
-from structgen.engine.ipc.messages import CoreInfo, Job, Sampling, Submit
+from structgen.engine.ipc.messages import CoreInfo, SampleSpec, Sampling, Submit
 from structgen.engine.metrics import EngineMetrics
 from structgen.engine.wire.requests import (
     EncodeRequest,
@@ -54,15 +54,15 @@ class FrontEnd:
         self.info = info
         self.encoder = encoder
         self.metrics = EngineMetrics()
-        self.traffic = Traffic(config, info.max_running_requests, core.send, self.metrics)
-        self.planner = Planner(config, info, encoder)
+        self.registry = Registry(config, info.max_running_requests, core.send, self.metrics)
+        self.preparer = Preparer(config, info, encoder)
         self._config = config
         self._send = core.send
         self._grammars = None if compiler is None else GrammarService(config, compiler, self.metrics)
         self._seeds = random.Random(config.random_seed)
         self._threads = ThreadPoolExecutor(_THREADS, "structgen-text", lower_thread_priority)
         self._heavy_threads = ThreadPoolExecutor(_HEAVY_THREADS, "structgen-heavy", lower_thread_priority)
-        core.on_update, core.on_end = self.traffic.route, self.traffic.fail_all
+        core.on_update, core.on_end = self.registry.route, self.registry.fail_all
 
     @property
     def grammars(self) -> GrammarService:
@@ -82,22 +82,22 @@ class FrontEnd:
         batch = Batch(request)
         n = batch.pick("sampling_params", 0).n
         spell = self._speller(request, options)
-        generation = self._enter(request, batch, n)
+        inflight = self._enter(request, batch, n)
         delta = self._config.incremental_streaming_output if options.incremental is None else options.incremental
-        reader = ReplyReader(generation, self._judge, spell, is_batch=batch.is_batch or n > 1, delta=delta)
+        reader = ReplyReader(inflight, self._judge, spell, is_batch=batch.is_batch or n > 1, delta=delta)
         try:
             items = split_request(request, batch, options)
             if request.stream:
                 intervals = (item.params.stream_interval or self._config.stream_interval for item in items)
-                generation.stream_intervals = [interval for interval in intervals for _ in range(n)]
-            await generation.prepare(self._submit(generation, items, self._draw_seeds(items), options))
+                inflight.stream_intervals = [interval for interval in intervals for _ in range(n)]
+            await inflight.prepare(self._submit(inflight, items, self._draw_seeds(items), options))
             if not request.stream:
                 return await reader.whole()
-            if any(sample.plan and sample.plan.core_may_refuse for sample in generation.samples):
-                await generation.wait_for(lambda: generation.each_prompt_started(n))
+            if any(sample.prepared and sample.prepared.core_may_refuse for sample in inflight.samples):
+                await inflight.wait_for(lambda: inflight.each_prompt_started(n))
             return reader
         except BaseException:
-            generation.hang_up()
+            inflight.hang_up()
             raise
 
     async def encode(self, body: Mapping[str, Any]) -> dict[str, Any] | list[dict[str, Any]]:
@@ -106,15 +106,15 @@ class FrontEnd:
             raise RequestError("this engine generates text; start it with --is-embedding to get embeddings")
         request = parse_prompt_request(EncodeRequest, body)
         batch = Batch(request)
-        generation = self._enter(request, batch, 1)
+        inflight = self._enter(request, batch, 1)
         try:
-            await generation.prepare(self._submit_embeddings(generation, batch))
-            await generation.wait_for(lambda: not generation.unfinished)
+            await inflight.prepare(self._submit_embeddings(inflight, batch))
+            await inflight.wait_for(lambda: not inflight.unfinished)
         finally:
-            generation.hang_up()
-        if any(sample.embedding is None for sample in generation.samples):
+            inflight.hang_up()
+        if any(sample.embedding is None for sample in inflight.samples):
             raise RequestError("the request was aborted", "rid")
-        replies = [sample.embedding_reply() for sample in generation.samples]
+        replies = [sample.embedding_reply() for sample in inflight.samples]
         return replies if batch.is_batch else replies[0]
 
     def close(self) -> None:
@@ -124,50 +124,50 @@ class FrontEnd:
         self._threads.shutdown(wait=False)
         self._heavy_threads.shutdown(wait=False)
 
-    def _enter(self, request: PromptRequest, batch: Batch, n: int) -> Generation:
+    def _enter(self, request: PromptRequest, batch: Batch, n: int) -> InflightRequest:
         if request.rid:
             batch.pick("rid", 0)
-        self.traffic.check_room(len(batch.prompts), n, batch.input_name if batch.is_batch else "sampling_params.n")
-        return self.traffic.enter(request.rid, len(batch.prompts), n, is_batch=batch.is_batch)
+        self.registry.check_room(len(batch.prompts), n, batch.input_name if batch.is_batch else "sampling_params.n")
+        return self.registry.enter(request.rid, len(batch.prompts), n, is_batch=batch.is_batch)
 
     def _draw_seeds(self, items: list[Item]) -> list[int]:
         given = (item.params.sampling_seed for item in items)
         return [self._seeds.getrandbits(63) if seed is None else seed for seed in given]
 
     async def _submit(
-        self, generation: Generation, items: list[Item], seeds: list[int], options: GenerateOptions
+        self, inflight: InflightRequest, items: list[Item], seeds: list[int], options: GenerateOptions
     ) -> None:
         if num_images := sum(len(item.images) for item in items):
-            self.traffic.admit_images(generation, num_images)
+            self.registry.admit_images(inflight, num_images)
         heavy = num_images > 0 or is_long([item.prompt for item in items])
-        plans = await self.off_loop(self.planner.plan, items, options.chat, heavy=heavy)
-        await self.grammars.attach(plans)
+        prompts = await self.off_loop(self.preparer.prepare, items, options.chat, heavy=heavy)
+        await self.grammars.attach(prompts)
         vocabulary = self.grammars.compiler.vocabulary
         shown = {vocabulary.markers[name] for name in options.shown_tokens if name in vocabulary.markers}
-        jobs, streams = [], generation.stream_intervals is not None
-        for sample in generation.samples:
+        specs, streams = [], inflight.stream_intervals is not None
+        for sample in inflight.samples:
             if sample.finish_reason is None:
                 prompt, number = divmod(sample.index, items[0].params.n)
-                sample.plan = plans[prompt]
-                sample.output = Output(sample.plan, vocabulary, shown)
-                jobs.append(sample.plan.job(sample.job_id, sample_seed(seeds[prompt], number), streams))
-        self._send(Submit(jobs))
-        for plan in plans:
-            plan.images = ()  # The core has the pixels now.
+                sample.prepared = prompts[prompt]
+                sample.output = Output(sample.prepared, vocabulary, shown)
+                specs.append(sample.prepared.spec(sample.core_id, sample_seed(seeds[prompt], number), streams))
+        self._send(Submit(specs))
+        for prepared in prompts:
+            prepared.images = ()  # The core has the pixels now.
 
-    async def _submit_embeddings(self, generation: Generation, batch: Batch) -> None:
+    async def _submit_embeddings(self, inflight: InflightRequest, batch: Batch) -> None:
         params = SamplingParams(max_new_tokens=0)
         items = [Item(prompt, batch.prompt_param(index), params) for index, prompt in enumerate(batch.prompts)]
-        plans = await self.off_loop(self.planner.plan_embeddings, items, heavy=is_long(batch.prompts))
-        jobs = []
-        for sample, plan in zip(generation.samples, plans, strict=True):
+        prompts = await self.off_loop(self.preparer.prepare_embeddings, items, heavy=is_long(batch.prompts))
+        specs = []
+        for sample, prepared in zip(inflight.samples, prompts, strict=True):
             if sample.finish_reason is None:
-                sample.plan = plan
-                jobs.append(Job(sample.job_id, plan.prompt_ids, Sampling(max_new_tokens=0), embed=True))
-        self._send(Submit(jobs))
+                sample.prepared = prepared
+                specs.append(SampleSpec(sample.core_id, prepared.prompt_ids, Sampling(max_new_tokens=0), embed=True))
+        self._send(Submit(specs))
 
     async def _judge(self, samples: list[Sample]) -> None:
-        constrained = [sample for sample in samples if sample.plan and sample.plan.lowered]
+        constrained = [sample for sample in samples if sample.prepared and sample.prepared.lowered]
         if not constrained:
             return
 

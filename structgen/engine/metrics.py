@@ -40,10 +40,10 @@ class EngineMetrics:
     def count_sample(self, sample: Sample, outcome: str) -> None:
         """Count a sample that reached the core and has now ended."""
         self._samples.labels(outcome).inc()
-        if sample.first_token_at is None or sample.plan is None:
+        if sample.first_token_at is None or sample.prepared is None:
             return
         tokens, _, forced = sample.mark()
-        self._prompt_tokens.inc(len(sample.plan.prompt_ids))
+        self._prompt_tokens.inc(len(sample.prepared.prompt_ids))
         self._cached_tokens.inc(sample.output.cached_tokens if sample.output else 0)
         self._output_tokens.inc(tokens)
         self._forced_tokens.inc(forced)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import TypedDict
 
 from structgen_grammars.errors import GrammarError, GrammarLimitError
-from structgen_grammars.matching.guard.plan import Plan, make_plan
+from structgen_grammars.matching.guard.plan import GuardPlan, make_plan
 from structgen_grammars.schema import limits
 from structgen_grammars.schema.emit.lengths import check_lengths
 from structgen_grammars.schema.emit.punctuation import WHITESPACE
@@ -23,7 +23,7 @@ class SchemaRules(TypedDict):
 
     start: str  # The rule for one value. Every other name begins with it, a terminal's in upper case.
     lark: str
-    guard: Plan | None
+    guard: GuardPlan | None
     is_partial: bool  # Its negations were too many to multiply out, so some valid values are never written
     source: str | None  # The terminal that is left for a source to define, if there are verbatim strings
     # The rules hold for any source that has a piece no longer than this. With None, they depend on the source more.

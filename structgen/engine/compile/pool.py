@@ -38,7 +38,7 @@ class PoolFullError(RuntimeError):
 
 
 @dataclass(eq=False, slots=True)
-class _Job:
+class _Task:
     request: _Request
     waiters: set[Future[Any]]  # Empty once it is cancelled or answered.
     slow: bool = False
@@ -75,12 +75,12 @@ class CompilePool:
         self._new_nursery = partial(Nursery, compiler, memory_bytes)
         self._nursery = self._new_nursery()
 
-        self._lock = threading.Lock()  # Guards `_jobs`, their waiters and `_closed`.
-        self._jobs: dict[_Request, _Job] = {}
+        self._lock = threading.Lock()  # Guards `_tasks`, their waiters and `_closed`.
+        self._tasks: dict[_Request, _Task] = {}
         self._closed = False
-        self._waiting: deque[_Job] = deque()
-        self._deferred: deque[_Job] = deque()  # This and what follows belong to the pool's thread.
-        self._running: dict[Worker, _Job] = {}
+        self._waiting: deque[_Task] = deque()
+        self._deferred: deque[_Task] = deque()  # This and what follows belong to the pool's thread.
+        self._running: dict[Worker, _Task] = {}
         self._idle: list[Worker] = []
         self._bell, self._button = socket.socketpair()
         self._button.setblocking(False)
@@ -112,23 +112,23 @@ class CompilePool:
             if cached := self._cache.get(request):
                 future.set_result(cached)
                 return future
-            job = self._jobs.get(request)
-            if job:
-                job.waiters.add(future)
+            task = self._tasks.get(request)
+            if task:
+                task.waiters.add(future)
             else:
-                if len(self._jobs) >= self._max_pending:
+                if len(self._tasks) >= self._max_pending:
                     raise PoolFullError(f"{self._max_pending} constraints are waiting to be compiled; try again soon")
-                job = self._jobs[request] = _Job(request, {future})
-                self._waiting.append(job)
-        future.add_done_callback(partial(self._withdraw, job))
+                task = self._tasks[request] = _Task(request, {future})
+                self._waiting.append(task)
+        future.add_done_callback(partial(self._withdraw, task))
         self._ring()
         return future
 
-    def _withdraw(self, job: _Job, future: Future[Any]) -> None:
+    def _withdraw(self, task: _Task, future: Future[Any]) -> None:
         with self._lock:
-            job.waiters.discard(future)
-            if not job.waiters and self._jobs.get(job.request) is job:
-                del self._jobs[job.request]
+            task.waiters.discard(future)
+            if not task.waiters and self._tasks.get(task.request) is task:
+                del self._tasks[task.request]
 
     def _ring(self) -> None:
         with contextlib.suppress(OSError):  # It is ringing already, or closed.
@@ -144,46 +144,46 @@ class CompilePool:
             with self._lock:
                 self._closed = True
                 self._nursery.close()
-            for job in list(self._jobs.values()):
-                self._answer(job, RuntimeError("the compile pool was closed"))
+            for task in list(self._tasks.values()):
+                self._answer(task, RuntimeError("the compile pool was closed"))
             for worker in (*self._idle, *self._running):
                 worker.connection.close()
             self._bell.close()
             self._button.close()
 
     def _turn(self) -> None:
-        self._start_jobs()
+        self._start_tasks()
         connections = [worker.connection for worker in self._running]
         ready = wait([self._bell, *connections], _TICK_S if connections else None)
         if self._bell in ready:
             self._bell.recv(4096)
-        for worker, job in list(self._running.items()):
+        for worker, task in list(self._running.items()):
             if worker.connection in ready:
-                self._receive(worker, job)
+                self._receive(worker, task)
             else:
-                self._supervise(worker, job)
+                self._supervise(worker, task)
 
     def _has_lane(self, slow: bool) -> bool:
-        return sum(job.slow == slow for job in self._running.values()) < self._num_lanes
+        return sum(task.slow == slow for task in self._running.values()) < self._num_lanes
 
-    def _start_jobs(self) -> None:
+    def _start_tasks(self) -> None:
         for slow, queue in ((False, self._waiting), (True, self._deferred)):
             while queue and self._has_lane(slow):
-                job = queue.popleft()
-                if job.waiters:
-                    self._start(job)
+                task = queue.popleft()
+                if task.waiters:
+                    self._start(task)
 
-    def _start(self, job: _Job) -> None:
+    def _start(self, task: _Task) -> None:
         try:
-            worker = self._take_worker(wants_xgrammar=job.request[1].kind == "ebnf")
+            worker = self._take_worker(wants_xgrammar=task.request[1].kind == "ebnf")
         except (OSError, EOFError) as error:
-            self._answer(job, RuntimeError(f"could not start a process to compile the constraint: {error!r}"))
+            self._answer(task, RuntimeError(f"could not start a process to compile the constraint: {error!r}"))
             return
-        job.started, job.start_time = False, time.monotonic()
-        job.deadline = job.start_time + self._timeout_s
-        self._running[worker] = job
+        task.started, task.start_time = False, time.monotonic()
+        task.deadline = task.start_time + self._timeout_s
+        self._running[worker] = task
         with contextlib.suppress(OSError):  # A dead worker is noticed when it is read from.
-            worker.connection.send(job.request)
+            worker.connection.send(task.request)
 
     def _take_worker(self, wants_xgrammar: bool) -> Worker:
         if self._idle:
@@ -199,73 +199,73 @@ class CompilePool:
                 self._nursery = self._new_nursery()
             return self._nursery.spawn()
 
-    def _receive(self, worker: Worker, job: _Job) -> None:
+    def _receive(self, worker: Worker, task: _Task) -> None:
         try:
             message, *details = worker.connection.recv()
         except (OSError, EOFError):
-            self._mourn(worker, job)
+            self._mourn(worker, task)
             return
         if message == "started":
-            job.started, job.deadline = True, time.monotonic() + self._timeout_s
+            task.started, task.deadline = True, time.monotonic() + self._timeout_s
         elif message == "importing":
-            worker.has_xgrammar, job.deadline = True, time.monotonic() + _IMPORT_TIMEOUT_S
+            worker.has_xgrammar, task.deadline = True, time.monotonic() + _IMPORT_TIMEOUT_S
         else:
             outcome, reusable = details
-            self._finish(job, outcome)
+            self._finish(task, outcome)
             del self._running[worker]
             if reusable and len(self._idle) < self._num_lanes:
                 self._idle.append(worker)
             else:
                 worker.kill()
 
-    def _mourn(self, worker: Worker, job: _Job) -> None:
-        """Blame the job for its worker's death, unless the worker was dead already or went with the nursery."""
+    def _mourn(self, worker: Worker, task: _Task) -> None:
+        """Blame the task for its worker's death, unless the worker was dead already or went with the nursery."""
         exit_code = self._kill(worker)
-        if exit_code is not None and job.started:
+        if exit_code is not None and task.started:
             limit = f"its limit of {self._memory_bytes >> 20} MB"
             cause = f"the process compiling the constraint died with code {exit_code}, most likely at {limit}"
-            self._finish(job, GrammarLimitError(cause, hint="Simplify the constraint."))
-        elif job.lost_workers < _MAX_LOST_WORKERS + self._num_lanes:
-            job.lost_workers += 1
-            (self._deferred if job.slow else self._waiting).appendleft(job)
+            self._finish(task, GrammarLimitError(cause, hint="Simplify the constraint."))
+        elif task.lost_workers < _MAX_LOST_WORKERS + self._num_lanes:
+            task.lost_workers += 1
+            (self._deferred if task.slow else self._waiting).appendleft(task)
         else:
-            self._answer(job, RuntimeError("the processes that compile constraints keep dying"))
+            self._answer(task, RuntimeError("the processes that compile constraints keep dying"))
 
-    def _supervise(self, worker: Worker, job: _Job) -> None:
+    def _supervise(self, worker: Worker, task: _Task) -> None:
         now = time.monotonic()
-        if now > job.deadline:
+        if now > task.deadline:
             self._kill(worker)
             cause = f"compiling took longer than the limit of {self._timeout_s:g} s"
-            self._finish(job, GrammarLimitError(cause, hint="Simplify the constraint."))
-        elif not job.waiters:
+            self._finish(task, GrammarLimitError(cause, hint="Simplify the constraint."))
+        elif not task.waiters:
             self._kill(worker)
-        elif not job.slow and now > job.start_time + _SLICE_S:
+        elif not task.slow and now > task.start_time + _SLICE_S:
             if self._has_lane(slow=True):
-                job.slow = True
+                task.slow = True
             elif self._waiting:
                 self._kill(worker)
-                job.slow = True
-                self._deferred.append(job)
+                task.slow = True
+                self._deferred.append(task)
 
     def _kill(self, worker: Worker) -> int | None:
         del self._running[worker]
         return worker.kill()
 
-    def _finish(self, job: _Job, outcome: Any) -> None:
+    def _finish(self, task: _Task, outcome: Any) -> None:
         if isinstance(outcome, Lowered):
-            self._cache.put(job.request, outcome, outcome.size_bytes + len(job.request[1].text))
+            self._cache.put(task.request, outcome, outcome.size_bytes + len(task.request[1].text))
         if self._on_compile:
             try:
-                self._on_compile(time.monotonic() - job.start_time)
+                self._on_compile(time.monotonic() - task.start_time)
             except Exception:
                 _log.exception("on_compile failed")
-        self._answer(job, outcome)
+        self._answer(task, outcome)
 
-    def _answer(self, job: _Job, outcome: Any) -> None:
+    def _answer(self, task: _Task, outcome: Any) -> None:
         with self._lock:
-            waiters, job.waiters = job.waiters, set()
-            if self._jobs.get(job.request) is job:
-                del self._jobs[job.request]
+            waiters, task.waiters = task.waiters, set()
+            if self._tasks.get(task.request) is task:
+                del self._tasks[task.request]
         for future in waiters:
             if future.set_running_or_notify_cancel():
                 (future.set_exception if isinstance(outcome, BaseException) else future.set_result)(outcome)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from structgen.engine.compile.pool import CompilePool, PoolFullError
 from structgen.engine.config import EngineConfig
 from structgen.engine.errors import EngineError, RequestError, UnavailableError
-from structgen.engine.intake.prepare import Plan
+from structgen.engine.intake.prepare import PreparedPrompt
 from structgen.engine.intake.split import constraint_text
 from structgen.engine.metrics import EngineMetrics
 from structgen.engine.wire.requests import CheckRequest
@@ -36,19 +36,19 @@ class GrammarService:
         )
         self.close = self._pool.close
 
-    async def attach(self, plans: list[Plan]) -> None:
-        """Give each plan its grammar. One at a time, so that a large batch cannot fill the pool."""
+    async def attach(self, prompts: list[PreparedPrompt]) -> None:
+        """Give each prompt its grammar. One at a time, so that a large batch cannot fill the pool."""
         lowered: dict[Constraint, Lowered] = {}
-        for plan in plans:
-            item = plan.item
+        for prepared in prompts:
+            item = prepared.item
             if item.constraint is None:
                 continue
             if item.constraint not in lowered:
                 lowered[item.constraint] = await self._lower(item.constraint, item.constraint_param)
-            plan.lowered = lowered[item.constraint]
-            if plan.lowered.needs_source and item.source is None:
+            prepared.lowered = lowered[item.constraint]
+            if prepared.lowered.needs_source and item.source is None:
                 raise RequestError("is required, because the schema has x-verbatim strings", "source")
-            if (size := len(plan.source or "")) > self._max_source_chars:
+            if (size := len(prepared.source or "")) > self._max_source_chars:
                 raise RequestError(
                     f"has {size} characters; --max-source-chars allows {self._max_source_chars}", "source"
                 )

@@ -49,20 +49,20 @@ def run_nursery(pool: Connection) -> None:
 
 
 def _fork_worker(pool: Connection, compiler: GrammarCompiler, memory_bytes: int) -> int:
-    with Connection(recv_handle(pool)) as jobs:
+    with Connection(recv_handle(pool)) as tasks:
         if pid := os.fork():
             return pid
         try:
             pool.close()
             while True:
-                _run_job(jobs, compiler, memory_bytes)
+                _run_task(tasks, compiler, memory_bytes)
         finally:
             os._exit(0)
 
 
-def _run_job(jobs: Connection, compiler: GrammarCompiler, memory_bytes: int) -> None:
-    """Send ("started",), then ("done", outcome, whether the worker is fit for another job)."""
-    action, constraint = jobs.recv()
+def _run_task(tasks: Connection, compiler: GrammarCompiler, memory_bytes: int) -> None:
+    """Send ("started",), then ("done", outcome, whether the worker is fit for another task)."""
+    action, constraint = tasks.recv()
     process = psutil.Process()
     used = 0
 
@@ -70,11 +70,11 @@ def _run_job(jobs: Connection, compiler: GrammarCompiler, memory_bytes: int) -> 
         nonlocal used
         used = process.memory_info().rss
         _limit_memory(process.memory_info().vms + memory_bytes)
-        jobs.send(("started",))
+        tasks.send(("started",))
 
     @contextlib.contextmanager
     def off_the_clock() -> Iterator[None]:
-        jobs.send(("importing",))
+        tasks.send(("importing",))
         _limit_memory(None)
         yield
         start()
@@ -82,7 +82,7 @@ def _run_job(jobs: Connection, compiler: GrammarCompiler, memory_bytes: int) -> 
     start()
     outcome = _outcome(partial(_work, action, compiler, constraint, off_the_clock), memory_bytes)
     _limit_memory(None)
-    jobs.send(("done", outcome, process.memory_info().rss - used < _MAX_KEPT_BYTES))
+    tasks.send(("done", outcome, process.memory_info().rss - used < _MAX_KEPT_BYTES))
 
 
 def _work(action: str, compiler: GrammarCompiler, constraint: Constraint, importing: Importing) -> Any:

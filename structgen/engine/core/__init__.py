@@ -1,1 +1,1 @@
-"""The engine's core: it owns the device and turns jobs into tokens."""
+"""The engine's core: it owns the device and turns samples into tokens."""

@@ -5,56 +5,56 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from structgen.engine.config import EngineConfig
-from structgen.engine.core.sizing import choose_shape
-from structgen.engine.ipc.messages import CoreStats, Finish, Job, Update
+from structgen.engine.core.sizing import choose_sizes
+from structgen.engine.ipc.messages import CoreStats, Finish, SampleSpec, Update
 from structgen.models.paged import PagedModel
 
 
-class Embedding:
+class EmbeddingStepper:
     """Embeds waiting prompts, oldest first, as many in a step as the step's bounds allow."""
 
     num_graphs = 0
     max_total_tokens = 0
 
     def __init__(self, config: EngineConfig, model: PagedModel, post: Callable[[Callable[[], None]], None]) -> None:
-        self.shape = choose_shape(config, model)
+        self.sizes = choose_sizes(config, model)
         self._model = model
         self._post = post
-        self._waiting: dict[str, Job] = {}
+        self._waiting: dict[str, SampleSpec] = {}
         self._updates: list[Update] = []
-        self._totals = CoreStats(free_slots=self.shape.num_slots)
+        self._totals = CoreStats(free_slots=self.sizes.num_slots)
 
     @property
-    def job_ids(self) -> list[str]:
+    def core_ids(self) -> list[str]:
         return list(self._waiting)
 
     @property
     def has_work(self) -> bool:
         return bool(self._waiting)
 
-    def submit(self, jobs: list[Job]) -> None:
-        self._post(lambda: self._waiting.update((job.id, job) for job in jobs))
+    def submit(self, specs: list[SampleSpec]) -> None:
+        self._post(lambda: self._waiting.update((spec.id, spec) for spec in specs))
 
-    def abort(self, job_id: str) -> None:
-        if self._waiting.pop(job_id, None):
-            self._updates.append(Update(job_id, [], finish=Finish("abort")))
+    def abort(self, core_id: str) -> None:
+        if self._waiting.pop(core_id, None):
+            self._updates.append(Update(core_id, [], finish=Finish("abort")))
 
     def step(self, meanwhile: Callable[[], None]) -> None:
         meanwhile()
         started = time.perf_counter()
-        jobs: list[Job] = []
+        specs: list[SampleSpec] = []
         longest = 0
-        for job in self._waiting.values():
-            longest = max(longest, len(job.prompt_ids))  # Prompts are padded to the longest.
-            if jobs and (longest * (len(jobs) + 1) > self.shape.chunk_size or len(jobs) == self.shape.num_slots):
+        for spec in self._waiting.values():
+            longest = max(longest, len(spec.prompt_ids))  # Prompts are padded to the longest.
+            if specs and (longest * (len(specs) + 1) > self.sizes.chunk_size or len(specs) == self.sizes.num_slots):
                 break
-            jobs.append(job)
-        vectors = self._model.embed([job.prompt_ids for job in jobs]).float()
-        for job, vector, finite in zip(jobs, vectors.tolist(), vectors.isfinite().all(1).tolist(), strict=True):
-            del self._waiting[job.id]
+            specs.append(spec)
+        vectors = self._model.embed([spec.prompt_ids for spec in specs]).float()
+        for spec, vector, finite in zip(specs, vectors.tolist(), vectors.isfinite().all(1).tolist(), strict=True):
+            del self._waiting[spec.id]
             finish = Finish("length") if finite else Finish("error", "the model's embedding holds a NaN", 500)
-            self._updates.append(Update(job.id, [], finish=finish, embedding=vector if finite else None))
-            self._totals.model_tokens += len(job.prompt_ids)
+            self._updates.append(Update(spec.id, [], finish=finish, embedding=vector if finite else None))
+            self._totals.model_tokens += len(spec.prompt_ids)
         self._totals.steps += 1
         self._totals.step_seconds += time.perf_counter() - started
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from structgen.engine.config import EngineConfig
-from structgen.engine.core.embedding import Embedding
+from structgen.engine.core.embedding import EmbeddingStepper
 from structgen.engine.core.sampling.processors import LogitProcessors
-from structgen.engine.core.stepper import Generation
+from structgen.engine.core.stepper import Stepper
 from structgen.engine.ipc.messages import Abort, Call, CallResult, Command, CoreInfo, Event, Shutdown, Submit
 from structgen.models.loading import load_model
 from structgen.models.options import ModelOptions
@@ -37,28 +37,28 @@ class EngineCore:
             vocab_size = min(model.vocab_size, len(tokenizer))
             candidates = dict.fromkeys([*model.eos_token_ids, tokenizer.eos_token_id])
             eos_token_ids = tuple(token for token in candidates if token is not None and token < vocab_size)
-            self._work: Generation | Embedding
+            self._work: Stepper | EmbeddingStepper
             if config.is_embedding:
-                self._work = Embedding(config, model, self._inbox.put)
+                self._work = EmbeddingStepper(config, model, self._inbox.put)
             else:
                 compiler = GrammarCompiler(
                     tokenizer, vocab_size=vocab_size, eos_token_ids=eos_token_ids, backend=config.grammar_backend
                 )
                 compiler.warm_up()
                 with torch.inference_mode():
-                    self._work = Generation(config, model, compiler, processors, self._inbox.put)
+                    self._work = Stepper(config, model, compiler, processors, self._inbox.put)
         except BaseException:
             model.close()
             raise
-        shape = self._work.shape
+        sizes = self._work.sizes
         self.info = CoreInfo(
             vocab_size=vocab_size,
             eos_token_ids=eos_token_ids,
-            context_length=shape.context_length,
-            max_running_requests=shape.num_slots,
+            context_length=sizes.context_length,
+            max_running_requests=sizes.num_slots,
             max_total_tokens=self._work.max_total_tokens,
-            chunked_prefill_size=shape.chunk_size,
-            page_size=shape.page_size,
+            chunked_prefill_size=sizes.chunk_size,
+            page_size=sizes.page_size,
             device=str(model.device),
             dtype=str(model.dtype).removeprefix("torch."),
             model_type=model.config.model_type,
@@ -69,7 +69,7 @@ class EngineCore:
 
     def send(self, command: Command) -> None:
         if isinstance(command, Submit):
-            self._work.submit(command.jobs)
+            self._work.submit(command.specs)
         else:
             self._inbox.put(command)
 
@@ -90,8 +90,8 @@ class EngineCore:
                     work.step(meanwhile=report)
                     if not reports_late:
                         report()
-            for job_id in work.job_ids:
-                work.abort(job_id)
+            for core_id in work.core_ids:
+                work.abort(core_id)
             report()
         finally:
             work.close()
@@ -104,8 +104,8 @@ class EngineCore:
                 report()
             match self._next_command():
                 case Abort(ids):
-                    for job_id in ids:
-                        self._work.abort(job_id)
+                    for core_id in ids:
+                        self._work.abort(core_id)
                 case Call() as call:
                     report(self._answer(call))
                 case Shutdown():
@@ -124,7 +124,7 @@ class EngineCore:
         if call.action == "stats":
             return CallResult(call.id, self._work.stats())
         if call.action == "flush_cache":
-            idle = not self._work.job_ids
+            idle = not self._work.core_ids
             if idle:
                 self._work.reset(model_changed=False)
             return CallResult(call.id, idle)

@@ -1,4 +1,4 @@
-"""The state of one job inside the core."""
+"""The state of one sample inside the core."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import operator
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from structgen.engine.ipc.messages import Finish, Job, TokenConfidence, TokenLogprobs, Update
+from structgen.engine.ipc.messages import Finish, SampleSpec, TokenConfidence, TokenLogprobs, Update
 
 if TYPE_CHECKING:
     from structgen_grammars import Matcher
@@ -17,24 +17,26 @@ NO_SLOT = -1
 _union = lru_cache(16)(operator.or_)  # The thousands of samples of one request share their ending ids.
 
 
-class Sequence:
-    """A job's tokens, its place in the KV pool and what is still to be reported.
+class CoreSample:
+    """A sample's tokens, its place in the KV pool and what is still to be reported.
 
-    Preemption takes the slot and the pages. All else stays, so the job goes on exactly where it was.
+    Preemption takes the slot and the pages. All else stays, so the spec goes on exactly where it was.
     """
 
-    def __init__(self, job: Job, eos_token_ids: frozenset[int] = frozenset(), jumps_forward: bool = True) -> None:
-        self.job = job
-        self.sampling = job.sampling
-        self.tokens = list(job.prompt_ids)
-        self.num_prompt = len(job.prompt_ids)
-        self.max_tokens = self.num_prompt + job.sampling.max_new_tokens
+    def __init__(
+        self, spec: SampleSpec, eos_token_ids: frozenset[int] = frozenset(), jumps_forward: bool = True
+    ) -> None:
+        self.spec = spec
+        self.sampling = spec.sampling
+        self.tokens = list(spec.prompt_ids)
+        self.num_prompt = len(spec.prompt_ids)
+        self.max_tokens = self.num_prompt + spec.sampling.max_new_tokens
         self.ending_ids = frozenset[int]()
-        if not job.sampling.ignore_eos:
-            self.ending_ids = _union(eos_token_ids, job.sampling.stop_token_ids)
+        if not spec.sampling.ignore_eos:
+            self.ending_ids = _union(eos_token_ids, spec.sampling.stop_token_ids)
         self.matcher: Matcher | None = None
         self.budget: BudgetMatcher | None = None  # The same matcher, with `finish_within_budget`.
-        constraint = job.constraint and job.constraint.constraint
+        constraint = spec.constraint and spec.constraint.constraint
         self.is_json = bool(constraint and constraint.kind == "json_schema" and constraint.after is None)
         self.jumps_forward = jumps_forward
         self.in_field = False  # Whether the last drawn token only went on with a string or a number.
@@ -63,7 +65,7 @@ class Sequence:
         self.logprobs: list[TokenLogprobs] = []  # Parallel to the unreported tokens, as is the next.
         self.confidence: list[TokenConfidence] = []
         self.prompt_logprobs: list[TokenLogprobs] | None = None
-        start = job.logprobs.prompt_start if job.logprobs else -1
+        start = spec.logprobs.prompt_start if spec.logprobs else -1
         if start >= 0:
             self.prompt_logprobs = [TokenLogprobs(token, None, [], []) for token in self.tokens[start : start + 1]]
 
@@ -79,9 +81,9 @@ class Sequence:
     @property
     def next_scored(self) -> int | None:
         """The first prompt position whose logits are still needed for prompt logprobs."""
-        if not self.prompt_logprobs or self.job.logprobs is None:
+        if not self.prompt_logprobs or self.spec.logprobs is None:
             return None
-        position = self.job.logprobs.prompt_start + len(self.prompt_logprobs) - 1
+        position = self.spec.logprobs.prompt_start + len(self.prompt_logprobs) - 1
         return position if position < self.num_prompt - 1 else None
 
     @property
@@ -92,13 +94,13 @@ class Sequence:
 
     def take_update(self) -> Update:
         """Everything since the last update."""
-        update = Update(self.job.id, self.tokens[self.num_reported :], self.num_forced)
+        update = Update(self.spec.id, self.tokens[self.num_reported :], self.num_forced)
         update.cached_tokens, update.num_preemptions = self.cached_tokens, self.num_preemptions
         self.num_reported, self.num_forced = len(self.tokens), 0
-        if self.job.logprobs:
+        if self.spec.logprobs:
             update.logprobs, self.logprobs = self.logprobs, []
             update.prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
-        if self.job.confidence:
+        if self.spec.confidence:
             update.confidence, self.confidence = self.confidence, []
         if self.finish:
             update.finish = self.finish

@@ -16,7 +16,7 @@ _CPU_POOL_BYTES = 2 * _GIB  # The prefix cache fills any pool in time, and a lap
 
 
 @dataclass(frozen=True)
-class Shape:
+class Sizes:
     """The bounds of a step."""
 
     context_length: int
@@ -30,7 +30,7 @@ class Shape:
         return self.chunk_size + self.num_slots
 
 
-def choose_shape(config: EngineConfig, model: PagedModel) -> Shape:
+def choose_sizes(config: EngineConfig, model: PagedModel) -> Sizes:
     on_gpu = model.device.type == "cuda"
     context_length = config.context_length or model.context_length
     if context_length > model.context_length:
@@ -40,7 +40,7 @@ def choose_shape(config: EngineConfig, model: PagedModel) -> Shape:
     if chunk_size < 0:
         chunk_size = context_length
     graph_tokens = min(config.cuda_graph_max_bs or 768, chunk_size + num_slots)
-    return Shape(
+    return Sizes(
         context_length=context_length,
         num_slots=num_slots,
         chunk_size=chunk_size,
@@ -50,7 +50,7 @@ def choose_shape(config: EngineConfig, model: PagedModel) -> Shape:
     )
 
 
-def choose_num_pages(config: EngineConfig, model: PagedModel, shape: Shape) -> int:
+def choose_num_pages(config: EngineConfig, model: PagedModel, sizes: Sizes) -> int:
     """The KV pool's size, scratch page included. On a GPU, call it after a full-sized step has run."""
     on_gpu = model.device.type == "cuda"
     free, total = torch.cuda.mem_get_info(model.device) if on_gpu else (free_bytes(model.device), host_bytes())
@@ -62,7 +62,7 @@ def choose_num_pages(config: EngineConfig, model: PagedModel, shape: Shape) -> i
                 f"--max-total-tokens {tokens} needs {tokens * bytes_per_token / _GIB:.1f} GiB for the KV cache, "
                 f"but {free / _GIB:.1f} GiB are free. Lower it, or leave it out."
             )
-        return -(-tokens // shape.page_size) + 1
+        return -(-tokens // sizes.page_size) + 1
 
     if config.mem_fraction_static:
         budget = min(config.mem_fraction_static * total - _static_bytes(model.device), 0.98 * free)
@@ -70,14 +70,14 @@ def choose_num_pages(config: EngineConfig, model: PagedModel, shape: Shape) -> i
         # The rest is for graphs, logits and fragmentation. Other programs may hold most of the GPU.
         budget = free - max(min(0.06 * total, free / 2), _GIB)
     else:
-        budget = min(free / 2, max(_CPU_POOL_BYTES, shape.context_length * bytes_per_token))
+        budget = min(free / 2, max(_CPU_POOL_BYTES, sizes.context_length * bytes_per_token))
     if budget < _MIN_POOL_TOKENS * bytes_per_token:
         raise ModelError(
             f"too little memory is left for the KV cache: {free / _GIB:.1f} of {total / _GIB:.1f} GiB are free after "
             "loading the model. Use a smaller model or --dtype, or raise --mem-fraction-static."
         )
-    useful = shape.num_slots * -(-shape.context_length // shape.page_size)
-    return min(int(budget) // (bytes_per_token * shape.page_size), useful) + 1
+    useful = sizes.num_slots * -(-sizes.context_length // sizes.page_size)
+    return min(int(budget) // (bytes_per_token * sizes.page_size), useful) + 1
 
 
 def _static_bytes(device: torch.device) -> int:

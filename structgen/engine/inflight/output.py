@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from structgen.engine.inflight.detokenizer import Detokenizer
 from structgen.engine.inflight.fields import OutputToken
-from structgen.engine.intake.prepare import Plan
+from structgen.engine.intake.prepare import PreparedPrompt
 from structgen.engine.ipc.messages import TokenLogprobs, Update
 
 if TYPE_CHECKING:
@@ -19,8 +19,8 @@ __all__ = ["Output"]
 class Output:
     """Grows with each update. `text` only ever gets longer, and holds nothing that a stop may yet trim."""
 
-    def __init__(self, plan: Plan, vocabulary: Vocabulary, shown_tokens: Container[int]) -> None:
-        params = plan.item.params
+    def __init__(self, prepared: PreparedPrompt, vocabulary: Vocabulary, shown_tokens: Container[int]) -> None:
+        params = prepared.item.params
         self.text = ""
         self.token_ids: list[int] = []
         self.logprobs: list[TokenLogprobs] = []
@@ -30,13 +30,13 @@ class Output:
         self.cached_tokens = 0
         self.num_preemptions = 0
         self.steered = False
-        self._max_new_tokens = plan.max_new_tokens
+        self._max_new_tokens = prepared.max_new_tokens
         self._keep_stop = params.no_stop_trim
-        self._stops = plan.stops.buffer(keep_match=params.no_stop_trim) if plan.stops else None
+        self._stops = prepared.stops.buffer(keep_match=params.no_stop_trim) if prepared.stops else None
         self._detokenizer = Detokenizer(
             vocabulary,
             skip_special=params.skip_special_tokens,
-            constrained=plan.lowered is not None,
+            constrained=prepared.lowered is not None,
             shown=shown_tokens,
         )
         self._decoded_chars = 0

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Self
 
 from structgen.engine.inflight.logprobs import Spell
-from structgen.engine.inflight.request import Generation
+from structgen.engine.inflight.request import InflightRequest
 from structgen.engine.inflight.sample import Sample
 
 __all__ = ["ReplyReader"]
@@ -16,14 +16,14 @@ class ReplyReader:
 
     def __init__(
         self,
-        generation: Generation,
+        inflight: InflightRequest,
         judge: Callable[[list[Sample]], Awaitable[None]],
         spell: Spell,
         *,
         is_batch: bool,
         delta: bool,
     ) -> None:
-        self._generation = generation
+        self._inflight = inflight
         self._judge = judge
         self._spell = spell
         self._is_batch = is_batch
@@ -31,26 +31,26 @@ class ReplyReader:
 
     async def whole(self) -> dict[str, Any] | list[dict[str, Any]]:
         """The unstreamed reply."""
-        generation = self._generation
-        await generation.wait_for(lambda: not generation.unfinished)
-        await self._judge(generation.samples)
-        replies = [sample.reply(None, self._spell) for sample in generation.samples]
+        inflight = self._inflight
+        await inflight.wait_for(lambda: not inflight.unfinished)
+        await self._judge(inflight.samples)
+        replies = [sample.reply(None, self._spell) for sample in inflight.samples]
         return replies if self._is_batch else replies[0]
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> dict[str, Any]:
-        generation = self._generation
+        inflight = self._inflight
         try:
-            await generation.wait_for(lambda: generation.events or not generation.unfinished)
-            if not generation.events:
+            await inflight.wait_for(lambda: inflight.events or not inflight.unfinished)
+            if not inflight.events:
                 raise StopAsyncIteration
-            sample, mark = generation.events.popleft()
+            sample, mark = inflight.events.popleft()
             if mark is None:
                 await self._judge([sample])
         except (Exception, asyncio.CancelledError):
-            generation.hang_up()
+            inflight.hang_up()
             raise
         reply = sample.reply(mark, self._spell, delta=self._delta)
         if self._is_batch:
@@ -59,4 +59,4 @@ class ReplyReader:
 
     async def aclose(self) -> None:
         """Abort whatever is unfinished."""
-        self._generation.hang_up()
+        self._inflight.hang_up()

@@ -9,18 +9,18 @@ from collections.abc import Callable
 
 from structgen.engine.config import EngineConfig
 from structgen.engine.errors import EngineError, RequestError, UnavailableError
-from structgen.engine.inflight.request import Generation
+from structgen.engine.inflight.request import InflightRequest
 from structgen.engine.inflight.sample import Sample
 from structgen.engine.ipc.messages import Abort, Command, Update
 from structgen.engine.metrics import EngineMetrics
 from structgen.engine.wire.validation import quote
 
-__all__ = ["Traffic", "sample_ids"]
+__all__ = ["Registry", "sample_ids"]
 
 logger = logging.getLogger(__name__)
 
 
-class Traffic:
+class Registry:
     """Lives on the event loop. A request is entered before it is prepared, and leaves with its last sample."""
 
     def __init__(
@@ -30,15 +30,15 @@ class Traffic:
         self._capacity = max_running + config.max_queued_requests
         self._send = send
         self._metrics = metrics
-        self._job_ids = map(str, itertools.count())
-        self._jobs: dict[str, tuple[Generation, Sample]] = {}
-        self._named: dict[str, tuple[Generation, list[Sample]]] = {}
-        self._held: dict[Generation, tuple[list[str], asyncio.TimerHandle]] = {}
-        self._images: dict[Generation, int] = {}
+        self._core_ids = map(str, itertools.count())
+        self._samples: dict[str, tuple[InflightRequest, Sample]] = {}
+        self._named: dict[str, tuple[InflightRequest, list[Sample]]] = {}
+        self._held: dict[InflightRequest, tuple[list[str], asyncio.TimerHandle]] = {}
+        self._images: dict[InflightRequest, int] = {}
 
     def __len__(self) -> int:
         """How many samples are in flight."""
-        return len(self._jobs)
+        return len(self._samples)
 
     def check_room(self, num_prompts: int, n: int, param: str) -> None:
         """Refuse a request that is too large, or too large just now."""
@@ -49,10 +49,10 @@ class Traffic:
         ):
             if size > most:
                 raise RequestError(f"the request has {size} samples (prompts times n); {flag} allows {most}", param)
-        if len(self._jobs) + size > self._capacity:
+        if len(self._samples) + size > self._capacity:
             raise UnavailableError(f"the queue is full (--max-queued-requests {self._config.max_queued_requests})")
 
-    def enter(self, rid: str | list[str] | None, num_prompts: int, n: int, *, is_batch: bool) -> Generation:
+    def enter(self, rid: str | list[str] | None, num_prompts: int, n: int, *, is_batch: bool) -> InflightRequest:
         """Reserve a request's ids and its places in the queue."""
         size = num_prompts * n
         parents, rids = sample_ids(rid, num_prompts, n, is_batch)
@@ -60,28 +60,28 @@ class Traffic:
         for name, count in Counter(names).items():
             if count > 1 or name in self._named:
                 raise RequestError(f"{quote(name)} is {'given twice' if count > 1 else 'still in flight'}", "rid")
-        samples = [Sample(index, rids[index], next(self._job_ids)) for index in range(size)]
-        generation = Generation(samples, self._leave)
+        samples = [Sample(index, rids[index], next(self._core_ids)) for index in range(size)]
+        inflight = InflightRequest(samples, self._leave)
         share = size // len(parents)
-        self._named.update({name: (generation, samples[i * share :][:share]) for i, name in enumerate(parents)})
-        self._named.update({sample.rid: (generation, [sample]) for sample in samples})
-        self._jobs.update({sample.job_id: (generation, sample) for sample in samples})
-        timer = asyncio.get_running_loop().call_later(self._config.request_timeout, self._time_out, generation)
-        self._held[generation] = (names, timer)
-        return generation
+        self._named.update({name: (inflight, samples[i * share :][:share]) for i, name in enumerate(parents)})
+        self._named.update({sample.rid: (inflight, [sample]) for sample in samples})
+        self._samples.update({sample.core_id: (inflight, sample) for sample in samples})
+        timer = asyncio.get_running_loop().call_later(self._config.request_timeout, self._time_out, inflight)
+        self._held[inflight] = (names, timer)
+        return inflight
 
-    def admit_images(self, generation: Generation, count: int) -> None:
+    def admit_images(self, inflight: InflightRequest, count: int) -> None:
         """A small picture can become tens of megabytes of pixels, so images have a limit of their own."""
         most = self._config.max_pending_images
         if count > most:
             raise RequestError(f"the request has {count} images; --max-pending-images allows {most}", "image_data")
         if sum(self._images.values()) + count > most:
             raise UnavailableError(f"too many images are in flight (--max-pending-images {most})")
-        self._images[generation] = count
+        self._images[inflight] = count
 
     def route(self, update: Update) -> None:
         """Hand an update to its request. One for a sample that has ended was already on its way, and is dropped."""
-        owner = self._jobs.get(update.id)
+        owner = self._samples.get(update.id)
         if owner is None:
             return
         try:
@@ -93,33 +93,33 @@ class Traffic:
     def abort(self, rid: str) -> None:
         """End the sample of this id, or all the samples whose ids were derived from it."""
         if rid in self._named:
-            generation, samples = self._named[rid]
-            generation.abort(samples, "Aborted")
+            inflight, samples = self._named[rid]
+            inflight.abort(samples, "Aborted")
 
     def abort_all(self) -> None:
         """End every sample with the text that it has."""
-        for generation in list(self._held):
-            generation.abort(generation.samples, "Aborted")
+        for inflight in list(self._held):
+            inflight.abort(inflight.samples, "Aborted")
 
     def fail_all(self, cause: str) -> None:
         """Give every waiting caller an error."""
-        for generation in list(self._held):
-            generation.fail(UnavailableError(cause))
+        for inflight in list(self._held):
+            inflight.fail(UnavailableError(cause))
 
-    def _time_out(self, generation: Generation) -> None:
+    def _time_out(self, inflight: InflightRequest) -> None:
         seconds = self._config.request_timeout
-        generation.fail(UnavailableError(f"the request took longer than --request-timeout ({seconds:g} s)"))
+        inflight.fail(UnavailableError(f"the request took longer than --request-timeout ({seconds:g} s)"))
 
     def _leave(self, sample: Sample, outcome: str, still_in_core: bool) -> None:
-        generation, _ = self._jobs.pop(sample.job_id)
-        if sample.plan is not None:
+        inflight, _ = self._samples.pop(sample.core_id)
+        if sample.prepared is not None:
             if still_in_core:
-                self._send(Abort([sample.job_id]))
+                self._send(Abort([sample.core_id]))
             self._metrics.count_sample(sample, outcome)
-        if not generation.unfinished:
-            names, timer = self._held.pop(generation)
+        if not inflight.unfinished:
+            names, timer = self._held.pop(inflight)
             timer.cancel()
-            self._images.pop(generation, None)
+            self._images.pop(inflight, None)
             for name in names:
                 del self._named[name]
 

@@ -10,13 +10,13 @@ from structgen.engine.errors import EngineError, RequestError
 from structgen.engine.inflight.sample import Mark, Sample
 from structgen.engine.ipc.messages import Update
 
-__all__ = ["Generation"]
+__all__ = ["InflightRequest"]
 
 # A reader that is this many events behind gets fewer, longer ones. So a slow reader costs its text and no more.
 MAX_BACKLOG = 256
 
 
-class Generation:
+class InflightRequest:
     """Lives on the event loop. Every way in which a sample ends passes through `_finish`."""
 
     def __init__(self, samples: list[Sample], on_finish: Callable[[Sample, str, bool], None]) -> None:
@@ -36,7 +36,7 @@ class Generation:
         finish = update.finish
         if finish is not None and finish.kind == "error":
             kind = RequestError if finish.status < 500 else EngineError
-            param = sample.plan.item.locate(finish.param) if sample.plan and finish.param else None
+            param = sample.prepared.item.locate(finish.param) if sample.prepared and finish.param else None
             self.fail(kind(finish.message, param, max(finish.status, 400)))
             return
         if sample.first_token_at is None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from structgen.engine.inflight.fields import field_reports
 from structgen.engine.inflight.logprobs import Spell, logprob_lists
 from structgen.engine.inflight.output import Output
-from structgen.engine.intake.prepare import Plan
+from structgen.engine.intake.prepare import PreparedPrompt
 
 if TYPE_CHECKING:
     from structgen_grammars import GrammarCompiler
@@ -25,13 +25,13 @@ class Mark(NamedTuple):
 
 
 class Sample:
-    """Has no plan or output until its request is prepared, and may be aborted before that."""
+    """Has no prompt or output until its request is prepared, and may be aborted before that."""
 
-    def __init__(self, index: int, rid: str, job_id: str) -> None:
+    def __init__(self, index: int, rid: str, core_id: str) -> None:
         self.index = index
         self.rid = rid
-        self.job_id = job_id
-        self.plan: Plan | None = None
+        self.core_id = core_id
+        self.prepared: PreparedPrompt | None = None
         self.output: Output | None = None
         self.embedding: list[float] | None = None
         self.finish_reason: dict[str, Any] | None = None
@@ -51,20 +51,20 @@ class Sample:
 
     def judge(self, compiler: GrammarCompiler) -> None:
         """Check the finished text against its constraint, and report on its fields. Runs off the event loop."""
-        plan, output = self.plan, self.output
-        if plan is None or output is None or plan.lowered is None:
+        prepared, output = self.prepared, self.output
+        if prepared is None or output is None or prepared.lowered is None:
             return
-        grammar = compiler.checker(plan.lowered)
-        self.verdict = {"valid": grammar.check(output.text, plan.source), "steered": output.steered}
-        if plan.item.return_fields:
-            constraint = plan.lowered.constraint
+        grammar = compiler.checker(prepared.lowered)
+        self.verdict = {"valid": grammar.check(output.text, prepared.source), "steered": output.steered}
+        if prepared.item.return_fields:
+            constraint = prepared.lowered.constraint
             before, marker, _ = output.text.partition(constraint.after) if constraint.after else ("", "", "")
             self.verdict["fields"] = field_reports(
                 output.text,
                 output.field_tokens,
                 is_json=constraint.kind == "json_schema",
                 start=len(before) + len(marker),
-                source_spans=grammar.source_spans(output.text, plan.source),
+                source_spans=grammar.source_spans(output.text, prepared.source),
             )
 
     def reply(self, upto: Mark | None, spell: Spell, *, delta: bool = False) -> dict[str, Any]:
@@ -96,14 +96,14 @@ class Sample:
         return {"embedding": self.embedding, "meta_info": meta}
 
     def _identity(self) -> dict[str, Any]:
-        meta = {"id": self.rid, "prompt_tokens": len(self.plan.prompt_ids) if self.plan else 0}
-        if self.plan and self.plan.dropped_tokens:
-            meta["dropped_prompt_tokens"] = self.plan.dropped_tokens
+        meta = {"id": self.rid, "prompt_tokens": len(self.prepared.prompt_ids) if self.prepared else 0}
+        if self.prepared and self.prepared.dropped_tokens:
+            meta["dropped_prompt_tokens"] = self.prepared.dropped_tokens
         return meta
 
     def _logprobs(self, mark: Mark, spell: Spell, delta: bool) -> dict[str, Any]:
         """Each triple is built once, however many cumulative replies repeat it."""
-        options = self.plan.item.logprobs if self.plan else None
+        options = self.prepared.item.logprobs if self.prepared else None
         if options is None or self.output is None:
             return {}
         if self.sent is None:

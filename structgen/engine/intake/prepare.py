@@ -1,4 +1,4 @@
-"""Checking a prompt against the loaded model, and turning it into jobs for the core."""
+"""Checking a prompt against the loaded model, and turning it into specs for the core."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from structgen.engine.inflight.stops import StopPatternError, StopSet
 from structgen.engine.intake.images import read_image
 from structgen.engine.intake.prompts import PromptEncoder, check_length
 from structgen.engine.intake.split import Item
-from structgen.engine.ipc.messages import CoreInfo, Job, Sampling
+from structgen.engine.ipc.messages import CoreInfo, SampleSpec, Sampling
 from structgen.engine.wire.requests import ChatOptions
 from structgen.engine.wire.sampling_params import SamplingParams
 from structgen.engine.wire.validation import quote
@@ -22,13 +22,13 @@ if TYPE_CHECKING:
     from structgen.models.images import PromptImage
     from structgen_grammars import Lowered
 
-__all__ = ["Plan", "Planner", "check_token_ids", "sample_seed"]
+__all__ = ["PreparedPrompt", "Preparer", "check_token_ids", "sample_seed"]
 
 DEFAULT_NEW_TOKENS = 128
 
 
 @dataclass(slots=True)
-class Plan:
+class PreparedPrompt:
     """An item that has passed every check. Its samples share it."""
 
     item: Item
@@ -39,8 +39,8 @@ class Plan:
     images: tuple[PromptImage, ...] = ()
     lowered: Lowered | None = None
 
-    def job(self, job_id: str, seed: int, streams: bool) -> Job:
-        """The core's job for one sample."""
+    def spec(self, core_id: str, seed: int, streams: bool) -> SampleSpec:
+        """The core's spec for one sample."""
         item, params = self.item, self.item.params
         sampling = Sampling(
             max_new_tokens=self.max_new_tokens,
@@ -59,8 +59,8 @@ class Plan:
             processor=item.processor,
             custom_params=params.custom_params,
         )
-        return Job(
-            id=job_id,
+        return SampleSpec(
+            id=core_id,
             prompt_ids=self.prompt_ids,
             sampling=sampling,
             constraint=self.lowered,
@@ -108,7 +108,7 @@ def check_token_ids(ids: Iterable[int], vocab_size: int, param: str) -> None:
         raise RequestError(f"the token id {quote(largest)} is outside the vocabulary of {vocab_size}", param)
 
 
-class Planner:
+class Preparer:
     """Does the slow part of admission, on any thread."""
 
     def __init__(self, config: EngineConfig, info: CoreInfo, encoder: PromptEncoder) -> None:
@@ -116,40 +116,40 @@ class Planner:
         self._info = info
         self._encoder = encoder
 
-    def plan(self, items: list[Item], chat: ChatOptions) -> list[Plan]:
-        """Plans without their grammars, which are compiled elsewhere."""
-        plans: list[Plan] = []
+    def prepare(self, items: list[Item], chat: ChatOptions) -> list[PreparedPrompt]:
+        """Prompts without their grammars, which are compiled elsewhere."""
+        prompts: list[PreparedPrompt] = []
         for item in items:
             self._check(item)
-            plan = self._plan_prompt(item, chat)
-            self._set_limit(plan)
-            if plans and plans[0].item.params is item.params:
-                plan.stops = plans[0].stops
+            prepared = self._prepare_prompt(item, chat)
+            self._set_limit(prepared)
+            if prompts and prompts[0].item.params is item.params:
+                prepared.stops = prompts[0].stops
             else:
                 self._check_params(item)
-                plan.stops = _stop_set(item)
-            plans.append(plan)
-        wanted, most = sum(plan.num_alternatives for plan in plans), self._config.max_logprob_alternatives
+                prepared.stops = _stop_set(item)
+            prompts.append(prepared)
+        wanted, most = sum(prepared.num_alternatives for prepared in prompts), self._config.max_logprob_alternatives
         if wanted > most:
             cause = f"the request could give {wanted} alternatives; --max-logprob-alternatives allows {most}"
             raise RequestError(f"{cause}. Ask for fewer, or lower the token limit", "top_logprobs_num")
-        return plans
+        return prompts
 
-    def plan_embeddings(self, items: list[Item]) -> list[Plan]:
-        """Plans that only read their prompts."""
-        return [self._plan_prompt(item, ChatOptions()) for item in items]
+    def prepare_embeddings(self, items: list[Item]) -> list[PreparedPrompt]:
+        """Prompts that only read their prompts."""
+        return [self._prepare_prompt(item, ChatOptions()) for item in items]
 
-    def _plan_prompt(self, item: Item, chat: ChatOptions) -> Plan:
+    def _prepare_prompt(self, item: Item, chat: ChatOptions) -> PreparedPrompt:
         if item.images and self._encoder.images is None:
             raise RequestError("this model does not take images", item.images[0][1])
-        plan = Plan(item, self._tokenize(item, chat))
-        if not plan.prompt_ids:
+        prepared = PreparedPrompt(item, self._tokenize(item, chat))
+        if not prepared.prompt_ids:
             raise RequestError("must not be empty", item.prompt_param)
-        check_token_ids(plan.prompt_ids, self._info.vocab_size, item.prompt_param)
+        check_token_ids(prepared.prompt_ids, self._info.vocab_size, item.prompt_param)
         if item.images:
-            self._add_images(plan)
-        self._fit(plan, self._info.context_length - (item.params.max_new_tokens != 0))
-        return plan
+            self._add_images(prepared)
+        self._fit(prepared, self._info.context_length - (item.params.max_new_tokens != 0))
+        return prepared
 
     def _tokenize(self, item: Item, chat: ChatOptions) -> list[int]:
         prompt: Any = item.prompt
@@ -163,39 +163,42 @@ class Planner:
             raise RequestError(cause, item.prompt_param)
         return self._encoder.encode(text) if text is prompt else self._encoder.encode_chat(prompt, chat, text)
 
-    def _add_images(self, plan: Plan) -> None:
+    def _add_images(self, prepared: PreparedPrompt) -> None:
         assert self._encoder.images is not None
         pictures = []
-        for source, param in plan.item.images:
+        for source, param in prepared.item.images:
             try:
                 pictures.append(read_image(source, self._config))
             except ValueError as error:
                 raise RequestError(str(error), param) from None
-        ids, placeholder = plan.prompt_ids, self._encoder.images.placeholder_id
+        ids, placeholder = prepared.prompt_ids, self._encoder.images.placeholder_id
         if placeholder not in ids:
             start = int(ids[0] == self._encoder.tokenizer.bos_token_id)
             ids = ids[:start] + [placeholder] * len(pictures) + ids[start:]
         try:
-            plan.prompt_ids, plan.images = self._encoder.images.expand(ids, pictures)
+            prepared.prompt_ids, prepared.images = self._encoder.images.expand(ids, pictures)
         except ValueError as error:
-            raise RequestError(str(error), plan.item.prompt_param) from None
+            raise RequestError(str(error), prepared.item.prompt_param) from None
 
-    def _fit(self, plan: Plan, most: int) -> None:
-        length = len(plan.prompt_ids)
+    def _fit(self, prepared: PreparedPrompt, most: int) -> None:
+        length = len(prepared.prompt_ids)
         if length <= most:
             return
-        if not self._config.allow_auto_truncate or plan.images:
+        if not self._config.allow_auto_truncate or prepared.images:
             context = self._info.context_length
             fault = "is over" if length > context else "leaves no room for output in"
             cause = f"the prompt has {length} tokens, which {fault} the context length of {context}"
-            raise RequestError(cause, plan.item.prompt_param)
+            raise RequestError(cause, prepared.item.prompt_param)
         # An encoder was trained with its closing token, so that one stays.
-        closed = self._config.is_embedding and plan.prompt_ids[-1] in self._encoder.tokenizer.all_special_ids
-        closing = plan.prompt_ids[-1:] if closed else []
-        plan.prompt_ids, plan.dropped_tokens = plan.prompt_ids[: most - len(closing)] + closing, length - most
+        closed = self._config.is_embedding and prepared.prompt_ids[-1] in self._encoder.tokenizer.all_special_ids
+        closing = prepared.prompt_ids[-1:] if closed else []
+        prepared.prompt_ids, prepared.dropped_tokens = (
+            prepared.prompt_ids[: most - len(closing)] + closing,
+            length - most,
+        )
 
-    def _set_limit(self, plan: Plan) -> None:
-        item, length = plan.item, len(plan.prompt_ids)
+    def _set_limit(self, prepared: PreparedPrompt) -> None:
+        item, length = prepared.item, len(prepared.prompt_ids)
         room = self._info.context_length - length
         wanted = self._wanted_tokens(item, room)
         if wanted > room and not self._config.allow_auto_truncate:
@@ -207,7 +210,7 @@ class Planner:
         if item.logprobs and item.logprobs.prompt_start > length:
             cause = f"{quote(item.logprobs.prompt_start)} is past the end of the prompt, which has {length} tokens"
             raise RequestError(cause, "logprob_start_len")
-        plan.max_new_tokens = min(wanted, room)
+        prepared.max_new_tokens = min(wanted, room)
 
     def _wanted_tokens(self, item: Item, room: int) -> int:
         params = item.params

@@ -45,7 +45,7 @@ class LogprobOptions:
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class SampleSpec:
     """One sample of one prompt. The prompt plus `max_new_tokens` fits `CoreInfo.context_length`."""
 
     id: str  # Never reused, unlike a caller's rid.
@@ -65,14 +65,14 @@ class Job:
 
 @dataclass(frozen=True, slots=True)
 class Submit:
-    """Queue jobs. They are admitted in this order."""
+    """Queue samples. They are admitted in this order."""
 
-    jobs: list[Job]
+    specs: list[SampleSpec]
 
 
 @dataclass(frozen=True, slots=True)
 class Abort:
-    """End jobs, each with a last update of kind "abort". Unknown ids are passed over."""
+    """End samples, each with a last update of kind "abort". Unknown ids are passed over."""
 
     ids: list[str]
 
@@ -81,7 +81,7 @@ class Abort:
 class Call:
     """Run an action between two steps. A CallResult with the same id answers it.
 
-    "stats" gives CoreStats. "flush_cache" gives False while jobs are active, else True.
+    "stats" gives CoreStats. "flush_cache" gives False while samples are active, else True.
     "apply_model" gives `function(model)` of each worker, in a list.
     """
 
@@ -92,7 +92,7 @@ class Call:
 
 @dataclass(frozen=True, slots=True)
 class Shutdown:
-    """Abort all jobs and leave the loop."""
+    """Abort all samples and leave the loop."""
 
 
 Command = Submit | Abort | Call | Shutdown
@@ -118,11 +118,11 @@ class TokenConfidence:
 
 @dataclass(frozen=True, slots=True)
 class Finish:
-    """Why a job ended.
+    """Why a sample ended.
 
     "token": the last id is an EOS or stop token, and no part of the text.
     "grammar": the constraint admits nothing further; the last id is part of the text.
-    "error": this job alone failed; `status` is 400 where the request is to blame, else 500.
+    "error": this sample alone failed; `status` is 400 where the request is to blame, else 500.
     """
 
     kind: Literal["token", "grammar", "length", "abort", "error"]
@@ -133,7 +133,7 @@ class Finish:
 
 @dataclass(slots=True)
 class Update:
-    """A job's progress since its last update. Lists run parallel to `token_ids`."""
+    """A sample's progress since its last update. Lists run parallel to `token_ids`."""
 
     id: str
     token_ids: list[int]
@@ -187,7 +187,7 @@ class CoreStats:
     waiting: int = 0
     free_slots: int = 0
     total_pages: int = 0
-    used_pages: int = 0  # Held by running jobs.
+    used_pages: int = 0  # Held by running samples.
     cached_pages: int = 0  # Held by the prefix cache alone, so free to take.
     steps: int = 0
     graph_steps: int = 0

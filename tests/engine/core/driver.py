@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 
 from structgen.engine.config import EngineConfig
 from structgen.engine.core.loop import EngineCore
-from structgen.engine.ipc.messages import Call, CallResult, Finish, Job, Sampling, Shutdown, Submit
+from structgen.engine.ipc.messages import Call, CallResult, Finish, SampleSpec, Sampling, Shutdown, Submit
 
 _ids = itertools.count()
 
 
-def job(prompt_ids, max_new_tokens=8, *, constraint=None, logprobs=None, confidence=False, cache_salt="", **sampling):
+def spec(prompt_ids, max_new_tokens=8, *, constraint=None, logprobs=None, confidence=False, cache_salt="", **sampling):
     sampling.setdefault("temperature", 0.0)
-    return Job(
+    return SampleSpec(
         str(next(_ids)),
         list(prompt_ids),
         Sampling(max_new_tokens, **sampling),
@@ -68,22 +68,22 @@ class Driver:
         self.core.send(Shutdown())
         self._thread.join()
 
-    def submit(self, *jobs):
-        self._outcomes.update({job.id: Outcome() for job in jobs})
-        self.core.send(Submit(list(jobs)))
-        return [self._outcomes[job.id] for job in jobs]
+    def submit(self, *specs):
+        self._outcomes.update({spec.id: Outcome() for spec in specs})
+        self.core.send(Submit(list(specs)))
+        return [self._outcomes[spec.id] for spec in specs]
 
     def wait(self, condition):
         while not condition():
             self._take()
 
-    def run(self, *jobs):
-        outcomes = self.submit(*jobs)
+    def run(self, *specs):
+        outcomes = self.submit(*specs)
         self.wait(lambda: all(outcome.finish for outcome in outcomes))
         return outcomes
 
     def one(self, *args, **kwargs):
-        return self.run(job(*args, **kwargs))[0]
+        return self.run(spec(*args, **kwargs))[0]
 
     def call(self, action, function=None):
         self.core.send(Call("call", action, function))

@@ -8,7 +8,7 @@ from structgen.engine.core import stepper
 from structgen.engine.ipc.messages import Abort, LogprobOptions
 from structgen.models.errors import ModelError
 from structgen_grammars.backends.llguidance.program import LarkMatcher
-from tests.engine.core.driver import Driver, job
+from tests.engine.core.driver import Driver, spec
 
 PROMPT = [504, 2644, 2643, 335]
 TEXT = {"type": "object", "properties": {"text": {"type": "string", "minLength": 90}}, "required": ["text"]}
@@ -20,11 +20,11 @@ def mixed_jobs(lower):
     def make():
         drawn = {"temperature": 1.0, "logprobs": LogprobOptions()}
         return [
-            job(PROMPT, 30, constraint=lower("json_schema", TEXT), presence_penalty=-2.0, seed=1, **drawn),
-            job([*PROMPT, 9], 30, constraint=lower("regex", "[a-c]{9}"), logit_bias={81: 3.0}, seed=2, **drawn),
-            job([7, 8], 25, frequency_penalty=-2.0, top_k=20, min_new_tokens=9, seed=3, **drawn),
-            job([7, 8], 30, constraint=lower("json_schema", TEXT), repetition_penalty=0.2, seed=4, **drawn),
-            job([11], 12, seed=5, **drawn),
+            spec(PROMPT, 30, constraint=lower("json_schema", TEXT), presence_penalty=-2.0, seed=1, **drawn),
+            spec([*PROMPT, 9], 30, constraint=lower("regex", "[a-c]{9}"), logit_bias={81: 3.0}, seed=2, **drawn),
+            spec([7, 8], 25, frequency_penalty=-2.0, top_k=20, min_new_tokens=9, seed=3, **drawn),
+            spec([7, 8], 30, constraint=lower("json_schema", TEXT), repetition_penalty=0.2, seed=4, **drawn),
+            spec([11], 12, seed=5, **drawn),
         ]
 
     return make
@@ -65,14 +65,14 @@ def test_deterministic_logprobs_are_bit_identical(tiny_model_dir, mixed_jobs):
 
 
 def test_a_late_job_does_not_wait_and_an_aborted_one_frees_its_slot(driver, lower):
-    long_job = job(PROMPT, 2000, ignore_eos=True)
+    long_job = spec(PROMPT, 2000, ignore_eos=True)
     (long,) = driver.submit(long_job)
     driver.wait(lambda: long.tokens)
     assert len(driver.one([9], 3).tokens) == 3
     assert long.finish is None
     assert driver.call("flush_cache") is False
 
-    compiling = job(PROMPT, 2000, constraint=lower("regex", "a+"), ignore_eos=True)
+    compiling = spec(PROMPT, 2000, constraint=lower("regex", "a+"), ignore_eos=True)
     (early,) = driver.submit(compiling)
     driver.core.send(Abort([compiling.id, long_job.id, "unknown"]))
     driver.wait(lambda: long.finish and early.finish)
@@ -90,7 +90,7 @@ def test_a_matcher_that_raises_fails_its_own_job_alone(driver, lower, monkeypatc
 
     alone, constraint = driver.one(PROMPT), lower("json_schema", TEXT)
     monkeypatch.setattr(LarkMatcher, method, broken)
-    bad, neighbour = driver.run(job(PROMPT, 20, constraint=constraint), job(PROMPT))
+    bad, neighbour = driver.run(spec(PROMPT, 20, constraint=constraint), spec(PROMPT))
     assert (bad.finish.kind, bad.finish.status) == ("error", 500)
     assert "worn out" in bad.finish.message
     assert neighbour.tokens == alone.tokens
@@ -113,7 +113,7 @@ def test_settings_that_cannot_work_are_named(tiny_model_dir, settings, cause):
 @pytest.mark.parametrize("meanwhile", ["nothing", "preemption", "abort"])
 def test_a_stuck_mask_holds_up_its_own_job_alone(driver, lower, monkeypatch, meanwhile):
     def guided():
-        return job(PROMPT, 20, constraint=lower("json_schema", TEXT), temperature=1.0, seed=1)
+        return spec(PROMPT, 20, constraint=lower("json_schema", TEXT), temperature=1.0, seed=1)
 
     def stuck(*arguments):
         entered.set()
@@ -141,7 +141,7 @@ def test_a_stuck_mask_holds_up_its_own_job_alone(driver, lower, monkeypatch, mea
 def test_more_new_pages_than_a_step_has_room_for(driver, tiny_model_dir):
     prompts = [list(range(start, start + 400)) for start in (100, 600)]
     with Driver(tiny_model_dir, dtype="float32", page_size=1) as fine:
-        outcomes = fine.run(*map(job, prompts))
+        outcomes = fine.run(*map(spec, prompts))
     assert [outcome.tokens for outcome in outcomes] == [driver.one(prompt).tokens for prompt in prompts]
 
 
@@ -153,15 +153,15 @@ def test_costly_matchers_are_made_off_the_loop_and_only_as_slots_come_free(tiny_
     threads, accept_forced = [], stepper.accept_forced
     monkeypatch.setattr(stepper, "accept_forced", noted)
     monkeypatch.setattr(stepper, "_BIND_SLICE_S", -1.0)
-    jobs = [job(PROMPT, 3, constraint=lower("regex", "Number one: [0-9]{9}")) for _ in range(6)]
+    specs = [spec(PROMPT, 3, constraint=lower("regex", "Number one: [0-9]{9}")) for _ in range(6)]
     with Driver(tiny_model_dir, max_running_requests=1) as narrow:
-        (long,) = narrow.submit(long_job := job(PROMPT, 2000, ignore_eos=True))
-        outcomes = narrow.submit(*jobs)
+        (long,) = narrow.submit(long_job := spec(PROMPT, 2000, ignore_eos=True))
+        outcomes = narrow.submit(*specs)
         narrow.wait(lambda: threads)
         seen = len(long.tokens)
         narrow.wait(lambda: len(long.tokens) > seen + 10)
         assert len(threads) == 1
-        narrow.core.send(Abort([jobs[0].id, jobs[2].id, long_job.id]))
+        narrow.core.send(Abort([specs[0].id, specs[2].id, long_job.id]))
         narrow.wait(lambda: all(outcome.finish for outcome in outcomes))
     assert [outcome.finish.kind for outcome in outcomes] == ["abort", "length", "abort", "length", "length", "length"]
     assert all(name.startswith("structgen-bind") for name in threads)

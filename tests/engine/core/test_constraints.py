@@ -8,7 +8,7 @@ import pytest
 from structgen.engine.core import stepper
 from structgen.engine.core.sampling.logprobs import LOWEST
 from structgen.engine.ipc.messages import LogprobOptions
-from tests.engine.core.driver import Driver, job
+from tests.engine.core.driver import Driver, spec
 
 PROMPT = [504, 2644, 2643, 335]
 EOS = 2
@@ -40,7 +40,7 @@ def test_jump_forward_changes_nothing_but_the_number_of_steps(driver, tiny_model
     def run(on):
         settings = {"constraint": lower("json_schema", RECORD), "temperature": 1.0, "frequency_penalty": 1.5}
         before = on.call("stats").steps
-        outcomes = on.run(*(job(PROMPT, 80, seed=seed, logprobs=LogprobOptions(2), **settings) for seed in range(6)))
+        outcomes = on.run(*(spec(PROMPT, 80, seed=seed, logprobs=LogprobOptions(2), **settings) for seed in range(6)))
         return outcomes, on.call("stats").steps - before
 
     with Driver(tiny_model_dir, dtype="float32", disable_jump_forward=True) as stepwise:
@@ -58,8 +58,8 @@ def test_jump_forward_changes_nothing_but_the_number_of_steps(driver, tiny_model
 
 def test_few_columns_give_the_draws_of_all_columns(driver, lower):
     settings = {"constraint": lower("regex", "[0-9]{12}"), "temperature": 0.9, "top_p": 0.9, "repetition_penalty": 1.3}
-    narrow = driver.run(*(job(PROMPT, 20, seed=seed, **settings) for seed in range(4)))
-    whole = driver.run(*(job(PROMPT, 20, seed=seed, confidence=True, **settings) for seed in range(4)))
+    narrow = driver.run(*(spec(PROMPT, 20, seed=seed, **settings) for seed in range(4)))
+    whole = driver.run(*(spec(PROMPT, 20, seed=seed, confidence=True, **settings) for seed in range(4)))
     assert [outcome.tokens for outcome in narrow] == [outcome.tokens for outcome in whole]
 
 
@@ -147,8 +147,8 @@ def test_a_job_in_no_hurry_gets_the_same_output_in_fewer_updates(driver, lower, 
     field = {"type": "string", "minLength": 9, "maxLength": 9}
     schema = {"properties": {"first name": field, "last name": field}, "required": ["first name", "last name"]}
     settings = {"constraint": lower("json_schema", schema | {"type": "object"}), "logit_bias": {token("a"): 100.0}}
-    jobs = [replace(job(PROMPT, 60, confidence=True, **settings), each_step=flag) for flag in (True, False)]
-    prompt, held = driver.run(*jobs)
+    specs = [replace(spec(PROMPT, 60, confidence=True, **settings), each_step=flag) for flag in (True, False)]
+    prompt, held = driver.run(*specs)
     assert (held.tokens, held.forced_at, held.finish) == (prompt.tokens, prompt.forced_at, prompt.finish)
     assert len(held.confidence) == len(held.tokens) and held.forced_at
     assert held.num_updates <= 5 and prompt.num_updates >= 18

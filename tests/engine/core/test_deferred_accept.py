@@ -9,19 +9,19 @@ from structgen.engine.core.masks import builder as mask_builder
 from structgen.engine.core.masks.accept_timing import AcceptTiming
 from structgen.engine.core.run.pass_clock import PassClock
 from structgen.engine.ipc.messages import LogprobOptions
-from tests.engine.core.driver import Driver, job
+from tests.engine.core.driver import Driver, spec
 from tests.engine.core.test_constraints import PROMPT, RECORD
 
 
-def jobs(lower, tokenizer):
+def specs(lower, tokenizer):
     settings = {"temperature": 1.0, "frequency_penalty": 1.5, "logprobs": LogprobOptions(1), "confidence": True}
     record = {"constraint": lower("json_schema", RECORD), **settings}
     stops = frozenset(tokenizer.encode("colour")[:1])
     return [
-        *(job(PROMPT, limit, seed=limit, **record) for limit in (40, 39, 9, 12, 15)),
-        job(PROMPT, 40, stop_token_ids=stops, **record),
-        replace(job(PROMPT, 32, **record), finish_within_budget=True),
-        job(PROMPT, 40, constraint=lower("regex", "[0-9]{2} red apples and [a-c] pears"), **settings),
+        *(spec(PROMPT, limit, seed=limit, **record) for limit in (40, 39, 9, 12, 15)),
+        spec(PROMPT, 40, stop_token_ids=stops, **record),
+        replace(spec(PROMPT, 32, **record), finish_within_budget=True),
+        spec(PROMPT, 40, constraint=lower("regex", "[0-9]{2} red apples and [a-c] pears"), **settings),
     ]
 
 
@@ -34,7 +34,7 @@ def test_deferring_every_accept_changes_no_output(driver, lower, tokenizer, monk
     def run(defers):
         monkeypatch.setattr(AcceptTiming, "defers", lambda *_: defers)
         before = driver.call("stats").steps
-        return summary(driver.run(*jobs(lower, tokenizer))), driver.call("stats").steps - before
+        return summary(driver.run(*specs(lower, tokenizer))), driver.call("stats").steps - before
 
     monkeypatch.setattr(PassClock, "time_left", lambda *_: 1.0)  # A late mask would add steps too.
     run(False)  # So would loading the grammars.
@@ -43,14 +43,14 @@ def test_deferring_every_accept_changes_no_output(driver, lower, tokenizer, monk
 
 
 def test_forced_text_that_is_found_late_survives_preemption(driver, tiny_model_dir, lower, tokenizer, monkeypatch):
-    expected = summary(driver.run(*jobs(lower, tokenizer)))
+    expected = summary(driver.run(*specs(lower, tokenizer)))
     catch_up = mask_builder.catch_up
     monkeypatch.setattr(AcceptTiming, "defers", lambda *_: True)
     monkeypatch.setattr(PassClock, "time_left", lambda *_: 0)
     monkeypatch.setattr(mask_builder, "_TASK_SIZE", 1)
     monkeypatch.setattr(mask_builder, "catch_up", lambda *args, **more: time.sleep(0.01) or catch_up(*args, **more))
     with Driver(tiny_model_dir, dtype="float32", max_total_tokens=44, page_size=2, disable_radix_cache=True) as cramped:
-        assert summary(cramped.run(*jobs(lower, tokenizer))) == expected
+        assert summary(cramped.run(*specs(lower, tokenizer))) == expected
         assert cramped.call("stats").preemptions > 0
 
 

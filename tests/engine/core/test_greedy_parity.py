@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from structgen_grammars import Constraint, GrammarCompiler
-from tests.engine.core.driver import Driver, job
+from tests.engine.core.driver import Driver, spec
 from tests.models_used import SMOL
 
 LENGTH = 16
@@ -32,11 +32,11 @@ def test_alone_in_a_mixed_batch_and_with_a_warm_cache(tokenizer, prompts, expect
         assert (alone.tokens, alone.cached_tokens) == (expected[0], 0)
 
         assert driver.call("flush_cache")
-        others = [job(prompts[1], 5, constraint=schema), job(prompts[2], 9, temperature=1.0, frequency_penalty=1.0)]
-        mixed = driver.run(*(job(ids, LENGTH) for ids in prompts), *others)
+        others = [spec(prompts[1], 5, constraint=schema), spec(prompts[2], 9, temperature=1.0, frequency_penalty=1.0)]
+        mixed = driver.run(*(spec(ids, LENGTH) for ids in prompts), *others)
         assert [outcome.tokens for outcome in mixed[:3]] == expected
 
-        warm = driver.run(*(job(ids, LENGTH) for ids in prompts))
+        warm = driver.run(*(spec(ids, LENGTH) for ids in prompts))
         assert [outcome.tokens for outcome in warm] == expected
         page_size = driver.core.info.page_size
         assert all(len(ids) - out.cached_tokens <= page_size for ids, out in zip(prompts, warm, strict=True))
@@ -44,6 +44,6 @@ def test_alone_in_a_mixed_batch_and_with_a_warm_cache(tokenizer, prompts, expect
 
 def test_with_chunked_prefill_and_after_a_preemption(prompts, expected):
     with Driver(SMOL, dtype="float32", chunked_prefill_size=7, max_total_tokens=80, page_size=4) as driver:
-        outcomes = driver.run(*(job(ids, LENGTH) for ids in prompts))
+        outcomes = driver.run(*(spec(ids, LENGTH) for ids in prompts))
     assert [outcome.tokens for outcome in outcomes] == expected
     assert any(outcome.num_preemptions for outcome in outcomes)

@@ -6,10 +6,10 @@ from structgen.engine.core.decoding import append_forced, append_sampled
 from structgen.engine.core.masks import builder as mask_builder
 from structgen.engine.core.masks.accept_timing import AcceptTiming
 from structgen.engine.core.masks.builder import MaskBuilder
-from structgen.engine.core.sample import Sequence
+from structgen.engine.core.sample import CoreSample
 from structgen.engine.ipc.messages import Finish
 from structgen_grammars import GrammarCompiler
-from tests.engine.core.driver import job
+from tests.engine.core.driver import spec
 
 
 class Clock:
@@ -33,7 +33,7 @@ def builder(compiler, monkeypatch):
     monkeypatch.setattr(mask_builder, "_QUICK_TASK_S", 60.0)
     builder = MaskBuilder(compiler.vocabulary, 4)
     builder.tasks, build = [], builder._fill
-    builder._fill = lambda sequences, *rest: builder.tasks.append(set(sequences)) or build(sequences, *rest)
+    builder._fill = lambda samples, *rest: builder.tasks.append(set(samples)) or build(samples, *rest)
     yield builder
     builder.close()
 
@@ -43,59 +43,59 @@ def in_strings(compiler, builder):
     """Sequences of different schemas, each of which has been through three steps inside a string."""
 
     def start(count):
-        sequences = []
+        samples = []
         for index in range(count):
             grammar = compiler.json_schema({"type": "string", "maxLength": 300 + index})
-            sequence = Sequence(job([1], 1000, constraint=grammar.lowered))
-            sequence.matcher = grammar.matcher()
-            append_forced(sequence, sequence.matcher.accept_forced())
-            sequences.append(sequence)
+            sample = CoreSample(spec([1], 1000, constraint=grammar.lowered))
+            sample.matcher = grammar.matcher()
+            append_forced(sample, sample.matcher.accept_forced())
+            samples.append(sample)
         for text in ('"', "a", "b", "c"):
-            step(builder, sequences)
-            write(compiler, sequences, text)
-        return sequences
+            step(builder, samples)
+            write(compiler, samples, text)
+        return samples
 
     return start
 
 
-def step(builder, sequences, tolerated=0.0):
+def step(builder, samples, tolerated=0.0):
     builder.tasks.clear()
-    builder.request(sequences)
+    builder.request(samples)
     return builder.collect(Clock(tolerated), 0)
 
 
-def write(compiler, sequences, text):
+def write(compiler, samples, text):
     (token,) = compiler.vocabulary.encode(text.encode())
-    for sequence in sequences:
-        append_sampled(sequence, token, text.encode(), AcceptTiming(False))
+    for sample in samples:
+        append_sampled(sample, token, text.encode(), AcceptTiming(False))
 
 
 def test_free_text_shares_one_task_and_gets_the_masks_of_a_matcher_of_its_own(compiler, builder, in_strings):
-    sequences = in_strings(12)
+    samples = in_strings(12)
     row, sizes = compiler.vocabulary.mask_of(()), []
     for text in [" international", "7", ",", "{"] * 17:  # This comes up to the length limit.
-        masks = step(builder, sequences)
+        masks = step(builder, samples)
         sizes.append(max(map(len, builder.tasks)))
-        for sequence in sequences:
-            matcher = compiler.bind(sequence.job.constraint).matcher()
-            assert all(map(matcher.accept, sequence.tokens[1:]))
+        for sample in samples:
+            matcher = compiler.bind(sample.spec.constraint).matcher()
+            assert all(map(matcher.accept, sample.tokens[1:]))
             matcher.fill_mask(row)
-            assert masks[sequence] == row.tobytes()
-        write(compiler, sequences, text)
+            assert masks[sample] == row.tobytes()
+        write(compiler, samples, text)
     assert sizes[0] == 12 and sizes[-1] <= 5
 
 
 def test_a_quote_is_accepted_at_once(compiler, in_strings, builder):
-    (sequence,) = in_strings(1)
-    assert sequence.deferred_token is not None
-    step(builder, [sequence])
-    write(compiler, [sequence], '"')
-    assert sequence.finish.kind == "grammar"
+    (sample,) = in_strings(1)
+    assert sample.deferred_token is not None
+    step(builder, [sample])
+    write(compiler, [sample], '"')
+    assert sample.finish.kind == "grammar"
 
 
 def test_a_stalled_shared_task_holds_up_its_own_sequences_once(compiler, builder, in_strings, monkeypatch):
-    sequences = in_strings(14)
-    stalled, others, release = sequences[:7], sequences[7:], threading.Event()
+    samples = in_strings(14)
+    stalled, others, release = samples[:7], samples[7:], threading.Event()
     stalled[0].matcher.finish_mask = lambda mask: release.wait(30)
     try:
         assert step(builder, stalled, tolerated=1.0) == {}
@@ -125,15 +125,15 @@ def test_a_stalled_shared_task_holds_up_its_own_sequences_once(compiler, builder
 )
 def test_tokens_accepted_in_the_shared_task_count_as_any_others(compiler, builder, schema, texts):
     grammar = compiler.json_schema(schema)
-    sequence, alone = Sequence(job([1], 1000, constraint=grammar.lowered), jumps_forward=False), grammar.matcher()
-    sequence.matcher, row, num_steady = grammar.matcher(), compiler.vocabulary.mask_of(()), 0
+    sample, alone = CoreSample(spec([1], 1000, constraint=grammar.lowered), jumps_forward=False), grammar.matcher()
+    sample.matcher, row, num_steady = grammar.matcher(), compiler.vocabulary.mask_of(()), 0
     for text in [None, *texts]:
         if text:
             (token,) = compiler.vocabulary.encode(text.encode())
-            append_sampled(sequence, token, text.encode(), AcceptTiming(False))
+            append_sampled(sample, token, text.encode(), AcceptTiming(False))
             assert alone.accept(token)
-        num_steady += mask_builder._is_steady(sequence)
-        result = sequence.finish or step(builder, [sequence])[sequence]
+        num_steady += mask_builder._is_steady(sample)
+        result = sample.finish or step(builder, [sample])[sample]
         alone.fill_mask(row)
         assert result == (Finish("grammar") if alone.is_finished() else row.tobytes())
     assert num_steady >= 2
@@ -141,28 +141,28 @@ def test_tokens_accepted_in_the_shared_task_count_as_any_others(compiler, builde
 
 @pytest.mark.parametrize(("seconds", "every"), [(0.008, 1), (0.015, 3), (0.3, 20)])
 def test_a_sequence_whose_masks_keep_being_slow_leaves_the_shared_task(seconds, every):
-    culprit, *others = (Sequence(job([1])) for _ in range(21))
+    culprit, *others = (CoreSample(spec([1])) for _ in range(21))
     num_spoilt = 0
     for index in range(400):
         cost = seconds if index % every == 0 else 0.001
-        shared = [sequence for sequence in (culprit, *others) if not sequence.masks_apart]
-        for sequence in {culprit, *others} - {*shared}:
-            mask_builder._note_time([sequence], cost if sequence is culprit else 0.001, was_shared=False)
+        shared = [sample for sample in (culprit, *others) if not sample.masks_apart]
+        for sample in {culprit, *others} - {*shared}:
+            mask_builder._note_time([sample], cost if sample is culprit else 0.001, was_shared=False)
         mask_builder._note_time(shared, cost if culprit in shared else 0.001, was_shared=True)
         num_spoilt += culprit in shared and cost == seconds
     assert num_spoilt <= 3 and shared == others
 
 
 def test_a_spell_that_slows_every_task_is_soon_forgotten():
-    sequence = Sequence(job([1]))
+    sample = CoreSample(spec([1]))
     for seconds in [0.012] * 30 + [0.001] * 8:
-        mask_builder._note_time([sequence], seconds, was_shared=not sequence.masks_apart)
-    assert not sequence.masks_apart
+        mask_builder._note_time([sample], seconds, was_shared=not sample.masks_apart)
+    assert not sample.masks_apart
 
 
 def test_a_failure_in_the_shared_task_ends_its_own_sequence_alone(builder, in_strings):
-    broken, *others = sequences = in_strings(7)
+    broken, *others = samples = in_strings(7)
     broken.matcher.finish_accept = lambda token: 1 / 0
-    built = step(builder, sequences)
-    assert builder.tasks == [set(others)] and all(isinstance(built[sequence], bytes) for sequence in others)
+    built = step(builder, samples)
+    assert builder.tasks == [set(others)] and all(isinstance(built[sample], bytes) for sample in others)
     assert (built[broken].status, "ZeroDivisionError" in built[broken].message) == (500, True)

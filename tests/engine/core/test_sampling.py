@@ -7,10 +7,10 @@ import torch
 from scipy.stats import chisquare
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from structgen.engine.core.sample import Sequence
+from structgen.engine.core.sample import CoreSample
 from structgen.engine.core.sampling.logprobs import LOWEST
 from structgen.engine.ipc.messages import LogprobOptions
-from tests.engine.core.driver import Driver, job
+from tests.engine.core.driver import Driver, spec
 
 PROMPT = [504, 2644, 2643, 335, 260, 1171, 28, 284]
 EOS = 2
@@ -68,8 +68,8 @@ def test_prompt_logprobs_survive_a_warm_cache_and_chunking(tiny_model_dir, refer
 def test_frequencies_match_the_exact_distribution(driver, reference, settings, kept):
     wanted, temperature = torch.tensor([0.4, 0.25, 0.2, 0.1, 0.05]), 0.7
     bias = dict(enumerate((50 + temperature * wanted.log() - reference([9])[-1, 100:105]).tolist(), 100))
-    jobs = [job([9], 1, seed=seed, temperature=temperature, logit_bias=bias, **settings) for seed in range(400)]
-    counts = Counter(outcome.tokens[0] for outcome in driver.run(*jobs))
+    specs = [spec([9], 1, seed=seed, temperature=temperature, logit_bias=bias, **settings) for seed in range(400)]
+    counts = Counter(outcome.tokens[0] for outcome in driver.run(*specs))
     assert sorted(counts) == list(range(100, 100 + kept))
     exact = wanted[:kept].double() / wanted[:kept].double().sum()
     assert chisquare([counts[token] for token in sorted(counts)], (exact * 400).numpy()).pvalue > 0.001
@@ -77,10 +77,10 @@ def test_frequencies_match_the_exact_distribution(driver, reference, settings, k
 
 def test_a_seed_gives_the_same_tokens_alone_among_others_and_warm(driver):
     def seeded(seed):
-        return job(PROMPT, 12, temperature=1.0, top_p=0.9, seed=seed, cache_salt="seeds")
+        return spec(PROMPT, 12, temperature=1.0, top_p=0.9, seed=seed, cache_salt="seeds")
 
     (alone,) = driver.run(seeded(0))
-    others = [job([size] * size, size, temperature=1.0, frequency_penalty=2.0) for size in range(3, 12)]
+    others = [spec([size] * size, size, temperature=1.0, frequency_penalty=2.0) for size in range(3, 12)]
     *_, among, other_seed, negative = driver.run(*others, seeded(0), seeded(1), seeded(-(2**63)))
     assert among.tokens == alone.tokens
     assert among.cached_tokens > 0 or driver.core.info.page_size >= len(PROMPT)
@@ -119,7 +119,7 @@ def test_ending_tokens(driver):
 )
 def test_a_bad_row_fails_its_own_job_alone(driver, how, cause):
     alone = driver.one(PROMPT)
-    bad, neighbour = driver.run(job(PROMPT, processor="misbehave", custom_params={"how": how}), job(PROMPT))
+    bad, neighbour = driver.run(spec(PROMPT, processor="misbehave", custom_params={"how": how}), spec(PROMPT))
     assert (bad.finish.kind, bad.tokens) == ("error", alone.tokens[:2])
     assert cause in bad.finish.message
     assert neighbour.tokens == alone.tokens
@@ -135,13 +135,13 @@ def test_logits_and_tokenizer_may_differ_in_width(tiny_model_dir, tokenizer, low
     tokenizer.save_pretrained(tmp_path)
     with Driver(str(tmp_path), dtype="float32") as driver:
         constraint = lower("json_schema", {"type": "string", "minLength": 200})
-        outcomes = driver.run(job(PROMPT), job(PROMPT, temperature=1.0), job(PROMPT, constraint=constraint))
+        outcomes = driver.run(spec(PROMPT), spec(PROMPT, temperature=1.0), spec(PROMPT, constraint=constraint))
     assert [outcome.finish.kind for outcome in outcomes] == ["length"] * 3
     assert max(token for outcome in outcomes for token in outcome.tokens) < len(tokenizer)
 
 
 def test_a_stop_set_as_large_as_the_vocabulary_is_shared_and_enforced(driver):
     stops = frozenset(range(driver.core.info.vocab_size)) - {31}
-    jobs = [job([504, 2644], 8, stop_token_ids=stops, min_new_tokens=3, logit_bias={32: 100.0}) for _ in range(2)]
-    assert Sequence(jobs[0]).ending_ids is Sequence(jobs[1]).ending_ids
-    assert [outcome.tokens for outcome in driver.run(*jobs)] == [[31, 31, 31, 32]] * 2
+    specs = [spec([504, 2644], 8, stop_token_ids=stops, min_new_tokens=3, logit_bias={32: 100.0}) for _ in range(2)]
+    assert CoreSample(specs[0]).ending_ids is CoreSample(specs[1]).ending_ids
+    assert [outcome.tokens for outcome in driver.run(*specs)] == [[31, 31, 31, 32]] * 2

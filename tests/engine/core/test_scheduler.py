@@ -6,20 +6,20 @@ import sys
 
 import pytest
 
-from structgen.engine.core.sample import Sequence
+from structgen.engine.core.sample import CoreSample
 from structgen.engine.core.schedule.scheduler import Scheduler
-from structgen.engine.ipc.messages import Job, Sampling
+from structgen.engine.ipc.messages import SampleSpec, Sampling
 
 PAGE = 4
 
 
-def sequence(prompt, max_new_tokens=4, **job):
-    return Sequence(Job("", list(prompt), Sampling(max_new_tokens), **job))
+def sample(prompt, max_new_tokens=4, **spec):
+    return CoreSample(SampleSpec("", list(prompt), Sampling(max_new_tokens), **spec))
 
 
-def scheduler(*sequences, num_slots=4, num_pages=64, chunk_size=64, **settings):
+def scheduler(*samples, num_slots=4, num_pages=64, chunk_size=64, **settings):
     made = Scheduler(num_slots=num_slots, num_pages=num_pages, page_size=PAGE, chunk_size=chunk_size, **settings)
-    for each in sequences:
+    for each in samples:
         made.add(each)
     return made
 
@@ -47,7 +47,7 @@ class PretendModel:
 
     @staticmethod
     def key(each, at):
-        return each.job.cache_salt, each.job.adapter, each.position_offset, each.tokens[: at + 1]
+        return each.spec.cache_salt, each.spec.adapter, each.position_offset, each.tokens[: at + 1]
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -67,7 +67,7 @@ def test_random_traffic_reads_the_right_keys_and_loses_no_page(seed):
             arrivals -= 1
             prompt = [7] * rng.randint(0, 16) + [rng.randint(0, 2) for _ in range(rng.randint(1, 8))]
             options = {"cache_salt": rng.choice(["", "", "x"]), "adapter": rng.choice([None, None, "a", "b"])}
-            live.append(sequence(prompt, rng.randint(1, 16), **options))
+            live.append(sample(prompt, rng.randint(1, 16), **options))
             under_test.add(live[-1])
         if live and rng.random() < 0.03:
             under_test.remove(live.pop(rng.randrange(len(live))))
@@ -91,25 +91,25 @@ def test_random_traffic_reads_the_right_keys_and_loses_no_page(seed):
 
 def test_requests_that_arrive_together_compute_their_prefix_once():
     prefix = list(range(12))
-    plan = scheduler(*(sequence([*prefix, tail]) for tail in (20, 21, 22))).plan()
+    plan = scheduler(*(sample([*prefix, tail]) for tail in (20, 21, 22))).plan()
     assert spans(plan) == [(0, 13), (12, 13), (12, 13)]
     assert [each.cached_tokens for each in plan.admitted] == [0, 12, 12]
 
 
 def test_a_wholly_cached_prompt_still_computes_its_last_token():
-    assert spans(scheduler(sequence(range(8)), sequence(range(8))).plan()) == [(0, 8), (4, 8)]
+    assert spans(scheduler(sample(range(8)), sample(range(8))).plan()) == [(0, 8), (4, 8)]
 
 
 @pytest.mark.parametrize("other", [{"cache_salt": "x"}, {"adapter": "x"}])
 def test_salts_and_adapters_share_nothing(other):
-    assert spans(scheduler(sequence(range(9)), sequence(range(9), **other)).plan()) == [(0, 9), (0, 9)]
+    assert spans(scheduler(sample(range(9)), sample(range(9), **other)).plan()) == [(0, 9), (0, 9)]
 
 
 def test_a_long_prompt_goes_in_chunks_beside_decoding():
-    decoding = sequence([1, 2])
+    decoding = sample([1, 2])
     under_test = scheduler(decoding, chunk_size=8)
     under_test.plan()
-    under_test.add(sequence(range(100, 120)))
+    under_test.add(sample(range(100, 120)))
     seen = []
     for _ in range(3):
         decoding.tokens.append(0)
@@ -118,7 +118,7 @@ def test_a_long_prompt_goes_in_chunks_beside_decoding():
 
 
 def test_the_youngest_is_preempted_when_pages_run_out():
-    old, young = sequence(range(4)), sequence(range(10, 14))
+    old, young = sample(range(4)), sample(range(10, 14))
     under_test = scheduler(old, young, num_pages=3)
     under_test.plan()
     old.tokens.append(0)
@@ -130,8 +130,8 @@ def test_the_youngest_is_preempted_when_pages_run_out():
 
 def test_the_number_of_adapters_in_a_batch_is_bounded():
     adapters = ["a", None, "a", "b"]
-    plan = scheduler(*(sequence([1], adapter=name) for name in adapters), max_adapters=1).plan()
-    assert [each.job.adapter for each in plan.admitted] == adapters[:3]
+    plan = scheduler(*(sample([1], adapter=name) for name in adapters), max_adapters=1).plan()
+    assert [each.spec.adapter for each in plan.admitted] == adapters[:3]
 
 
 def test_the_scheduler_imports_no_torch():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from structgen.engine.config import EngineConfig
-from structgen.engine.core.sizing import choose_num_pages, choose_shape
+from structgen.engine.core.sizing import choose_num_pages, choose_sizes
 
 GIB = 2**30
 
@@ -20,6 +20,6 @@ def test_the_pool_is_sized_from_free_memory(monkeypatch, free_gib, settings, poo
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 16 * GIB)
     model = SimpleNamespace(device=torch.device("cuda"), context_length=8192, kv_bytes_per_token=2**17)
     config = EngineConfig(**settings)
-    shape = choose_shape(config, model)
-    num_pages = choose_num_pages(config, model, shape)
-    assert (num_pages - 1) * shape.page_size * model.kv_bytes_per_token == pool_gib * GIB
+    sizes = choose_sizes(config, model)
+    num_pages = choose_num_pages(config, model, sizes)
+    assert (num_pages - 1) * sizes.page_size * model.kv_bytes_per_token == pool_gib * GIB

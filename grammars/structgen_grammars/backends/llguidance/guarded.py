@@ -12,7 +12,7 @@ from llguidance import LLMatcher
 from structgen_grammars.backends.llguidance.locator import load_locator, may_begin
 from structgen_grammars.backends.llguidance.program import LarkMatcher, LarkProgram
 from structgen_grammars.matching.guard import reader
-from structgen_grammars.matching.guard.plan import Plan
+from structgen_grammars.matching.guard.plan import GuardPlan
 from structgen_grammars.matching.guard.probe import Probe
 from structgen_grammars.matching.guard.reader import State
 from structgen_grammars.matching.guard.tokens import token_index
@@ -32,7 +32,7 @@ class Span:
 
     opener: bytes | None
     rule: str
-    plan: Plan
+    plan: GuardPlan
     lark: str  # The schema's grammar on its own
 
     @cached_property

@@ -23,12 +23,12 @@ from structgen_grammars.schema.ir.terms import NEVER, Term, followed
 from structgen_grammars.schema.layout.layouts import Layout, Record, Series
 from structgen_grammars.schema.layout.space import ValueSpace
 
-Plan = list[dict[str, Any]]
+GuardPlan = list[dict[str, Any]]
 
 _PLENTY = 64
 
 
-def make_plan(space: ValueSpace, writer: Writer) -> Plan | None:
+def make_plan(space: ValueSpace, writer: Writer) -> GuardPlan | None:
     """None if the grammar needs no guard, and an empty plan if only keys that cannot run out are to be compared."""
     if not writer.open_records and not writer.unique_series:
         return None
@@ -51,7 +51,7 @@ class _Planner:
         self._indices: dict[frozenset[Term], int] = {}
         self._places: list[frozenset[Term]] = []
 
-    def plan(self) -> Plan:
+    def plan(self) -> GuardPlan:
         if not self._writer.unique_series and all(supply is None for supply in self._key_supplies.values()):
             return []
         self._find_leading()

@@ -14,7 +14,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from structgen_grammars.matching.guard.plan import Plan
+from structgen_grammars.matching.guard.plan import GuardPlan
 
 BETWEEN, STRING, ESCAPE, WORD = range(4)  # Where the reader is: a WORD is a number, true, false or null.
 
@@ -39,7 +39,7 @@ class Place:
 _NOWHERE = Place()
 
 
-def load_plan(plan: Plan) -> Place:
+def load_plan(plan: GuardPlan) -> Place:
     """The root's place."""
     places: dict[int | None, Place] = {None: _NOWHERE} | {index: Place() for index in range(len(plan))}
     for index, data in enumerate(plan):

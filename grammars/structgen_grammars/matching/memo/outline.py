@@ -25,15 +25,15 @@ _CHARACTER = re.compile(
 )
 
 
-class Shape:
+class Site:
     """A place in a schema whose keywords tie no member of its value to another."""
 
     def __init__(self, schema: dict[str, Any], root: dict[str, Any]) -> None:
         self._schema, self._root = schema, root
-        self._members: dict[str | None, Shape | None] = {}
+        self._members: dict[str | None, Site | None] = {}
         self.length_that_counts = int(max(schema.get("minLength", 0), schema.get("maxLength", 0)))
 
-    def member(self, key: str | None) -> Shape | None:
+    def member(self, key: str | None) -> Site | None:
         """The shape of a declared property, or with None of an array's items."""
         schema = self._schema.get("items") if key is None else self._schema.get("properties", {}).get(key)
         if schema is not None and key not in self._members:
@@ -41,7 +41,7 @@ class Shape:
         return self._members.get(key)
 
 
-def shape_of(schema: Any, root: dict[str, Any]) -> Shape | None:
+def shape_of(schema: Any, root: dict[str, Any]) -> Site | None:
     """None for any schema that is not plainly safe to outline. `root` has compiled, so it has no loop of references."""
     if not isinstance(schema, dict):
         return None
@@ -51,23 +51,23 @@ def shape_of(schema: Any, root: dict[str, Any]) -> Shape | None:
     if keywords == {"anyOf"}:
         others = [branch for branch in schema["anyOf"] if branch != {"type": "null"}]
         return shape_of(others[0], root) if len(others) == 1 else None
-    return Shape(schema, root) if keywords <= _PLAIN else None
+    return Site(schema, root) if keywords <= _PLAIN else None
 
 
 @dataclass
 class _Container:
-    shape: Shape | None
+    shape: Site | None
     start: int  # In the outline
     is_object: bool
     key: bytes | None = None  # Of the member being read; None while a key is due.
 
-    def member(self) -> Shape | None:
+    def member(self) -> Site | None:
         if self.shape is None or (self.is_object and self.key is None):
             return None
         return self.shape.member(json.loads(self.key) if self.key else None)
 
 
-def outline(text: bytes, root: Shape) -> tuple[bytes, bool]:
+def outline(text: bytes, root: Site) -> tuple[bytes, bool]:
     """The outline of the valid start of a document, or of an outline with more text after it.
 
     Also whether it ends between two characters of a string in which only the length counts.
@@ -98,7 +98,7 @@ def _end_value(out: bytearray, start: int, stack: list[_Container]) -> None:
         out[start:] = b"_"
 
 
-def _open_string(before: bytes, content: bytes, shape: Shape) -> tuple[bytes, bool]:
+def _open_string(before: bytes, content: bytes, shape: Site) -> tuple[bytes, bool]:
     rests = _CHARACTER.findall(content)  # Empty for each whole character
     unfinished = rests.pop() if rests and rests[-1] else b""
     filler = b"x" * min(len(rests), shape.length_that_counts)

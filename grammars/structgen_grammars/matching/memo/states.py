@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-from structgen_grammars.matching.memo.outline import Shape, outline
+from structgen_grammars.matching.memo.outline import Site, outline
 from structgen_grammars.vocabulary import Vocabulary
 
 _MAX_STATES = 4096
@@ -44,7 +44,7 @@ class State:
 class StateTable:
     """Bounded: a full table starts afresh, and outputs in progress keep the states that they are in."""
 
-    def __init__(self, shape: Shape, vocabulary: Vocabulary, lengths: list[int]) -> None:
+    def __init__(self, shape: Site, vocabulary: Vocabulary, lengths: list[int]) -> None:
         self.vocabulary = vocabulary
         self._shape = shape
         self._lengths = lengths

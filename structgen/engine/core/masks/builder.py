@@ -13,16 +13,16 @@ from numpy.typing import NDArray
 
 from structgen.engine.core.decoding import catch_up, grammar_failure
 from structgen.engine.core.run.pass_clock import PassClock
-from structgen.engine.core.sample import Sequence
+from structgen.engine.core.sample import CoreSample
 from structgen.engine.ipc.messages import Finish
 from structgen.host.priority import lower_thread_priority
 from structgen_grammars import MaskFiller, Matcher, Vocabulary
 
-Built = dict[Sequence, bytes | list[int] | Finish]  # A mask, or the forced tokens or ending that need none.
-_Tasks = SimpleQueue[list[Sequence] | None]
+Built = dict[CoreSample, bytes | list[int] | Finish]  # A mask, or the forced tokens or ending that need none.
+_Tasks = SimpleQueue[list[CoreSample] | None]
 
 _TASK_SIZE = 5  # Masks to a task: handing one to a thread costs about as much as filling an easy mask.
-_SLOW_S = 0.025  # After a task this long, its sequences get tasks and threads of their own.
+_SLOW_S = 0.025  # After a task this long, its samples get tasks and threads of their own.
 _QUICK_TASK_S, _QUICK_MASK_S = 0.004, 0.00006  # What a task and each of its masks may take and still fit into a pass.
 _BRIEFLY_APART, _MAX_MASKS_APART = 8, 256
 _FADING = 0.9
@@ -30,42 +30,42 @@ _IDLE_WAIT_S = 0.005
 _SAMPLE_STRIDE = 61
 
 
-def needs_mask(sequence: Sequence) -> bool:
-    return sequence.matcher is not None or sequence.num_output < sequence.sampling.min_new_tokens
+def needs_mask(sample: CoreSample) -> bool:
+    return sample.matcher is not None or sample.num_output < sample.sampling.min_new_tokens
 
 
-def _is_steady(sequence: Sequence) -> bool:
+def _is_steady(sample: CoreSample) -> bool:
     """Whether it is in the midst of a field, where the next mask is nearly always the last one again, and quick."""
     return (
-        sequence.deferred_token is not None
-        and sequence.in_field
-        and sequence.mask_repeated
-        and not sequence.masks_apart
-        and sequence.matcher is not None
-        and sequence.matcher.accepts_in_parallel
+        sample.deferred_token is not None
+        and sample.in_field
+        and sample.mask_repeated
+        and not sample.masks_apart
+        and sample.matcher is not None
+        and sample.matcher.accepts_in_parallel
     )
 
 
-def _note_time(sequences: list[Sequence], seconds: float, was_shared: bool) -> None:
+def _note_time(samples: list[CoreSample], seconds: float, was_shared: bool) -> None:
     """Keep all of a slow task out of the shared one for a while. Only the one to blame is slow again, and stays out."""
-    overrun = seconds / (_QUICK_TASK_S + _QUICK_MASK_S * len(sequences))
-    for sequence in sequences:
-        sequence.slow_masks = seconds > _SLOW_S and not was_shared
-        if overrun > 1 and not was_shared and not sequence.slow_masks:  # It may only have waited for the GIL.
-            sequence.masks_apart = max(sequence.masks_apart, _BRIEFLY_APART)
+    overrun = seconds / (_QUICK_TASK_S + _QUICK_MASK_S * len(samples))
+    for sample in samples:
+        sample.slow_masks = seconds > _SLOW_S and not was_shared
+        if overrun > 1 and not was_shared and not sample.slow_masks:  # It may only have waited for the GIL.
+            sample.masks_apart = max(sample.masks_apart, _BRIEFLY_APART)
         elif overrun > 1:
-            sequence.suspicion = min(2 * sequence.suspicion + overrun, _MAX_MASKS_APART)
-            sequence.masks_apart = int(sequence.suspicion)
-        elif sequence.masks_apart:
-            sequence.masks_apart -= 1
+            sample.suspicion = min(2 * sample.suspicion + overrun, _MAX_MASKS_APART)
+            sample.masks_apart = int(sample.suspicion)
+        elif sample.masks_apart:
+            sample.masks_apart -= 1
         else:
-            sequence.suspicion *= _FADING
+            sample.suspicion *= _FADING
 
 
 class MaskBuilder:
-    """A sequence's matcher belongs to a worker from `request` until `collect` returns its mask.
+    """A sample's matcher belongs to a worker from `request` until `collect` returns its mask.
 
-    A hand-over of the GIL costs more than a usual mask, so all steady sequences share one task, mostly native.
+    A hand-over of the GIL costs more than a usual mask, so all steady samples share one task, mostly native.
     The others go in small tasks, since the masks of a task are late together.
     """
 
@@ -76,9 +76,9 @@ class MaskBuilder:
         self._eos = vocabulary.eos_mask.view(np.uint32)
         # Samples share the masks of their stop tokens, so these must not be changed.
         self._mask_of = lru_cache(64)(lambda tokens: vocabulary.mask_of(tokens).view(np.uint32))
-        self._building: set[Sequence] = set()
-        self._fresh: set[Sequence] = set()  # Those of them that this step asked for.
-        self._in_bulk: set[Sequence] = set()  # Those of them that the bulk worker has.
+        self._building: set[CoreSample] = set()
+        self._fresh: set[CoreSample] = set()  # Those of them that this step asked for.
+        self._in_bulk: set[CoreSample] = set()  # Those of them that the bulk worker has.
         self._results: SimpleQueue[tuple[Built, float]] = SimpleQueue()
         self._bulk: _Tasks = SimpleQueue()
         self._quick: _Tasks = SimpleQueue()
@@ -91,21 +91,21 @@ class MaskBuilder:
         for thread, _ in self._workers:
             thread.start()
 
-    def request(self, sequences: Iterable[Sequence]) -> None:
-        """Start on the masks of those sequences that need one."""
-        wanted = [sequence for sequence in sequences if needs_mask(sequence) and sequence not in self._building]
+    def request(self, samples: Iterable[CoreSample]) -> None:
+        """Start on the masks of those samples that need one."""
+        wanted = [sample for sample in samples if needs_mask(sample) and sample not in self._building]
         self._building.update(wanted)
         self._fresh = set(wanted)
         # Matchers that share a lock would only wait for each other on different threads.
-        groups: dict[Hashable, list[Sequence]] = {}
-        for sequence in wanted:
-            if sequence.slow_masks:
-                self._slow.put([sequence])
+        groups: dict[Hashable, list[CoreSample]] = {}
+        for sample in wanted:
+            if sample.slow_masks:
+                self._slow.put([sample])
             else:
-                key = sequence.matcher.lock_key if sequence.matcher else None
-                groups.setdefault(sequence if key is None else key, []).append(sequence)
-        task: list[Sequence] = []
-        bulk: list[Sequence] = []
+                key = sample.matcher.lock_key if sample.matcher else None
+                groups.setdefault(sample if key is None else key, []).append(sample)
+        task: list[CoreSample] = []
+        bulk: list[CoreSample] = []
         for group in groups.values():
             if not self._in_bulk and all(map(_is_steady, group)):
                 bulk += group
@@ -153,63 +153,63 @@ class MaskBuilder:
         build = self._build_steady if tasks is self._bulk else self._build
         filler = MaskFiller(native_threads)
         scratch = np.empty((_TASK_SIZE, self._num_words), np.int32)
-        while (sequences := tasks.get()) is not None:
+        while (samples := tasks.get()) is not None:
             started = time.perf_counter()
-            if len(sequences) > len(scratch):
-                scratch = np.empty((len(sequences), self._num_words), np.int32)
+            if len(samples) > len(scratch):
+                scratch = np.empty((len(samples), self._num_words), np.int32)
             try:
-                built = build(sequences, filler, scratch)
+                built = build(samples, filler, scratch)
             except BaseException as error:  # A panic in native code is no Exception, and an answer is owed.
-                built = {sequence: grammar_failure(sequence, error) for sequence in sequences}
+                built = {sample: grammar_failure(sample, error) for sample in samples}
             seconds = time.perf_counter() - started
-            _note_time(sequences, seconds, was_shared=tasks is self._bulk)
+            _note_time(samples, seconds, was_shared=tasks is self._bulk)
             self._results.put((built, seconds))
 
-    def _build(self, sequences: list[Sequence], filler: MaskFiller, scratch: NDArray[np.int32]) -> Built:
-        settled: Built = {sequence: found for sequence in sequences if (found := catch_up(sequence))}
-        return settled | self._fill([sequence for sequence in sequences if sequence not in settled], filler, scratch)
+    def _build(self, samples: list[CoreSample], filler: MaskFiller, scratch: NDArray[np.int32]) -> Built:
+        settled: Built = {sample: found for sample in samples if (found := catch_up(sample))}
+        return settled | self._fill([sample for sample in samples if sample not in settled], filler, scratch)
 
-    def _build_steady(self, sequences: list[Sequence], filler: MaskFiller, scratch: NDArray[np.int32]) -> Built:
+    def _build_steady(self, samples: list[CoreSample], filler: MaskFiller, scratch: NDArray[np.int32]) -> Built:
         """As `_build`, with less of it under the GIL."""
-        matchers = cast(list[Matcher], [sequence.matcher for sequence in sequences])
-        failures = filler.accept_allowed(matchers, [sequence.tokens[-1] for sequence in sequences])
-        built: Built = {sequences[index]: grammar_failure(sequences[index], error) for index, error in failures.items()}
-        built |= self._fill([sequence for sequence in sequences if sequence not in built], filler, scratch)
-        for sequence in sequences:
-            if not sequence.mask_repeated and isinstance(built[sequence], bytes):
-                built[sequence] = catch_up(sequence, accepted=True) or built[sequence]
-            sequence.deferred_token = None
+        matchers = cast(list[Matcher], [sample.matcher for sample in samples])
+        failures = filler.accept_allowed(matchers, [sample.tokens[-1] for sample in samples])
+        built: Built = {samples[index]: grammar_failure(samples[index], error) for index, error in failures.items()}
+        built |= self._fill([sample for sample in samples if sample not in built], filler, scratch)
+        for sample in samples:
+            if not sample.mask_repeated and isinstance(built[sample], bytes):
+                built[sample] = catch_up(sample, accepted=True) or built[sample]
+            sample.deferred_token = None
         return built
 
-    def _fill(self, sequences: list[Sequence], filler: MaskFiller, scratch: NDArray[np.int32]) -> Built:
+    def _fill(self, samples: list[CoreSample], filler: MaskFiller, scratch: NDArray[np.int32]) -> Built:
         built: Built = {}
-        rows = {row: sequence.matcher for row, sequence in enumerate(sequences) if sequence.matcher}
+        rows = {row: sample.matcher for row, sample in enumerate(samples) if sample.matcher}
         for index, error in filler.fill(list(rows.values()), scratch, list(rows)).items():
-            failed = sequences[list(rows)[index]]
+            failed = samples[list(rows)[index]]
             built[failed] = grammar_failure(failed, error)
-        for sequence, row in zip(sequences, scratch.view(np.uint32), strict=False):
-            if sequence not in built:
+        for sample, row in zip(samples, scratch.view(np.uint32), strict=False):
+            if sample not in built:
                 try:
-                    built[sequence] = self._finish(sequence, row)
+                    built[sample] = self._finish(sample, row)
                 except BaseException as error:
-                    built[sequence] = grammar_failure(sequence, error)
+                    built[sample] = grammar_failure(sample, error)
         return built
 
-    def _finish(self, sequence: Sequence, row: NDArray[np.uint32]) -> bytes:
-        self._apply_endings(sequence, row)
-        sequence.mask_repeated = sequence.mask.startswith(row.data)  # Which copies nothing.
-        if not sequence.mask_repeated:
+    def _finish(self, sample: CoreSample, row: NDArray[np.uint32]) -> bytes:
+        self._apply_endings(sample, row)
+        sample.mask_repeated = sample.mask.startswith(row.data)  # Which copies nothing.
+        if not sample.mask_repeated:
             mask = row.tobytes()
-            sample = mask[::_SAMPLE_STRIDE]
-            sequence.mask, sequence.in_free_text = mask, sample.count(0xFF) * 2 > len(sample)
-        return sequence.mask
+            glance = mask[::_SAMPLE_STRIDE]
+            sample.mask, sample.in_free_text = mask, glance.count(0xFF) * 2 > len(glance)
+        return sample.mask
 
-    def _apply_endings(self, sequence: Sequence, mask: NDArray[np.uint32]) -> None:
+    def _apply_endings(self, sample: CoreSample, mask: NDArray[np.uint32]) -> None:
         """Take out the ending tokens that a request rules out, and let its stop tokens end a whole document."""
-        sampling, matcher = sequence.sampling, sequence.matcher
+        sampling, matcher = sample.sampling, sample.matcher
         if matcher is None:
             mask.fill(0xFFFFFFFF)
-        if sequence.num_output < sampling.min_new_tokens:
+        if sample.num_output < sampling.min_new_tokens:
             _ban(mask, self._eos | self._mask_of(sampling.stop_token_ids))
         elif sampling.ignore_eos:
             _ban(mask, self._eos)

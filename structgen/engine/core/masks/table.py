@@ -23,7 +23,7 @@ class MaskTable:
     def write(self, masks: dict[int, bytes]) -> None:
         """Set the rows of these slots. The device must be done with the last write.
 
-        Inside a string a sequence's mask stays the same object for many steps, and is not sent again.
+        Inside a string a sample's mask stays the same object for many steps, and is not sent again.
         """
         changed = [slot for slot, mask in masks.items() if mask is not self._held[slot]]
         if not changed:

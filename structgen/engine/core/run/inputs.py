@@ -67,19 +67,19 @@ class StepInputs:
         input_ids: list[int] = []
         positions: list[int] = []
         kv_rows: list[int] = []
-        for sequence, start, end in plan.chunks:
-            pages = sequence.pages
+        for sample, start, end in plan.chunks:
+            pages = sample.pages
             if end - start == 1:  # The common case, on the path that the device waits for.
-                input_ids.append(sequence.tokens[start])
-                positions.append(start + sequence.position_offset)
+                input_ids.append(sample.tokens[start])
+                positions.append(start + sample.position_offset)
                 kv_rows.append(pages[start // page_size] * page_size + start % page_size)
             else:
-                input_ids += sequence.tokens[start:end]
-                positions += range(start + sequence.position_offset, end + sequence.position_offset)
+                input_ids += sample.tokens[start:end]
+                positions += range(start + sample.position_offset, end + sample.position_offset)
                 kv_rows += [pages[at // page_size] * page_size + at % page_size for at in range(start, end)]
         query_start = plan.first_rows + [len(input_ids)] * (num_sequences - len(plan.chunks))
         seq_lens = [end for _, _, end in plan.chunks]
-        slots = [sequence.slot for sequence, _, _ in plan.chunks]
+        slots = [sample.slot for sample, _, _ in plan.chunks]
         adapters = self._adapters(plan, num_tokens)
         sections = (*self._page_entries(plan), input_ids, positions, kv_rows, adapters, query_start, seq_lens, slots)
 
@@ -99,8 +99,8 @@ class StepInputs:
         if not self._adapter_index:
             return []
         indices: list[int] = []
-        for sequence, start, end in plan.chunks:
-            adapter = sequence.job.adapter
+        for sample, start, end in plan.chunks:
+            adapter = sample.spec.adapter
             indices += [-1 if adapter is None else self._adapter_index[adapter]] * (end - start)
         return indices + [-1] * (num_tokens - len(indices))
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from structgen.engine.core.run.inputs import StepInputs
 from structgen.engine.core.run.pass_clock import PassClock
 from structgen.engine.core.run.transfer import upload
-from structgen.engine.core.sample import Sequence
+from structgen.engine.core.sample import CoreSample
 from structgen.engine.core.schedule.scheduler import Plan
-from structgen.engine.core.sizing import Shape
+from structgen.engine.core.sizing import Sizes
 from structgen.models.batch import ForwardBatch
 from structgen.models.graphs import StepGraphs
 from structgen.models.paged import PagedModel
@@ -22,24 +22,24 @@ logger = logging.getLogger(__name__)
 
 
 class ImageError(Exception):
-    """One sequence's image could not be encoded, so nothing of the plan was run."""
+    """One sample's image could not be encoded, so nothing of the plan was run."""
 
-    def __init__(self, sequence: Sequence, cause: Exception) -> None:
+    def __init__(self, sample: CoreSample, cause: Exception) -> None:
         super().__init__(f"the model could not encode the image: {type(cause).__name__}: {cause}")
-        self.sequence = sequence
+        self.sample = sample
 
 
 class Runner:
     """Owns the step's input tensors and the graphs that read them."""
 
-    def __init__(self, model: PagedModel, shape: Shape) -> None:
+    def __init__(self, model: PagedModel, sizes: Sizes) -> None:
         self._model = model
-        self._shape = shape
+        self._sizes = sizes
         self._inputs = StepInputs(
-            max_tokens=shape.max_step_tokens,
-            num_slots=shape.num_slots,
-            context_length=shape.context_length,
-            page_size=shape.page_size,
+            max_tokens=sizes.max_step_tokens,
+            num_slots=sizes.num_slots,
+            context_length=sizes.context_length,
+            page_size=sizes.page_size,
             adapter_names=model.adapter_names,
             device=model.device,
         )
@@ -57,13 +57,13 @@ class Runner:
     def capture_graphs(self) -> None:
         """Capture the model as it is now, in place of any earlier graphs."""
         self._graphs, self._open_images = None, {}
-        if not self._shape.graph_tokens:
+        if not self._sizes.graph_tokens:
             return
         if not self._model.graph_safe:
             logger.warning("This model cannot be captured in a CUDA graph, so it runs eagerly, which is slower.")
             return
         try:
-            self._graphs = StepGraphs(self._run, self._padding_batch, self._shape.graph_tokens)
+            self._graphs = StepGraphs(self._run, self._padding_batch, self._sizes.graph_tokens)
         except RuntimeError as error:
             logger.warning("Capturing CUDA graphs failed, so the model runs eagerly, which is slower: %s", error)
 
@@ -87,7 +87,7 @@ class Runner:
         self.num_tokens += num_tokens
         images = self._image_inputs(plan) if self._model.takes_images else None
         if images is None and self._graphs and (size := self._graphs.bucket(num_tokens)):
-            self._inputs.write(plan, size, min(size, self._shape.num_slots))
+            self._inputs.write(plan, size, min(size, self._sizes.num_slots))
             self.num_graph_steps += 1
             self.clock.start()
             return self._graphs.replay(size), size
@@ -95,7 +95,7 @@ class Runner:
         batch = self._inputs.batch(num_tokens, len(plan.chunks))
         if images is not None:
             batch = replace(batch, image_rows=images[0], image_embeddings=images[1])
-        if num_tokens > len(plan.chunks) and not any(sequence.prompt_logprobs for sequence, _, _ in plan.chunks):
+        if num_tokens > len(plan.chunks) and not any(sample.prompt_logprobs for sample, _, _ in plan.chunks):
             last_rows = [row - 1 for row in plan.first_rows[1:]]
             batch = replace(batch, wanted_rows=upload(last_rows, np.int64, self._model.device))
         self.clock.start()
@@ -106,7 +106,7 @@ class Runner:
         return self._model.forward(batch)
 
     def _padding_batch(self, size: int) -> ForwardBatch:
-        num_sequences = min(size, self._shape.num_slots)
+        num_sequences = min(size, self._sizes.num_slots)
         self.wait()
         self._inputs.write(Plan(), size, num_sequences)
         return self._inputs.batch(size, num_sequences)
@@ -116,24 +116,24 @@ class Runner:
         known, self._open_images = self._open_images, {}
         rows: list[int] = []
         embeddings: list[Tensor] = []
-        for (sequence, start, end), row in zip(plan.chunks, plan.first_rows, strict=False):
-            for positions, values in self._images_in(sequence, start, end, known):
+        for (sample, start, end), row in zip(plan.chunks, plan.first_rows, strict=False):
+            for positions, values in self._images_in(sample, start, end, known):
                 rows += [row + position - start for position in positions]
                 embeddings.append(values)
         return (upload(rows, np.int64, self._model.device), torch.cat(embeddings)) if rows else None
 
     def _images_in(
-        self, sequence: Sequence, start: int, end: int, known: dict[str, Tensor]
+        self, sample: CoreSample, start: int, end: int, known: dict[str, Tensor]
     ) -> list[tuple[list[int], Tensor]]:
         found = []
-        for image in sequence.job.images:
+        for image in sample.spec.images:
             first, last = bisect_left(image.positions, start), bisect_left(image.positions, end)
             if first < last:
                 if image.digest not in known:
                     try:
                         known[image.digest] = self._model.image_embeddings(image)
                     except Exception as error:
-                        raise ImageError(sequence, error) from error
+                        raise ImageError(sample, error) from error
                 found.append((image.positions[first:last], known[image.digest][first:last]))
             if 0 < last < len(image.positions) and image.digest in known:
                 self._open_images[image.digest] = known[image.digest]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from structgen.engine.core.sample import Sequence
+from structgen.engine.core.sample import CoreSample
 from structgen.engine.ipc.messages import Finish
 from structgen.models.errors import ModelError
 
@@ -18,14 +18,14 @@ class LogitProcessors:
     def __init__(self, targets: Mapping[str, str | Callable[..., Any]]) -> None:
         self._functions = {name: _resolve(name, target) for name, target in targets.items()}
 
-    def apply(self, sequence: Sequence, row: Tensor) -> Finish | None:
-        """Rewrite `row` in place with the sequence's processor. Returns the sequence's ending if that misbehaves."""
-        name = sequence.sampling.processor
+    def apply(self, sample: CoreSample, row: Tensor) -> Finish | None:
+        """Rewrite `row` in place with the sample's processor. Returns the sample's ending if that misbehaves."""
+        name = sample.sampling.processor
         if name is None:
             return None
         try:
-            output_ids = sequence.tokens[sequence.num_prompt :]
-            result = self._functions[name](row.clone(), output_ids, sequence.sampling.custom_params or {})
+            output_ids = sample.tokens[sample.num_prompt :]
+            result = self._functions[name](row.clone(), output_ids, sample.sampling.custom_params or {})
             if not isinstance(result, Tensor) or result.shape != row.shape:
                 raise TypeError(f"it must return a tensor of shape {tuple(row.shape)}")
             row.copy_(result).clamp_(max=torch.finfo(torch.float32).max)

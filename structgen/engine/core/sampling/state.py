@@ -1,11 +1,11 @@
-"""Keeps each slot's row of the sampler's tables in step with the sequence that owns it."""
+"""Keeps each slot's row of the sampler's tables in step with the sample that owns it."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from structgen.engine.core.run.transfer import upload
-from structgen.engine.core.sample import Sequence
+from structgen.engine.core.sample import CoreSample
 from structgen.engine.ipc.messages import Sampling
 from structgen_kernels import layouts
 
@@ -41,31 +41,31 @@ class SamplerState:
             masks=masks,
         )
 
-    def admit(self, sequences: list[Sequence]) -> None:
+    def admit(self, samples: list[CoreSample]) -> None:
         """Overwrite whatever the slots' last owners left."""
-        if not sequences:
+        if not samples:
             return
         tables, device = self.tables, self._device
-        slots = upload([sequence.slot for sequence in sequences], np.int64, device)
-        params = [self._params(sequence.sampling) for sequence in sequences]
+        slots = upload([sample.slot for sample in samples], np.int64, device)
+        params = [self._params(sample.sampling) for sample in samples]
         tables.params.index_copy_(0, slots, upload(params, np.float32, device))
-        tables.seeds.index_copy_(0, slots, upload([sequence.sampling.seed for sequence in sequences], np.int64, device))
-        for sequence in sequences:
-            sequence.num_counted = sequence.num_prompt
-            if _has_penalty(sequence.sampling):
-                tables.counts[sequence.slot].zero_()
-            if bias := sequence.sampling.logit_bias:
+        tables.seeds.index_copy_(0, slots, upload([sample.sampling.seed for sample in samples], np.int64, device))
+        for sample in samples:
+            sample.num_counted = sample.num_prompt
+            if _has_penalty(sample.sampling):
+                tables.counts[sample.slot].zero_()
+            if bias := sample.sampling.logit_bias:
                 ids, values = upload(list(bias), np.int64, device), upload(list(bias.values()), np.float32, device)
-                tables.bias[sequence.slot].zero_().index_copy_(0, ids, values)
+                tables.bias[sample.slot].zero_().index_copy_(0, ids, values)
 
-    def count_new_tokens(self, sequences: list[Sequence]) -> None:
-        """Add each penalised sequence's latest output, sampled or forced, to its counts."""
+    def count_new_tokens(self, samples: list[CoreSample]) -> None:
+        """Add each penalised sample's latest output, sampled or forced, to its counts."""
         cells: list[int] = []
-        for sequence in sequences:
-            if _has_penalty(sequence.sampling):
-                row_start = sequence.slot * self._vocab_size
-                cells += [row_start + token for token in sequence.tokens[sequence.num_counted :]]
-                sequence.num_counted = len(sequence.tokens)
+        for sample in samples:
+            if _has_penalty(sample.sampling):
+                row_start = sample.slot * self._vocab_size
+                cells += [row_start + token for token in sample.tokens[sample.num_counted :]]
+                sample.num_counted = len(sample.tokens)
         if cells:
             ones = torch.ones(len(cells), dtype=torch.int32, device=self._device)
             self.tables.counts.view(-1).index_add_(0, upload(cells, np.int64, self._device), ones)
