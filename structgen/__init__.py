@@ -10,7 +10,6 @@ if TYPE_CHECKING:
     from structgen.client.async_client import AsyncClient
     from structgen.client.errors import (
         AuthenticationError,
-        ChunkError,
         ClientError,
         InputError,
         InvalidOutputError,
@@ -20,10 +19,11 @@ if TYPE_CHECKING:
         UnreachableError,
     )
     from structgen.client.extract.documents import Document
-    from structgen.client.extract.result import Result
+    from structgen.client.extract.result import ChunkError, Result
     from structgen.client.extract.verbatim import Verbatim
     from structgen.client.sync_client import Client
     from structgen.engine.engine import Engine
+    from structgen.errors import StructgenError
     from structgen_grammars import (
         GrammarCompiler,
         GrammarError,
@@ -52,6 +52,7 @@ __all__ = [
     "RequestError",
     "Result",
     "ServerError",
+    "StructgenError",
     "TruncatedError",
     "UnreachableError",
     "UnsatisfiableSchemaError",
@@ -60,15 +61,17 @@ __all__ = [
     "__version__",
 ]
 
-# Where the public names live. The errors are in one of two modules.
+# Where the public names live. The other errors are in one of two modules.
 _ERROR_HOMES = ("structgen.client.errors", "structgen_grammars")
 _HOMES = {
     "AsyncClient": "structgen.client.async_client",
+    "ChunkError": "structgen.client.extract.result",
     "Client": "structgen.client.sync_client",
     "Document": "structgen.client.extract.documents",
     "Engine": "structgen.engine.engine",
     "GrammarCompiler": "structgen_grammars",
     "Result": "structgen.client.extract.result",
+    "StructgenError": "structgen.errors",
     "Verbatim": "structgen.client.extract.verbatim",
 }
 

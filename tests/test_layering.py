@@ -11,10 +11,10 @@ ROOT = Path(__file__).parent.parent
 MAY_IMPORT = {
     "structgen/cli": {"host", "server", "engine", "client", "models", "structgen_grammars"},
     "structgen/server": {"host", "ray_cluster", "engine", "structgen_grammars"},
-    "structgen/engine": {"host", "models", "structgen_grammars", "structgen_kernels"},
-    "structgen/models": {"host", "structgen_kernels"},
+    "structgen/engine": {"errors", "host", "models", "structgen_grammars", "structgen_kernels"},
+    "structgen/models": {"errors", "host", "structgen_kernels"},
     "structgen/host": set(),
-    "structgen/client": {"engine"},  # For an in-process Engine. The test below shows that this loads no torch.
+    "structgen/client": {"errors", "engine"},  # For an in-process Engine. A test below shows that this loads no torch.
     "grammars/structgen_grammars": set(),
     "kernels/structgen_kernels": set(),
 }

@@ -8,19 +8,13 @@ ClientError
 ├── UnreachableError      no answer came
 ├── TruncatedError        the output reached the token limit
 ├── InvalidOutputError    the output failed validation
-└── ChunkError            some parts of a long document failed
+└── ChunkError            some parts of a long document failed (defined beside the Result that it holds)
 """
 
-from __future__ import annotations
-
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from structgen.client.extract.result import Result
+from structgen.errors import StructgenError
 
 
-class ClientError(Exception):
+class ClientError(StructgenError):
     """The base of all the client's errors. Details are keyword arguments with defaults, so that pickling works."""
 
 
@@ -67,21 +61,3 @@ class TruncatedError(_OutputError):
 
 class InvalidOutputError(_OutputError):
     """The output, kept in `text`, failed validation. Where Pydantic refused it, its error is the `__cause__`."""
-
-
-class ChunkError(ClientError):
-    """Parts of a long document failed.
-
-    `failures` maps each one's (start, end) in the document to its error. `partial` is the result of the others.
-    """
-
-    def __init__(
-        self,
-        message: str,
-        *,
-        failures: Mapping[tuple[int, int], ClientError] | None = None,
-        partial: Result | None = None,
-    ) -> None:
-        super().__init__(message)
-        self.failures = dict(failures or {})
-        self.partial = partial

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from structgen.errors import StructgenError
+
 __all__ = ["ConfigError", "EngineError", "RequestError", "UnavailableError"]
 
 _TYPES = {
@@ -12,11 +14,11 @@ _TYPES = {
 }
 
 
-class ConfigError(ValueError):
+class ConfigError(StructgenError, ValueError):
     """A launch setting is unknown, out of range or at odds with another."""
 
 
-class EngineError(Exception):
+class EngineError(StructgenError):
     """A request failed. Raised as it is when the request was not to blame.
 
     `param` is the field at fault and `details` holds further keys of the error body, such as a JSON pointer.

@@ -1,12 +1,13 @@
 """The clients and the command against the real engine, on a tiny random model."""
 
 import asyncio
+import pickle
 from typing import Literal
 
 import pytest
 from pydantic import BaseModel, Field
 
-from structgen import AsyncClient, Engine, RequestError, TruncatedError, Verbatim
+from structgen import AsyncClient, Engine, RequestError, StructgenError, TruncatedError, Verbatim
 from tests.server.live import SMALL, wait_until
 
 ENDLESS = {"max_new_tokens": 500, "ignore_eos": True}
@@ -44,6 +45,21 @@ def test_errors_are_those_of_a_server(connect, engine):
     assert "json_schema" in caught.value.param
     with pytest.raises(TruncatedError):
         connect(engine).extract("a", Note, sampling_params={"max_new_tokens": 3})
+
+
+def test_one_except_catches_a_refusal_from_a_client_and_from_the_engine(connect, engine):
+    for caller in (connect(engine), engine):
+        with pytest.raises(StructgenError) as caught:
+            caller.generate("Hi", {"temperature": -1})
+        for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
+            assert (error.status, error.param) == (400, "sampling_params.temperature")
+
+
+def test_a_failure_that_is_no_refusal_has_no_status(tmp_path):
+    for flags in ({"context_length": -1}, {}):  # A faulty flag, then a folder without a model.
+        with pytest.raises(StructgenError) as caught:
+            Engine(tmp_path, **flags)
+        assert (caught.value.status, caught.value.param) == (0, None)
 
 
 def test_records_come_with_field_reports(connect, engine):

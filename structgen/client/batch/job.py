@@ -19,7 +19,6 @@ from structgen.client.batch.summary import Summary
 from structgen.client.batch.write.output import Output
 from structgen.client.errors import (
     AuthenticationError,
-    ChunkError,
     ClientError,
     InputError,
     InvalidOutputError,
@@ -31,7 +30,7 @@ from structgen.client.errors import (
 from structgen.client.extract.documents import Document
 from structgen.client.extract.extraction import ExtractOptions
 from structgen.client.extract.prompt import Prompt
-from structgen.client.extract.result import Result
+from structgen.client.extract.result import ChunkError, Result
 from structgen.client.extract.schemas import Schema, plain_data
 
 # After this many documents in a row got no answer, or an error of the server's own, the server counts as gone.

@@ -10,7 +10,6 @@ from typing import Any, TypedDict
 
 from structgen.client.errors import (
     AuthenticationError,
-    ChunkError,
     ClientError,
     InputError,
     InvalidOutputError,
@@ -21,7 +20,7 @@ from structgen.client.extract.documents import Document, as_document
 from structgen.client.extract.merging import merge
 from structgen.client.extract.prompt import IMAGE_TEXT, Prompt
 from structgen.client.extract.replies import PartialView, result_of
-from structgen.client.extract.result import Result
+from structgen.client.extract.result import ChunkError, Result
 from structgen.client.extract.schemas import Schema
 from structgen.client.extract.splitting import Span, split, trimmed
 from structgen.client.http.protocol import Api, Json

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NotRequired, TypedDict
 
@@ -35,6 +35,24 @@ class Result:
     def confidence(self) -> float:
         """The confidence of the least certain field, or 0 where there is no report."""
         return least_confidence(self.fields)
+
+
+class ChunkError(ClientError):
+    """Parts of a long document failed.
+
+    `failures` maps each one's (start, end) in the document to its error. `partial` is the result of the others.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        failures: Mapping[tuple[int, int], ClientError] | None = None,
+        partial: Result | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.failures = dict(failures or {})
+        self.partial = partial
 
 
 def least_confidence(reports: Iterable[FieldReport]) -> float:
