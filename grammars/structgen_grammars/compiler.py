@@ -6,12 +6,16 @@ import dataclasses
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import nullcontext, suppress
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
+from cachetools import LRUCache
+
 from structgen_grammars.backends import Importing, select
-from structgen_grammars.cache import ByteCache
 from structgen_grammars.constraint import Constraint, Lowered, json_text
 from structgen_grammars.disk_cache import DiskCache
 from structgen_grammars.errors import GrammarError, GrammarLimitError
@@ -55,8 +59,13 @@ class GrammarCompiler:
             raise ValueError("a Vocabulary has its own size and end-of-sequence tokens")
         self.vocabulary: Vocabulary = tokenizer
         self.backend = backend
-        self._grammars: ByteCache[Grammar] = ByteCache(cache_bytes)
+        self._grammars: LRUCache[Hashable, tuple[Grammar, int]] = LRUCache(cache_bytes, getsizeof=itemgetter(1))
+        self._lock = threading.Lock()
         self._disk = None if cache_dir is None else DiskCache(cache_dir)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        rebuild = partial(type(self), backend=self.backend, cache_bytes=int(self._grammars.maxsize))
+        return rebuild, (self.vocabulary,), {"_disk": self._disk}
 
     def json_schema(
         self, schema: Any, *, whitespace: str = "standard", key_order: str = "schema", extra_keys: bool = False
@@ -94,7 +103,7 @@ class GrammarCompiler:
         The context that `importing` gives surrounds the first import of xgrammar, for a caller that times the rest.
         """
         key = self._key(constraint)
-        if grammar := self._grammars.get(key):
+        if grammar := self._cached(key):
             return grammar.lowered
         if self._disk and (stored := self._disk.get(key, constraint)):
             return stored
@@ -108,11 +117,11 @@ class GrammarCompiler:
 
     def bind(self, lowered: Lowered) -> Grammar:
         """Load what `lower` gave, here or in another process with the same vocabulary."""
-        grammar = self._grammars.get(lowered.key)
+        grammar = self._cached(lowered.key)
         if grammar is None:
             program = select.load(lowered, self.vocabulary)
             grammar = Grammar(lowered, program, self.vocabulary)
-            self._grammars.put(lowered.key, grammar, lowered.size_bytes + program.size_bytes)
+            self._keep(lowered.key, grammar, lowered.size_bytes + program.size_bytes)
         return grammar
 
     def checker(self, lowered: Lowered) -> Grammar:
@@ -120,10 +129,10 @@ class GrammarCompiler:
         if lowered.constraint.kind != "json_schema":
             return self.bind(lowered)
         key = ("checker", lowered.key)
-        grammar = self._grammars.get(key)
+        grammar = self._cached(key)
         if grammar is None:
             grammar = Grammar(lowered, _BoundOnUse(self, lowered), self.vocabulary)
-            self._grammars.put(key, grammar, lowered.size_bytes + _VALIDATOR_BYTES * len(lowered.constraint.text))
+            self._keep(key, grammar, lowered.size_bytes + _VALIDATOR_BYTES * len(lowered.constraint.text))
         return grammar
 
     def warm_up(self, *, masks: bool = True) -> None:
@@ -137,7 +146,15 @@ class GrammarCompiler:
     @property
     def cached_bytes(self) -> int:
         """About how much memory the cached grammars hold."""
-        return self._grammars.size_bytes
+        return int(self._grammars.currsize)
+
+    def _cached(self, key: Hashable) -> Grammar | None:
+        with self._lock:
+            return self._grammars[key][0] if key in self._grammars else None
+
+    def _keep(self, key: Hashable, grammar: Grammar, size_bytes: int) -> None:
+        with self._lock, suppress(ValueError):  # It is larger than the whole cache.
+            self._grammars.setdefault(key, (grammar, size_bytes))
 
     def _key(self, constraint: Constraint) -> str:
         identity = [self.vocabulary.fingerprint, self.backend, *dataclasses.astuple(constraint)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
 
 import outlines_core
 
@@ -91,35 +92,27 @@ class _State:
     forced: dict[int, list[int]] = field(default_factory=dict)  # By the token before.
 
 
+def _study(index: outlines_core.Index, vocabulary: Vocabulary, number: int) -> _State:
+    is_final = index.is_final_state(number)
+    tokens = set(index.get_allowed_tokens(number) or ()) - {*vocabulary.eos_token_ids, vocabulary.size}
+    mask = vocabulary.mask_of(tokens) | (vocabulary.eos_mask if is_final else 0)
+    firsts = {vocabulary.text_bytes[token][:1] for token in tokens}
+    return _State(mask, is_final and not tokens, firsts.pop() if len(firsts) == 1 and not is_final else b"")
+
+
 class TableProgram:
     """A table, ready to give out matchers."""
 
     def __init__(self, program: bytes, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         self.index = outlines_core.Index.from_binary(program)
-        self._states: dict[int, _State] = {}
+        self.state = lru_cache(_MAX_KNOWN_STATES)(partial(_study, self.index, vocabulary))
         most_states = min(_MAX_KNOWN_STATES, len(program) // 4)
         self.size_bytes = 8 * len(program) + most_states * (4 * vocabulary.num_words + 1024)
 
     def matcher(self) -> Matcher:
         """A matcher at the start of the output."""
         return TableMatcher(self)
-
-    def state(self, number: int) -> _State:
-        """The facts about a state."""
-        state = self._states.get(number)
-        if state is None:
-            if len(self._states) >= _MAX_KNOWN_STATES:
-                self._states.clear()
-            state = self._states[number] = self._study(number)
-        return state
-
-    def _study(self, number: int) -> _State:
-        vocabulary, is_final = self.vocabulary, self.index.is_final_state(number)
-        tokens = set(self.index.get_allowed_tokens(number) or ()) - {*vocabulary.eos_token_ids, vocabulary.size}
-        mask = vocabulary.mask_of(tokens) | (vocabulary.eos_mask if is_final else 0)
-        firsts = {vocabulary.text_bytes[token][:1] for token in tokens}
-        return _State(mask, is_final and not tokens, firsts.pop() if len(firsts) == 1 and not is_final else b"")
 
 
 class TableMatcher(SpellingMatcher):

@@ -20,9 +20,10 @@ from functools import partial
 from multiprocessing.connection import wait
 from typing import Any
 
+from cachetools import LRUCache
+
 from structgen.engine.compile.nursery import Nursery, Worker
 from structgen_grammars import Constraint, GrammarCompiler, GrammarLimitError, Lowered
-from structgen_grammars.cache import ByteCache
 
 _SLICE_S = 0.25
 _TICK_S = 0.05
@@ -71,11 +72,11 @@ class CompilePool:
             raise ValueError("workers, timeout_s and max_pending must be positive")
         self._num_lanes, self._timeout_s, self._max_pending = workers, timeout_s, max_pending
         self._memory_bytes, self._on_compile = memory_bytes, on_compile
-        self._cache: ByteCache[Lowered] = ByteCache(cache_bytes)
+        self._cache: LRUCache[_Request, Lowered] = LRUCache(cache_bytes, getsizeof=lambda kept: kept.size_bytes)
         self._new_nursery = partial(Nursery, compiler, memory_bytes)
         self._nursery = self._new_nursery()
 
-        self._lock = threading.Lock()  # Guards `_tasks`, their waiters and `_closed`.
+        self._lock = threading.Lock()  # Guards `_cache`, `_tasks`, their waiters and `_closed`.
         self._tasks: dict[_Request, _Task] = {}
         self._closed = False
         self._waiting: deque[_Task] = deque()
@@ -253,7 +254,8 @@ class CompilePool:
 
     def _finish(self, task: _Task, outcome: Any) -> None:
         if isinstance(outcome, Lowered):
-            self._cache.put(task.request, outcome, outcome.size_bytes + len(task.request[1].text))
+            with self._lock, contextlib.suppress(ValueError):  # It is larger than the whole cache.
+                self._cache[task.request] = outcome
         if self._on_compile:
             try:
                 self._on_compile(time.monotonic() - task.start_time)
