@@ -12,26 +12,17 @@ A token that decides two neighbouring values counts in full for both, which errs
 
 from __future__ import annotations
 
-import json
 import math
-import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from structgen.engine.ipc.messages import TokenConfidence
+from structgen_grammars.jsontext.lexer import lexemes_of
+from structgen_grammars.jsontext.paths import Steps, after_lexeme, awaits_key, pointer_of
 
 __all__ = ["OutputToken", "field_reports"]
-
-_LEXEME = re.compile(
-    r"""\s*+(?:
-        (?P<literal>"(?:[^"\\]++|\\.)*+"|true|false|null|\[\s*+\]|\{\s*+\})
-      | (?P<number>-?\d++(?:\.\d++)?+(?:[eE][+-]?\d++)?+(?![.eE]))
-      | (?P<mark>[\[\]{}:,])
-    )""",
-    re.VERBOSE | re.DOTALL,
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +35,7 @@ class OutputToken:
 
 
 @dataclass(frozen=True, slots=True)
-class _Leaf:
+class _WrittenLeaf:
     pointer: str
     span: tuple[int, int]
     decided_in: tuple[int, int]  # The characters whose tokens chose this value.
@@ -66,7 +57,7 @@ def field_reports(
     starts = [0, *(token.end for token in tokens[:-1])]
     # A token without text belongs to the character that it begins, or to the place after the last.
     ends = [max(token.end, begin + 1) for token, begin in zip(tokens, starts, strict=False)]
-    leaves = _json_leaves(text, start) if is_json else [_Leaf("", (start, len(text)), (start, len(text) + 1))]
+    leaves = _json_leaves(text, start) if is_json else [_WrittenLeaf("", (start, len(text)), (start, len(text) + 1))]
     reports = []
     for leaf in leaves:
         first, last = leaf.decided_in
@@ -79,7 +70,7 @@ def field_reports(
     return reports
 
 
-def _report(leaf: _Leaf, tokens: Sequence[OutputToken]) -> dict[str, Any]:
+def _report(leaf: _WrittenLeaf, tokens: Sequence[OutputToken]) -> dict[str, Any]:
     return {
         "pointer": leaf.pointer,
         "span": list(leaf.span),
@@ -89,29 +80,20 @@ def _report(leaf: _Leaf, tokens: Sequence[OutputToken]) -> dict[str, Any]:
     }
 
 
-def _json_leaves(text: str, position: int) -> Iterator[_Leaf]:
-    """Walk a JSON text, or the beginning of one, without recursion."""
-    path: list[int | str | None] = []  # For each open container an index, a key, or None until the key is read.
-    choice_start = position
-    while match := _LEXEME.match(text, position):
-        kind = match.lastgroup or ""
-        lexeme, (begin, position) = match[kind], match.span(kind)
-        if kind == "mark":
-            choice_start = begin
-            _step(path, lexeme)
-        elif path and path[-1] is None:
-            path[-1] = json.loads(lexeme)
-        else:
-            pointer = "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in path)
-            yield _Leaf(pointer, (begin, position), (choice_start, position + (kind == "number")))
+def _json_leaves(text: str, start: int) -> Iterator[_WrittenLeaf]:
+    """Those of a JSON text, or of the beginning of one."""
+    path: Steps = ()
+    previous, marks = b"", [start]  # The last lexeme, and where the brackets, colons and commas so far stand
+    for lexeme, begin, end in lexemes_of(text, start):
+        if previous + lexeme in (b"[]", b"{}"):
+            yield _WrittenLeaf(pointer_of(path[:-1]), (marks[-1], end), (marks[-2], end))
+        if lexeme in b"[]{}:,":
+            marks.append(begin)
+        elif not awaits_key(path):
+            is_number = lexeme[-1:].isdigit()
+            if not (is_number or lexeme.startswith(b'"') or lexeme in (b"true", b"false", b"null")):
+                return  # The text was cut inside a word.
+            yield _WrittenLeaf(pointer_of(path), (begin, end), (marks[-1], end + is_number))
+        previous, path = lexeme, after_lexeme(path, lexeme)
         if not path:
             return
-
-
-def _step(path: list[int | str | None], mark: str) -> None:
-    if mark in "[{":
-        path.append(0 if mark == "[" else None)
-    elif path and mark in "]}":
-        path.pop()
-    elif path and mark == ",":
-        path[-1] = path[-1] + 1 if isinstance(path[-1], int) else None

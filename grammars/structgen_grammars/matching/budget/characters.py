@@ -3,44 +3,21 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterator
 from itertools import chain, islice
-from json.encoder import encode_basestring
 
+from structgen_grammars.jsontext.strings import spelt
 from structgen_grammars.regex import charsets
 from structgen_grammars.regex.charsets import CharSet
 
-_OPEN_UTF8 = rb"[\xc2-\xdf]|[\xe0-\xef][\x80-\xbf]?|[\xf0-\xf4][\x80-\xbf]{0,2}"
-_OPEN_UTF8_AT_END = re.compile(rb"(?:%b)\Z" % _OPEN_UTF8)
-_WHOLE_ESCAPES = re.compile(rb"(?i)(?:[^\\]++|\\[^u]|\\ud[89ab]..\\u....|\\u(?!d[89ab])....)*+")
 _PREFERRED = [(ord(low), ord(high)) for low, high in ("az", "AZ", "09", "#[", "]~")]
 _UTF8_SPANS = {2: (0x80, 0x7FF), 3: (0x800, 0xFFFF), 4: (0x10000, 0x10FFFF)}
-
-
-def spelt(text: str) -> bytes:
-    """The text as it stands between the quotes of a JSON string."""
-    return encode_basestring(text)[1:-1].encode(errors="surrogatepass")
 
 
 def some_of(chars: CharSet, count: int) -> list[str]:
     """Characters of the set, those that tokenizers favour first."""
     spans = chain((span for low, high in _PREFERRED for span in charsets.within(chars, low, high)), chars)
     return list(dict.fromkeys(islice((chr(code) for low, high in spans for code in range(low, high + 1)), count)))
-
-
-def open_utf8(data: bytes) -> bytes:
-    """The unfinished character at the end, if any."""
-    found = _OPEN_UTF8_AT_END.search(data[-3:])
-    return found[0] if found else b""
-
-
-def split_string(inside: bytes) -> tuple[str, bytes]:
-    """The whole characters of an open JSON string, and the beginning of one more. Raises ValueError for other text."""
-    whole = _WHOLE_ESCAPES.match(inside)
-    assert whole
-    end = whole.end() if whole.end() < len(inside) else len(inside) - len(open_utf8(inside))
-    return json.loads(f'"{inside[:end].decode()}"'), inside[end:]
 
 
 def finishes(begun: bytes, chars: CharSet) -> Iterator[tuple[str, bytes]]:

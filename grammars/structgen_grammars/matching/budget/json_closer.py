@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
 
+from structgen_grammars.jsontext.strings import quoted
 from structgen_grammars.matching.budget.json_reader import Frame, JsonReader, Phase, Reading
-from structgen_grammars.matching.budget.scalars import quoted
 from structgen_grammars.matching.budget.values import Values
 from structgen_grammars.matching.budget.ways import RecordWay, after_value
 from structgen_grammars.matching.budget.work import Work

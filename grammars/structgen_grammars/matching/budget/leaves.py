@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from structgen_grammars.matching.budget.characters import finishes, open_utf8, some_of
+from structgen_grammars.jsontext.strings import open_utf8
+from structgen_grammars.matching.budget.characters import finishes, some_of
 from structgen_grammars.matching.budget.json_closer import JsonCloser
 from structgen_grammars.matching.budget.json_reader import Reading
 from structgen_grammars.matching.budget.work import Work

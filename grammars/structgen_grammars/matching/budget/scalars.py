@@ -6,7 +6,6 @@ import json
 from collections.abc import Iterator
 from itertools import islice
 
-from structgen_grammars.matching.budget.characters import spelt
 from structgen_grammars.matching.budget.number_endings import number_endings, number_value
 from structgen_grammars.matching.budget.prices import Prices
 from structgen_grammars.matching.budget.string_endings import Quotes, free_endings
@@ -17,10 +16,6 @@ from structgen_grammars.schema.ir.shapes import Constants, Numbers, Strings
 Scalar = Constants | Numbers | Strings
 
 _COMPARED = 16  # Listed values, or pieces of the source, that are priced against each other
-
-
-def quoted(text: str) -> bytes:
-    return b'"' + spelt(text) + b'"'
 
 
 class Scalars:

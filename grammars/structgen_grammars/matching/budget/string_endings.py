@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import accumulate
 
-from structgen_grammars.matching.budget.characters import finishes, some_of, spelt, split_string
+from structgen_grammars.jsontext.strings import spelt, split_string
+from structgen_grammars.matching.budget.characters import finishes, some_of
 from structgen_grammars.matching.budget.work import Work
 from structgen_grammars.regex import expressions as rx
 from structgen_grammars.regex.expressions import Op, Regex

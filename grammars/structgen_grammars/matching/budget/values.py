@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import chain, islice, product, zip_longest
 
+from structgen_grammars.jsontext.strings import quoted
 from structgen_grammars.matching.budget.prices import Prices
-from structgen_grammars.matching.budget.scalars import Scalar, Scalars, quoted
+from structgen_grammars.matching.budget.scalars import Scalar, Scalars
 from structgen_grammars.matching.budget.string_endings import Quotes
 from structgen_grammars.matching.budget.ways import RecordPlan, RecordWay, SeriesPlan, SeriesWay, Way, after_value
 from structgen_grammars.matching.budget.work import Work
