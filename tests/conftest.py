@@ -11,7 +11,7 @@ from tests.models_used import SMOL
 # Triton reads this when a kernel is defined, so it is set before any test module is imported.
 if shutil.which("nvidia-smi") is None:
     os.environ.setdefault("TRITON_INTERPRET", "1")
-# Tests run models beside other processes, where torch's threads must not spin for long. See engine/ipc/links.py.
+# Tests run models beside other processes, where torch's threads must not spin for long. See host/torch_defaults.py.
 os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 

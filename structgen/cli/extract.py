@@ -158,7 +158,7 @@ def _start_engine(args: argparse.Namespace, resources: ExitStack) -> Any:
         return None
     from structgen.client.errors import InputError
     from structgen.engine.engine import Engine
-    from structgen.engine.ipc.links import TORCH_DEFAULTS
+    from structgen.host.torch_defaults import TORCH_DEFAULTS
     from structgen.models.errors import ModelError
 
     os.environ.update(TORCH_DEFAULTS | dict(os.environ))

@@ -1,18 +1,15 @@
-"""Starts and kills compile workers, by way of the nursery process of `worker`."""
+"""Starts and kills compile workers, through the nursery: a process that has loaded the vocabulary and forks them."""
 
 from __future__ import annotations
 
-import contextlib
 import os
-import signal
 import subprocess
-import sys
 from dataclasses import dataclass
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
-from pathlib import Path
 
+from structgen.host.processes import ChildProcess
 from structgen_grammars import GrammarCompiler
 
 # Forking is only safe in a process with one thread.
@@ -38,17 +35,9 @@ class Nursery:
     """For one thread, except that any may call `interrupt`."""
 
     def __init__(self, compiler: GrammarCompiler, memory_bytes: int) -> None:
-        self._connection, theirs = Pipe()
-        program = Path(__file__).with_name("worker.py")
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", str(program), str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-                pass_fds=[theirs.fileno()],
-                process_group=0,  # Ctrl-C is for the parent. In a new session, Linux would disregard their niceness.
-            )
+        environment = os.environ | _ONE_THREAD
+        self._process = ChildProcess("structgen.engine.compile.worker", environment, stdout=subprocess.DEVNULL)
+        self._connection = self._process.connection
         self._settings: tuple[GrammarCompiler, int] | None = (compiler, memory_bytes)
 
     def spawn(self) -> Worker:
@@ -74,8 +63,7 @@ class Nursery:
     def interrupt(self) -> None:
         """Kill the nursery and its workers, so that no call waits for them."""
         if self._process.returncode is None:  # Until it is waited for, the group's id cannot be another's.
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.kill_group()
 
     def close(self) -> None:
         """Kill the nursery and its workers, and release what they held."""

@@ -23,6 +23,7 @@ from typing import Any
 from cachetools import LRUCache
 
 from structgen.engine.compile.nursery import Nursery, Worker
+from structgen.host.processes import describe_exit
 from structgen_grammars import Constraint, GrammarCompiler, GrammarLimitError, Lowered
 
 _SLICE_S = 0.25
@@ -224,7 +225,7 @@ class CompilePool:
         exit_code = self._kill(worker)
         if exit_code is not None and task.started:
             limit = f"its limit of {self._memory_bytes >> 20} MB"
-            cause = f"the process compiling the constraint died with code {exit_code}, most likely at {limit}"
+            cause = f"the process compiling the constraint {describe_exit(exit_code)}, most likely at {limit}"
             self._finish(task, GrammarLimitError(cause, hint="Simplify the constraint."))
         elif task.lost_workers < _MAX_LOST_WORKERS + self._num_lanes:
             task.lost_workers += 1

@@ -1,7 +1,7 @@
 """The program that a CompilePool runs in other processes.
 
 It starts as the nursery, which loads the vocabulary once and then forks a worker whenever it is asked to. So a
-worker that is killed is replaced in milliseconds. It is run by path and imports nothing of `structgen`.
+worker that is killed is replaced in milliseconds.
 """
 
 from __future__ import annotations

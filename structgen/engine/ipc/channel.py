@@ -28,8 +28,8 @@ def unpack_events(packed: list[Any]) -> list[Event]:
 class Channel:
     """Both ends belong to one program, so the messages are pickles. None is not a message."""
 
-    def __init__(self, descriptor: int) -> None:
-        self._connection = Connection(descriptor)
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
         self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._write, name="structgen-pipe", daemon=True)
         self._writer.start()

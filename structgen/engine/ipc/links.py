@@ -3,10 +3,7 @@
 import contextlib
 import logging
 import os
-import signal
-import socket
 import subprocess
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -14,6 +11,8 @@ from typing import Any, Protocol
 from structgen.engine.config import EngineConfig
 from structgen.engine.ipc.channel import Channel, unpack_events
 from structgen.engine.ipc.messages import Command, CoreInfo, Event, Shutdown
+from structgen.host.processes import ChildProcess, describe_exit
+from structgen.host.torch_defaults import TORCH_DEFAULTS
 from structgen.models.errors import ModelError
 
 __all__ = ["CORE_THREAD", "Link", "News", "ProcessLink", "ThreadLink", "describe_failure"]
@@ -25,15 +24,6 @@ News = CoreInfo | list[Event] | str
 
 CORE_THREAD = "structgen-core"
 _STOP_TIMEOUT_S = 5.0
-# Variables that torch reads when it loads, for a process of our own that runs a model.
-TORCH_DEFAULTS = {
-    # oneDNN and torch each keep a CPU matmul kernel for every row count that they meet: 700 MB by default.
-    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128",
-    "LRU_CACHE_CAPACITY": "128",
-    # An OpenMP thread spins for milliseconds by default. Beside one busy process it then holds the core that the thread
-    # it waits for needs, in each of a step's hundreds of operations.
-    "GOMP_SPINCOUNT": "3000",
-}
 
 
 class Link(Protocol):
@@ -94,22 +84,13 @@ class ThreadLink:
 class ProcessLink:
     """The core in a child process, so that HTTP and tokenizing do not share its GIL.
 
-    The child ends when the pipe does, so it cannot outlive this process. It has its own process group: Ctrl-C
-    reaches only the server, which can then drain.
+    The child ends when the pipe does, so it cannot outlive this process.
     """
 
     def __init__(self, config: EngineConfig, report: Callable[[News], None]) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "structgen.engine.ipc.main", str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env={**TORCH_DEFAULTS, **os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                process_group=0,
-            )
+        self._process = ChildProcess("structgen.engine.ipc.main", TORCH_DEFAULTS | dict(os.environ))
         self._started = False
-        self._channel = Channel(ours.detach())
+        self._channel = Channel(self._process.connection)
         self._channel.send((config, logging.getLogger("structgen").getEffectiveLevel()))
         threading.Thread(target=self._read, args=(report,), name="structgen-events", daemon=True).start()
 
@@ -124,10 +105,9 @@ class ProcessLink:
 
     def _reap(self, timeout_s: float) -> int:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(timeout_s)
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)  # The group holds tensor-parallel workers too.
-        return self.process.wait()
+            self._process.wait(timeout_s)
+        self._process.kill_group()
+        return self._process.wait()
 
     def _read(self, report: Callable[[News], None]) -> None:
         ending = None
@@ -140,12 +120,4 @@ class ProcessLink:
                 report(unpack_events(message) if isinstance(message, list) else message)
         except Exception as error:
             ending = describe_failure(error)
-        report(ending or _describe_exit(self._reap(_STOP_TIMEOUT_S)))
-
-
-def _describe_exit(code: int) -> str:
-    if code == -signal.SIGKILL:
-        return "the engine's process was killed, which is what the system does when it runs out of memory"
-    if code < 0:
-        return f"the engine's process ended on signal {-code} ({signal.strsignal(-code)})"
-    return f"the engine's process exited with status {code}"
+        report(ending or f"the engine's process {describe_exit(self._reap(_STOP_TIMEOUT_S))}")

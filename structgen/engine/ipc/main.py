@@ -10,6 +10,7 @@ import queue
 import sys
 import threading
 import time
+from multiprocessing.connection import Connection
 from typing import Any
 
 from structgen.engine.ipc.channel import Channel, pack_events
@@ -44,7 +45,7 @@ class _Inbox:
 def main(descriptor: int) -> int:
     """Run the core until it is shut down, fails or loses its parent."""
     os.set_inheritable(descriptor, False)  # A grandchild that held the pipe would hide this process's death.
-    channel = Channel(descriptor)
+    channel = Channel(Connection(descriptor))
     inbox = _Inbox(channel)
     config, log_level = inbox.first()
     log_to_stderr(log_level)

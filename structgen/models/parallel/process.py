@@ -1,36 +1,26 @@
 """The process of one other rank, as rank 0 sees it."""
 
 import os
-import socket
 import subprocess
-import sys
 import threading
 from collections.abc import Callable
-from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
 
+from structgen.host.processes import ChildProcess, describe_exit
 from structgen.models.errors import ModelError
 
 _EXIT_TIMEOUT_S = 5.0
 
 
 class RankProcess:
-    """A child that runs the worker module, not the caller's script, and talks over a private socket pair."""
+    """`on_death` is called, on another thread, when the process ends for any reason."""
 
     def __init__(self, rank: int, on_death: Callable[[], None]) -> None:
         self._rank = rank
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "structgen.models.parallel.worker", str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                start_new_session=True,  # Ctrl-C is for rank 0, which then stops the others.
-            )
-        self._connection = Connection(ours.detach())
+        self._process = ChildProcess("structgen.models.parallel.worker", os.environ)
+        self._connection = self._process.connection
         self._watcher = threading.Thread(target=self._watch, args=(on_death,), name=f"rank-{rank}", daemon=True)
         self._watcher.start()
 
@@ -69,5 +59,4 @@ class RankProcess:
             status = self._process.wait(_EXIT_TIMEOUT_S)
         except subprocess.TimeoutExpired:
             return ModelError(f"Tensor-parallel rank {self._rank} has closed its connection.")
-        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-        return ModelError(f"Tensor-parallel rank {self._rank} {how}, so the model cannot run.")
+        return ModelError(f"Tensor-parallel rank {self._rank} {describe_exit(status)}, so the model cannot run.")
