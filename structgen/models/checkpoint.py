@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import transformers
 
+from structgen.models.converters import BUILT_IN
 from structgen.models.devices import choose_dtype, require_memory
 from structgen.models.errors import ModelError
 from structgen.models.hub import explained, read_json, read_tensors
@@ -31,7 +32,7 @@ class Checkpoint:
             if self._raw is None:
                 raise ValueError("no config.json was found. Check the name, and that you have access to the model.")
             self.model_type = self._raw.get("model_type", "")
-            self.converter = find_converter(self.model_type)
+            self.converter = find_converter(self.model_type) or BUILT_IN.get(self.model_type)
             self.config = self._read_config()
             check_config(self.config, generates=not options.is_embedding)
             self._dtype = choose_dtype(options.dtype, self.config.dtype, device)

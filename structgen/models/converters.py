@@ -1,4 +1,4 @@
-"""Baichuan as Llama, and ChatGLM as GLM."""
+"""The built-in converters: Baichuan as Llama, and ChatGLM as GLM."""
 
 from typing import Any
 

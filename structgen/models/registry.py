@@ -1,4 +1,4 @@
-"""Checkpoints of families that transformers lacks, mapped onto families that it has."""
+"""The converters that users supply, for model families that transformers lacks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,11 +29,9 @@ def register_converter(model_type: str, converter: Converter) -> None:
 
 
 def find_converter(model_type: str) -> Converter | None:
-    """Return the converter registered here, else one that an installed package declares, else a built-in one."""
-    from structgen.models.converters import BUILT_IN
-
+    """Return the converter registered here, else one that an installed package declares."""
     if model_type in _registered:
         return _registered[model_type]
     for entry_point in entry_points(group=ENTRY_POINT_GROUP, name=model_type):
         return entry_point.load()
-    return BUILT_IN.get(model_type)
+    return None
