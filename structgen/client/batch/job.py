@@ -12,6 +12,7 @@ import httpx
 from tqdm import tqdm
 
 from structgen.client.async_client import AsyncClient
+from structgen.client.batch.choices import Choices
 from structgen.client.batch.journal import Entry, failed_record, text_digest
 from structgen.client.batch.read.rows import Row
 from structgen.client.batch.records import Record
@@ -48,12 +49,8 @@ class Job:
         self._options = options
         self._notify = notify
         self._reached = 0  # The number of the last row that this run has dealt with.
-        described = Schema(schema)
-        prompt = Prompt(described, options.get("instructions", ""), options.get("examples", ()))
-        self._identity = {
-            "schema": text_digest(described.text),
-            "prompt": text_digest(json.dumps([prompt.messages(""), options.get("chunk_tokens")])),
-        }
+        prompt = Prompt(Schema(schema), options.get("instructions", ""), options.get("examples", ()))
+        self._wording = text_digest(json.dumps(prompt.messages("")))
 
     def load(self, rows: Iterable[Row]) -> None:
         """Read the whole input, so that its faults show before any work is done."""
@@ -61,7 +58,7 @@ class Job:
 
     def plan(self, model: str, *, update: bool) -> bool:
         """Take over what earlier runs did, or refuse to. Returns whether any document is left for the model."""
-        self._output.claim({**self._identity, "model": model})
+        self._output.claim(Choices(self._schema, self._options, model))
         outdated, example = self._journal.outdated()
         if outdated and not update:
             raise InputError(
@@ -74,7 +71,16 @@ class Job:
             self._journal.set("limits", limits)
         self.reused = self.total - self._journal.plan()
         self._output.begin(self._records(), self._notify)
-        return any(not entry.row.problem for entry in self._journal.pending())
+        has_work = any(not entry.row.problem for entry in self._journal.pending())
+        # The user's choices are known to be the same, so a prompt that differs was reworded by a release.
+        if self.reused and self._journal.setting("wording") != self._wording:
+            self._notify(
+                "This job was begun by a release of structgen that worded the prompt differently. Its records are "
+                "kept, and any further ones get the new prompt; pass --overwrite to extract them all alike."
+            )
+        if has_work:
+            self._journal.set("wording", self._wording)
+        return has_work
 
     async def run(self, client: AsyncClient, concurrency: int) -> None:
         """Extract what is left. Raises where every further document would fail too."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,9 @@ from structgen.client.batch.read.rows import Row
 from structgen.client.batch.records import Record
 from structgen.client.errors import InputError
 
-VERSION = 1  # Of the tables below and of the output formats.
+VERSION = 2  # Of the tables below and the names in `settings`.
 
-_TABLES = f"""
+_TABLES = """
 BEGIN;
 CREATE TABLE IF NOT EXISTS settings (name TEXT PRIMARY KEY, value TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS results (
@@ -29,13 +29,13 @@ CREATE TABLE IF NOT EXISTS results (
     status TEXT NOT NULL,    -- 'done'; 'failed': it would fail again; 'retry': it may not
     record TEXT NOT NULL     -- JSON: value, fields, error
 );
-PRAGMA user_version = {VERSION};
 COMMIT;
 CREATE TEMP TABLE inputs (
     number INTEGER PRIMARY KEY, id TEXT UNIQUE, digest TEXT, pending INTEGER NOT NULL DEFAULT 1,
     is_retry INTEGER NOT NULL DEFAULT 0, row TEXT NOT NULL
 );
 """
+_FORMAT_1_CHOICES = "name IN ('schema', 'prompt', 'model')"
 _STALE = "NOT EXISTS (SELECT 1 FROM inputs WHERE inputs.id = results.id AND inputs.digest = results.digest)"
 
 
@@ -72,6 +72,20 @@ class Journal:
 
     def set(self, name: str, value: str) -> None:
         self._db.execute("INSERT OR REPLACE INTO settings VALUES (?, ?)", (name, value))
+
+    def choices(self) -> dict[str, Any]:
+        """The user's choices for the job, by name. Format 1 has "prompt", a digest, in place of the options."""
+        if stored := self.setting("choices"):
+            return json.loads(stored)
+        return dict(self._db.execute(f"SELECT name, value FROM settings WHERE {_FORMAT_1_CHOICES}"))
+
+    def set_choices(self, choices: Mapping[str, Any]) -> None:
+        """Store them in today's format. A kill leaves the journal wholly in the format before, or wholly in this."""
+        with self._db:
+            self._db.execute("BEGIN")
+            self._db.execute(f"DELETE FROM settings WHERE {_FORMAT_1_CHOICES}")
+            self.set("choices", json.dumps(choices))
+            self._db.execute(f"PRAGMA user_version = {VERSION}")
 
     def has_results(self) -> bool:
         """Whether any document was read with success, so that there is something to lose."""

@@ -6,12 +6,13 @@ import os
 import shutil
 import sqlite3
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
+from structgen.client.batch.choices import Choices
 from structgen.client.batch.journal import Journal, file_digest
 from structgen.client.batch.records import Record
 from structgen.client.batch.write.formats import Format
@@ -62,20 +63,17 @@ class Output:
         if path.exists() and path.stat().st_size and not self._overwrite:
             raise InputError(f"{self._name} exists, and without its .state file it cannot be continued; {_START_AGAIN}")
 
-    def claim(self, identity: Mapping[str, str]) -> None:
-        """Tie the output to a schema, prompt and model. One that was deleted starts afresh."""
-        if self._path and self.journal.setting("schema") is None:
+    def claim(self, choices: Choices) -> None:
+        """Refuse an output that holds another job's records. One that was deleted starts afresh."""
+        if self._path and not self.journal.choices():
             self._refuse_unknown(self._path)
         if self._overwrite or not (self._path and self._path.exists()):
             self.journal.forget()
-        changed = [name for name, value in identity.items() if self.journal.setting(name) != value]
-        if changed and self.journal.has_results():
-            was = f" ({self.journal.setting('model')})" if "model" in changed else ""
-            raise InputError(f"{self._name} holds the results of another {' and '.join(changed)}{was}; {_START_AGAIN}")
-        if changed:
+        if difference := choices.difference(self.journal):
+            if self.journal.has_results():
+                raise InputError(f"{self._name} holds the results of another {difference}; {_START_AGAIN}")
             self.journal.forget()
-        for name in changed:
-            self.journal.set(name, identity[name])
+        self.journal.set_choices(choices.values)
 
     def begin(self, records: Iterable[Record], notify: Callable[[str], None]) -> None:
         """Make the output hold the records so far, and open it for more."""
