@@ -78,8 +78,12 @@ class Vocabulary:
         """
         if not (markup and self.markup):
             return self.native.tokenize_bytes(text)
+        return self.encode_parts(self.split_at_markers(text.decode(errors="surrogateescape"), control=False))
+
+    def encode_parts(self, parts: list[str]) -> list[int]:
+        """The tokens for a text that `split_at_markers` has split, with each marker as its own token."""
         tokens = []
-        for index, part in enumerate(self.split_at_markers(text.decode(errors="surrogateescape"), control=False)):
+        for index, part in enumerate(parts):
             tokens += [self.markers[part]] if index % 2 else self.encode(part.encode(errors="surrogateescape"))
         return tokens
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from structgen_grammars.check.draft import END, Draft, own_source
 from structgen_grammars.grammar import Grammar
+from structgen_grammars.jsontext.lexer import lexemes_of
 
-_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|\S')
 _CHARACTER = re.compile(r"\\u[dD][89abAB]..\\u[dD][c-fC-F]..|\\u....|\\.|.")
 
 
@@ -57,10 +57,10 @@ def find_rejection(grammar: Grammar, text: str) -> Rejection | None:
 
 def _respell(text: str, compact: bool) -> Iterator[tuple[int, str]]:
     """Valid JSON as the mask would spell it, in pieces, each with the offset that it comes from."""
-    for token in _TOKEN.finditer(text):
-        if token[0] in ",:":
-            yield token.start(), token[0] if compact else token[0] + " "
+    for lexeme, start, end in lexemes_of(text):
+        if lexeme in (b",", b":"):
+            yield start, text[start] if compact else text[start] + " "
             continue
-        for unit in _CHARACTER.finditer(text, token.start(), token.end()):
+        for unit in _CHARACTER.finditer(text, start, end):
             escaped = unit[0].startswith("\\")
             yield unit.start(), json.dumps(json.loads(f'"{unit[0]}"'), ensure_ascii=False)[1:-1] if escaped else unit[0]

@@ -13,6 +13,7 @@ from structgen_grammars.check.draft import END, Draft, MaskError, own_source
 from structgen_grammars.check.hints import SOURCE, Hints, find_hints
 from structgen_grammars.errors import GrammarLimitError, UnsatisfiableSchemaError
 from structgen_grammars.grammar import Grammar
+from structgen_grammars.jsontext.paths import awaits_key
 
 MAX_OUTPUT_BYTES = 8000
 _EXAMPLE_BYTES = 40_000  # For all attempts together.
@@ -130,25 +131,25 @@ def _endings(hints: list[bytes], start: bytes) -> Iterator[bytes]:
 
 
 def _random_proposals(hints: Hints, rng: random.Random, draft: Draft) -> Iterator[bytes]:
-    place = draft.place
+    inside = draft.open_string
     # A string that has run on may be waiting for an unanchored pattern to match.
-    if place.string is not None and len(place.string) % 32 == 0 and rng.random() < 0.3 + len(draft.data) / 1000:
-        pool = hints.keys + hints.values if place.at_key else hints.values
+    if inside is not None and len(inside) % 32 == 0 and rng.random() < 0.3 + len(draft.data) / 1000:
+        pool = hints.keys + hints.values if awaits_key(draft.path) else hints.values
         yield from rng.sample(pool, len(pool))
 
 
 def _tidy_proposals(hints: Hints, draft: Draft) -> Iterator[bytes]:
     """What a person might write next, best first."""
-    place = draft.place
-    roomy = len(draft.data) < _ROOMY_BYTES and len(place.open_brackets) <= _ROOMY_DEPTH
-    if place.string is not None:
-        yield from _endings(hints.keys + hints.values if place.at_key else hints.values, place.string)
-        yield from (b'"', b"a") if place.string else (b"a",)
-    elif place.last in (b"", b":") or (place.last in b"[," and not place.at_key):
+    inside, path = draft.open_string, draft.path
+    roomy = len(draft.data) < _ROOMY_BYTES and len(path) <= _ROOMY_DEPTH
+    if inside is not None:
+        yield from _endings(hints.keys + hints.values if awaits_key(path) else hints.values, inside)
+        yield from (b'"', b"a") if inside else (b"a",)
+    elif draft.last_lexeme in (b"", b":", b"[", b",") and not draft.lexer.begun and not awaits_key(path):
         yield from () if roomy else (b"]", b"null")
         yield from (b'"', b"1", b"true", b"{", b"[", b"null")
     else:
-        if roomy and place.open_brackets.endswith(b"{"):
+        if roomy and path and not isinstance(path[-1], int):
             for lead in (b'"', b', "', b',"'):
                 if draft.fits(lead) and not draft.fits(lead + b"~~"):  # Only declared keys can come.
                     yield from (lead + key for key in hints.keys)

@@ -59,7 +59,8 @@ def lexemes_of(text: str, start: int = 0) -> list[Lexeme]:
 
 
 def _scan(mode: int, data: bytes) -> tuple[Sequence[Lexeme], Lexer]:
-    lexemes, shift = [], len(_STAND_INS[mode])
+    lexemes: list[Lexeme] = []
+    shift = len(_STAND_INS[mode])
     for found in _LEXEME.finditer(_STAND_INS[mode] + data):
         if found.lastindex:
             return tuple(lexemes), Lexer(found.lastindex, found[0])

@@ -1,15 +1,13 @@
 """Reading tool calls out of a model's text as it arrives. The grammar has already made them well formed."""
 
-import re
 from collections.abc import Callable, Iterable
 from typing import Literal
 
 from structgen.server.openai.call_syntax import CallSyntax
 from structgen.server.openai.pieces import Piece, unsettled_start
+from structgen_grammars.jsontext.lexer import START, one_byte_each
 
 __all__ = ["CallReader"]
-
-_STRUCTURAL = re.compile(r'["\\{}]')
 
 
 class _ObjectEnd:
@@ -17,23 +15,15 @@ class _ObjectEnd:
 
     def __init__(self) -> None:
         self._depth = 0
-        self._in_string = False
-        self._escaped_at = -1  # The character after a backslash, counted from the start of the next text.
+        self._lexer = START
 
     def find(self, text: str) -> int | None:
         """The position just past the closing brace, if this text has it."""
-        for match in _STRUCTURAL.finditer(text):
-            if match.start() == self._escaped_at:
-                continue
-            if match[0] == "\\":
-                self._escaped_at = match.end()
-            elif match[0] == '"':
-                self._in_string = not self._in_string
-            elif not self._in_string:
-                self._depth += 1 if match[0] == "{" else -1
-                if self._depth == 0:
-                    return match.end()
-        self._escaped_at -= len(text)
+        lexemes, self._lexer = self._lexer.feed(one_byte_each(text))
+        for lexeme, _, end in lexemes:
+            self._depth += (lexeme == b"{") - (lexeme == b"}")
+            if lexeme == b"}" and self._depth == 0:
+                return end
         return None
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from structgen.engine.errors import EngineError, RequestError
 from structgen.engine.wire.requests import ChatOptions, TextPart
 from structgen.server.exchange import Exchange
-from structgen.server.openai.chat_choice import ChatChoice
+from structgen.server.openai.chat_choice import ChatChoiceWriter
 from structgen.server.openai.conversation import fit_conversation
 from structgen.server.openai.foreign_fields import parse_request
 from structgen.server.openai.native_call import NativeCall, renamed
@@ -31,7 +31,7 @@ async def answer_chat(exchange: Exchange, served: ServedModel) -> dict[str, Any]
         call.params["use_remaining_context"] = True
 
     reply = await call.send(exchange, grammar, chat, (thinking.opener, thinking.closer) if thinking else ())
-    choices = [ChatChoice(i, grammar, with_logprobs=request.logprobs) for i in range(call.settings.get("n", 1))]
+    choices = [ChatChoiceWriter(i, grammar, with_logprobs=request.logprobs) for i in range(call.settings.get("n", 1))]
     if not request.stream:
         return call.envelope.whole("chat.completion", reply, lambda index, one: choices[index].whole(one))
     first = [choice.opening_chunk() for choice in choices]

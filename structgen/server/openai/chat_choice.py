@@ -11,10 +11,10 @@ from structgen.server.openai.output_grammar import OutputGrammar
 from structgen.server.openai.pieces import Piece
 from structgen.server.openai.thinking import ThinkingReader
 
-__all__ = ["ChatChoice"]
+__all__ = ["ChatChoiceWriter"]
 
 
-class ChatChoice:
+class ChatChoiceWriter:
     """Streamed or not, the text passes through the same readers, so the deltas add up to the message."""
 
     def __init__(self, index: int, grammar: OutputGrammar, *, with_logprobs: bool) -> None:

@@ -7,7 +7,7 @@ from structgen.engine.errors import RequestError
 from structgen.server.exchange import Exchange
 from structgen.server.openai.envelope import Choice, Event, ending
 from structgen.server.openai.foreign_fields import parse_request
-from structgen.server.openai.logprobs import CompletionLogprobs
+from structgen.server.openai.logprobs import CompletionLogprobsWriter
 from structgen.server.openai.native_call import NativeCall, prompt_field
 from structgen.server.openai.output_grammar import OutputGrammar
 from structgen.server.openai.requests import CompletionRequest
@@ -50,13 +50,13 @@ class _Choices:
         self._echoed_prompts = echoed_prompts
         self._n = n
         self._with_logprobs = with_logprobs
-        self._begun: dict[int, CompletionLogprobs] = {}
+        self._begun: dict[int, CompletionLogprobsWriter] = {}
 
     def choice(self, index: int, event: Event) -> Choice:
         echo = ""
         if index not in self._begun:
             echo = self._echoed_prompts[index // self._n] if self._echoed_prompts else ""
-            self._begun[index] = CompletionLogprobs(echo)
+            self._begun[index] = CompletionLogprobsWriter(echo)
         logprobs = self._begun[index].take(event["meta_info"]) if self._with_logprobs else None
         return {"index": index, "text": echo + event["text"], "logprobs": logprobs, **ending(event)}
 

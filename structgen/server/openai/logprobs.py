@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Iterator
 from typing import Any
 
-__all__ = ["CompletionLogprobs", "chat_logprobs"]
+__all__ = ["CompletionLogprobsWriter", "chat_logprobs"]
 
 
 def chat_logprobs(meta: dict[str, Any]) -> dict[str, Any]:
@@ -17,7 +17,7 @@ def chat_logprobs(meta: dict[str, Any]) -> dict[str, Any]:
     return {"content": [{**entry(own), "top_logprobs": [entry(other) for other in top]} for own, top in positions]}
 
 
-class CompletionLogprobs:
+class CompletionLogprobsWriter:
     """The `logprobs` of one completion choice, event by event. Offsets count characters of the choice's text."""
 
     def __init__(self, echoed: str) -> None:

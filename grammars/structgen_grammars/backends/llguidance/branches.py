@@ -11,7 +11,7 @@ import json
 from typing import Any
 
 from structgen_grammars.backends import Program
-from structgen_grammars.backends.llguidance.guarded import GuardedProgram, Span
+from structgen_grammars.backends.llguidance.guarded import GuardedProgram, GuardedSpan
 from structgen_grammars.backends.llguidance.lark import print_lark
 from structgen_grammars.backends.llguidance.locator import print_locator
 from structgen_grammars.backends.llguidance.program import LarkProgram, try_out
@@ -73,13 +73,15 @@ def _load_branch(
     if source:
         schemas = {text: _for_source(text, rules, constraint, source) for text, rules in schemas.items()}
         pieces = source.terminal()
-    spans: list[Span] = []
+    spans: list[GuardedSpan] = []
     for text, rules in schemas.items():
         if rules["guard"] is not None:
             alone = _lark(f"start: {rules['start']}\n", {text: rules}, pieces)
             openers = [opener.encode() for start, opener in branch["spans"] if start == rules["start"]]
             is_whole = constraint.kind == "json_schema"
-            spans += (Span(None if is_whole else opener, rules["start"], rules["guard"], alone) for opener in openers)
+            spans += (
+                GuardedSpan(None if is_whole else opener, rules["start"], rules["guard"], alone) for opener in openers
+            )
     lark = _lark(branch["lark"], schemas, pieces)
     if not spans:
         return LarkProgram(lark, vocabulary)

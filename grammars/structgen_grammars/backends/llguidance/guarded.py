@@ -27,7 +27,7 @@ _Reading = tuple[int, int, State]  # Which span, where in the output its value s
 
 
 @dataclass
-class Span:
+class GuardedSpan:
     """A place for a guarded JSON value: after the text `opener`, or with None as the whole output."""
 
     opener: bytes | None
@@ -50,7 +50,9 @@ class Span:
 class GuardedProgram(LarkProgram):
     """No span begins until the output has passed `marker`. `locator` is the grammar that tells where one does."""
 
-    def __init__(self, lark: str, vocabulary: Vocabulary, spans: list[Span], marker: str | None, locator: str) -> None:
+    def __init__(
+        self, lark: str, vocabulary: Vocabulary, spans: list[GuardedSpan], marker: str | None, locator: str
+    ) -> None:
         super().__init__(lark, vocabulary)
         self.size_bytes *= 1 + any(span.plan or span.opener is not None for span in spans)  # For the byte matchers
         self.spans = spans
@@ -153,7 +155,7 @@ class GuardedMatcher(LarkMatcher):
                     break
         return tuple(readings)
 
-    def _may_begin(self, span: Span, before: bytes) -> bool:
+    def _may_begin(self, span: GuardedSpan, before: bytes) -> bool:
         return span.opener is None or may_begin(self._locator, before, span.rule)
 
     def _is_outside_values(self, readings: list[_Reading]) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from structgen_grammars.jsontext.strings import quoted
-from structgen_grammars.matching.budget.json_reader import Frame, JsonReader, Phase, Reading
+from structgen_grammars.matching.budget.json_reader import JsonReader, LayoutFrame, Phase, Reading
 from structgen_grammars.matching.budget.values import Values
 from structgen_grammars.matching.budget.ways import RecordWay, after_value
 from structgen_grammars.matching.budget.work import Work
@@ -37,7 +37,7 @@ class JsonCloser:
         return ended is not None and ended.frame.phase is Phase.VALUE
 
     def _endings(self, state: Reading, variety: int, work: Work) -> Iterator[bytes | None]:
-        frame, text, begun, values = state.frame, state.text, state.begun, self._values
+        frame, text, begun, values = state.frame, state.text, state.lexer.begun, self._values
         gap = values.gap if not begun and text.endswith((b",", b":")) else b""
         if not begun and frame.phase in (Phase.OPENING, Phase.VALUE):
             if frame.parent is None:
@@ -58,7 +58,7 @@ class JsonCloser:
                     for ending in islice(values.scalars.endings(shape, begun, work), variety):
                         yield self._outwards(frame, term, text, len(text) - len(begun), ending, work)
 
-    def _key_endings(self, frame: Frame, begun: bytes, variety: int, work: Work) -> Iterator[bytes]:
+    def _key_endings(self, frame: LayoutFrame, begun: bytes, variety: int, work: Work) -> Iterator[bytes]:
         for way in frame.ways:
             assert isinstance(way, RecordWay)
             record, members, last = way.plan.record, way.unwritten(), way.next_required()
@@ -80,12 +80,16 @@ class JsonCloser:
                 for extra in extras:
                     yield from (ending for _, ending in islice(self._values.new_keys(way, extra, begun, work), variety))
 
-    def _with_value(self, frame: Frame, text: bytes, lead: bytes, variety: int, work: Work) -> Iterator[bytes | None]:
+    def _with_value(
+        self, frame: LayoutFrame, text: bytes, lead: bytes, variety: int, work: Work
+    ) -> Iterator[bytes | None]:
         for term in self._reader.awaited(frame):
             for value in self._values.examples(term, variety, work):
                 yield self._outwards(frame, term, text, len(text) + len(lead), lead + value, work)
 
-    def _outwards(self, frame: Frame, term: Term, text: bytes, start: int, ending: bytes, work: Work) -> bytes | None:
+    def _outwards(
+        self, frame: LayoutFrame, term: Term, text: bytes, start: int, ending: bytes, work: Work
+    ) -> bytes | None:
         """Extend an ending of the value that opens at `start`, in one of the frame's slots, to the whole document."""
         endings = {term: ending}
         while frame.parent:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import lru_cache
 
 from structgen_grammars.vocabulary import Vocabulary
 
@@ -14,20 +15,14 @@ class Prices:
     """Tokens reach across the ends of a piece, so it is priced between the texts that usually surround it."""
 
     def __init__(self, vocabulary: Vocabulary, before: bytes = b"", after: bytes = b"") -> None:
-        self._vocabulary = vocabulary
-        self._before, self._after = before, after
-        self._known: dict[bytes, tuple[int, int]] = {}
+        def price(text: bytes) -> tuple[int, int]:
+            return len(vocabulary.encode(before + text + after)), len(text)
+
+        self._price, self._remembered_price = price, lru_cache(_MAX_REMEMBERED)(price)
 
     def of(self, text: bytes) -> tuple[int, int]:
         """Tokens, and then bytes to break a tie."""
-        price = self._known.get(text)
-        if price is None:
-            price = len(self._vocabulary.encode(self._before + text + self._after)), len(text)
-            if len(self._known) >= _MAX_REMEMBERED:
-                self._known.clear()
-            if len(text) <= _MAX_REMEMBERED_BYTES:
-                self._known[text] = price
-        return price
+        return (self._remembered_price if len(text) <= _MAX_REMEMBERED_BYTES else self._price)(text)
 
     def ranked(self, texts: Iterable[bytes | None]) -> list[bytes]:
         """The different texts, cheapest first."""

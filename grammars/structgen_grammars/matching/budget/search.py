@@ -12,7 +12,6 @@ from structgen_grammars.matching.budget.work import Work
 from structgen_grammars.vocabulary import Vocabulary
 
 _VARIETY = 12
-_MAX_SPELLINGS = 32
 _DETOUR_VARIETY = 2
 _DETOUR_BYTES = bytes(range(0x21, 0x7F)) + b" \n"
 
@@ -72,22 +71,11 @@ class Search:
                 yield byte
 
     def _spellings(self, ending: bytes) -> list[list[int]]:
-        known = self._work.spellings  # Inside a string, token after token leaves the same ending.
-        if ending not in known:
-            if len(known) >= _MAX_SPELLINGS:
-                known.clear()
-            known[ending] = list(self._spell(ending))
-        return known[ending]
-
-    def _spell(self, ending: bytes) -> Iterator[list[int]]:
         """As text, and with its own token for each marker that it names."""
-        vocabulary = self._vocabulary
-        self._work.spend(10 + len(ending) // 2)
-        yield vocabulary.encode(ending)
-        parts = vocabulary.split_at_markers(ending.decode(errors="surrogateescape"), control=True)
-        if len(parts) > 1:
-            spelt = (
-                [vocabulary.markers[part]] if index % 2 else vocabulary.encode(part.encode(errors="surrogateescape"))
-                for index, part in enumerate(parts)
-            )
-            yield [token for tokens in spelt for token in tokens]
+        if (spellings := self._work.spellings.get(ending)) is None:
+            self._work.spend(10 + len(ending) // 2)
+            spellings = self._work.spellings[ending] = [self._vocabulary.encode(ending)]
+            parts = self._vocabulary.split_at_markers(ending.decode(errors="surrogateescape"), control=True)
+            if len(parts) > 1:
+                spellings.append(self._vocabulary.encode_parts(parts))
+        return spellings

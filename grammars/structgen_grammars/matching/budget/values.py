@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
+import threading
 from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import chain, islice, product, zip_longest
+
+from cachetools import FIFOCache
 
 from structgen_grammars.jsontext.strings import quoted
 from structgen_grammars.matching.budget.prices import Prices
@@ -34,7 +37,8 @@ class Values:
         self.shapes: dict[Term, list[Scalar]] = {}
         self.openings: dict[Term, list[Way]] = {}
         self._shortest: dict[Term, bytes] = {}
-        self._rests: dict[Way, bytes | None] = {}
+        self._rests: FIFOCache[Way, bytes | None] = FIFOCache(_MAX_REMEMBERED)
+        self._lock = threading.Lock()  # For writing to that cache. Reading does not change it.
         self._find_shortest(self._gather(space), work)
 
     def examples(self, term: Term, count: int, work: Work, depth: int = _VARIED_DEPTH) -> list[bytes]:
@@ -56,9 +60,9 @@ class Values:
         try:
             return self._rests[way]
         except KeyError:
-            if len(self._rests) >= _MAX_REMEMBERED:
-                self._rests.clear()
-            rest = self._rests[way] = self._rest(way, work)
+            rest = self._rest(way, work)
+            with self._lock:
+                self._rests[way] = rest
             return rest
 
     def new_keys(self, way: RecordWay, extra: Extra, begun: bytes, work: Work) -> Iterator[tuple[str, bytes]]:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from cachetools import FIFOCache
+
 from structgen_grammars.regex.automata import Automata
 from structgen_grammars.schema.limits import Budget
 
 QUICK_STEPS = 2_000  # Between a draw and the model's next step
 THOROUGH_STEPS = 300_000  # While a mask is built
 OPENING_STEPS = 5_000_000  # Before the output begins
+_MAX_SPELLINGS = 32
 
 
 class OutOfWorkError(Exception):
@@ -21,7 +24,8 @@ class Work(Budget):
         super().__init__()
         self.steps = steps
         self.automata = Automata(self)
-        self.spellings: dict[bytes, list[list[int]]] = {}
+        # The tokens of recent endings. Inside a string, token after token leaves the same one.
+        self.spellings: FIFOCache[bytes, list[list[int]]] = FIFOCache(_MAX_SPELLINGS)
 
     def spend(self, steps: int) -> None:
         self.steps -= steps

@@ -1,51 +1,46 @@
-"""An incremental JSON reader that notices a repeated key or item. States are immutable, so forks cost nothing.
+"""Follows a JSON text's lexemes, and notices a repeated key or item. States are immutable, so forks cost nothing.
 
-It relies on the grammar for syntax, and for each string that it compares having one spelling. Values are frozen so:
-a string as its bytes, a number as a number, a literal as a str, an array as a tuple, an object as a frozenset of pairs.
+It relies on the grammar for syntax, and for each string that it compares having one spelling. To be compared, a string
+is kept as its lexeme, a number as a number, a literal as a str, an array as a tuple, an object as a frozenset of pairs.
 """
 
 from __future__ import annotations
 
-import json
 import math
-import re
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+from structgen_grammars.jsontext.lexer import BETWEEN, START, STRING, WORD, Lexer
+from structgen_grammars.jsontext.strings import quoted
 from structgen_grammars.matching.guard.plan import GuardPlan
 
-BETWEEN, STRING, ESCAPE, WORD = range(4)  # Where the reader is: a WORD is a number, true, false or null.
-
-_STRING_RUN = re.compile(rb'(?:[^"\\]|\\.)*', re.DOTALL)
-_WORD_RUN = re.compile(rb"[0-9a-zA-Z.+-]*")
-_QUOTE, _BACKSLASH, _COMMA = b'"\\,'
+_QUOTE, _BACKSLASH = b'"\\'
 _COMPARED_DIGITS = 14
 
 
-class Place:
+class GuardedPlace:
     """One place of a plan. See `plan` for the fields."""
 
     def __init__(self) -> None:
-        self.members: dict[bytes, Place] = {}
-        self.prefix: list[Place] = []
+        self.members: dict[bytes, GuardedPlace] = {}
+        self.prefix: list[GuardedPlace] = []
         self.other_members = self.other_items = self
         self.keys: int | None = None
         self.items: int | None = None
         self.unique = False
 
 
-_NOWHERE = Place()
+_NOWHERE = GuardedPlace()
 
 
-def load_plan(plan: GuardPlan) -> Place:
+def load_plan(plan: GuardPlan) -> GuardedPlace:
     """The root's place."""
-    places: dict[int | None, Place] = {None: _NOWHERE} | {index: Place() for index in range(len(plan))}
+    places: dict[int | None, GuardedPlace] = {None: _NOWHERE} | {index: GuardedPlace() for index in range(len(plan))}
     for index, data in enumerate(plan):
         place = places[index]
-        named = data["members"].items()
-        place.members = {json.dumps(name, ensure_ascii=False)[1:-1].encode(): places[to] for name, to in named}
+        place.members = {quoted(name): places[to] for name, to in data["members"].items()}
         place.prefix = [places[to] for to in data["prefix"]]
         place.other_members, place.other_items = places[data["other_members"]], places[data["other_items"]]
         place.keys, place.items, place.unique = data["keys"], data["items"], data["unique"]
@@ -55,8 +50,8 @@ def load_plan(plan: GuardPlan) -> Place:
 class Frame:
     """An open object or array, at one moment.
 
-    `twins` are the earlier values that it must not equal, and so far could. `rivals` are those that the key or value
-    now being read must not equal, or that would keep a twin in the running.
+    `twins` are the earlier values that it must not equal, and that begin as it does. `rivals` are what the key or value
+    now being read is compared with: the entries that it must not repeat, and those that the twins have in its place.
     """
 
     __slots__ = ("is_object", "is_waiting", "key", "keys", "parent", "place", "records", "rivals", "twins", "values")
@@ -64,7 +59,7 @@ class Frame:
     def __init__(
         self,
         parent: Frame | None,
-        place: Place,
+        place: GuardedPlace,
         is_object: bool,
         records: bool,
         twins: Sequence[Any],
@@ -97,7 +92,21 @@ class Frame:
         """How many keys or items there surely are, or None if they cannot run out."""
         return self.place.keys if self.is_object else self.place.items
 
-    def opened(self, is_object: bool) -> Frame:
+    def after(self, lexeme: bytes) -> Frame | None:
+        """The innermost frame one lexeme on, or None if that completes a repeat."""
+        if lexeme[0] == _QUOTE:
+            return self._took(lexeme)
+        if lexeme == b",":
+            return Frame(self.parent, self.place, self.is_object, self.records, self.twins, self.keys, self.values)
+        if lexeme == b":":
+            return self
+        if lexeme in (b"{", b"["):
+            return self._opened(lexeme == b"{")
+        if lexeme in (b"}", b"]"):
+            return self._closed()
+        return self._took(_word_value(lexeme) if self.records else None)
+
+    def _opened(self, is_object: bool) -> Frame:
         place = self.place
         if self.is_object:
             place = place.members.get(self.key or b"", place.other_members)
@@ -109,10 +118,7 @@ class Frame:
             twins = list(map(dict, twins)) if is_object else twins
         return Frame(self, place, is_object, self.records or (place.unique and not is_object), twins)
 
-    def waiting(self) -> Frame:
-        return Frame(self.parent, self.place, self.is_object, self.records, self.twins, self.keys, self.values)
-
-    def took(self, value: Any) -> Frame | None:
+    def _took(self, value: Any) -> Frame | None:
         """The frame after a key or value, or None if that is a repeat."""
         keys, values, twins, key = self.keys, self.values, self.twins, self.key
         if self.is_object and key is None:
@@ -129,22 +135,23 @@ class Frame:
             values = (*values, value)
         return Frame(self.parent, self.place, self.is_object, self.records, twins, keys, values, None, False)
 
-    def closed(self) -> Frame | None:
+    def _closed(self) -> Frame | None:
         if self.parent is None:
             return self
         if not self.parent.records:
-            return self.parent.took(None)
-        return self.parent.took(frozenset(zip(self.keys, self.values, strict=False)) if self.is_object else self.values)
+            return self.parent._took(None)
+        value = frozenset(zip(self.keys, self.values, strict=False)) if self.is_object else self.values
+        return self.parent._took(value)
 
 
-State = tuple[Frame, int, bytes]  # The innermost frame, where the reader is, and the unfinished string or word
+State = tuple[Frame, Lexer]  # With the innermost frame
 
 
-def start(root: Place) -> State:
+def start(root: GuardedPlace) -> State:
     """Before the value, which is read as the first item of an array that never closes."""
-    holder = Place()
+    holder = GuardedPlace()
     holder.prefix, holder.other_items = [root], _NOWHERE
-    return Frame(None, holder, False, False, ()), BETWEEN, b""
+    return Frame(None, holder, False, False, ()), START
 
 
 def has_ended(state: State) -> bool:
@@ -153,47 +160,23 @@ def has_ended(state: State) -> bool:
 
 def feed(state: State, data: bytes) -> State | None:
     """The state after more text, or None if that completes a repeat. What follows the value is not read."""
-    current, mode, text = state
-    if mode == STRING and _QUOTE not in data and _BACKSLASH not in data:
-        return (
-            (current, STRING, text + data)
-            if current.rivals or current.records or (current.key is None and current.is_object)
-            else state
-        )
-    frame: Frame | None = current
-    at, end = 0, len(data)
-    while at < end and frame and (frame.parent or frame.is_waiting):
-        if mode == BETWEEN:
-            byte = data[at]
-            at += 1
-            if byte == _QUOTE:
-                mode = STRING
-            elif byte == _COMMA:
-                frame = frame.waiting()
-            elif byte in b"{[":
-                frame = frame.opened(byte == ord("{"))
-            elif byte in b"}]":
-                frame = frame.closed()
-            elif byte not in b": \t\r\n":
-                mode, text = WORD, data[at - 1 : at]
-            continue
-        run = (_WORD_RUN if mode == WORD else _STRING_RUN).match(data, at + (mode == ESCAPE))
-        assert run
-        text, at = text + data[at : run.end()], run.end()
-        if at == end:
-            mode = WORD if mode == WORD else STRING
-        elif mode == WORD:
-            frame, mode, text = frame.took(_word_value(text) if frame.records else None), BETWEEN, b""
-        elif data[at] == _QUOTE:
-            frame, mode, text, at = frame.took(text), BETWEEN, b"", at + 1
-        else:
-            mode, text, at = ESCAPE, text + b"\\", end
-    return (frame, mode, text) if frame else None
+    frame, lexer = state
+    is_compared = frame.rivals or frame.records or (frame.key is None and frame.is_object)
+    if not is_compared and lexer.mode == STRING and _QUOTE not in data and _BACKSLASH not in data:
+        return state  # A state is kept for every token, so a long text must not be copied into each.
+    lexemes, lexer = lexer.feed(data)
+    for lexeme, _, _ in lexemes:
+        if frame.parent is None and not frame.is_waiting:
+            break
+        if (after := frame.after(lexeme)) is None:
+            return None
+        frame = after
+    return frame, lexer
 
 
 def is_at_risk(state: State) -> bool:
     """Whether the text could still become a repeat, without another entry being begun first."""
-    frame, mode, text = state
+    frame, (mode, text) = state
     if mode == BETWEEN:
         return bool(frame.twins or frame.rivals)
     if mode != WORD:

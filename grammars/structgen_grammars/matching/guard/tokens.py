@@ -94,7 +94,7 @@ def _range(texts: list[bytes], beginning: bytes) -> tuple[int, int]:
 
 def _quoted_parts(text: bytes) -> list[bytes]:
     quotes = [at for at, byte in enumerate(text) if byte == ord('"')]
-    return [text[start + 1 : end] for start in quotes for end in quotes if start < end]
+    return [text[start : end + 1] for start in quotes for end in quotes if start < end]
 
 
 _indices: WeakKeyDictionary[Vocabulary, TokenIndex] = WeakKeyDictionary()

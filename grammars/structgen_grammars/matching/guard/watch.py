@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from structgen_grammars.errors import GrammarLimitError
+from structgen_grammars.jsontext.lexer import BETWEEN, ESCAPE, STRING, WORD
 from structgen_grammars.matching.guard.probe import Probe
-from structgen_grammars.matching.guard.reader import BETWEEN, ESCAPE, STRING, WORD, Frame, State, feed, is_at_risk
+from structgen_grammars.matching.guard.reader import Frame, State, feed, is_at_risk
 from structgen_grammars.matching.guard.tokens import TokenIndex
 from structgen_grammars.matching.matcher import Mask
 
@@ -48,17 +49,17 @@ class Watch:
         text = self._written() + more
         is_doomed = self._probe.next_bytes(text) is not None and not self._has_way_out(state, text)
         if is_doomed and _is_in_plain_key(state):
-            self._used_up[state[0].parent, state[2]] = state[0].keys
+            self._used_up[state[0].parent, state[1].begun] = state[0].keys
         return is_doomed
 
     def _is_used_up(self, state: State) -> bool:
         """Whether this beginning of a key was found doomed in the same object. More keys cannot have cured that."""
-        keys = self._used_up.get((state[0].parent, state[2])) if _is_in_plain_key(state) else None
+        keys = self._used_up.get((state[0].parent, state[1].begun)) if _is_in_plain_key(state) else None
         return keys is not None and state[0].keys[: len(keys)] == keys
 
     def clear(self, state: State, mask: Mask) -> None:
         """Clear the bits of the tokens after which the output would be doomed."""
-        frame, mode, _ = state
+        frame, (mode, _) = state
         in_string = mode in (STRING, ESCAPE)
         if self._sweeping.pairs:
             self._try_each(state, self._sweeping.allowed_by(mask), mask)
@@ -96,13 +97,13 @@ class Watch:
 
     def _follow_strings(self, state: State, beginning: bytes, mask: Mask) -> None:
         """Look at the tokens that go on from `beginning` as one of the rival strings does."""
-        frame, _, text = state
+        frame, (_, text) = state
         index, can_run_out = self._index, self._has_places and _can_run_out(frame)
         verdicts: dict[bytes, bool] = {}
         for rival in frame.rivals:
             if not (isinstance(rival, bytes) and rival.startswith(text)):
                 continue
-            rest = rival[len(text) :] + b'"'
+            rest = rival[len(text) :]
             if not can_run_out:
                 if beginning + rest[:-1] in index.endings and self.is_doomed(feed(state, rest), beginning + rest):
                     index.forbid(beginning + rest, mask)
@@ -128,11 +129,11 @@ class Watch:
             after, more = feed(state, byte), beginning + byte
             if after is not None and not is_at_risk(after):
                 continue
-            is_blank = not more.strip() and state[1] == BETWEEN
+            is_blank = not more.strip() and state[1].mode == BETWEEN
             if not is_blank and self.is_doomed(after, more):
                 self._index.forbid(more, mask)
             elif after is not None and (is_blank or self._probe.next_bytes(self._written() + more) is not None):
-                (self._follow_strings if after[1] == STRING else self._follow_marks)(after, more, mask)
+                (self._follow_strings if after[1].mode == STRING else self._follow_marks)(after, more, mask)
 
     def _has_way_out(self, state: State, text: bytes) -> bool:
         pending = [(state, text)]
@@ -141,7 +142,7 @@ class Watch:
                 return False
             state, text = pending.pop()
             options = self._probe.next_bytes(text) or []
-            if state[1] in (BETWEEN, WORD):  # Whitespace changes no value, so it is taken only where it must be.
+            if state[1].mode in (BETWEEN, WORD):  # Whitespace changes no value, so it is taken only where it must be.
                 options = [byte for byte in options if byte > ord(" ")] or options[-1:]
             for byte in options:
                 if after := feed(state, bytes([byte])):
@@ -161,5 +162,5 @@ def _can_run_out(frame: Frame) -> bool:
 
 
 def _is_in_plain_key(state: State) -> bool:
-    frame, mode, _ = state
+    frame, (mode, _) = state
     return mode == STRING and frame.is_object and frame.key is None and not frame.twins
