@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     )
     from structgen.client.extract.documents import Document
     from structgen.client.extract.result import ChunkError, Result
-    from structgen.client.extract.verbatim import Verbatim
+    from structgen.client.extract.verbatim import Quote, Verbatim
     from structgen.client.sync_client import Client
     from structgen.engine.engine import Engine
     from structgen.errors import StructgenError
@@ -49,6 +49,7 @@ __all__ = [
     "InputError",
     "InvalidOutputError",
     "InvalidSchemaError",
+    "Quote",
     "RequestError",
     "Result",
     "ServerError",
@@ -70,6 +71,7 @@ _HOMES = {
     "Document": "structgen.client.extract.documents",
     "Engine": "structgen.engine.engine",
     "GrammarCompiler": "structgen_grammars",
+    "Quote": "structgen.client.extract.verbatim",
     "Result": "structgen.client.extract.result",
     "StructgenError": "structgen.errors",
     "Verbatim": "structgen.client.extract.verbatim",

@@ -66,7 +66,7 @@ class Grammar:
     def source_spans(self, text: str, source: str | None) -> dict[str, tuple[int, int]]:
         """By JSON pointer, the [start, end) in `source` of each verbatim string of a valid text, in characters.
 
-        A string that occurs more than once is placed at its first occurrence that splits no word.
+        A string that occurs more than once is placed by the order of its list, and near the rest of its item.
         """
         if not self.lowered.needs_source or source is None or self.lowered.constraint.kind != "json_schema":
             return {}

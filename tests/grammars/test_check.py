@@ -133,8 +133,9 @@ def test_fuzzing_a_sound_mask_finds_nothing(schema):
 
 
 @pytest.mark.parametrize("demand", [{"pattern": "^INV-[0-9]{6}$"}, {"format": "email"}, {"minLength": 100}])
-def test_a_verbatim_string_is_checked_whatever_source_it_needs(demand):
-    report = check_schema({"type": "string", "x-verbatim": True, **demand})
+@pytest.mark.parametrize("quoting", [True, "words"])
+def test_a_verbatim_string_is_checked_whatever_source_it_needs(demand, quoting):
+    report = check_schema({"type": "string", "x-verbatim": quoting, **demand})
     assert (report.errors, report.warnings) == ([], [])
     assert find_rejection(report.grammar, report.example) is None
     assert not find_rejection(report.grammar, '"INV-1"').valid

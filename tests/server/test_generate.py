@@ -127,6 +127,14 @@ def test_verbatim_value_has_its_place_in_the_source(served):
     assert served.refusal(text="a", json_schema=schema, source="", stream=True)["param"] == "json_schema"
 
 
+def test_a_repeated_verbatim_value_has_each_mention_in_turn(served):
+    names = [{"type": "string", "x-verbatim": True, "const": name} for name in ("Kim", "Lee", "Kim")]
+    schema = {"type": "array", "prefixItems": names, "items": False, "minItems": 3}
+    source = "Kim met Lee. Later Kim left."
+    reply = served.generate(text="a", json_schema=schema, source=source, return_fields=True)
+    assert [field["source_span"] for field in reply["meta_info"]["fields"]] == [[0, 3], [8, 11], [19, 22]]
+
+
 def test_logprobs(served, tokenizer):
     ids = tokenizer.encode("One two three four")
     options = {"top_logprobs_num": 2, "token_ids_logprob": [5], "logprob_start_len": 1, "return_text_in_logprobs": True}

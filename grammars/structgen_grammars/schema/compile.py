@@ -11,6 +11,7 @@ from structgen_grammars.schema import limits
 from structgen_grammars.schema.emit.lengths import check_lengths
 from structgen_grammars.schema.emit.punctuation import WHITESPACE
 from structgen_grammars.schema.emit.writer import Writer
+from structgen_grammars.schema.ir.shapes import Quoting
 from structgen_grammars.schema.layout.layouts import Options
 from structgen_grammars.schema.layout.space import ValueSpace
 from structgen_grammars.schema.limits import Budget
@@ -25,7 +26,7 @@ class SchemaRules(TypedDict):
     lark: str
     guard: GuardPlan | None
     is_partial: bool  # Its negations were too many to multiply out, so some valid values are never written
-    source: str | None  # The terminal that is left for a source to define, if there are verbatim strings
+    quotings: list[Quoting]  # The kinds of verbatim string in it, whose terminals a source must define
     # The rules hold for any source that has a piece no longer than this. With None, they depend on the source more.
     quote_length: int | None
 
@@ -76,7 +77,7 @@ def _rules(space: ValueSpace, name: str, padded: bool) -> SchemaRules:
         lark=writer.lark.text(value),
         guard=make_plan(space, writer),
         is_partial=space.normaliser.is_partial,
-        source=writer.source if writer.verbatim else None,
+        quotings=list(dict.fromkeys(shape.verbatim for shape in writer.verbatim)),
         quote_length=_quote_length(writer),
     )
 

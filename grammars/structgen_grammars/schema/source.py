@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import json
+import re
+from bisect import bisect_left
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import accumulate
 
 import regex
 
@@ -12,17 +15,38 @@ from structgen_grammars.regex import expressions as rx
 from structgen_grammars.regex.automata import Automata
 from structgen_grammars.regex.expressions import Regex
 from structgen_grammars.schema.ir import strings
-from structgen_grammars.schema.ir.shapes import Strings
+from structgen_grammars.schema.ir.shapes import Quoting, Strings
+
+Span = tuple[int, int]  # The start and end, in characters
 
 _UNSPACED_SCRIPTS = ("Han", "Hiragana", "Katakana", "Thai", "Lao", "Khmer", "Myanmar", "Tibetan")
-_UNSPACED = "".join(f"\\p{{scx={script}}}" for script in _UNSPACED_SCRIPTS)
-_CHUNK = regex.compile(rf"(?V1)[\w--[{_UNSPACED}]][[\w--[{_UNSPACED}]]\p{{M}}]*|\X")
+_PARTICLE_SCRIPTS = ("Hangul", "Arabic", "Hebrew")  # These write "in" or "and" as part of the next or last word.
+_CUT_ANYWHERE = "".join(f"\\p{{scx={script}}}" for script in _UNSPACED_SCRIPTS + _PARTICLE_SCRIPTS)
+_LETTER = rf"[\w--[\d{_CUT_ANYWHERE}]]"
+_CHUNK = regex.compile(rf"(?V1) |\d[\d\p{{M}}]*|{_LETTER}[{_LETTER}\p{{M}}]*|\X")
 _NEARBY_CHARS = 128
 _SURROGATE = regex.compile("[\ud800-\udfff]")
 
 
 class Source:
-    """A piece is a run of chunks. A chunk is a word or, outside words and in scripts without spaces, a character."""
+    """One request's text."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self._pieces: dict[Quoting, Pieces] = {}
+
+    def pieces(self, quoting: Quoting) -> Pieces:
+        """What a string with this value of `x-verbatim` may be."""
+        if quoting not in self._pieces:
+            self._pieces[quoting] = _SingleSpaced(self.text) if quoting == "words" else Pieces(self.text)
+        return self._pieces[quoting]
+
+
+class Pieces:
+    """A piece is a run of chunks. A chunk is a run of letters, a run of digits, or any other single character.
+
+    In scripts whose words cannot be told by their spaces, each letter is a chunk too.
+    """
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -31,12 +55,16 @@ class Source:
     def chunks(self) -> list[str]:
         return _CHUNK.findall(self.text)
 
-    def find(self, piece: str) -> tuple[int, int] | None:
-        """Where the piece first occurs, in characters, or None if it is not a piece."""
+    def __contains__(self, piece: str) -> bool:
+        return any(self.spans(piece))
+
+    def spans(self, piece: str) -> Iterator[Span]:
+        """Each place in the source that the piece can be taken from, in order."""
         start = self.text.find(piece) if piece else -1
-        while start >= 0 and not (self._is_boundary(start) and self._is_boundary(start + len(piece))):
+        while start >= 0:
+            if self._is_boundary(start) and self._is_boundary(start + len(piece)):
+                yield start, start + len(piece)
             start = self.text.find(piece, start + 1)
-        return (start, start + len(piece)) if start >= 0 else None
 
     def terminal(self) -> str:
         """The body of a Lark terminal for the pieces as JSON spells them, and for the empty string."""
@@ -80,3 +108,23 @@ class Source:
         nearby = max(0, at - _NEARBY_CHARS)
         chunks = _CHUNK.finditer(self.text, max(nearby, self.text.rfind(" ", nearby, at)), at + 1)
         return at == len(self.text) or any(chunk.start() == at for chunk in chunks)
+
+
+class _SingleSpaced(Pieces):
+    """The pieces of a text once each run of whitespace in it is one space. Spans are still those of the original."""
+
+    def __init__(self, original: str) -> None:
+        super().__init__(re.sub(r"\s+", " ", original))
+        self._original = original
+
+    def spans(self, piece: str) -> Iterator[Span]:
+        for start, end in super().spans(piece):
+            spaces, dropped = self._shortened_runs
+            yield start + dropped[bisect_left(spaces, start)], end + dropped[bisect_left(spaces, end)]
+
+    @cached_property
+    def _shortened_runs(self) -> tuple[list[int], list[int]]:
+        """Where each run of several characters has its one space, and how many characters were dropped before it."""
+        runs = [run.span() for run in re.finditer(r"\s{2,}", self._original)]
+        dropped = list(accumulate((end - start - 1 for start, end in runs), initial=0))
+        return [start - before for (start, _), before in zip(runs, dropped, strict=False)], dropped

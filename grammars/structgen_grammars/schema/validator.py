@@ -14,11 +14,15 @@ import jsonschema_rs
 from structgen_grammars.errors import InvalidSchemaError
 from structgen_grammars.regex import ecma
 from structgen_grammars.schema.ir.formats import FORMATS
+from structgen_grammars.schema.ir.shapes import Quoting
+from structgen_grammars.schema.mentions import place_quotes
 from structgen_grammars.schema.read import keywords
 from structgen_grammars.schema.read.document import Document, Place, escape
-from structgen_grammars.schema.source import Source
+from structgen_grammars.schema.source import Source, Span
 
 _VERBATIM = "x-verbatim"
+# jsonschema-rs reports where a title applied, but not where our own keyword did. So each use of that gets a title.
+_TITLES: dict[Quoting, str] = {True: "verbatim", "words": "verbatim words"}
 _READ_OTHERWISE = re.compile(r"\\[bB<>]")
 _source: ContextVar[Source] = ContextVar("source")
 
@@ -45,41 +49,36 @@ class Validator:
         finally:
             _source.reset(token)
 
-    def source_spans(self, text: str, source: str) -> dict[str, tuple[int, int]]:
-        """By JSON pointer, where each verbatim string of a valid text first occurs in the source, in characters."""
-        pieces = Source(source)
-        token = _source.set(pieces)
+    def source_spans(self, text: str, source: str) -> dict[str, Span]:
+        """By JSON pointer, where in the source each verbatim string of a valid text was taken from."""
+        token = _source.set(Source(source))
         try:
             value = _parse(text)
-            annotations = self._native.evaluate(value).annotations()
+            quotings: dict[str, Quoting] = {}
+            for entry in self._native.evaluate(value).annotations():
+                # Where both kinds hold, the span must be the exact one.
+                if (quoting := _marked(entry["annotations"])) and quotings.get(entry["instanceLocation"]) is not True:
+                    quotings[entry["instanceLocation"]] = quoting
+            return place_quotes(value, quotings, _source.get())
         except (ValueError, RecursionError):
             return {}
         finally:
             _source.reset(token)
-        marked = (entry["instanceLocation"] for entry in annotations if _is_mark(entry["annotations"]))
-        found = {pointer: _at(value, pointer) for pointer in marked}
-        return {
-            pointer: span for pointer, piece in found.items() if isinstance(piece, str) and (span := pieces.find(piece))
-        }
 
 
 class _VerbatimKeyword:
-    def __init__(self, parent_schema: Any, value: Any, schema_path: Any) -> None:
-        """jsonschema-rs passes these. The keyword is only kept where it is true."""
+    def __init__(self, parent_schema: Any, value: Quoting, schema_path: Any) -> None:
+        """jsonschema-rs passes these. The keyword is only kept where it is not false."""
+        self._quoting = value
 
     def validate(self, instance: Any) -> None:
-        if isinstance(instance, str) and not _source.get().find(instance):
+        if isinstance(instance, str) and instance not in _source.get().pieces(self._quoting):
             raise ValueError("not a piece of the source")
 
 
-def _is_mark(annotations: Any) -> bool:
-    return annotations == _VERBATIM or (isinstance(annotations, dict) and annotations.get("title") == _VERBATIM)
-
-
-def _at(value: Any, pointer: str) -> Any:
-    for step in pointer.split("/")[1:]:
-        value = value[int(step)] if isinstance(value, list) else value[step.replace("~1", "/").replace("~0", "~")]
-    return value
+def _marked(annotations: Any) -> Quoting:
+    title = annotations.get("title") if isinstance(annotations, dict) else annotations
+    return next((quoting for quoting, mark in _TITLES.items() if title == mark), False)
 
 
 def _parse(text: str) -> Any:
@@ -128,8 +127,9 @@ class _Rewriter:
         }
         if followed := [self._document.follow(place, keyword) for keyword in keywords.REFERENCES if keyword in values]:
             schema["allOf"] = [*schema.get("allOf", ()), *map(self._reference, followed)]
-        if schema.pop(_VERBATIM, False):
-            schema |= {_VERBATIM: True, "title": _VERBATIM}  # The title is an annotation that tells where it held.
+        if verbatim := schema.pop(_VERBATIM, False):
+            quoting: Quoting = "words" if verbatim == "words" else True
+            schema |= {_VERBATIM: quoting, "title": _TITLES[quoting]}
         if isinstance(schema.get("format"), str) and schema["format"] not in FORMATS:
             del schema["format"]
         return schema

@@ -28,7 +28,7 @@ class Schema:
         except Exception as error:  # Pydantic's errors for a type that it cannot describe share no base.
             raise InputError(f"the schema must be a JSON schema or a Pydantic class: {error}") from error
         self.json: dict[str, Any] = json.loads(self.text)
-        self.is_verbatim = '"x-verbatim": true' in self.text
+        self.is_verbatim = '"x-verbatim": true' in self.text or '"x-verbatim": "words"' in self.text
 
     def parse(self, text: str) -> Any:
         """The value of an output, after the class's validators have passed it."""

@@ -20,12 +20,18 @@ from structgen_grammars.backends.llguidance.union import UnionProgram
 from structgen_grammars.constraint import Constraint
 from structgen_grammars.errors import GrammarError
 from structgen_grammars.schema.compile import SchemaRules, lower_schema
+from structgen_grammars.schema.emit.string_lexemes import SOURCE_TERMINALS
+from structgen_grammars.schema.ir.shapes import Quoting
 from structgen_grammars.schema.layout.layouts import Options
 from structgen_grammars.schema.source import Source
 from structgen_grammars.syntax.expression import Expression, Json, sequence
 from structgen_grammars.vocabulary import Vocabulary
 
-_ANY_SOURCE = "/(?s:.*)/"
+# What some source could offer, as JSON spells it. For "words", that has no whitespace but single spaces.
+_ANY_PIECE: dict[Quoting, str] = {
+    True: "/(?s:.*)/",
+    "words": r'/( ?([^\s\\]|\\["\\b]|\\u00(0[0-7ef]|1[0-9ab])))* ?/',
+}
 
 
 def build(root: Expression, prefix: Expression, constraint: Constraint, vocabulary: Vocabulary) -> tuple[bytes, bool]:
@@ -48,9 +54,9 @@ def build(root: Expression, prefix: Expression, constraint: Constraint, vocabula
         }
         if constraint.kind != "json_schema" and any(rules["guard"] is not None for rules in branch["schemas"].values()):
             branch["locator"] = print_locator(sequence(prefix, expression), json_rule)
-        try_out(_lark(branch["lark"], branch["schemas"], _ANY_SOURCE), vocabulary)
+        try_out(_lark(branch["lark"], branch["schemas"], _ANY_PIECE), vocabulary)
         program.append(branch)
-    return json.dumps(program).encode(), any(rules["source"] for rules in schemas.values())
+    return json.dumps(program).encode(), any(rules["quotings"] for rules in schemas.values())
 
 
 def load(program: bytes, constraint: Constraint, vocabulary: Vocabulary, source: str | None = None) -> Program:
@@ -69,10 +75,10 @@ def _load_branch(
     branch: dict[str, Any], constraint: Constraint, vocabulary: Vocabulary, source: Source | None
 ) -> Program:
     schemas: dict[str, SchemaRules] = branch["schemas"]
-    pieces = _ANY_SOURCE
+    pieces = _ANY_PIECE
     if source:
         schemas = {text: _for_source(text, rules, constraint, source) for text, rules in schemas.items()}
-        pieces = source.terminal()
+        pieces = {quoting: source.pieces(quoting).terminal() for quoting in _quotings(schemas)}
     spans: list[GuardedSpan] = []
     for text, rules in schemas.items():
         if rules["guard"] is not None:
@@ -91,7 +97,8 @@ def _load_branch(
 
 def _for_source(text: str, rules: SchemaRules, constraint: Constraint, source: Source) -> SchemaRules:
     """Lower the schema again if the source may lack what a verbatim string needs, which closes off its branch."""
-    if not rules["source"] or (rules["quote_length"] and source.has_piece_within(rules["quote_length"])):
+    length = rules["quote_length"]
+    if all(length and source.pieces(quoting).has_piece_within(length) for quoting in rules["quotings"]):
         return rules
     return _lower(Json(text), constraint, rules["start"], source)
 
@@ -104,7 +111,10 @@ def _lower(node: Json, constraint: Constraint, name: str, source: Source | None 
         raise error.inside(node.pointer) from None
 
 
-def _lark(head: str, schemas: dict[str, SchemaRules], pieces: str) -> str:
-    sources = [f"{rules['source']}: SOURCE\n" for rules in schemas.values() if rules["source"]]
-    sources += [f"SOURCE: {pieces}\n"] * bool(sources)
+def _quotings(schemas: dict[str, SchemaRules]) -> list[Quoting]:
+    return list(dict.fromkeys(quoting for rules in schemas.values() for quoting in rules["quotings"]))
+
+
+def _lark(head: str, schemas: dict[str, SchemaRules], pieces: dict[Quoting, str]) -> str:
+    sources = [f"{SOURCE_TERMINALS[quoting]}: {pieces[quoting]}\n" for quoting in _quotings(schemas)]
     return "".join([head, *(rules["lark"] for rules in schemas.values()), *sources])

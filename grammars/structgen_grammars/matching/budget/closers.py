@@ -15,6 +15,7 @@ from structgen_grammars.matching.budget.string_endings import Quotes
 from structgen_grammars.matching.budget.values import Values
 from structgen_grammars.matching.budget.work import OPENING_STEPS, OutOfWorkError, Work
 from structgen_grammars.schema.compile import written_space
+from structgen_grammars.schema.emit.string_lexemes import SOURCE_TERMINALS
 from structgen_grammars.schema.layout.layouts import Options
 from structgen_grammars.schema.source import Source
 from structgen_grammars.syntax.expression import Json
@@ -45,11 +46,12 @@ def make_closer(constraint: Constraint, vocabulary: Vocabulary, source: str | No
     """It takes about as long as lowering the constraint."""
     work = Work(OPENING_STEPS)
     options = Options(constraint.whitespace, constraint.key_order, constraint.extra_keys)
-    quotes = None if source is None else Quotes(Source(source))
+    quoted = None if source is None else Source(source)
+    quotes = {quoting: Quotes(quoted.pieces(quoting)) for quoting in SOURCE_TERMINALS} if quoted else {}
 
     @cache
     def of_schema(text: str) -> JsonCloser:
-        space = written_space(text, options, quotes.source if quotes else None)
+        space = written_space(text, options, quoted)
         closer = JsonCloser(Values(space, vocabulary, quotes, work))
         if not closer.endings(closer.start, 1, work):
             raise no_ending()

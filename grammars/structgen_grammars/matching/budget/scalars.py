@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
 
 from structgen_grammars.matching.budget.number_endings import number_endings, number_value
@@ -11,7 +11,7 @@ from structgen_grammars.matching.budget.prices import Prices
 from structgen_grammars.matching.budget.string_endings import Quotes, free_endings
 from structgen_grammars.matching.budget.work import Work
 from structgen_grammars.schema.ir import numbers, strings
-from structgen_grammars.schema.ir.shapes import Constants, Numbers, Strings
+from structgen_grammars.schema.ir.shapes import Constants, Numbers, Quoting, Strings
 
 Scalar = Constants | Numbers | Strings
 
@@ -21,7 +21,7 @@ _COMPARED = 16  # Listed values, or pieces of the source, that are priced agains
 class Scalars:
     """Serves the shapes of one schema, which must outlive it."""
 
-    def __init__(self, prices: Prices, quotes: Quotes | None) -> None:
+    def __init__(self, prices: Prices, quotes: Mapping[Quoting, Quotes]) -> None:
         self._prices = prices
         self._quotes = quotes
         self._listings: dict[int, dict[bytes, None]] = {}  # By the shape's id, since a long list is slow to hash
@@ -38,7 +38,7 @@ class Scalars:
         if not (isinstance(shape, Strings) and text.startswith(b'"')):
             return False
         value = json.loads(text)
-        if shape.verbatim and not (self._quotes and self._quotes.source.find(value)):
+        if shape.verbatim and not (self._quotes and value in self._quotes[shape.verbatim].pieces):
             return False
         if not shape.patterns and not shape.barred:
             return shape.min_length <= len(value) <= shape.max_length and value not in shape.excluded
@@ -55,7 +55,8 @@ class Scalars:
             return iter(())
         opening = b"" if begun else b'"'
         if shape.verbatim and self._quotes:
-            return self._best_first(opening + ending for ending in self._quotes.endings(shape, begun[1:], work))
+            endings = self._quotes[shape.verbatim].endings(shape, begun[1:], work)
+            return self._best_first(opening + ending for ending in endings)
         return (opening + ending for ending in free_endings(shape, begun[1:], work))
 
     def _best_first(self, texts: Iterator[bytes]) -> Iterator[bytes]:

@@ -15,7 +15,7 @@ from structgen_grammars.regex import expressions as rx
 from structgen_grammars.regex.expressions import Op, Regex
 from structgen_grammars.schema.ir import strings
 from structgen_grammars.schema.ir.shapes import Strings
-from structgen_grammars.schema.source import Source
+from structgen_grammars.schema.source import Pieces
 
 _BRANCHING = 62  # Characters tried from each class: enough for the letters and digits
 
@@ -63,8 +63,8 @@ def _example(state: Regex, work: Work) -> str | None:
 class Quotes:
     """Finishes verbatim strings. It searches the source as JSON spells it, so an open escape is no special case."""
 
-    def __init__(self, source: Source) -> None:
-        self.source = source
+    def __init__(self, pieces: Pieces) -> None:
+        self.pieces = pieces
 
     def endings(self, shape: Strings, inside: bytes, work: Work) -> Iterator[bytes]:
         """For each place in the source that begins with `inside`, the shortest piece there that has the shape."""
@@ -79,7 +79,7 @@ class Quotes:
                 chunk += 1
 
     def _first_end(self, shape: Strings, first: int, least_end: int, work: Work) -> int | None:
-        chunks, offsets = self.source.chunks, self._spelling[1]
+        chunks, offsets = self.pieces.chunks, self._spelling[1]
         last = max(first + 1, bisect_left(offsets, least_end))
         piece = "".join(chunks[first:last])
         state = _after(shape, piece, work)
@@ -95,6 +95,6 @@ class Quotes:
     @cached_property
     def _spelling(self) -> tuple[bytes, list[int]]:
         """The source, and where each chunk begins in it."""
-        spellings = {chunk: spelt(chunk) for chunk in set(self.source.chunks)}
-        parts = [spellings[chunk] for chunk in self.source.chunks]
+        spellings = {chunk: spelt(chunk) for chunk in set(self.pieces.chunks)}
+        parts = [spellings[chunk] for chunk in self.pieces.chunks]
         return b"".join(parts), list(accumulate(map(len, parts), initial=0))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from itertools import chain, islice, product, zip_longest
 
@@ -16,6 +16,7 @@ from structgen_grammars.matching.budget.scalars import Scalar, Scalars
 from structgen_grammars.matching.budget.string_endings import Quotes
 from structgen_grammars.matching.budget.ways import RecordPlan, RecordWay, SeriesPlan, SeriesWay, Way, after_value
 from structgen_grammars.matching.budget.work import Work
+from structgen_grammars.schema.ir.shapes import Quoting
 from structgen_grammars.schema.ir.terms import Term, followed
 from structgen_grammars.schema.layout.layouts import Extra, Record, Series
 from structgen_grammars.schema.layout.space import ValueSpace
@@ -28,7 +29,7 @@ _VARIED_DEPTH = 3  # Below this, values that must differ are all alike.
 class Values:
     """Does all that needs the value space at the start, so that threads may share it afterwards."""
 
-    def __init__(self, space: ValueSpace, vocabulary: Vocabulary, quotes: Quotes | None, work: Work) -> None:
+    def __init__(self, space: ValueSpace, vocabulary: Vocabulary, quotes: Mapping[Quoting, Quotes], work: Work) -> None:
         self.gap = b" " * (space.options.whitespace == "standard")
         self.comma, self.colon = b"," + self.gap, b":" + self.gap
         self.prices = Prices(vocabulary, b'"' + self.colon, self.comma + b'"')

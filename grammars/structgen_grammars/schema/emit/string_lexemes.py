@@ -11,8 +11,10 @@ from structgen_grammars.regex.expressions import Op, Regex
 from structgen_grammars.schema.emit.characters import spellings
 from structgen_grammars.schema.emit.lark import Lark, literal, times
 from structgen_grammars.schema.ir import strings
-from structgen_grammars.schema.ir.shapes import Strings
+from structgen_grammars.schema.ir.shapes import Quoting, Strings
 
+# The terminals for the pieces of the source. They are left undefined, for each request to add its own.
+SOURCE_TERMINALS: dict[Quoting, str] = {True: "SOURCE", "words": "SOURCE_WORDS"}
 _QUOTE = literal('"')
 _ANY_BYTES = r"~/[^\s\S]/"
 
@@ -25,11 +27,8 @@ def quoted(text: str) -> str:
 
 
 class StringLexemes:
-    """`source` names the terminal that matches the pieces of the source, which is defined for each request."""
-
-    def __init__(self, lark: Lark, source: str) -> None:
+    def __init__(self, lark: Lark) -> None:
         self._lark = lark
-        self._source = source
         self._terminals: dict[tuple[Regex, bool], str] = {}
 
     def lexeme(self, shape: Strings, canonical: bool) -> str:
@@ -38,8 +37,9 @@ class StringLexemes:
             shape = shape._replace(min_length=max(1, shape.min_length))
         regex = strings.language(shape)
         # A complement is taken of spellings, so it is only one of strings where each has a single spelling.
-        canonical = canonical or shape.verbatim or bool(shape.excluded) or _has_complement(regex)
-        parts = [f"{_QUOTE} {self._source} {_QUOTE}"] * shape.verbatim + self._conjuncts(regex, canonical, _QUOTE)
+        canonical = canonical or bool(shape.verbatim or shape.excluded) or _has_complement(regex)
+        parts = [f"{_QUOTE} {SOURCE_TERMINALS[shape.verbatim]} {_QUOTE}"] if shape.verbatim else []
+        parts += self._conjuncts(regex, canonical, _QUOTE)
         if shape.excluded:
             parts.append(f"~({' | '.join(map(quoted, shape.excluded))})")
         return self._lark.terminal(" & ".join(parts))

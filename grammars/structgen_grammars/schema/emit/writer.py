@@ -23,7 +23,6 @@ class Writer:
 
     def __init__(self, space: ValueSpace, prefix: str, canonical: bool) -> None:
         self.lark = Lark(prefix)
-        self.source = f"{prefix}_source".upper()
         self.verbatim: list[Strings] = []
         # What the grammar leaves to the guard, by the id of the layout.
         self.open_records: dict[int, Record] = {}
@@ -33,7 +32,7 @@ class Writer:
         self._canonical = canonical
         self._flexible = space.options.whitespace == "flexible"
         self._marks = punctuation(space.options.whitespace, self.lark)
-        self._strings = StringLexemes(self.lark, self.source)
+        self._strings = StringLexemes(self.lark)
         self.terms: dict[Term, str] = {}  # The rule or terminal of each
         self._lexemes: dict[tuple[Numbers | Strings, bool], str] = {}
         self._unwritten: list[tuple[str, Term]] = []

@@ -98,7 +98,7 @@ class Algebra:
             excluded = set(other.excluded)
             values = [v for v in listed.values if v not in excluded and strings.contains(other, v, self._automata)]
             if values and other.verbatim:
-                return Strings(patterns=(strings.listed(tuple(values)),), verbatim=True)
+                return Strings(patterns=(strings.listed(tuple(values)),), verbatim=other.verbatim)
             return Constants("string", tuple(values)) if values else None
         if isinstance(other, Numbers):
             values = [value for value in listed.values if numbers.contains(other, numbers.exact(value))]
@@ -225,6 +225,8 @@ def _meet_strings(first: Strings, second: Strings) -> Strings | None:
         excluded=_joined(first.excluded, second.excluded),
         verbatim=first.verbatim or second.verbatim,
     )
+    if {first.verbatim, second.verbatim} == {True, "words"}:
+        shape = strings.single_spaced(shape._replace(verbatim=True))
     return None if shape.min_length > shape.max_length or not set(shape.patterns).isdisjoint(shape.barred) else shape
 
 

@@ -6,12 +6,13 @@ import math
 from collections.abc import Mapping
 from fractions import Fraction
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from structgen_grammars.regex.expressions import Regex
 from structgen_grammars.schema.ir.terms import ALWAYS, NEVER, Term
 
 Exact = int | Fraction
+Quoting = bool | Literal["words"]  # The values of x-verbatim
 Rank = tuple[int, ...]  # A place in the schema's text: the path through conjunctions
 
 
@@ -52,7 +53,7 @@ class Strings(NamedTuple):
     patterns: tuple[Pattern, ...] = ()  # The string is in all of these,
     barred: tuple[Pattern, ...] = ()  # in none of these,
     excluded: tuple[str, ...] = ()  # and is none of these.
-    verbatim: bool = False
+    verbatim: Quoting = False
 
 
 class Tally(NamedTuple):

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from functools import cache
+
+from structgen_grammars.regex import charsets
 from structgen_grammars.regex import expressions as rx
 from structgen_grammars.regex.automata import Automata
 from structgen_grammars.regex.expressions import Regex
@@ -11,6 +14,18 @@ from structgen_grammars.schema.ir.shapes import Pattern, Strings
 
 def listed(values: tuple[str, ...]) -> Pattern:
     regex = rx.either(*map(rx.literal, values))
+    return Pattern(regex, regex)
+
+
+def single_spaced(shape: Strings) -> Strings:
+    """The strings of the shape that have no whitespace but single spaces, as `"x-verbatim": "words"` gives them."""
+    return shape._replace(barred=(*shape.barred, _other_spacing()))
+
+
+@cache
+def _other_spacing() -> Pattern:
+    others = "".join(filter(str.isspace, map(chr, range(0x3001)))).replace(" ", "")
+    regex = rx.sequence(rx.ANYTHING, rx.either(rx.one_of(charsets.of_text(others)), rx.literal("  ")), rx.ANYTHING)
     return Pattern(regex, regex)
 
 

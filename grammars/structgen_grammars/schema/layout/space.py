@@ -97,8 +97,8 @@ class ValueSpace:
                 return len(shape.values)
             case Numbers():
                 return len(numbers.examples(shape, limit))
-            case Strings(verbatim=True) if self._source:
-                return self._source.count(shape, limit, self.normaliser.automata)
+            case Strings() if shape.verbatim and self._source:
+                return self._source.pieces(shape.verbatim).count(shape, limit, self.normaliser.automata)
             case Strings():
                 return len(strings.listing(shape, limit, self.normaliser.automata) or range(limit))
             case Arrays() if not shape.tallies and not shape.unique:
@@ -164,7 +164,11 @@ class ValueSpace:
             case Strings() if strings.is_empty(shape, self.normaliser.automata):
                 cause = "no string that can be written fits its length, pattern and format together"
                 return Fault(cause, is_gap=self.normaliser.may_hold(shape))
-            case Strings(verbatim=True) if shape.max_length < 1 or not self.variety_of(shape, 1):
+            case Strings(verbatim="words") if shape.patterns and strings.is_empty(
+                strings.single_spaced(shape), self.normaliser.automata
+            ):
+                return Fault('no piece fits, since "words" has no whitespace but single spaces', "x-verbatim")
+            case Strings() if shape.verbatim and (shape.max_length < 1 or not self.variety_of(shape, 1)):
                 return Fault("no piece of the source fits the verbatim string", "x-verbatim")
             case Numbers() if (shape.low or shape.high or shape.off_steps) and not numbers.examples(shape, 1):
                 cause = "no finite number fits its bounds and multipleOf together"

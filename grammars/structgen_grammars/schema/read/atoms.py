@@ -114,7 +114,9 @@ def string_shape(keywords: Keywords) -> Strings:
         patterns.append(pattern(keywords.get("pattern", str), keywords.pointer("pattern"), "pattern"))
     if (name := keywords.get("format", str)) in formats.FORMATS:
         patterns.append(Pattern(formats.written(name), formats.conceivable(name), name))
-    verbatim = keywords.get("x-verbatim", bool)
+    verbatim = keywords.values.get("x-verbatim", False)
+    if not isinstance(verbatim, bool) and verbatim != "words":
+        raise keywords.invalid("x-verbatim", 'true, false or "words"')
     low, high = keywords.counts("minLength", "maxLength")
     return Strings(min_length=low, max_length=high, patterns=tuple(patterns), verbatim=verbatim)
 
