@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from structgen_grammars.syntax.expression import Chars, Choice, Expression, Repeat, Rule, Sequence, Text
+from structgen_grammars.regex.nfa import Unroller
+from structgen_grammars.regex.tree import Chars, Node, Text
+from structgen_grammars.syntax.nodes import Rule
 
 MAX_POSITIONS = 512
 MAX_STATES = 256
@@ -17,18 +20,28 @@ class _TooLarge(Exception):
     pass
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class _Position:
-    """One byte of the expression, with its repeats unrolled."""
+    """Reads one byte of `values`, if there are any, and leads on to `targets`."""
 
-    values: frozenset[int]
-    follow: set[_Position]
+    targets: list[_Position]
+    values: bytes = b""
+
+    @cached_property
+    def follow(self) -> frozenset[_Position]:
+        """The positions that may read the next byte."""
+        reached, pending = set(), list(self.targets)
+        while pending:
+            if (position := pending.pop()) not in reached:
+                reached.add(position)
+                pending += () if position.values else position.targets
+        return frozenset(position for position in reached if position.values)
 
 
-def has_small_dfa(root: Expression, first_bytes: bytes) -> bool:
+def has_small_dfa(root: Node, first_bytes: bytes) -> bool:
     """`first_bytes` holds the first byte of each token that the expression could use."""
     try:
-        start = frozenset(_Unroller().first(root, set()))
+        start = _Position([_ByteUnroller().unroll(root, _Position([]))]).follow
     except _TooLarge:
         return False
     tokens_by_byte = np.bincount(np.frombuffer(first_bytes, dtype=np.uint8), minlength=256).tolist()
@@ -45,54 +58,26 @@ def has_small_dfa(root: Expression, first_bytes: bytes) -> bool:
     return not pending and transitions <= MAX_TRANSITIONS
 
 
-class _Unroller:
+class _ByteUnroller(Unroller[_Position]):
     def __init__(self) -> None:
         self._budget = MAX_POSITIONS
 
-    def first(self, node: Expression, follow: set[_Position]) -> set[_Position]:
-        """The positions that can come first in the node and then `follow`."""
-        self._budget -= len(node.value) if isinstance(node, Text) and node.value else 1
+    def charge(self, node: Node) -> None:
+        self._budget -= max(1, node.min_chars)
         if self._budget < 0:
             raise _TooLarge
+
+    def fork(self, targets: list[_Position]) -> _Position:
+        return _Position(targets)
+
+    def leaf(self, node: Node, follow: _Position) -> _Position:
         match node:
             case Text(value):
                 for byte in reversed(value.encode()):
-                    follow = {_Position(frozenset([byte]), follow)}
+                    follow = _Position([follow], bytes([byte]))
                 return follow
             case Chars(ranges) if ranges[-1][1] < 128:
-                return {_Position(frozenset(byte for low, high in ranges for byte in range(low, high + 1)), follow)}
-            case Sequence(items):
-                for item in reversed(items):
-                    follow = self.first(item, follow)
-                return follow
-            case Choice(items):
-                return set().union(*(self.first(item, follow) for item in items))
+                return _Position([follow], b"".join(bytes(range(low, high + 1)) for low, high in ranges))
             case Rule(body=body):
-                return self.first(body, follow)
-            case Repeat():
-                return self._first_of_repeat(node, follow)
+                return self.unroll(body, follow)
         raise _TooLarge
-
-    def _first_of_repeat(self, node: Repeat, follow: set[_Position]) -> set[_Position]:
-        if node.most is None:
-            # A stand-in marks where the item ends, for the loop cannot be tied until its first positions are known.
-            end = _Position(frozenset(), set())
-            firsts = self.first(node.item, {end})
-            start = firsts - {end} | follow
-            _replace(firsts, end, start)
-        else:
-            start = follow
-            for _ in range(node.most - node.least):
-                start = self.first(node.item, start) | follow
-        for _ in range(node.least):
-            start = self.first(node.item, start)
-        return start
-
-
-def _replace(firsts: set[_Position], old: _Position, new: set[_Position]) -> None:
-    positions = list(firsts)
-    for position in positions:
-        positions += position.follow.difference(positions)
-    for position in positions:
-        if old in position.follow:
-            position.follow = position.follow - {old} | new

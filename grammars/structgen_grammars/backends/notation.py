@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from structgen_grammars.syntax.expression import Chars, Repeat
+from structgen_grammars.regex import charsets
+from structgen_grammars.regex.tree import REPEAT_SIGNS, Chars, Repeat
+
+_SIGN_OF_COUNTS = {counts: sign for sign, counts in REPEAT_SIGNS.items()}
 
 
 def escape(code_point: int) -> str:
@@ -13,10 +16,9 @@ def escape(code_point: int) -> str:
 
 def char_class(node: Chars) -> str:
     """Such as `[a-z0-9]`."""
-    return f"[{''.join(f'{escape(low)}-{escape(high)}' for low, high in node.ranges)}]"
+    return charsets.spell(node.ranges, escape)
 
 
 def counts(node: Repeat) -> str:
     """Such as `*` or `{2,5}`."""
-    signs = {(0, None): "*", (1, None): "+", (0, 1): "?"}
-    return signs.get((node.least, node.most)) or f"{{{node.least},{node.most or ''}}}"
+    return _SIGN_OF_COUNTS.get((node.least, node.most)) or f"{{{node.least},{node.most or ''}}}"

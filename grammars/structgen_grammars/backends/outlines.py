@@ -13,7 +13,8 @@ from structgen_grammars.backends.notation import char_class, counts, escape
 from structgen_grammars.backends.spelling import SpellingMatcher
 from structgen_grammars.errors import GrammarLimitError, UnsupportedSchemaError
 from structgen_grammars.matching.matcher import Mask, Matcher
-from structgen_grammars.syntax.expression import Chars, Choice, Expression, FreeText, Repeat, Text, children, walk
+from structgen_grammars.regex.tree import Chars, Choice, Node, Repeat, Text, walk
+from structgen_grammars.syntax.nodes import FreeText
 from structgen_grammars.vocabulary import Vocabulary
 
 MAX_PATTERN_CHARS = 1_000_000
@@ -23,14 +24,14 @@ _MAX_FORCED_BYTES = 1024  # The rest is forced at the next step.
 _HINT = 'Use the back end "auto".'
 
 
-def is_small(root: Expression, vocabulary: Vocabulary) -> bool:
+def is_small(root: Node, vocabulary: Vocabulary) -> bool:
     """Whether the table is quick to build and light to keep."""
     if not has_small_dfa(root, b""):  # This much is known without a look at the vocabulary.
         return False
     return has_small_dfa(root, bytes(text[0] for text in _usable_tokens(root, vocabulary)))
 
 
-def build(root: Expression, vocabulary: Vocabulary) -> bytes:
+def build(root: Node, vocabulary: Vocabulary) -> bytes:
     """Build the table."""
     tokens = _usable_tokens(root, vocabulary)
     tokens.setdefault(b"\0", []).append(vocabulary.size)
@@ -44,13 +45,13 @@ def build(root: Expression, vocabulary: Vocabulary) -> bytes:
     return bytes(index.__reduce__()[1][0])
 
 
-def _pattern(root: Expression) -> str:
-    patterns: dict[Expression, str] = {}
+def _pattern(root: Node) -> str:
+    patterns: dict[Node, str] = {}
     for node in walk(root):
-        if isinstance(node, FreeText) or not all(child in patterns for child in children(node)):
+        if isinstance(node, FreeText) or not all(child in patterns for child in node.children()):
             what = "free text before a marker" if isinstance(node, FreeText) else "recursion"
             raise UnsupportedSchemaError(f"the outlines back end cannot enforce {what}", hint=_HINT)
-        parts = [patterns[child] for child in children(node)]
+        parts = [patterns[child] for child in node.children()]
         if sum(map(len, parts)) > MAX_PATTERN_CHARS:
             raise GrammarLimitError(f"as a regex, it is over the limit of {MAX_PATTERN_CHARS} characters", hint=_HINT)
         match node:
@@ -67,7 +68,7 @@ def _pattern(root: Expression) -> str:
     return patterns[root]
 
 
-def _usable_tokens(root: Expression, vocabulary: Vocabulary) -> dict[bytes, list[int]]:
+def _usable_tokens(root: Node, vocabulary: Vocabulary) -> dict[bytes, list[int]]:
     """The tokens made only of bytes that the expression has. The table's cost grows with their number."""
     alphabet: set[int] = set()
     for node in walk(root):

@@ -11,13 +11,10 @@ from structgen_grammars.backends.llguidance import branches
 from structgen_grammars.constraint import Constraint, Lowered
 from structgen_grammars.errors import GrammarError, GrammarLimitError, UnsatisfiableSchemaError, UnsupportedSchemaError
 from structgen_grammars.regex.python import parse_regex
-from structgen_grammars.syntax.ebnf import parse_ebnf
-from structgen_grammars.syntax.expression import (
+from structgen_grammars.regex.tree import (
     EMPTY,
     Choice,
-    Expression,
-    FreeText,
-    Json,
+    Node,
     Repeat,
     Sequence,
     Text,
@@ -30,6 +27,8 @@ from structgen_grammars.syntax.expression import (
     shortest_lengths,
     walk,
 )
+from structgen_grammars.syntax.ebnf import parse_ebnf
+from structgen_grammars.syntax.nodes import FreeText, Json
 from structgen_grammars.syntax.plain_schema import plain_schema
 from structgen_grammars.syntax.tags import parse_structural_tag
 from structgen_grammars.vocabulary import Vocabulary
@@ -66,12 +65,12 @@ def load(lowered: Lowered, vocabulary: Vocabulary) -> Program:
     return load_xgrammar().EarleyProgram(lowered.program, vocabulary)
 
 
-def whole_expression(constraint: Constraint) -> Expression:
+def whole_expression(constraint: Constraint) -> Node:
     """The texts that the constraint admits, with what comes before its marker."""
     return sequence(_prefix(constraint.after), _parse(constraint))
 
 
-def _parse(constraint: Constraint) -> Expression:
+def _parse(constraint: Constraint) -> Node:
     if constraint.kind == "json_schema":
         return Json(constraint.text)
     if constraint.kind == "regex":
@@ -93,14 +92,14 @@ def _json_value(constraint: Constraint) -> Any:
         raise GrammarError(f"the {constraint.kind} is not JSON: {error}") from None
 
 
-def _prefix(marker: str | None) -> Expression:
+def _prefix(marker: str | None) -> Node:
     if marker is None:
         return EMPTY
     space = repeat(one_of(" \t\r\n"), 0, MAX_SPACE_AFTER_MARKER)
     return sequence(FreeText((marker,), (marker,)), Text(marker, marker=True), space)
 
 
-def _check_size(root: Expression) -> None:
+def _check_size(root: Node) -> None:
     if depth(root) > MAX_DEPTH:
         raise GrammarLimitError(f"the constraint's rules and groups are nested deeper than the limit of {MAX_DEPTH}")
     lengths = shortest_lengths(root)
@@ -115,7 +114,7 @@ def _check_size(root: Expression) -> None:
         )
 
 
-def _best_backend(constraint: Constraint, root: Expression, vocabulary: Vocabulary) -> str:
+def _best_backend(constraint: Constraint, root: Node, vocabulary: Vocabulary) -> str:
     """Only llguidance can take a control token for a marker, and only it runs our schema compiler's rules."""
     if constraint.after or constraint.kind in ("json_schema", "structural_tag"):
         return "llguidance"
@@ -124,9 +123,9 @@ def _best_backend(constraint: Constraint, root: Expression, vocabulary: Vocabula
     return "outlines" if outlines.is_small(root, vocabulary) else "llguidance"
 
 
-def _without_schemas(root: Expression, options: Constraint) -> Expression:
+def _without_schemas(root: Node, options: Constraint) -> Node:
     """The same texts, with each schema spelt out as an expression."""
-    rebuilt: dict[Expression, Expression] = {}
+    rebuilt: dict[Node, Node] = {}
     for node in walk(root):
         match node:
             case Json(schema_text, pointer):
@@ -142,7 +141,7 @@ def _without_schemas(root: Expression, options: Constraint) -> Expression:
     return rebuilt.get(root, root)
 
 
-def _refuse_control_tokens(root: Expression, vocabulary: Vocabulary, backend: str) -> None:
+def _refuse_control_tokens(root: Node, vocabulary: Vocabulary, backend: str) -> None:
     for node in walk(root):
         if isinstance(node, Text) and node.marker:
             for name in vocabulary.split_at_markers(node.value, control=True)[1::2]:

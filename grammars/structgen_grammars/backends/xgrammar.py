@@ -16,7 +16,8 @@ from structgen_grammars.backends.notation import char_class, counts, escape
 from structgen_grammars.backends.spelling import SpellingMatcher
 from structgen_grammars.errors import GrammarLimitError, UnsupportedSchemaError
 from structgen_grammars.matching.matcher import Mask, Matcher
-from structgen_grammars.syntax.expression import Chars, Choice, Expression, FreeText, Repeat, Rule, Text, children, walk
+from structgen_grammars.regex.tree import Chars, Choice, Node, Repeat, Text, walk
+from structgen_grammars.syntax.nodes import FreeText, Rule
 from structgen_grammars.vocabulary import Vocabulary
 
 # xgrammar counts no work, and an ambiguous grammar makes each mask dearer than the last.
@@ -26,7 +27,7 @@ _MAX_FORCED_BYTES = 1024  # The rest is forced at the next step.
 _tokenizer_infos: WeakKeyDictionary[Vocabulary, xgrammar.TokenizerInfo] = WeakKeyDictionary()
 
 
-def build(root: Expression, vocabulary: Vocabulary) -> bytes:
+def build(root: Node, vocabulary: Vocabulary) -> bytes:
     """Compile the expression."""
     compiler = xgrammar.GrammarCompiler(_tokenizer_info(vocabulary), max_threads=1, cache_enabled=False)
     try:
@@ -42,20 +43,20 @@ def _tokenizer_info(vocabulary: Vocabulary) -> xgrammar.TokenizerInfo:
     return _tokenizer_infos[vocabulary]
 
 
-def _ebnf(root: Expression) -> str:
+def _ebnf(root: Node) -> str:
     """A node is written in place where that is possible, since tokens that run across rules cost more to check."""
     nodes = walk(root)
-    uses = Counter(child for node in nodes for child in children(node))
-    named = [node for node in nodes if isinstance(node, Rule | FreeText) or (uses[node] > 1 and children(node))]
+    uses = Counter(child for node in nodes for child in node.children())
+    named = [node for node in nodes if isinstance(node, Rule | FreeText) or (uses[node] > 1 and node.children())]
     names = {node: f"r{index}" for index, node in enumerate(named)}
-    bodies: dict[Expression, str] = {}
+    bodies: dict[Node, str] = {}
     for node in nodes:
-        bodies[node] = _body(node, [names.get(child) or bodies[child] for child in children(node)])
+        bodies[node] = _body(node, [names.get(child) or bodies[child] for child in node.children()])
     rules = [f"root ::= {names.get(root) or bodies[root]}", *(f"{names[node]} ::= {bodies[node]}" for node in named)]
     return "\n".join(rules)
 
 
-def _body(node: Expression, parts: list[str]) -> str:
+def _body(node: Node, parts: list[str]) -> str:
     match node:
         case Text(value):
             return _string(value)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from structgen_grammars.errors import GrammarError
 from structgen_grammars.regex.python import parse_regex
-from structgen_grammars.syntax.expression import Chars, Choice, Expression, Repeat, Text, children, shortest_lengths
+from structgen_grammars.regex.tree import Chars, Choice, Node, Repeat, Text, shortest_lengths
 
 SOURCE = "Some example text, from which verbatim strings are taken: 42 of them, on 2024-05-17."
 _MAX_HINTS = 300
@@ -64,7 +64,7 @@ def _samples(pattern: str) -> list[str]:
         return []
 
 
-def _sample(node: Expression, rng: random.Random, extra: int) -> str:
+def _sample(node: Node, rng: random.Random, extra: int) -> str:
     match node:
         case Text(value):
             return value
@@ -75,4 +75,4 @@ def _sample(node: Expression, rng: random.Random, extra: int) -> str:
         case Repeat(item, least, most):
             count = min(least + extra, least + extra if most is None else most, _MAX_SAMPLE_CHARS)
             return _sample(item, rng, 0) * count
-    return "".join(_sample(child, rng, extra) for child in children(node))
+    return "".join(_sample(child, rng, extra) for child in node.children())

@@ -12,8 +12,8 @@ from functools import lru_cache
 from structgen_grammars.errors import UnsupportedSchemaError
 from structgen_grammars.regex import ecma
 from structgen_grammars.regex import expressions as rx
-from structgen_grammars.regex.ecma import Anchor, Chars, Group, Look, Node, Repeat
 from structgen_grammars.regex.expressions import Regex
+from structgen_grammars.regex.tree import Anchor, Chars, Choice, Look, Node, Repeat, Sequence, group
 
 _MAX_BRANCHES = 2_000
 _MAX_UNROLLED = 16
@@ -50,18 +50,16 @@ class _Translator:
 
     def _step(self, before: Regex, node: Node, rest: tuple[Node, ...], end: Regex, whole: bool) -> Regex:
         match node:
-            case Group(branches):
-                return rx.either(*(self.follow(before, branch + rest, end, whole) for branch in branches))
-            case Repeat(Group(((Look(_, False, True) as look, Chars() as char),)), low, high) if rest == (
-                Anchor(True),
-            ):
+            case Choice(branches):
+                return rx.either(*(self.follow(before, branch.children() + rest, end, whole) for branch in branches))
+            case Repeat(Choice([Sequence([Look(_, False, True) as look, Chars() as char])])) if rest == (Anchor.END,):
                 # ((?!x).)*$ : nowhere from here on does x begin.
                 found = rx.both(self._ahead(look.body, whole=False), rx.repeat(rx.ANY_CHAR, 1, math.inf))
-                run = rx.repeat(rx.one_of(char.chars), low, high)
+                run = _repeated(rx.one_of(char.ranges), node)
                 return rx.sequence(before, rx.both(run, rx.other_than(rx.sequence(rx.ANYTHING, found))))
             case Repeat():
                 return self.follow(before, _unroll(node) + rest, end, whole)
-            case Anchor(False):
+            case Anchor.START:
                 if before.nullable and not whole:
                     raise _unsupported("^ after a look-ahead")
                 return self.follow(rx.both(before, rx.EMPTY_STRING), rest, end, whole)
@@ -77,7 +75,7 @@ class _Translator:
             return rx.either(*(self._look_ahead(part, node, rest, end, whole) for part in (rx.EMPTY_STRING, later)))
         at_start = whole and before is rx.EMPTY_STRING
         if not before.nullable:
-            node, *others = map(_without_start, (node, *rest))
+            node, *others = (_without_anchors(part, Anchor.START) for part in (node, *rest))
             rest = tuple(others)
         wanted = rx.EMPTY_STRING
         if isinstance(node, Look):
@@ -104,57 +102,57 @@ def _plain(node: Node) -> Regex | None:
     match node:
         case Chars(chars):
             return rx.one_of(chars)
-        case Repeat(body, low, high):
-            inner = _plain(body)
-            return inner and rx.repeat(inner, low, high)
-        case Group(branches):
-            options = []
-            for branch in branches:
-                parts = []
-                for child in branch:
-                    if (part := _plain(child)) is None:
-                        return None
-                    parts.append(part)
-                options.append(rx.sequence(*parts))
-            return rx.either(*options)
+        case Repeat(item):
+            inner = _plain(item)
+            return inner and _repeated(inner, node)
+        case Sequence(items) | Choice(items):
+            parts = []
+            for item in items:
+                if (part := _plain(item)) is None:
+                    return None
+                parts.append(part)
+            return rx.sequence(*parts) if isinstance(node, Sequence) else rx.either(*parts)
     return None
+
+
+def _repeated(part: Regex, counts: Repeat) -> Regex:
+    return rx.repeat(part, counts.least, math.inf if counts.most is None else counts.most)
 
 
 def _unroll(node: Repeat) -> tuple[Node, ...]:
     """The same repeat with no assertion under a loop."""
-    body, low, high = node.body, node.low, node.high
-    if low > _MAX_UNROLLED:
+    item, least, most = node.item, node.least, node.most
+
+    def remaining(part: Node, num_taken: int) -> Repeat:
+        return Repeat(part, 0, None if most is None else most - num_taken)
+
+    if least > _MAX_UNROLLED:
         raise _unsupported("an assertion repeated so often")
-    if low:
-        return (body,) * low + (Repeat(body, 0, high - low),)
-    if high <= 1:
-        return (Group(((), (body,))),) if high else ()
+    if least:
+        return (item,) * least + (remaining(item, least),)
+    if most in (0, 1):
+        return (group([], [item]),) if most else ()
     # Only the first and last turns can touch an end of the text.
-    middle = _replace_anchors(body, (False, True))
+    middle = _without_anchors(item, Anchor.START, Anchor.END)
     if _plain(middle) is None:
-        if high > _MAX_UNROLLED:
+        if most is None or most > _MAX_UNROLLED:
             raise _unsupported("look-around inside a repeat")
-        return (Group(((), (body, Repeat(body, 0, high - 1)))),)
-    return (Group(((), (body,), (body, Repeat(middle, 0, high - 2), body))),)
+        return (group([], [item, remaining(item, 1)]),)
+    return (group([], [item], [item, remaining(middle, 2), item]),)
 
 
-def _replace_anchors(node: Node, at_end: tuple[bool, ...]) -> Node:
+def _without_anchors(node: Node, *anchors: Anchor) -> Node:
     """The node at a place where those anchors cannot match."""
     match node:
-        case Anchor() if node.at_end in at_end:
-            return Chars(())
-        case Group(branches):
-            return Group(tuple(tuple(_replace_anchors(child, at_end) for child in branch) for branch in branches))
-        case Repeat(body, low, high):
-            return Repeat(_replace_anchors(body, at_end), low, high)
+        case Sequence(items) | Choice(items):
+            return type(node)(tuple(_without_anchors(item, *anchors) for item in items))
+        case Repeat(item, least, most):
+            return Repeat(_without_anchors(item, *anchors), least, most)
         case Look(body, False, negated):
-            return Look(_replace_anchors(body, at_end), False, negated)
-    return node
-
-
-def _without_start(node: Node) -> Node:
-    return _replace_anchors(node, (False,))
+            return Look(_without_anchors(body, *anchors), False, negated)
+    return Chars(()) if node in anchors else node
 
 
 def _has_start(node: Node) -> bool:
-    return _without_start(node) != node
+    parts = (node.body,) if isinstance(node, Look) and not node.behind else node.children()
+    return node is Anchor.START or any(map(_has_start, parts))

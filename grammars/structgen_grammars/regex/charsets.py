@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
 from functools import cache, lru_cache
 
+import numpy as np
 import regex
 
 CharSet = tuple[tuple[int, int], ...]
@@ -45,6 +47,17 @@ def contains(chars: CharSet, code: int) -> bool:
     return False
 
 
+def escape(code: int) -> str:
+    """A character as Rust's regexes write it, in a class or outside one."""
+    return chr(code) if code < 0x80 and chr(code).isalnum() else rf"\x{code:02x}" if code < 0x80 else rf"\x{{{code:x}}}"
+
+
+def spell(chars: CharSet, escape: Callable[[int], str] = escape) -> str:
+    """A class such as `[a-z_]`, for a set that is not empty."""
+    return "[" + "".join(escape(low) + f"-{escape(high)}" * (low < high) for low, high in chars) + "]"
+
+
+# The classes of ECMA-262
 DIGIT = of([(0x30, 0x39)])
 WORD = of([*DIGIT, (0x41, 0x5A), (0x5F, 0x5F), (0x61, 0x7A)])
 SPACE = of([(9, 13), (0x2000, 0x200A), *of_text(" \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff")])
@@ -52,17 +65,36 @@ DOT = invert(of_text("\n\r\u2028\u2029"))
 
 
 @lru_cache(maxsize=64)
-def unicode_property(name: str, negated: bool) -> CharSet | None:
-    """The characters of \\p{name} or \\P{name}, or None for an unknown name."""
-    if not regex.fullmatch(r"\w+(=\w+)?", name):
-        return None
+def unicode_property(escape: str) -> CharSet | None:
+    """The characters of an escape such as `\\p{Lu}` or `\\PL`, or None for an unknown property."""
     try:
-        runs = regex.compile(rf"\{'P' if negated else 'p'}{{{name}}}+")
+        return _runs(regex.compile(escape + "+"), 0x110000)
     except regex.error:
         return None
-    return of((run.start(), run.end() - 1) for run in runs.finditer(_every_character()))
 
 
 @cache
-def _every_character() -> str:
-    return "".join(map(chr, range(0x110000)))
+def python_class(letter: str, ascii_only: bool) -> CharSet:
+    """The characters of Python's `\\d`, `\\s` or `\\w`."""
+    return _runs(re.compile(rf"\{letter}+", re.ASCII if ascii_only else 0), 128 if ascii_only else 0x110000)
+
+
+def fold_case(chars: CharSet, ignoring_case: re.Pattern[str]) -> CharSet:
+    """The set, but that a pattern for one character decides on each character that has another case."""
+    cased_text, cased = _cased()
+    uncased = invert(of([*invert(chars), *cased]))
+    return of([*uncased, *of_text("".join(ignoring_case.findall(cased_text)))])
+
+
+@cache
+def _cased() -> tuple[str, CharSet]:
+    text = "".join(char for char in _characters_below(0x20000) if char.lower() != char or char.upper() != char)
+    return text, of_text(text)
+
+
+def _runs(pattern: re.Pattern[str], limit: int) -> CharSet:
+    return of((run.start(), run.end() - 1) for run in pattern.finditer(_characters_below(limit)))
+
+
+def _characters_below(limit: int) -> str:
+    return np.arange(limit, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")

@@ -1,75 +1,40 @@
-"""Parses ECMA-262 patterns. Characters are code points, and the lenient spellings of web browsers are read too."""
+"""Reads ECMA-262 patterns. Characters are code points, and the lenient spellings of web browsers are read too."""
 
 from __future__ import annotations
 
-import math
 import re
-from dataclasses import dataclass
 
 from structgen_grammars.errors import InvalidSchemaError, UnsupportedSchemaError
 from structgen_grammars.regex import charsets
 from structgen_grammars.regex.charsets import CharSet
+from structgen_grammars.regex.tree import REPEAT_SIGNS, Anchor, Chars, Choice, Look, Node, Repeat, group
 from structgen_grammars.schema import limits
-
-
-@dataclass(frozen=True, slots=True)
-class Chars:
-    chars: CharSet
-
-
-@dataclass(frozen=True, slots=True)
-class Group:
-    """Alternatives, each a sequence of nodes."""
-
-    branches: tuple[tuple[Node, ...], ...]
-
-
-@dataclass(frozen=True, slots=True)
-class Repeat:
-    body: Node
-    low: int
-    high: float
-
-
-@dataclass(frozen=True, slots=True)
-class Look:
-    body: Node
-    behind: bool
-    negated: bool
-
-
-@dataclass(frozen=True, slots=True)
-class Anchor:
-    at_end: bool
-
-
-Node = Chars | Group | Repeat | Look | Anchor
 
 _CLASSES = {"d": charsets.DIGIT, "w": charsets.WORD, "s": charsets.SPACE}
 _CLASSES |= {letter.upper(): charsets.invert(chars) for letter, chars in _CLASSES.items()}
 _CONTROLS = {"t": 9, "n": 10, "v": 11, "f": 12, "r": 13, "b": 8, "0": 0}
-_SIGNS = {"*": (0, math.inf), "+": (1, math.inf), "?": (0, 1)}
 _QUANTIFIER = re.compile(r"(?:([*+?])|\{([0-9]{1,99})(,([0-9]{0,99}))?\})\??")
 _GROUP_KIND = re.compile(r"\?(?:(<?)([=!])|:|P?<[^\W\d]\w*>)")
 _CODE = re.compile(r"x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|u\{0*(10[0-9a-fA-F]{4}|[0-9a-fA-F]{1,5})\}")
 _PAIR = re.compile(r"u([dD][89abAB][0-9a-fA-F]{2})\\u([dD][c-fC-F][0-9a-fA-F]{2})")
-_PROPERTY = re.compile(r"([pP])\{([^}]*)\}")
+_PROPERTY = re.compile(r"[pP]\{([^}]*)\}")
+_PROPERTY_NAME = re.compile(r"\w+(=\w+)?")
 _CONTROL_LETTER = re.compile(r"c([a-zA-Z])")
 
 
-def parse(pattern: str) -> Group:
+def parse(pattern: str) -> Choice:
     """The pattern's syntax tree. Errors carry no pointer, which is the caller's to add."""
     if len(pattern) > limits.MAX_PATTERN_CHARS:
         raise limits.exceeded("the pattern is too long", "MAX_PATTERN_CHARS")
-    return _Parser(pattern).group(0)
+    return _EcmaReader(pattern).alternatives(0)
 
 
-class _Parser:
+class _EcmaReader:
     def __init__(self, pattern: str) -> None:
         self._pattern = pattern
         self._at = 0
 
-    def group(self, depth: int) -> Group:
+    def alternatives(self, depth: int) -> Choice:
         """Read up to the closing parenthesis, or at depth 0 to the end."""
         if depth > limits.MAX_NESTING:
             raise limits.exceeded("the pattern's groups are nested too deeply", "MAX_NESTING")
@@ -81,11 +46,11 @@ class _Parser:
                 branches[-1].append(self._quantified(self._atom(char, depth)))
         if (char == ")") != (depth > 0):
             raise self._invalid("a parenthesis has no partner")
-        return Group(tuple(map(tuple, branches)))
+        return group(*branches)
 
     def _atom(self, char: str, depth: int) -> Node:
         if char in "^$":
-            return Anchor(char == "$")
+            return Anchor.END if char == "$" else Anchor.START
         if char == "(":
             return self._parenthesised(depth)
         if char in "*+?":
@@ -102,7 +67,7 @@ class _Parser:
             raise UnsupportedSchemaError(
                 "inline flags and other (?...) extensions are not supported", hint="Write [aA] for either case."
             )
-        body = self.group(depth + 1)
+        body = self.alternatives(depth + 1)
         return Look(body, kind[1] == "<", kind[2] == "!") if kind and kind[2] else body
 
     def _quantified(self, node: Node) -> Node:
@@ -110,12 +75,13 @@ class _Parser:
         if not found:
             return node
         if found[1]:
-            return Repeat(node, *_SIGNS[found[1]])
-        low = int(found[2])
-        high = low if not found[3] else int(found[4]) if found[4] else math.inf
-        if low > high:
+            return Repeat(node, *REPEAT_SIGNS[found[1]])
+        least = int(found[2])
+        most = int(found[4]) if found[4] else None if found[3] else least
+        if most is not None and most < least:
             raise self._invalid("the numbers of a repeat are out of order")
-        return Repeat(node, low, high if high < max(low + 1, 2**31 - 1) else math.inf)
+        # Schemas write the largest 32-bit integer, or more, to mean no limit.
+        return Repeat(node, least, most if most is not None and most < max(least + 1, 2**31 - 1) else None)
 
     def _class(self) -> CharSet:
         negated = self._peek() == "^"
@@ -149,9 +115,9 @@ class _Parser:
         if letter := self._take(_CONTROL_LETTER):
             return ord(letter[1]) % 32
         if name := self._take(_PROPERTY):
-            chars = charsets.unicode_property(name[2], name[1] == "P")
+            chars = charsets.unicode_property("\\" + name[0]) if _PROPERTY_NAME.fullmatch(name[1]) else None
             if chars is None:
-                raise self._invalid(f"{name[2]!r} is not a Unicode property")
+                raise self._invalid(f"{name[1]!r} is not a Unicode property")
             return chars
         char = self._next()
         if char in _CLASSES:
@@ -190,30 +156,29 @@ def _ranges(item: int | CharSet) -> CharSet:
     return ((item, item),) if isinstance(item, int) else item
 
 
-def _word_boundary(negated: bool) -> Group:
+def _word_boundary(negated: bool) -> Choice:
     word = Chars(charsets.WORD)
-    return Group(tuple((Look(word, True, left), Look(word, False, left == negated)) for left in (False, True)))
+    return group(*((Look(word, True, left), Look(word, False, left == negated)) for left in (False, True)))
 
 
 def spell(node: Node) -> str:
-    """The same pattern in syntax that every engine reads alike."""
+    """A tree that `parse` gave, in syntax that every engine reads alike."""
     match node:
         case Chars(chars):
-            return "[" + "".join(rf"\u{{{low:x}}}-\u{{{high:x}}}" for low, high in chars) + "]" if chars else r"[^\s\S]"
-        case Group(branches):
-            return "(?:" + "|".join("".join(map(spell, branch)) for branch in branches) + ")"
-        case Repeat(body, low, _) if _is_assertion(body):
-            return spell(body) if low else ""
-        case Repeat(body, low, high):
-            return f"(?:{spell(body)}){{{low},{'' if high == math.inf else high}}}"
+            return charsets.spell(chars, lambda code: rf"\u{{{code:x}}}") if chars else r"[^\s\S]"
+        case Choice(branches):
+            return f"(?:{'|'.join(map(spell, branches))})"
+        case Repeat(item, least, _) if _is_assertion(item):
+            return spell(item) if least else ""
+        case Repeat(item, least, most):
+            return f"(?:{spell(item)}){{{least},{'' if most is None else most}}}"
         case Look(body, behind, negated):
             return f"(?{'<' * behind}{'!' if negated else '='}{spell(body)})"
-        case Anchor(at_end):
-            return "$" if at_end else "^"
+        case Anchor():
+            return "$" if node is Anchor.END else "^"
+    return "".join(map(spell, node.children()))
 
 
 def _is_assertion(node: Node) -> bool:
     """Whether the node matches no character, so that repeating it changes nothing."""
-    if isinstance(node, Group):
-        return all(_is_assertion(child) for branch in node.branches for child in branch)
-    return _is_assertion(node.body) if isinstance(node, Repeat) else not isinstance(node, Chars)
+    return not isinstance(node, Chars) and all(map(_is_assertion, node.children()))

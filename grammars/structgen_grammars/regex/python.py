@@ -1,54 +1,139 @@
-"""Reads a regex in Python's dialect, with Python's own parser.
+"""Reads Python's dialect, with Python's own parser.
 
-There are two differences. `\\d` is 0 to 9 only, since nobody who asks for digits wants the model to pick Tibetan
-ones; `\\D` still excludes them all. And `\\p{...}` and `(?<name>...)`, which other engines accept, are understood.
+`parse` keeps exactly the meaning of `re`, which stop patterns have. `parse_regex`, for a constraint, differs in two
+ways. `\\d` is 0 to 9 only, since nobody who asks for digits wants the model to pick Tibetan ones; `\\D` still excludes
+them all. And `\\p{...}` and `(?<name>...)`, which other engines accept, are understood.
 """
 
 from __future__ import annotations
 
 import re
-from functools import cache, lru_cache
+from dataclasses import dataclass
 from re import _compiler, _parser  # type: ignore[attr-defined]
 from typing import Any
 
-import numpy as np
-
 from structgen_grammars.errors import GrammarError, UnsupportedSchemaError
-from structgen_grammars.syntax.expression import (
-    EMPTY,
-    Expression,
-    Ranges,
-    Text,
-    chars,
-    choice,
-    complement,
-    repeat,
-    sequence,
-)
+from structgen_grammars.regex import charsets, tree
+from structgen_grammars.regex.charsets import CharSet
+from structgen_grammars.regex.tree import EMPTY, Anchor, Choice, Look, Node, Repeat, Sequence, Text
 
-NOT_REGULAR = {  # By the names that Python's parser gives them.
-    "ASSERT": "look-around",
-    "ASSERT_NOT": "look-around",
-    "FAILURE": "look-around",
+# These two go by the names that Python's parser gives.
+_IRREGULAR = {
+    "FAILURE": "look-around",  # An empty negative one
     "GROUPREF": "a backreference",
     "GROUPREF_EXISTS": "a conditional on a group",
     "ATOMIC_GROUP": "an atomic group",
     "POSSESSIVE_REPEAT": "a possessive quantifier",
 }
-_ESCAPE_OR_CLASS = re.compile(r"\\[pP](?:\{[^}]*\}|\w)|\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\(\?<(?![=!])", re.DOTALL)
+_ANCHORS = {  # The anchor, a flag that changes it, and what it is then
+    "AT_BEGINNING_STRING": (Anchor.START, re.NOFLAG, Anchor.START),
+    "AT_END_STRING": (Anchor.END, re.NOFLAG, Anchor.END),
+    "AT_BEGINNING": (Anchor.START, re.MULTILINE, Anchor.LINE_START),
+    "AT_END": (Anchor.END_BUT_FOR_NEWLINE, re.MULTILINE, Anchor.LINE_END),
+    "AT_BOUNDARY": (Anchor.WORD_EDGE, re.ASCII, Anchor.ASCII_WORD_EDGE),
+    "AT_NON_BOUNDARY": (Anchor.NOT_WORD_EDGE, re.ASCII, Anchor.NOT_ASCII_WORD_EDGE),
+}
 _ESCAPE = re.compile(r"\\[pP](?:\{[^}]*\}|\w)|\\.", re.DOTALL)
+_ESCAPE_OR_CLASS = re.compile(_ESCAPE.pattern + r"|\[\^?\]?(?:\\.|[^\]\\])*\]|\(\?<(?![=!])", re.DOTALL)
 
 
-def parse_regex(pattern: str) -> Expression:
-    """The texts that the pattern matches from start to end."""
+@dataclass(frozen=True, eq=False, slots=True)
+class Irregular(Node):
+    """A part that no automaton can follow."""
+
+    feature: str
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class PythonChar(Node):
+    """A literal, class or dot as Python's parser gave it, with the flags in force there.
+
+    It is not yet a set, since that of `(?i)[\\w.]` takes milliseconds to work out, and stop patterns, which are read
+    in the server's own process, need only a test.
+    """
+
+    item: tuple[Any, Any]
+    flags: int
+    min_chars = 1
+
+    @property
+    def literal(self) -> str:
+        """The character, if this is plain text."""
+        return chr(self.item[1]) if self.item[0] is _parser.LITERAL else ""
+
+    @property
+    def listed(self) -> list[tuple[int, int]]:
+        """The characters and ranges that are written out in it, as opposed to `\\w` and the like."""
+        members = self.item[1] if self.item[0] is _parser.IN else [self.item]
+        return [v if op is _parser.RANGE else (v, v) for op, v in members if op is _parser.RANGE or type(v) is int]
+
+    def compile(self) -> re.Pattern[str]:
+        """Python's own test for it."""
+        return _compiler.compile(_parser.SubPattern(_parser.State(), [self.item]), self.flags)
+
+    def resolve(self) -> Node:
+        """The characters that a constraint allows here."""
+        if "" < self.literal < "\ud800" and not self.flags & re.IGNORECASE:
+            return Text(self.literal)
+        op, argument = self.item
+        if op is _parser.ANY:
+            return tree.chars([] if self.flags & re.DOTALL else [(10, 10)], negated=True)
+        members = argument if op is _parser.IN else []
+        negated = op is _parser.NOT_LITERAL or (_parser.NEGATE, None) in members
+        named = (self._category(value.name, negated) for kind, value in members if kind is _parser.CATEGORY)
+        chars = charsets.of([*self.listed, *(span for category in named for span in category)])
+        chars = charsets.invert(chars) if negated else chars
+        return tree.chars(charsets.fold_case(chars, self.compile()) if self.flags & re.IGNORECASE else chars)
+
+    def _category(self, name: str, negated: bool) -> CharSet:
+        inverted, letter = "NOT" in name, name.rpartition("_")[2][0].lower()  # Such as CATEGORY_NOT_DIGIT
+        chars = charsets.python_class(letter, bool(self.flags & re.ASCII) or (letter == "d" and inverted == negated))
+        return charsets.invert(chars) if inverted else chars
+
+
+def parse(pattern: str) -> Node:
+    """The pattern's syntax tree. Raises what `re` does: re.error, OverflowError or ValueError."""
+    parsed = _parser.parse(pattern)
+    return _read_items(parsed, parsed.state.flags)
+
+
+def irregular_feature(node: Node) -> str | None:
+    """What the node is called in a refusal, if neither a mask nor a stop can follow it."""
+    return "look-around" if isinstance(node, Look) else node.feature if isinstance(node, Irregular) else None
+
+
+def _read_items(items: Any, flags: int) -> Node:
+    return Sequence(tuple([_read_item(item, flags) for item in items]))
+
+
+def _read_item(item: tuple[Any, Any], flags: int) -> Node:
+    match item[0].name, item[1]:
+        case "LITERAL" | "NOT_LITERAL" | "IN" | "ANY", _:
+            return PythonChar(item, flags)
+        case "BRANCH", (_, branches):
+            return Choice(tuple([_read_items(branch, flags) for branch in branches]))
+        case "SUBPATTERN", (_, added, removed, items):
+            return Choice((_read_items(items, _compiler._combine_flags(flags, added, removed)),))
+        case "MAX_REPEAT" | "MIN_REPEAT", (least, most, items):  # Greed does not change which texts match.
+            return Repeat(_read_items(items, flags), least, None if most == _parser.MAXREPEAT else most)
+        case "ASSERT" | "ASSERT_NOT" as name, (direction, items):
+            return Look(_read_items(items, flags), direction < 0, name == "ASSERT_NOT")
+        case "AT", where:
+            anchor, flag, flagged = _ANCHORS[where.name]
+            return flagged if flags & flag else anchor
+    return Irregular(_IRREGULAR[item[0].name])
+
+
+def parse_regex(pattern: str) -> Node:
+    """The texts that the pattern matches from start to end, as a tree for the back ends."""
     translated = _ESCAPE_OR_CLASS.sub(_translate, pattern)
     try:
-        parsed = _parser.parse(translated)
+        root = parse(translated)
     except re.error as error:  # Its position is one in the translated pattern.
         raise GrammarError(f"the regex is not valid: {error if translated == pattern else error.msg}") from None
     except (OverflowError, ValueError) as error:
         raise GrammarError(f"the regex is not valid: {error}") from None
-    return _sequence(parsed, parsed.state.flags, at_start=True, at_end=True)
+    return _simplify(root, at_start=True, at_end=True)
 
 
 def _translate(match: re.Match[str]) -> str:
@@ -60,99 +145,39 @@ def _translate(match: re.Match[str]) -> str:
     return f"[{members}]" if (members := _property(text)) else text
 
 
-@lru_cache(maxsize=64)
 def _property(escape: str) -> str:
     """The members of a class for an escape such as `\\p{Lu}`; empty for any other escape."""
     if len(escape) == 2:
         return ""
-    import regex
-
-    try:
-        ranges = _runs(regex.compile(escape + "+"))
-    except regex.error:
-        raise GrammarError(f"the regex is not valid: {escape} is not a Unicode property") from None
-    return "".join(rf"\U{low:08x}-\U{high:08x}" for low, high in ranges) or r"\ud800"
+    if (chars := charsets.unicode_property(escape)) is None:
+        raise GrammarError(f"the regex is not valid: {escape} is not a Unicode property")
+    return "".join(rf"\U{low:08x}-\U{high:08x}" for low, high in chars) or r"\ud800"  # A class cannot be empty.
 
 
-def _sequence(items: Any, flags: int, at_start: bool, at_end: bool) -> Expression:
-    """`at_start` and `at_end` say whether the items are sure to touch those ends of the output."""
-    consuming = [index for index, (op, _) in enumerate(items) if op.name != "AT"] or [len(items), -1]
-    first, last = consuming[0], consuming[-1]
-    return sequence(
-        *(_item(item, flags, at_start and i <= first, at_end and i >= last) for i, item in enumerate(items))
-    )
-
-
-def _item(item: tuple[Any, Any], flags: int, at_start: bool, at_end: bool) -> Expression:
-    name, argument = item[0].name, item[1]
-    if name in NOT_REGULAR:
-        raise _unsupported(NOT_REGULAR[name])
-    if name == "BRANCH":
-        return choice(*(_sequence(branch, flags, at_start, at_end) for branch in argument[1]))
-    if name == "SUBPATTERN":
-        _, added, removed, items = argument
-        return _sequence(items, _compiler._combine_flags(flags, added, removed), at_start, at_end)
-    if name in ("MAX_REPEAT", "MIN_REPEAT"):
-        least, most, items = argument
-        inner = _sequence(items, flags, at_start and most <= 1, at_end and most <= 1)
-        return repeat(inner, least, None if most == _parser.MAXREPEAT else most)
-    if name != "AT":
-        return _character(item, flags)
-    if "BOUNDARY" in argument.name:
-        raise _unsupported(r"a word boundary (\b or \B)")
-    if not (at_start if "BEGINNING" in argument.name else at_end):
+def _simplify(node: Node, at_start: bool, at_end: bool) -> Node:
+    """`at_start` and `at_end` say whether the node is sure to touch those ends of the output."""
+    match node:
+        case PythonChar():
+            return node.resolve()
+        case Sequence(items):
+            consuming = [index for index, item in enumerate(items) if not isinstance(item, Anchor)] or [len(items), -1]
+            starts = (at_start and index <= consuming[0] for index in range(len(items)))
+            ends = (at_end and index >= consuming[-1] for index in range(len(items)))
+            return tree.sequence(*map(_simplify, items, starts, ends))
+        case Choice(items):
+            return tree.choice(*(_simplify(item, at_start, at_end) for item in items))
+        case Repeat(item, least, most):
+            once = most in (0, 1)
+            return tree.repeat(_simplify(item, at_start and once, at_end and once), least, most)
+        case Anchor.START | Anchor.LINE_START:
+            holds = at_start
+        case Anchor.END | Anchor.LINE_END | Anchor.END_BUT_FOR_NEWLINE:
+            holds = at_end
+        case _:
+            raise _unsupported(irregular_feature(node) or r"a word boundary (\b or \B)")
+    if not holds:
         raise _unsupported("an anchor (^ or $) that is not at an end of the pattern")
     return EMPTY
-
-
-def _character(item: tuple[Any, Any], flags: int) -> Expression:
-    name, argument = item[0].name, item[1]
-    if name == "LITERAL" and argument < 0xD800 and not flags & re.IGNORECASE:
-        return Text(chr(argument))
-    if name == "ANY":
-        return chars([] if flags & re.DOTALL else [(10, 10)], negated=True)
-    members = argument if name == "IN" else [(_parser.LITERAL, argument)]
-    negated = name == "NOT_LITERAL" or members[0][0].name == "NEGATE"
-    ranges = [span for op, value in members for span in _member(op.name, value, flags, negated)]
-    if negated:
-        ranges = list(complement(ranges))
-    if flags & re.IGNORECASE:  # Python's engine has the last word on every character that has another case.
-        matches = _compiler.compile(_parser.SubPattern(_parser.State(), [item]), flags).findall
-        cased_text, cased = _cased()
-        ranges = [*complement([*complement(ranges), *cased]), *((ord(c), ord(c)) for c in matches(cased_text))]
-    return chars(ranges)
-
-
-def _member(name: str, value: Any, flags: int, negated: bool) -> Ranges:
-    if name == "LITERAL":
-        return ((value, value),)
-    if name == "RANGE":
-        return (value,)
-    if name == "NEGATE":
-        return ()
-    inverted, letter = "NOT" in value.name, value.name.rpartition("_")[2][0].lower()
-    ascii_only = bool(flags & re.ASCII) or (letter == "d" and inverted == negated)
-    ranges = _category(letter, ascii_only)
-    return complement(ranges) if inverted else ranges
-
-
-@cache
-def _category(letter: str, ascii_only: bool) -> Ranges:
-    return _runs(re.compile(rf"\{letter}+", re.ASCII if ascii_only else 0), 128 if ascii_only else 0x110000)
-
-
-@cache
-def _cased() -> tuple[str, Ranges]:
-    text = "".join(char for char in _all_characters(0x20000) if char.lower() != char or char.upper() != char)
-    return text, complement(complement((ord(char), ord(char)) for char in text))
-
-
-def _runs(pattern: Any, limit: int = 0x110000) -> Ranges:
-    return tuple((run.start(), run.end() - 1) for run in pattern.finditer(_all_characters(limit)))
-
-
-def _all_characters(limit: int) -> str:
-    return np.arange(limit, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
 
 
 def _unsupported(feature: str) -> GrammarError:

@@ -1,1 +1,1 @@
-"""Reads regexes, EBNF and structural tags into one kind of expression, which every back end can print."""
+"""Reads EBNF, structural tags and plain schemas into the tree of `regex.tree`, which every back end can print."""

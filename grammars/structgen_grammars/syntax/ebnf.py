@@ -6,10 +6,10 @@ import math
 import re
 
 from structgen_grammars.errors import GrammarError, UnsatisfiableSchemaError
-from structgen_grammars.syntax.expression import (
+from structgen_grammars.regex.tree import (
     NOTHING,
-    Expression,
-    Rule,
+    REPEAT_SIGNS,
+    Node,
     Text,
     chars,
     choice,
@@ -17,6 +17,7 @@ from structgen_grammars.syntax.expression import (
     sequence,
     shortest_lengths,
 )
+from structgen_grammars.syntax.nodes import Rule
 
 _NAME = r"[A-Za-z_][\w.-]*"
 _SPACE = re.compile(r"(?:\s+|#[^\n]*)*")
@@ -28,12 +29,11 @@ _COUNT = re.compile(r"[*+?]|\{\s*(\d{1,18})\s*(?:(,)\s*(\d{1,18})?\s*)?\}")
 _ESCAPE = r"\\(?:x[0-9A-Fa-f]{2}|u[0-9A-Fa-f]{4}|U[0-9A-Fa-f]{8}|.)"
 _MEMBER = re.compile(rf"({_ESCAPE}|.)(?:-({_ESCAPE}|.))?")
 _CONTROLS = dict(zip("abefnrtv0", "\a\b\x1b\f\n\r\t\v\0", strict=True))
-_SIGNS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
-def parse_ebnf(text: str) -> Expression:
+def parse_ebnf(text: str) -> Node:
     """The texts that derive from the rule `root`."""
-    root = _Parser(text).grammar()
+    root = _EbnfReader(text).grammar()
     lengths = shortest_lengths(root)
     endless = [node.name for node, length in lengths.items() if isinstance(node, Rule) and length == math.inf]
     if endless:  # An output that entered such a rule could never be completed.
@@ -42,7 +42,7 @@ def parse_ebnf(text: str) -> Expression:
     return root
 
 
-class _Parser:
+class _EbnfReader:
     def __init__(self, text: str) -> None:
         self._text = text
         self._position = self._last_position = 0
@@ -72,13 +72,13 @@ class _Parser:
             self._undefined[name] = self._last_position
         return self._rules[name]
 
-    def _alternatives(self) -> Expression:
+    def _alternatives(self) -> Node:
         options = [self._sequence()]
         while self._take_sign("|"):
             options.append(self._sequence())
         return choice(*options)
 
-    def _sequence(self) -> Expression:
+    def _sequence(self) -> Node:
         items = []
         while self._peek() not in ("", "|", ")") and not _HEAD.match(self._text, self._position):
             item = self._atom()
@@ -87,16 +87,16 @@ class _Parser:
             items.append(item)
         return sequence(*items)
 
-    def _repeat(self, item: Expression, count: re.Match[str]) -> Expression:
-        if count[0] in _SIGNS:
-            return repeat(item, *_SIGNS[count[0]])
+    def _repeat(self, item: Node, count: re.Match[str]) -> Node:
+        if count[0] in REPEAT_SIGNS:
+            return repeat(item, *REPEAT_SIGNS[count[0]])
         least = int(count[1])
         most = int(count[3]) if count[3] else None if count[2] else least
         if most is not None and most < least:
             raise self._error(f"the counts in {count[0]} are the wrong way round")
         return repeat(item, least, most)
 
-    def _atom(self) -> Expression:
+    def _atom(self) -> Node:
         if string := self._take(_STRING):
             return Text(re.sub(_ESCAPE, lambda escape: self._character(escape[0]), string[1]))
         if members := self._take(_CLASS):
@@ -113,7 +113,7 @@ class _Parser:
         unclosed = {'"': "the string is not closed", "[": "the character class is not closed"}
         raise self._error(unclosed.get(self._peek(), f"unexpected {self._peek()!r}"))
 
-    def _class(self, members: str, negated: bool) -> Expression:
+    def _class(self, members: str, negated: bool) -> Node:
         ranges = []
         for member in _MEMBER.finditer(members):
             low, high = self._character(member[1]), self._character(member[2] or member[1])

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import jsonpointer
+
 from structgen_grammars.errors import GrammarError, UnsupportedSchemaError
 
 _REQUIRED: Any = object()
@@ -62,4 +64,4 @@ class Fields:
 
     def error(self, key: str, problem: str, kind: type[GrammarError] = GrammarError) -> GrammarError:
         """An error about one key's value."""
-        return kind(problem, f"{self.pointer}/{key.replace('~', '~0').replace('/', '~1')}", key)
+        return kind(problem, f"{self.pointer}/{jsonpointer.escape(key)}", key)

@@ -13,21 +13,11 @@ from urllib.parse import unquote
 from structgen_grammars.constraint import Constraint
 from structgen_grammars.errors import GrammarError, UnsupportedSchemaError
 from structgen_grammars.regex.python import parse_regex
+from structgen_grammars.regex.tree import EMPTY, NOTHING, Node, Text, chars, choice, one_of, repeat, sequence
 from structgen_grammars.schema.compile import lower_schema
 from structgen_grammars.schema.layout.layouts import Options
 from structgen_grammars.schema.validator import Validator
-from structgen_grammars.syntax.expression import (
-    EMPTY,
-    NOTHING,
-    Expression,
-    Rule,
-    Text,
-    chars,
-    choice,
-    one_of,
-    repeat,
-    sequence,
-)
+from structgen_grammars.syntax.nodes import Rule
 
 _ANNOTATIONS = {"$schema", "$comment", "$defs", "definitions", "title", "description", "default", "examples"}
 _ANNOTATIONS |= {"deprecated", "readOnly", "writeOnly"}
@@ -49,7 +39,7 @@ _LARGEST_INTEGER = 10**18 - 1
 _MAX_GAP = 16
 
 
-def plain_schema(schema_text: str, options: Constraint) -> Expression:
+def plain_schema(schema_text: str, options: Constraint) -> Node:
     """The JSON values under the schema, written as `options` asks."""
     # The full compiler names the place and cause where a schema is invalid or unsatisfiable.
     lower_schema(schema_text, Options(options.whitespace, options.key_order, options.extra_keys), "json", padded=False)
@@ -65,7 +55,7 @@ class _Reader:
         space = Text(" ") if options.whitespace == "standard" else self._gap
         self._comma, self._colon = (sequence(self._gap, Text(sign), space) for sign in ",:")
 
-    def reference(self, target: str, pointer: str) -> Expression:
+    def reference(self, target: str, pointer: str) -> Node:
         if target not in self._rules:
             schema = self._root
             try:
@@ -80,7 +70,7 @@ class _Reader:
             rule.body = self._value(schema, target)
         return self._rules[target]
 
-    def _value(self, schema: Any, pointer: str) -> Expression:
+    def _value(self, schema: Any, pointer: str) -> Node:
         if schema is False:
             return NOTHING
         keywords = [key for key in schema if key not in _ANNOTATIONS] if isinstance(schema, dict) else []
@@ -101,11 +91,11 @@ class _Reader:
         _allow_only({"type"}.union(*(_KEYWORDS[name] for name in types)), keywords, pointer)
         return choice(*(self._typed(name, schema, pointer) for name in types))
 
-    def _constant(self, value: Any) -> Expression:
+    def _constant(self, value: Any) -> Node:
         separators = (",", ":") if self._options.whitespace == "compact" else (", ", ": ")
         return Text(json.dumps(value, ensure_ascii=False, separators=separators))
 
-    def _typed(self, name: str, schema: dict[str, Any], pointer: str) -> Expression:
+    def _typed(self, name: str, schema: dict[str, Any], pointer: str) -> Node:
         if name == "object":
             return self._object(schema, pointer)
         if name == "array":
@@ -118,7 +108,7 @@ class _Reader:
             return choice(sequence(Text("-"), _naturals(max(1, -high), -low)), _naturals(max(0, low), high))
         return parse_regex({"null": "null", "boolean": "true|false", "number": _NUMBER}[name])
 
-    def _array(self, schema: dict[str, Any], pointer: str) -> Expression:
+    def _array(self, schema: dict[str, Any], pointer: str) -> Node:
         if isinstance(schema.get("items"), list):
             raise _refusal("items", pointer)
         least, most = _counts(schema, "Items")
@@ -126,7 +116,7 @@ class _Reader:
         others = repeat(sequence(self._comma, item), max(0, least - 1), most - 1 if most else None)
         return self._enclosed("[", sequence(item, others), "]", may_be_empty=least == 0)
 
-    def _object(self, schema: dict[str, Any], pointer: str) -> Expression:
+    def _object(self, schema: dict[str, Any], pointer: str) -> Node:
         properties, required = schema.get("properties", {}), set(schema.get("required", ()))
         if schema.get("additionalProperties", self._options.extra_keys or not properties) is not False:
             raise _refusal("additionalProperties", pointer, "an object with undeclared keys")
@@ -134,8 +124,8 @@ class _Reader:
             raise _refusal("required", pointer, "a required key that is not declared")
         if self._options.key_order == "any" and len(properties) > 1:
             raise _refusal("properties", pointer, 'key_order "any"')
-        members: Expression = NOTHING  # From some key to the last, without a comma in front.
-        later: Expression = EMPTY  # The same, each with a comma in front, and perhaps none of them.
+        members: Node = NOTHING  # From some key to the last, without a comma in front.
+        later: Node = EMPTY  # The same, each with a comma in front, and perhaps none of them.
         for key, subschema in reversed(properties.items()):
             value = self._value(subschema, f"{pointer}/properties/{key.replace('~', '~0').replace('/', '~1')}")
             member = sequence(self._constant(key), self._colon, value)
@@ -143,7 +133,7 @@ class _Reader:
             later = sequence(repeat(sequence(self._comma, member), int(key in required), 1), later)
         return self._enclosed("{", members, "}", may_be_empty=not required)
 
-    def _enclosed(self, opening: str, inside: Expression, closing: str, may_be_empty: bool) -> Expression:
+    def _enclosed(self, opening: str, inside: Node, closing: str, may_be_empty: bool) -> Node:
         filled = repeat(sequence(inside, self._gap), 0 if may_be_empty else 1, 1)
         return sequence(Text(opening), self._gap, filled, Text(closing))
 
@@ -153,7 +143,7 @@ def _counts(schema: dict[str, Any], noun: str) -> tuple[int, int | None]:
     return int(schema.get(f"min{noun}", 0)), None if most is None else int(most)
 
 
-def _naturals(low: int, high: int) -> Expression:
+def _naturals(low: int, high: int) -> Node:
     """The decimal numerals from `low` to `high`, as runs that share all but their last few digits."""
     runs = []
     while low <= high:

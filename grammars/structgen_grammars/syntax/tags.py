@@ -12,27 +12,16 @@ from typing import Any
 
 from structgen_grammars.errors import GrammarError, UnsupportedSchemaError
 from structgen_grammars.regex.python import parse_regex
+from structgen_grammars.regex.tree import Choice, Node, Sequence, Text, choice, repeat, sequence, walk
 from structgen_grammars.syntax.ebnf import parse_ebnf
-from structgen_grammars.syntax.expression import (
-    Choice,
-    Expression,
-    FreeText,
-    Json,
-    Rule,
-    Sequence,
-    Text,
-    choice,
-    repeat,
-    sequence,
-    walk,
-)
 from structgen_grammars.syntax.fields import Fields
+from structgen_grammars.syntax.nodes import FreeText, Json, Rule
 
 Until = tuple[str, ...]
-_Tag = tuple[str, Expression]  # Its `begin`, and the whole of it.
+_Tag = tuple[str, Node]  # Its `begin`, and the whole of it.
 
 
-def parse_structural_tag(value: Any) -> Expression:
+def parse_structural_tag(value: Any) -> Node:
     """The texts that the tag admits."""
     fields = Fields(value, "#")
     if fields.take("type", str, default="structural_tag") != "structural_tag":
@@ -45,7 +34,7 @@ def parse_structural_tag(value: Any) -> Expression:
     return result
 
 
-def _format(fields: Fields, until: Until) -> Expression:
+def _format(fields: Fields, until: Until) -> Node:
     name = fields.take("type", str)
     if name not in _FORMATS:
         cause, hint = f"the format type {name!r} is not supported", f"Use one of {', '.join(_FORMATS)}."
@@ -55,7 +44,7 @@ def _format(fields: Fields, until: Until) -> Expression:
     return result
 
 
-def _embedded(fields: Fields, key: str, parse: Callable[[str], Expression]) -> Expression:
+def _embedded(fields: Fields, key: str, parse: Callable[[str], Node]) -> Node:
     text = fields.take(key, str)
     try:
         return parse(text)
@@ -63,17 +52,17 @@ def _embedded(fields: Fields, key: str, parse: Callable[[str], Expression]) -> E
         raise error.inside(f"{fields.pointer}/{key}") from None
 
 
-def _json(fields: Fields, key: str) -> Expression:
+def _json(fields: Fields, key: str) -> Node:
     return Json(json.dumps(fields.take(key, dict, bool)), f"{fields.pointer}/{key}")
 
 
-def _any_text(fields: Fields, until: Until) -> Expression:
+def _any_text(fields: Fields, until: Until) -> Node:
     return FreeText(fields.strings("excludes", ()) + until, until)
 
 
-def _sequence(fields: Fields, until: Until) -> Expression:
+def _sequence(fields: Fields, until: Until) -> Node:
     """Free text that comes before a schema or grammar ends where the next fixed text first occurs."""
-    items: list[Expression] = []
+    items: list[Node] = []
     before_span = False
     for element in reversed(fields.children("elements")):
         items.append(_format(element, until + (_openings(items[-1]) if before_span else ())))
@@ -81,7 +70,7 @@ def _sequence(fields: Fields, until: Until) -> Expression:
     return sequence(*reversed(items))
 
 
-def _openings(node: Expression) -> Until:
+def _openings(node: Node) -> Until:
     match node:
         case Text(value) if value:
             return (value,)
@@ -92,7 +81,7 @@ def _openings(node: Expression) -> Until:
     return ()
 
 
-def _repeat(fields: Fields, until: Until) -> Expression:
+def _repeat(fields: Fields, until: Until) -> Node:
     least, most = fields.take("min", int), fields.take("max", int)
     if least < 0:
         raise fields.error("min", "must not be negative")
@@ -101,7 +90,7 @@ def _repeat(fields: Fields, until: Until) -> Expression:
     return repeat(_format(fields.child("content"), until), least, None if most == -1 else most)
 
 
-def _delimited(fields: Fields, content: Callable[[Until], Expression]) -> _Tag:
+def _delimited(fields: Fields, content: Callable[[Until], Node]) -> _Tag:
     begin, end = fields.take("begin", str), fields.take("end", str, list)
     ends = [end] if isinstance(end, str) else end
     if not ends or not all(isinstance(text, str) for text in ends):
@@ -128,7 +117,7 @@ def _tags(fields: Fields) -> list[_Tag]:
     return [_tag(tag) for tag in fields.children("tags")]
 
 
-def _triggered(fields: Fields, tags: list[_Tag], until: Until) -> Expression:
+def _triggered(fields: Fields, tags: list[_Tag], until: Until) -> Node:
     triggers = fields.strings("triggers")
     for begin, _ in tags:
         if not begin.startswith(triggers):
@@ -142,7 +131,7 @@ def _triggered(fields: Fields, tags: list[_Tag], until: Until) -> Expression:
     return sequence(*([call] if at_least_one else []), repeat(text_then_call), rest)
 
 
-def _separated(fields: Fields, until: Until) -> Expression:
+def _separated(fields: Fields, until: Until) -> Node:
     call, separator = choice(*(tag for _, tag in _tags(fields))), Text(fields.take("separator", str), marker=True)
     at_least_one, stop_after_first = _flags(fields)
     calls = call if stop_after_first else sequence(call, repeat(sequence(separator, call)))
@@ -153,7 +142,7 @@ def _flags(fields: Fields) -> tuple[bool, bool]:
     return fields.take("at_least_one", bool, default=False), fields.take("stop_after_first", bool, default=False)
 
 
-_FORMATS: dict[str, Callable[[Fields, Until], Expression]] = {
+_FORMATS: dict[str, Callable[[Fields, Until], Node]] = {
     "const_string": lambda fields, _: Text(fields.take("value", str), marker=True),
     "regex": lambda fields, _: _embedded(fields, "pattern", parse_regex),
     "grammar": lambda fields, _: _embedded(fields, "grammar", parse_ebnf),

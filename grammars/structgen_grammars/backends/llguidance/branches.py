@@ -19,12 +19,13 @@ from structgen_grammars.backends.llguidance.spans import find_spans, split_branc
 from structgen_grammars.backends.llguidance.union import UnionProgram
 from structgen_grammars.constraint import Constraint
 from structgen_grammars.errors import GrammarError
+from structgen_grammars.regex.tree import Node, sequence
 from structgen_grammars.schema.compile import SchemaRules, lower_schema
 from structgen_grammars.schema.emit.string_lexemes import SOURCE_TERMINALS
 from structgen_grammars.schema.ir.shapes import Quoting
 from structgen_grammars.schema.layout.layouts import Options
 from structgen_grammars.schema.source import Source
-from structgen_grammars.syntax.expression import Expression, Json, sequence
+from structgen_grammars.syntax.nodes import Json
 from structgen_grammars.vocabulary import Vocabulary
 
 # What some source could offer, as JSON spells it. For "words", that has no whitespace but single spaces.
@@ -34,7 +35,7 @@ _ANY_PIECE: dict[Quoting, str] = {
 }
 
 
-def build(root: Expression, prefix: Expression, constraint: Constraint, vocabulary: Vocabulary) -> tuple[bytes, bool]:
+def build(root: Node, prefix: Node, constraint: Constraint, vocabulary: Vocabulary) -> tuple[bytes, bool]:
     """The program for `prefix` and then `root`, and whether it needs a source."""
     schemas: dict[str, SchemaRules] = {}
     program = []

@@ -13,19 +13,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 from structgen_grammars.backends.notation import char_class, counts
 from structgen_grammars.errors import GrammarLimitError
-from structgen_grammars.syntax.expression import (
-    Chars,
-    Choice,
-    Expression,
-    FreeText,
-    Json,
-    Repeat,
-    Rule,
-    Sequence,
-    Text,
-    children,
-    walk,
-)
+from structgen_grammars.regex.tree import Chars, Choice, Node, Repeat, Sequence, Text, walk
+from structgen_grammars.syntax.nodes import FreeText, Json, Rule
 from structgen_grammars.vocabulary import Vocabulary
 
 MAX_STEPS = 200_000
@@ -36,29 +25,29 @@ _ANY_TEXT = "/(?s:.*)/"
 _Front = dict[str, tuple[str, ...]]
 
 
-def print_lark(root: Expression, vocabulary: Vocabulary, json_rule: Callable[[Json], str]) -> str:
+def print_lark(root: Node, vocabulary: Vocabulary, json_rule: Callable[[Json], str]) -> str:
     """The grammar, but for the rules of its schemas, whose names `json_rule` gives."""
     return _Printer(root, vocabulary, json_rule).grammar(root)
 
 
 class _Printer:
-    def __init__(self, root: Expression, vocabulary: Vocabulary, json_rule: Callable[[Json], str]) -> None:
+    def __init__(self, root: Node, vocabulary: Vocabulary, json_rule: Callable[[Json], str]) -> None:
         self._vocabulary, self._json_rule = vocabulary, json_rule
         self._definitions: dict[tuple[str, str], str] = {}  # (prefix, body) to name
         self._anchors: dict[tuple[tuple[tuple[str, tuple[str, ...]], ...], str], str] = {}  # (front, anchor) to name
         self._loops: dict[str, _Front] = {}  # What stood for the start of a loop while its body was printed.
-        self._spelt: dict[Expression, str] = {}
+        self._spelt: dict[Node, str] = {}
         self._recursive: list[Rule] = []
         self._steps = 0
-        self._terminals: dict[Expression, str] = {}  # For each node that holds no anchor.
-        self._finite: set[Expression] = set()  # The nodes that reach no cycle.
+        self._terminals: dict[Node, str] = {}  # For each node that holds no anchor.
+        self._finite: set[Node] = set()  # The nodes that reach no cycle.
         for node in walk(root):
-            if all(child in self._finite for child in children(node)):
+            if all(child in self._finite for child in node.children()):
                 self._finite.add(node)
-            if all(child in self._terminals for child in children(node)) and (terminal := self._terminal(node)):
+            if all(child in self._terminals for child in node.children()) and (terminal := self._terminal(node)):
                 self._terminals[node] = terminal
 
-    def grammar(self, root: Expression) -> str:
+    def grammar(self, root: Node) -> str:
         lines = [f"start: {self._ways(self._follow(root, {'': ()}), '')}"]
         lines += [f"{name}: {self._ways(dict(front), anchor)}" for (front, anchor), name in self._anchors.items()]
         for rule in self._recursive:  # The list grows as the bodies are printed.
@@ -69,7 +58,7 @@ class _Printer:
     def _define(self, body: str, prefix: str = "T") -> str:
         return self._definitions.setdefault((prefix, body), f"{prefix}{len(self._definitions)}")
 
-    def _terminal(self, node: Expression) -> str | None:
+    def _terminal(self, node: Node) -> str | None:
         match node:
             case Text(value, marker) if len(self._vocabulary.split_at_markers(value, control=marker)) == 1:
                 return json.dumps(value)
@@ -77,7 +66,7 @@ class _Printer:
                 return self._free_text(node, last=True)
             case Text() | FreeText() | Json():
                 return None
-        return self._define(_compose(node, [self._terminals[child] for child in children(node)]))
+        return self._define(_compose(node, [self._terminals[child] for child in node.children()]))
 
     def _free_text(self, node: FreeText, last: bool) -> str:
         terms = [_ANY_TEXT]
@@ -98,7 +87,7 @@ class _Printer:
         markup = self._vocabulary.markup.items()
         return [token for token, name in markup if not any(_overlap(name, text) for text in node.excludes)]
 
-    def _follow(self, node: Expression, front: _Front) -> _Front:
+    def _follow(self, node: Node, front: _Front) -> _Front:
         """The ways to reach the end of the node, given those to reach its start."""
         self._steps += 1 + len(front)
         if self._steps > MAX_STEPS:
@@ -193,18 +182,18 @@ class _Printer:
             else:
                 yield rule, text
 
-    def _by_character(self, node: Expression) -> str:
+    def _by_character(self, node: Node) -> str:
         """A rule whose every lexeme is one character: slow, but then no boundary is in doubt."""
         if node not in self._spelt:
             if isinstance(node, Rule):
                 self._spelt[node] = f"recursive{len(self._recursive)}"
                 self._recursive.append(node)
             else:
-                self._spelt[node] = self._define(_compose(node, list(map(self._by_character, children(node)))), "c")
+                self._spelt[node] = self._define(_compose(node, list(map(self._by_character, node.children()))), "c")
         return self._spelt[node]
 
 
-def _compose(node: Expression, parts: list[str]) -> str:
+def _compose(node: Node, parts: list[str]) -> str:
     match node:
         case Text(value):
             return " ".join(map(json.dumps, value)) or '""'

@@ -12,7 +12,8 @@ from functools import cache
 from structgen_grammars.backends.llguidance.lark import print_lark
 from structgen_grammars.backends.llguidance.program import LarkProgram
 from structgen_grammars.matching.guard.probe import Probe
-from structgen_grammars.syntax.expression import Expression, Json, walk
+from structgen_grammars.regex.tree import Node, walk
+from structgen_grammars.syntax.nodes import Json
 from structgen_grammars.tokenizer_spec import byte_tokenizer
 from structgen_grammars.vocabulary import Vocabulary
 
@@ -24,7 +25,7 @@ def _vocabulary() -> Vocabulary:
     return Vocabulary(byte_tokenizer(_QUESTION + 1))
 
 
-def print_locator(root: Expression, json_rule: Callable[[Json], str]) -> str:
+def print_locator(root: Node, json_rule: Callable[[Json], str]) -> str:
     """The grammar to ask, but for the rules of its schemas."""
     rules = dict.fromkeys(json_rule(node) for node in walk(root) if isinstance(node, Json))
     places = [f'at_{rule}: {rule} | <[{_QUESTION}]> "{rule};"\n' for rule in rules]

@@ -7,18 +7,8 @@ import math
 from dataclasses import dataclass
 
 from structgen_grammars.errors import GrammarLimitError, UnsupportedSchemaError
-from structgen_grammars.syntax.expression import (
-    Chars,
-    Choice,
-    Expression,
-    FreeText,
-    Json,
-    Repeat,
-    Sequence,
-    Text,
-    choice,
-    sequence,
-)
+from structgen_grammars.regex.tree import Chars, Choice, Node, Repeat, Sequence, Text, choice, sequence
+from structgen_grammars.syntax.nodes import FreeText, Json
 
 MAX_BRANCHES = 32
 
@@ -31,14 +21,14 @@ class Lead:
     open_texts: frozenset[Chars | FreeText] = frozenset()  # Runs of unbounded length that `text` has not ended.
 
 
-def find_spans(root: Expression) -> list[tuple[Json, Lead]]:
+def find_spans(root: Node) -> list[tuple[Json, Lead]]:
     """Each JSON value with the fixed text that opens it. Refuses one whose start could not be told from free text."""
     spans: list[tuple[Json, Lead]] = []
     _follow(root, Lead(), spans)
     return list(dict.fromkeys(spans))
 
 
-def _follow(node: Expression, lead: Lead, spans: list[tuple[Json, Lead]]) -> Lead:
+def _follow(node: Node, lead: Lead, spans: list[tuple[Json, Lead]]) -> Lead:
     match node:
         case Text(value):
             text = lead.text + value
@@ -72,7 +62,7 @@ def _goes_on(run: Chars | FreeText, text: str) -> bool:
     return all(char in run for char in text)
 
 
-def split_branches(node: Expression) -> list[Expression]:
+def split_branches(node: Node) -> list[Node]:
     """Alternatives that add up to the node, to be matched side by side.
 
     A schema's rules cut `{"name": ` into lexemes in their own way. Beside an alternative that begins with the same
@@ -94,7 +84,7 @@ def split_branches(node: Expression) -> list[Expression]:
     return [node]
 
 
-def _opens_with_json(node: Expression) -> bool:
+def _opens_with_json(node: Node) -> bool:
     match node:
         case Sequence(items):
             return _opens_with_json(next((i for i in items if not isinstance(i, Text) or i.value), items[0]))

@@ -18,7 +18,7 @@ from structgen_grammars.schema.compile import written_space
 from structgen_grammars.schema.emit.string_lexemes import SOURCE_TERMINALS
 from structgen_grammars.schema.layout.layouts import Options
 from structgen_grammars.schema.source import Source
-from structgen_grammars.syntax.expression import Json
+from structgen_grammars.syntax.nodes import Json
 from structgen_grammars.vocabulary import Vocabulary
 
 

@@ -14,13 +14,14 @@ from structgen_grammars.matching.budget.json_closer import JsonCloser
 from structgen_grammars.matching.budget.leaves import Leaf, make_leaf
 from structgen_grammars.matching.budget.prices import Prices
 from structgen_grammars.matching.budget.work import Work
-from structgen_grammars.syntax.expression import Choice, Expression, Json, Repeat, Rule, Sequence, children, walk
+from structgen_grammars.regex.tree import Choice, Node, Repeat, Sequence, walk
+from structgen_grammars.syntax.nodes import Json, Rule
 
 _COMPARED = 16  # Endings that are handed on for each unit of variety
 
 
 class _Todo(NamedTuple):
-    node: Expression
+    node: Node
     progress: Any  # A leaf's state, or how many items of a sequence or repeat are matched
     then: _Todo | None
 
@@ -42,10 +43,10 @@ class Column:
 
 
 class ExpressionCloser:
-    def __init__(self, root: Expression, prices: Prices, closer_of: Callable[[Json], JsonCloser], work: Work) -> None:
+    def __init__(self, root: Node, prices: Prices, closer_of: Callable[[Json], JsonCloser], work: Work) -> None:
         self._root = Rule("", root)
         nodes = walk(self._root)
-        self._leaves: dict[Expression, Leaf] = {n: leaf for n in nodes if (leaf := make_leaf(n, closer_of))}
+        self._leaves: dict[Node, Leaf] = {n: leaf for n in nodes if (leaf := make_leaf(n, closer_of))}
         self._shortest = {node: leaf.endings(leaf.start, 1, work)[0] for node, leaf in self._leaves.items()}
         inner = [node for node in nodes if node not in self._leaves]
         while sum(self._shorten(node, prices, work) for node in inner):
@@ -76,8 +77,8 @@ class ExpressionCloser:
             found += (ending + rest for ending in self._leaves[todo.node].endings(todo.progress, variety, work))
         return sorted(dict.fromkeys(found), key=len)[: _COMPARED * variety]
 
-    def _shorten(self, node: Expression, prices: Prices, work: Work) -> bool:
-        known, parts = self._shortest.get(node), [self._shortest.get(child) for child in children(node)]
+    def _shorten(self, node: Node, prices: Prices, work: Work) -> bool:
+        known, parts = self._shortest.get(node), [self._shortest.get(child) for child in node.children()]
         work.spend(len(parts))
         if isinstance(node, Repeat):
             parts *= node.least
@@ -87,7 +88,7 @@ class ExpressionCloser:
             self._shortest[node] = best
         return best != known
 
-    def _begin(self, node: Expression, then: _Todo | None) -> _Todo:
+    def _begin(self, node: Node, then: _Todo | None) -> _Todo:
         return _Todo(node, self._leaves[node].start if node in self._leaves else 0, then)
 
     def _fill(self, column: Column, pending: list[_Item], work: Work) -> None:
@@ -142,6 +143,6 @@ class ExpressionCloser:
             if isinstance(node, Repeat):
                 parts.append(self._shortest[node.item] * (node.least - progress))
             else:
-                parts += (self._shortest[item] for item in children(node)[progress:])
+                parts += (self._shortest[item] for item in node.children()[progress:])
         work.spend(2 + len(parts))
         return b"".join(parts)

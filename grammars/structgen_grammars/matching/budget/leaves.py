@@ -11,7 +11,8 @@ from structgen_grammars.matching.budget.json_closer import JsonCloser
 from structgen_grammars.matching.budget.json_reader import Reading
 from structgen_grammars.matching.budget.work import Work
 from structgen_grammars.regex import charsets
-from structgen_grammars.syntax.expression import Chars, Expression, FreeText, Json, Text
+from structgen_grammars.regex.tree import Chars, Node, Text
+from structgen_grammars.syntax.nodes import FreeText, Json
 
 _LONGEST_CHAR = 4
 
@@ -31,7 +32,7 @@ class Leaf(Protocol):
         """Short texts after which it may."""
 
 
-def make_leaf(node: Expression, closer_of: Callable[[Json], JsonCloser]) -> Leaf | None:
+def make_leaf(node: Node, closer_of: Callable[[Json], JsonCloser]) -> Leaf | None:
     """None for a node that is made of others."""
     match node:
         case Text(value):

@@ -39,13 +39,8 @@ def spellings(chars: CharSet, canonical: bool) -> str:
 
 
 def _class(chars: CharSet) -> str:
-    if len(chars) == 1 and chars[0][0] == chars[0][1]:
-        return _char(chars[0][0])
-    return "[" + "".join(_char(low) + f"-{_char(high)}" * (low < high) for low, high in chars) + "]"
-
-
-def _char(code: int) -> str:
-    return chr(code) if code < 0x80 and chr(code).isalnum() else rf"\x{code:02x}" if code < 0x80 else rf"\x{{{code:x}}}"
+    is_single = len(chars) == 1 and chars[0][0] == chars[0][1]
+    return charsets.escape(chars[0][0]) if is_single else charsets.spell(chars)
 
 
 def _hex_range(low: int, high: int, width: int, capitals: str) -> str:

@@ -5,8 +5,9 @@ A set of (before, after) contexts is an integer with one bit for each pair.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
+
+from structgen_grammars.regex.tree import Anchor
 
 # EDGE is the start of the text before a position, and its end after one. `$` also holds before a LAST_NEWLINE.
 EDGE, NEWLINE, LAST_NEWLINE, ASCII_WORD, OTHER_WORD, OTHER = KINDS = range(6)
@@ -29,6 +30,10 @@ def _where(holds: Callable[[int, int], bool]) -> int:
     return sum(context(*pair) for pair in pairs if holds(*pair))
 
 
+def _word_edges(*word: int) -> int:
+    return _where(lambda before, after: (before in word) != (after in word))
+
+
 def _behind(kind: int) -> int:
     return _where(lambda before, _: before == kind)
 
@@ -40,16 +45,14 @@ def _ahead(kind: int) -> int:
 ANYWHERE = _where(lambda before, after: True)
 BEHIND = tuple(map(_behind, KINDS))  # By kind, the contexts with such a character before the position.
 AHEAD = tuple(map(_ahead, KINDS))
-
-
-def contexts_of(anchor: str, flags: int) -> int:
-    """Where an anchor holds, by the name that `re`'s parser gives it."""
-    if anchor.startswith("AT_BEGINNING"):
-        at_lines = anchor == "AT_BEGINNING" and flags & re.MULTILINE
-        return BEHIND[EDGE] | (BEHIND[NEWLINE] | BEHIND[LAST_NEWLINE] if at_lines else 0)
-    if anchor == "AT_END_STRING":
-        return AHEAD[EDGE]
-    if anchor == "AT_END":
-        return AHEAD[EDGE] | AHEAD[LAST_NEWLINE] | (AHEAD[NEWLINE] if flags & re.MULTILINE else 0)
-    word = (ASCII_WORD,) if flags & re.ASCII else (ASCII_WORD, OTHER_WORD)
-    return _where(lambda before, after: ((before in word) != (after in word)) == (anchor == "AT_BOUNDARY"))
+OF_ANCHOR = {
+    Anchor.START: BEHIND[EDGE],
+    Anchor.END: AHEAD[EDGE],
+    Anchor.END_BUT_FOR_NEWLINE: AHEAD[EDGE] | AHEAD[LAST_NEWLINE],
+    Anchor.LINE_START: BEHIND[EDGE] | BEHIND[LAST_NEWLINE] | BEHIND[NEWLINE],
+    Anchor.LINE_END: AHEAD[EDGE] | AHEAD[LAST_NEWLINE] | AHEAD[NEWLINE],
+    Anchor.WORD_EDGE: _word_edges(ASCII_WORD, OTHER_WORD),
+    Anchor.NOT_WORD_EDGE: ANYWHERE ^ _word_edges(ASCII_WORD, OTHER_WORD),
+    Anchor.ASCII_WORD_EDGE: _word_edges(ASCII_WORD),
+    Anchor.NOT_ASCII_WORD_EDGE: ANYWHERE ^ _word_edges(ASCII_WORD),
+}

@@ -1,36 +1,41 @@
 """Runs the stop patterns over a growing text, in time linear in the text.
 
-A state lists the attempts still alive, oldest first, each with the automaton nodes that it has reached. Where two
-attempts meet at a node the older keeps it, since the leftmost start wins. Steps between states are remembered.
+A state lists the attempts still alive, oldest first, each with the automaton vertices that it has reached. Where two
+attempts meet at a vertex the older keeps it, since the leftmost start wins. Steps between states are remembered.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
+
+from cachetools import FIFOCache
 
 from structgen.engine.inflight.stops import context
-from structgen.engine.inflight.stops.nfa import Node, build_nfa
+from structgen.engine.inflight.stops.nfa import Vertex, build_nfa
 
-_MAX_REMEMBERED = 50_000  # Nodes, in all the remembered steps of one request.
+_MAX_REMEMBERED = 50_000  # Vertices, in all the remembered steps of one request.
 
-Attempts = tuple[tuple[Node, ...], ...]
+Attempts = tuple[tuple[Vertex, ...], ...]
 Hit = tuple[int, int]  # Which attempt matched, and which pattern.
 Found = tuple[int, int, int]  # End, start and index of a match: the least of these wins.
 
 
-@dataclass(eq=False, slots=True)
-class _State:
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class _ScanState:
     before: int  # The kind of the last character.
     attempts: Attempts
-    steps: dict[tuple[str, int], _Step] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
-class _Step:
+class _ScanStep:
     hit: Hit | None  # A match that ends before the character.
     survivors: tuple[int, ...]  # Attempts that live on; the one past the last begins at the character.
-    target: _State
+    target: _ScanState
+
+    def size(self) -> int:
+        return 16 + sum(len(vertices) + 4 for vertices in self.target.attempts)
 
 
 class PatternSet:
@@ -38,57 +43,50 @@ class PatternSet:
 
     def __init__(self, patterns: Sequence[str]) -> None:
         self._start = build_nfa(patterns)
-        self._states: dict[tuple[int, Attempts], _State] = {}
-        self._num_remembered = 0
+        self._states: WeakValueDictionary[tuple[int, Attempts], _ScanState] = WeakValueDictionary()
+        self._steps: FIFOCache[tuple[_ScanState, str, int], _ScanStep] = FIFOCache(_MAX_REMEMBERED, _ScanStep.size)
 
-    def state(self, before: int, attempts: Attempts) -> _State:
+    def state(self, before: int, attempts: Attempts) -> _ScanState:
         """The one state with these contents."""
-        return self._states.setdefault((before, attempts), _State(before, attempts))
+        return self._states.setdefault((before, attempts), _ScanState(before, attempts))
 
-    def step(self, state: _State, char: str, kind: int) -> _Step:
+    def step(self, state: _ScanState, char: str, kind: int) -> _ScanStep:
         """Read a character, or the end of the text if `char` is empty."""
-        step = state.steps.get((char, kind))
-        if step is None:
-            if self._num_remembered > _MAX_REMEMBERED:
-                self._forget()
-            step = state.steps[char, kind] = self._compute(state, char, kind)
-            self._num_remembered += 16 + sum(len(nodes) + 4 for nodes in step.target.attempts)
-        return step
+        try:
+            return self._steps[state, char, kind]
+        except KeyError:
+            step = self._steps[state, char, kind] = self._compute(state, char, kind)
+            return step
 
-    def _compute(self, state: _State, char: str, kind: int) -> _Step:
+    def _compute(self, state: _ScanState, char: str, kind: int) -> _ScanStep:
         here, behind = context.context(state.before, kind), context.BEHIND[kind]
-        seen: set[Node] = set()
-        survivors: dict[int, tuple[Node, ...]] = {}
-        for attempt, nodes in enumerate((*state.attempts, (self._start,))):
+        seen: set[Vertex] = set()
+        survivors: dict[int, tuple[Vertex, ...]] = {}
+        for attempt, vertices in enumerate((*state.attempts, (self._start,))):
             reached, patterns = [], []
-            for node in _closure(nodes, here, seen):
-                if node.pattern is not None:
-                    patterns.append(node.pattern)
-                elif node.test and node.targets[0].live & behind and node.test.matches(char):
-                    reached.append(node.targets[0])
+            for vertex in _closure(vertices, here, seen):
+                if vertex.pattern is not None:
+                    patterns.append(vertex.pattern)
+                elif vertex.test and vertex.targets[0].live & behind and vertex.test.matches(char):
+                    reached.append(vertex.targets[0])
             if patterns:
-                return _Step((attempt, min(patterns)), (), state)
+                return _ScanStep((attempt, min(patterns)), (), state)
             if reached:
                 survivors[attempt] = tuple(reached)
-        return _Step(None, tuple(survivors), self.state(kind, tuple(survivors.values())))
-
-    def _forget(self) -> None:
-        states, self._states, self._num_remembered = self._states, {}, 0
-        for state in list(states.values()):
-            state.steps.clear()
+        return _ScanStep(None, tuple(survivors), self.state(kind, tuple(survivors.values())))
 
 
-def _closure(nodes: Sequence[Node], here: int, seen: set[Node]) -> Iterator[Node]:
-    """The nodes reached without reading, in the context `here`, that no older attempt has reached."""
-    stack = list(nodes)
+def _closure(vertices: Sequence[Vertex], here: int, seen: set[Vertex]) -> Iterator[Vertex]:
+    """The vertices reached without reading, in the context `here`, that no older attempt has reached."""
+    stack = list(vertices)
     while stack:
-        node = stack.pop()
-        if node.live & here and node not in seen:
-            seen.add(node)
-            if node.test or not node.targets:
-                yield node
+        vertex = stack.pop()
+        if vertex.live & here and vertex not in seen:
+            seen.add(vertex)
+            if vertex.test or not vertex.targets:
+                yield vertex
             else:
-                stack += node.targets
+                stack += vertex.targets
 
 
 class PatternScanner:

@@ -1,4 +1,8 @@
-"""A set of texts, as a graph of nodes. Nodes compare by identity and may be shared; only a Rule closes a cycle."""
+"""The syntax tree of a regex. Nodes compare by identity and may be shared.
+
+A dialect's reader keeps the pattern's shape, with `group` for each pair of parentheses. The back ends take a tree
+built by `chars`, `sequence`, `choice` and `repeat`, which simplify it, and with no `Anchor` or `Look` in it.
+"""
 
 from __future__ import annotations
 
@@ -6,15 +10,33 @@ import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from structgen_grammars.errors import GrammarError, GrammarLimitError
+from structgen_grammars.regex import charsets
+from structgen_grammars.regex.charsets import CharSet
 
-Ranges = tuple[tuple[int, int], ...]  # Of code points: inclusive, sorted and apart.
 MAX_REPEAT_COUNT = 1_000_000
+REPEAT_SIGNS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+
+
+class Node:
+    """A set of texts."""
+
+    __slots__ = ()
+
+    def children(self) -> tuple[Node, ...]:
+        """The nodes whose texts make up this one's."""
+        return ()
+
+    @property
+    def min_chars(self) -> int:
+        """The fewest characters that it matches besides its children's."""
+        return 0
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Text:
+class Text(Node):
     """Exactly this text. If it is a `marker`, a control token may stand for its name within it."""
 
     value: str
@@ -24,99 +46,104 @@ class Text:
         if not self.value.isascii() and any("\ud800" <= char <= "\udfff" for char in self.value):
             raise GrammarError(f"{self.value[:40]!r} holds a lone surrogate, which UTF-8 cannot encode")
 
+    @property
+    def min_chars(self) -> int:
+        return len(self.value)
+
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Chars:
+class Chars(Node):
     """Any one of these characters."""
 
-    ranges: Ranges
+    ranges: CharSet
+    min_chars = 1
 
     def __contains__(self, char: str) -> bool:
-        return any(low <= ord(char) <= high for low, high in self.ranges)
+        return charsets.contains(self.ranges, ord(char))
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Sequence:
+class Sequence(Node):
     """Each item in turn."""
 
-    items: tuple[Expression, ...]
+    items: tuple[Node, ...]
+
+    def children(self) -> tuple[Node, ...]:
+        return self.items
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Choice:
+class Choice(Node):
     """Any one item."""
 
-    items: tuple[Expression, ...]
+    items: tuple[Node, ...]
+
+    def children(self) -> tuple[Node, ...]:
+        return self.items
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Repeat:
+class Repeat(Node):
     """The item from `least` to `most` times; None is no limit."""
 
-    item: Expression
+    item: Node
     least: int
     most: int | None
 
-
-@dataclass(eq=False, slots=True)
-class Rule:
-    """A named expression, whose body is filled in after it is first referred to."""
-
-    name: str
-    body: Expression
+    def children(self) -> tuple[Node, ...]:
+        return (self.item,)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class FreeText:
-    """Any text that holds none of `excludes`. One of `before` follows it, and must not complete an exclusion early."""
+class Look(Node):
+    """Holds where `body` matches just after a position, or just behind it. It takes no text, so it has no children."""
 
-    excludes: tuple[str, ...] = ()
-    before: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True, eq=False, slots=True)
-class Json:
-    """One JSON value under a schema, which sits at `pointer` of the constraint."""
-
-    schema_text: str
-    pointer: str = "#"
+    body: Node
+    behind: bool
+    negated: bool
 
 
-Expression = Text | Chars | Sequence | Choice | Repeat | Rule | FreeText | Json
+class Anchor(Node, Enum):
+    """Holds at certain positions, and takes no text."""
+
+    START = auto()
+    END = auto()
+    END_BUT_FOR_NEWLINE = auto()  # Python's `$`, which also holds before a newline that ends the text
+    LINE_START = auto()
+    LINE_END = auto()
+    WORD_EDGE = auto()
+    NOT_WORD_EDGE = auto()
+    ASCII_WORD_EDGE = auto()
+    NOT_ASCII_WORD_EDGE = auto()
+
 
 EMPTY = Text("")
-NOTHING = Choice(())  # The functions below keep it from being a part of anything else.
+NOTHING = Choice(())  # The simplifying functions keep it from being a part of anything else.
 
 
-def chars(ranges: Iterable[tuple[int, int]], negated: bool = False) -> Expression:
-    """One character in the ranges, or outside them. Surrogates are never characters."""
-    inside = complement(ranges) if negated else ranges
-    kept = complement([*complement(inside), (0xD800, 0xDFFF)])
+def group(*branches: Iterable[Node]) -> Choice:
+    """Alternatives as they were written: each is a Sequence, however short."""
+    return Choice(tuple(Sequence(tuple(branch)) for branch in branches))
+
+
+def chars(ranges: Iterable[tuple[int, int]], negated: bool = False) -> Node:
+    """One character in the ranges, or outside them."""
+    kept = charsets.invert(charsets.of(ranges)) if negated else charsets.of(ranges)
     if len(kept) == 1 and kept[0][0] == kept[0][1]:
         return Text(chr(kept[0][0]))
     return Chars(kept) if kept else NOTHING
 
 
-def one_of(characters: str) -> Expression:
+def one_of(characters: str) -> Node:
     """Any one of the characters."""
-    return chars((ord(char), ord(char)) for char in characters)
+    return chars(charsets.of_text(characters))
 
 
-def complement(ranges: Iterable[tuple[int, int]]) -> Ranges:
-    """The code points in none of the ranges, which may overlap."""
-    gaps, start = [], 0
-    for low, high in (*sorted(ranges), (0x110000, 0x110000)):
-        if start < low:
-            gaps.append((start, low - 1))
-        start = max(start, high + 1)
-    return tuple(gaps)
-
-
-def sequence(*items: Expression) -> Expression:
+def sequence(*items: Node) -> Node:
     """The items in turn, with neighbouring plain texts joined."""
     if NOTHING in items:
         return NOTHING
-    joined: list[Expression] = []
+    joined: list[Node] = []
     for plain, run in itertools.groupby(items, lambda item: isinstance(item, Text) and not item.marker):
         if not plain:
             joined += run
@@ -125,13 +152,13 @@ def sequence(*items: Expression) -> Expression:
     return Sequence(tuple(joined)) if len(joined) > 1 else joined[0] if joined else EMPTY
 
 
-def choice(*items: Expression) -> Expression:
+def choice(*items: Node) -> Node:
     """Any one of the items."""
     possible = tuple(item for item in items if item is not NOTHING)
     return Choice(possible) if len(possible) > 1 else possible[0] if possible else NOTHING
 
 
-def repeat(item: Expression, least: int = 0, most: int | None = None) -> Expression:
+def repeat(item: Node, least: int = 0, most: int | None = None) -> Node:
     """The item from `least` to `most` times."""
     if max(least, most or 0) > MAX_REPEAT_COUNT:
         raise GrammarLimitError(f"the repeat count {max(least, most or 0)} is over the limit of {MAX_REPEAT_COUNT}")
@@ -142,67 +169,54 @@ def repeat(item: Expression, least: int = 0, most: int | None = None) -> Express
     return item if least == most == 1 else Repeat(item, least, most)
 
 
-def children(node: Expression) -> tuple[Expression, ...]:
-    """The nodes that this one is made of."""
-    if isinstance(node, (Sequence, Choice)):
-        return node.items
-    if isinstance(node, Repeat):
-        return (node.item,)
-    return (node.body,) if isinstance(node, Rule) else ()
-
-
-def walk(root: Expression) -> list[Expression]:
+def walk(root: Node) -> list[Node]:
     """Every node once, each after its children except where a cycle forbids it."""
-    order, seen, stack = [], {root}, [(root, iter(children(root)))]
+    order, seen, stack = [], {root}, [(root, iter(root.children()))]
     while stack:
         for child in stack[-1][1]:
             if child not in seen:
                 seen.add(child)
-                stack.append((child, iter(children(child))))
+                stack.append((child, iter(child.children())))
                 break
         else:
             order.append(stack.pop()[0])
     return order
 
 
-def is_recursive(root: Expression) -> bool:
-    """Whether some rule refers to itself."""
-    seen: set[Expression] = set()
+def is_recursive(root: Node) -> bool:
+    """Whether some node is a part of itself."""
+    seen: set[Node] = set()
     for node in walk(root):
-        if not seen.issuperset(children(node)):
+        if not seen.issuperset(node.children()):
             return True
         seen.add(node)
     return False
 
 
-def depth(root: Expression) -> int:
+def depth(root: Node) -> int:
     """The longest chain of nodes, each a part of the one before, that closes no cycle."""
-    depths: dict[Expression, int] = {}
+    depths: dict[Node, int] = {}
     for node in walk(root):
-        depths[node] = 1 + max((depths.get(child, 0) for child in children(node)), default=0)
+        depths[node] = 1 + max((depths.get(child, 0) for child in node.children()), default=0)
     return depths[root]
 
 
-def shortest_lengths(root: Expression) -> dict[Expression, float]:
+def shortest_lengths(root: Node) -> dict[Node, float]:
     """For each node, the fewest characters that it matches: infinity if it can never end."""
     lengths = dict.fromkeys(walk(root), math.inf)
     changed = True
     while changed:
         changed = False
         for node, known in lengths.items():
-            lengths[node] = _shortest(node, [lengths[child] for child in children(node)])
+            lengths[node] = _shortest(node, [lengths[child] for child in node.children()])
             changed |= lengths[node] < known
     return lengths
 
 
-def _shortest(node: Expression, parts: list[float]) -> float:
+def _shortest(node: Node, parts: list[float]) -> float:
     match node:
-        case Text(value):
-            return len(value)
-        case Chars() | Json():
-            return 1
         case Choice():
             return min(parts, default=math.inf)
         case Repeat(least=least):
             return least and least * parts[0]
-    return sum(parts)
+    return node.min_chars + sum(parts)
