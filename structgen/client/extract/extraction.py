@@ -97,18 +97,15 @@ class Extraction:
                     raise
                 break  # The correction does not fit the context, so the refusal stands.
             try:
-                return self._validated(parts)
+                return self._validated(parts, document)
             except InvalidOutputError as error:
                 refusal = error
             corrections = {span: self._prompt.correction(part.text, str(refusal)) for span, part in parts.items()}
         assert refusal is not None
         raise refusal
 
-    def _merged(self, parts: dict[Span, Result]) -> Result:
-        return merge(list(parts.values()), self._schema, [end for _, end in parts])
-
-    def _validated(self, parts: dict[Span, Result]) -> Result:
-        merged = self._merged(parts)
+    def _validated(self, parts: dict[Span, Result], document: Document) -> Result:
+        merged = merge(parts, self._schema, document.text)
         return replace(merged, value=self._schema.parse(merged.text))
 
     def _read_chunks(
@@ -120,7 +117,7 @@ class Extraction:
             body = self._body(document, span, corrections.get(span, []))
             try:
                 if stream:
-                    view = PartialView(parts, self._schema)
+                    view = PartialView(parts, span, document.text)
                     yield from self._api.generate_stream(body, view.update)
                     reply = view.reply
                 else:
@@ -132,17 +129,17 @@ class Extraction:
             except ClientError as error:
                 failures[span] = error
         if failures:
-            raise self._failure(parts, failures)
+            raise self._failure(parts, failures, document)
         return parts
 
-    def _failure(self, parts: dict[Span, Result], failures: dict[Span, ClientError]) -> ClientError:
+    def _failure(self, parts: dict[Span, Result], failures: dict[Span, ClientError], document: Document) -> ClientError:
         (start, end), first = next(iter(failures.items()))
         if not parts:
             return first
         try:
-            partial = self._validated(parts)
+            partial = self._validated(parts, document)
         except InvalidOutputError:
-            partial = replace(self._merged(parts), partial=True)
+            partial = replace(merge(parts, self._schema, document.text), partial=True)
         message = (
             f"{len(failures)} of {len(parts) + len(failures)} chunks failed, first characters {start}-{end}: {first}"
         )

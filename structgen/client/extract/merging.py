@@ -1,125 +1,185 @@
-"""Merging the results of a long document's chunks into one.
+"""Merging the records of a long document's chunks into one.
 
 1. Objects are merged key by key.
-2. Arrays are joined in document order. An item that the previous chunk also gave is the overlap seen twice, and is
-   kept once, unless a source span puts it past that chunk's end.
-3. Of other values, anything beats null and the empty string, then the most confident wins, then the earliest.
-4. Where that would break the schema (`maxItems`, a tuple, a union), the smallest enclosing value is not merged but
-   taken whole from one chunk, by rule 3.
+2. Lists are joined in document order. Two items become one only where they are one mention, seen by both chunks.
+3. Of other values, anything beats null and the empty string, and a whole mention beats a piece of it. Then one with a
+   place in the document wins, then the most confident, then the earliest.
+4. `uniqueItems` drops repeats, and `maxItems` keeps the best items. Where the schema is broken in another way (a tuple,
+   a union), the smallest enclosing value is not merged but taken whole from one chunk, by rule 3.
 """
 
 from __future__ import annotations
 
 import json
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import reduce
-from itertools import chain, repeat
+from itertools import product
 from typing import Any
 
+from jsonpointer import JsonPointer
+
+from structgen.client import exact_json
+from structgen.client.extract.mentions import Leaf, Tree, identity, leaves, likeness, placed_tree
 from structgen.client.extract.result import FieldReport, Result, least_confidence
 from structgen.client.extract.schemas import Schema
+from structgen.client.extract.splitting import Span
 from structgen.client.pointers import child, children
 
 
-@dataclass(frozen=True)
-class _Leaf:
-    value: Any
-    report: FieldReport | None
-    is_new: bool  # It was copied from text that the previous chunk did not hold.
+class _MergedObject(dict[str, Tree]):
+    sources: list[Tree]  # The chunks' own values that it was made of.
 
 
-# JSON data with a _Leaf in the place of each scalar and empty container.
-_Tree = dict[str, "_Tree"] | list["_Tree"] | _Leaf
+class _MergedList(list[Tree]):
+    sources: list[Tree]
 
 
-def merge(parts: Sequence[Result], schema: Schema, ends: Sequence[int] = ()) -> Result:
-    """One result from those of the chunks, whose values are plain data. Spans are made anew for the merged text.
-
-    `ends` says where in the document each chunk ends.
-    """
+def merge(parts: Mapping[Span, Result], schema: Schema, document: str) -> Result:
+    """One result from those of a document's chunks. Its value is plain data, and its reports follow their values."""
     if len(parts) == 1:
-        return parts[0]
-    trees = [
-        _tree(part.value, "", {report["pointer"]: report for report in part.fields}, read_to)
-        for part, read_to in zip(parts, chain([0], ends, repeat(0)), strict=False)
-    ]
+        return next(iter(parts.values()))
+    root = [_folded(parts, document)]
     # Where a chunk's own value fails, the validator is stricter than the server and the merge is not to blame.
-    excused = {message for part in parts for _, message in schema.violations(part.value)}
-    whole: set[str] = set()
+    excused = {error.message for part in parts.values() for error in schema.errors(part.value)}
     while True:
-        writer = _Writer()
-        writer.write(_merge(trees, "", whole), "")
-        text = "".join(writer.pieces)
-        value = json.loads(text)
-        paths = [path for path, message in schema.violations(value) if message not in excused]
-        if not paths or "" in whole:
-            return Result(value, writer.fields, text=text, steered=any(part.steered for part in parts))
-        whole |= {_innermost_merged(path, whole) for path in paths}
+        result = _written(root[0])
+        errors = [error for error in schema.errors(result.value) if error.message not in excused]
+        # A repair moves items, and so outdates the paths of the other errors.
+        if not any(_trim(root, error, schema) or _take_whole(root, error) for error in errors):
+            return replace(result, steered=any(part.steered for part in parts.values()))
 
 
-def _innermost_merged(path: list[str | int], whole: set[str]) -> str:
-    while path and reduce(child, path, "") in whole:
-        path = path[:-1]
-    return reduce(child, path, "")
+def previewing(done: Mapping[Span, Result], chunk: Span, document: str) -> Callable[[Result], Result]:
+    """A function that shows a chunk's partial result merged with those that are done. Rule 4 waits for the end."""
+    if not done:
+        return lambda part: part
+    earlier = _folded(done, document)
+    return lambda part: replace(_written(_merged(earlier, placed_tree(part, chunk, document))), fields=[], partial=True)
 
 
-def _tree(value: Any, pointer: str, reports: dict[str, FieldReport], read_to: int) -> _Tree:
-    branches: dict[Any, _Tree] = {
-        key: _tree(item, child(pointer, key), reports, read_to) for key, item in children(value)
-    }
-    if not branches:
-        report = reports.get(pointer)
-        return _Leaf(value, report, report is not None and report.get("source_span", [0, 0])[1] > read_to)
-    return branches if isinstance(value, dict) else list(branches.values())
+def _folded(parts: Mapping[Span, Result], document: str) -> Tree:
+    return reduce(_merged, (placed_tree(part, chunk, document) for chunk, part in parts.items()))
 
 
-def _merge(trees: list[_Tree], pointer: str, whole: set[str]) -> _Tree:
-    found = [tree for tree in trees if not (isinstance(tree, _Leaf) and tree.value in (None, "", [], {}))]
-    objects = [tree for tree in found if isinstance(tree, dict)]
-    if not found or pointer in whole:
-        return max(found or trees, key=_confidence)
-    if len(objects) == len(found):
-        keys = dict.fromkeys(key for members in objects for key in members)
-        return {
-            key: _merge([members[key] for members in objects if key in members], child(pointer, key), whole)
-            for key in keys
-        }
-    if all(isinstance(tree, list) for tree in found):
-        return _join([tree if isinstance(tree, list) else [] for tree in trees])
-    return max(found, key=_confidence)
+def _written(tree: Tree) -> Result:
+    writer = _Writer()
+    writer.write(tree, "")
+    text = "".join(writer.pieces)
+    return Result(json.loads(text), writer.fields, text=text)
 
 
-def _join(arrays: list[list[_Tree]]) -> list[_Tree]:
-    joined: list[_Tree] = []
-    previous: Counter[str] = Counter()
-    for items in arrays:
-        identities = [json.dumps(_identity(item), sort_keys=True) for item in items]
-        for item, identity in zip(items, identities, strict=True):
-            if previous[identity] > 0 and not any(leaf.is_new for leaf in _leaves(item)):
-                previous[identity] -= 1
+def _merged(first: Tree, second: Tree, *, is_one_mention: bool = False) -> Tree:
+    merged: _MergedObject | _MergedList
+    if isinstance(first, dict) and isinstance(second, dict):
+        both = {key: _merged(first[key], second[key], is_one_mention=is_one_mention) for key in first.keys() & second}
+        merged = _MergedObject(first | second | both)
+    elif isinstance(first, list) and isinstance(second, list):
+        merged = _MergedList(first)
+        twins = _twins(first, second, is_one_mention)
+        for index, item in enumerate(second):
+            if index in twins:
+                merged[twins[index]] = _merged(first[twins[index]], item, is_one_mention=True)
             else:
-                joined.append(item)
-        previous = Counter(identities)
-    return joined
+                merged.append(item)
+    else:
+        return _best([first, second])
+    merged.sources = [*getattr(first, "sources", [first]), second]
+    return merged
 
 
-def _identity(tree: _Tree) -> Any:
-    if isinstance(tree, _Leaf):
-        return [tree.value]
-    return {key: _identity(branch) for key, branch in children(tree)}
+def _twins(earlier: list[Tree], later: list[Tree], is_one_mention: bool) -> dict[int, int]:
+    """For each later item that repeats an earlier one, that one's index. No item has two twins."""
+    start = min(leaf.chunk[0] for _, leaf in leaves(later))
+    end = max(leaf.chunk[1] for _, leaf in leaves(earlier))
+    ours = [index for index, item in enumerate(earlier) if any(place[1] > start for place in _places(item))]
+    theirs = [index for index, item in enumerate(later) if any(place[0] < end for place in _places(item))]
+    scores = {(b, a): likeness(earlier[a], later[b]) for b, a in product(theirs, ours)}
+    pairs = sorted((pair for pair, score in scores.items() if score > 0), key=lambda pair: -scores[pair])
+    if is_one_mention:  # Both lists describe the same thing, so an equal item needs no place to be a repeat.
+        unplaced = [
+            [(index, identity(item)) for index, item in enumerate(items) if not _places(item)]
+            for items in (later, earlier)
+        ]
+        pairs += [(b, a) for (b, value), (a, other) in product(*unplaced) if value == other]
+    twins: dict[int, int] = {}
+    for b, a in pairs:
+        if b not in twins and a not in twins.values():
+            twins[b] = a
+    return twins
 
 
-def _confidence(tree: _Tree) -> float:
-    return least_confidence(leaf.report for leaf in _leaves(tree) if leaf.report)
+def _places(tree: Tree) -> list[Span]:
+    return [place for _, leaf in leaves(tree) for place in leaf.places]
 
 
-def _leaves(tree: _Tree) -> Iterator[_Leaf]:
-    if isinstance(tree, _Leaf):
-        yield tree
-    for _, branch in children(tree):
-        yield from _leaves(branch)
+def _best(trees: list[Tree]) -> Tree:
+    def rank(tree: Tree) -> tuple[Any, ...]:
+        if not isinstance(tree, Leaf):
+            return True, True, *_merit(tree)
+        is_fragment = any(isinstance(other, Leaf) and tree.is_fragment_of(other) for other in trees)
+        return tree.value not in (None, "", [], {}), not is_fragment, *_merit(tree)
+
+    return max(trees, key=rank)
+
+
+def _merit(tree: Tree) -> tuple[bool, bool, bool, float]:
+    """How well a value is founded: on a place that no other item claims, on a quote, on any place, on confidence."""
+    found = [leaf for _, leaf in leaves(tree)]
+    reports = [leaf.report for leaf in found if leaf.report]
+    is_quoted = any("source_span" in report for report in reports)
+    return any(leaf.has_own_place for leaf in found), is_quoted, bool(_places(tree)), least_confidence(reports)
+
+
+def _trim(root: list[Tree], error: Any, schema: Schema) -> bool:
+    """Drop items of a joined list where that is what the error asks for, and return whether any went."""
+    for cause in sorted(_causes(error), key=lambda cause: cause.kind.name != "uniqueItems"):
+        if cause.kind.name not in ("uniqueItems", "maxItems"):
+            continue
+        *outer, (holder, key) = _trail(root, cause)
+        if len(outer) < len(cause.instance_path) or not isinstance(items := holder[key], _MergedList):
+            continue
+        ranked = sorted(items, key=_merit, reverse=True)
+        rules = JsonPointer.from_parts(cause.schema_path[:-1]).resolve(schema.json, {})
+        if "prefixItems" in rules or isinstance(rules.get("items"), list):
+            continue  # Each position of a tuple has a meaning of its own.
+        if rules.get("uniqueItems") and len(best := {identity(item): item for item in reversed(ranked)}) < len(items):
+            items[:] = [best[value] for value in dict.fromkeys(map(identity, items))]
+            return True
+        if cause.kind.name == "maxItems" and rules.get("minItems") != cause.kind.limit:
+            kept = set(map(id, ranked[: cause.kind.limit]))
+            items[:] = [item for item in items if id(item) in kept]
+            return True
+    return False
+
+
+def _causes(error: Any) -> Iterator[Any]:
+    """An error, and those of the branches of its `anyOf` or `oneOf`."""
+    yield error
+    if error.kind.name in ("anyOf", "oneOf"):
+        for branch in error.kind.context:
+            for inner in branch:
+                yield from _causes(inner)
+
+
+def _take_whole(root: list[Tree], error: Any) -> bool:
+    """Put one chunk's value in place of the innermost merged one around an error, and return whether there is one."""
+    for holder, key in reversed(_trail(root, error)):
+        if isinstance(holder[key], _MergedObject | _MergedList):
+            holder[key] = _best(holder[key].sources)
+            return True
+    return False
+
+
+def _trail(root: list[Tree], error: Any) -> list[tuple[Any, Any]]:
+    """Each container on the way to an error's value, with the key that leads on."""
+    trail: list[tuple[Any, Any]] = [(root, 0)]
+    for step in error.instance_path:
+        holder = trail[-1][0][trail[-1][1]]
+        if isinstance(holder, dict) and (step := str(step)) not in holder:
+            break  # The validator turns a key of digits into a number, which loses the zeros of "007".
+        trail.append((holder, step))
+    return trail
 
 
 class _Writer:
@@ -130,18 +190,17 @@ class _Writer:
         self.fields: list[FieldReport] = []
         self._length = 0
 
-    def write(self, tree: _Tree, pointer: str) -> None:
-        if isinstance(tree, _Leaf):
+    def write(self, tree: Tree, pointer: str) -> None:
+        if isinstance(tree, Leaf):
             start = self._length
-            self._add(json.dumps(tree.value, ensure_ascii=False))
+            self._add(exact_json.dumps(tree.value))
             if tree.report:
                 self.fields.append({**tree.report, "pointer": pointer, "span": [start, self._length]})
             return
         opening, closing = ("{", "}") if isinstance(tree, dict) else ("[", "]")
+        self._add(opening)
         for index, (key, branch) in enumerate(children(tree)):
-            self._add(", " if index else opening)
-            if isinstance(key, str):
-                self._add(json.dumps(key, ensure_ascii=False) + ": ")
+            self._add(", " * bool(index) + (f"{exact_json.dumps(key)}: " if isinstance(key, str) else ""))
             self.write(branch, child(pointer, key))
         self._add(closing)
 

@@ -6,9 +6,8 @@ import json
 from typing import Any
 
 from structgen.client.errors import InvalidOutputError, RequestError, ServerError, TruncatedError
-from structgen.client.extract.merging import merge
+from structgen.client.extract.merging import previewing
 from structgen.client.extract.result import Result
-from structgen.client.extract.schemas import Schema
 from structgen.client.extract.splitting import Span
 from structgen.client.http.protocol import Json
 
@@ -47,10 +46,9 @@ def result_of(reply: Any, source_offset: int) -> Result:
 class PartialView:
     """Follows the stream of one chunk, and shows the record so far beside the chunks that are done."""
 
-    def __init__(self, done: dict[Span, Result], schema: Schema) -> None:
+    def __init__(self, done: dict[Span, Result], chunk: Span, document: str) -> None:
         self.reply: Json = {"text": ""}
-        self._done = done
-        self._schema = schema
+        self._preview = previewing(done, chunk, document)
         self._value: Any = None
 
     def update(self, event: Json) -> Result | None:
@@ -66,8 +64,7 @@ class PartialView:
         if value == self._value:
             return None
         self._value = value
-        merged = merge([*self._done.values(), Result(value, text=text)], self._schema, [end for _, end in self._done])
-        return Result(merged.value, text=merged.text, partial=True)
+        return self._preview(Result(value, text=text, partial=True))
 
 
 def _is_delta(event: Json) -> bool:

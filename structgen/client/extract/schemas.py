@@ -38,12 +38,15 @@ class Schema:
             raise InvalidOutputError(_message_of(error), text=text) from error
 
     def violations(self, data: Any) -> list[tuple[list[str | int], str]]:
-        """The path and message of each way in which data breaks the JSON schema.
+        """The path and message of each of `errors`."""
+        return [(error.instance_path, error.message) for error in self.errors(data)]
+
+    def errors(self, data: Any) -> list[Any]:
+        """Each way in which data breaks the JSON schema, as the validator reports it.
 
         The server tolerates some schemas that the validator does not, and against those nothing is a violation.
         """
-        errors = self._validator.iter_errors(data) if self._validator else ()
-        return [(error.instance_path, error.message) for error in errors]
+        return list(self._validator.iter_errors(data)) if self._validator else []
 
     def resolve(self, node: Any) -> dict[str, Any]:
         """A subschema with its local `$ref`s followed. Keywords beside a `$ref` win."""

@@ -11,12 +11,13 @@ from structgen.client.http.steps import Flow
 Span = tuple[int, int]
 
 # Best first: paragraphs, lines, sentences, clauses, words. A cut falls at the end of a match.
+# The stop after an initial or a short title ("R. J.", "Dr.") ends no sentence.
 _BOUNDARIES = [
     re.compile(pattern)
     for pattern in (
         r"\n[^\S\n]*+\n\s*+",
         r"\n\s*+",
-        r"[.!?।؟][\"'”’)]?\s++|[。！？][」』”]?",
+        r"(?:(?<!\b[A-Z])(?<!\b[A-Z][a-z])\.|[!?।؟])[\"'”’)]?\s++|[。！？][」』”]?",
         r"[,;:]\s++|[、，；]",
         r"\s++",
     )

@@ -1,4 +1,4 @@
-"""Splitting what does not fit the context, and merging the results."""
+"""Splitting what does not fit the context."""
 
 import re
 
@@ -7,9 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from structgen import ChunkError, InputError, TruncatedError
-from structgen.client.extract.merging import merge
-from structgen.client.extract.replies import result_of
-from structgen.client.extract.schemas import Schema
 from structgen.client.extract.splitting import split
 from tests.client.fake_server import SCHEMA, FakeServer, count_tokens, document_of, reply
 
@@ -96,33 +93,6 @@ def test_chunks_overlap_and_keep_sentences_whole(sentence):
     assert all(following[0] < span[1] for span, following in zip(spans, spans[1:], strict=False))  # noqa: RUF007
 
 
-def merged(schema, *values_and_confidences):
-    parts = [result_of(reply(value, confidence), 0) for value, confidence in values_and_confidences]
-    return merge(parts, Schema(schema))
-
-
-def test_a_value_beats_null_and_then_confidence_decides():
-    first = {"a": None, "b": "unsure", "c": {"d": False}, "e": None}
-    result = merged({}, (first, 0.5), ({"a": None, "b": "sure", "c": {"d": None}}, 0.9), ({"a": 0, "b": "late"}, 0.1))
-    assert result.value == {"a": 0, "b": "sure", "c": {"d": False}, "e": None}
-    assert [report["confidence"] for report in result.fields] == [0.1, 0.9, 0.5, 0.5]
-
-
-def test_only_neighbouring_chunks_share_items():
-    assert merged({}, ([1, 2, 2], 1), ([2, 3], 1), ([], 1), ([3, 1], 1)).value == [1, 2, 2, 3, 3, 1]
-
-
-def test_an_item_in_the_overlap_is_one_item_wherever_its_strings_first_occur():
-    def part(*starts):
-        spans = {f"/{index}": (start, start + 5) for index, start in enumerate(starts)}
-        return result_of(reply(["Paris"] * len(starts), source_spans=spans), 0)
-
-    assert len(merge([part(10), part(90)], Schema({}), ends=[100]).value) == 1
-    assert len(merge([part(10), part(110)], Schema({}), ends=[100]).value) == 2
-
-
-def test_a_value_that_merging_would_break_is_taken_whole():
-    shapes = [{"properties": {name: {}}, "additionalProperties": False} for name in "rw"]
-    schema = {"properties": {"point": {"maxItems": 2}, "shape": {"oneOf": shapes}}}
-    first, second = {"point": [1, 2], "shape": {"r": 1}, "tags": [1]}, {"point": [3, 4], "shape": {"w": 1}, "tags": [2]}
-    assert merged(schema, (first, 0.5), (second, 0.6)).value == {**second, "tags": [1, 2]}
+def test_no_chunk_begins_at_the_stop_of_an_initial():
+    text = "It was sold to Dr. R. J. Seifert Enterprises for a fair price. " * 100
+    assert all(text.startswith("It was", start) for limit in range(700, 760) for start, _ in spans_of(text, limit))

@@ -1,0 +1,45 @@
+"""JSON whose numbers keep their spelling, so that `1234.50` or thirty digits are written as they were read."""
+
+from __future__ import annotations
+
+import json
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+
+class SpeltNumber(float):
+    """A float that remembers the JSON it was read from."""
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
+
+
+def loads(text: str, *, strict: bool = True) -> Any:
+    """`json.loads`, with a SpeltNumber for each float."""
+    return json.loads(text, parse_float=SpeltNumber, strict=strict)
+
+
+def dumps(value: Any) -> str:
+    """`json.dumps`, which cannot itself be told how to write a number."""
+    if isinstance(value, SpeltNumber):
+        return value.spelling
+    if isinstance(value, dict):
+        members = (f"{dumps(key)}: {dumps(item)}" for key, item in value.items())
+        return "{" + ", ".join(members) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(dumps, value)) + "]"
+    return json.dumps(value, ensure_ascii=False)
+
+
+def identity(value: Any) -> Any:
+    """A hashable key that is equal for equal JSON: 1.0 is 1 and is not true, and every digit counts."""
+    if isinstance(value, dict):
+        return frozenset((key, identity(item)) for key, item in value.items())
+    if isinstance(value, list):
+        return ("list", *map(identity, value))
+    if isinstance(value, bool):
+        return ("boolean", value)
+    try:
+        return Decimal(dumps(value)) if isinstance(value, float) else value
+    except InvalidOperation:  # An exponent of twenty digits.
+        return ("number", dumps(value))
