@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import compress
 
 from llguidance import LLMatcher
 
@@ -24,7 +25,7 @@ class Probe:
             return None
         allowed = b"" if native.is_stopped() else native.compute_logit_bias()[:256]
         _check(native)
-        return [byte for byte, flag in enumerate(allowed) if flag]
+        return list(compress(range(256), allowed))
 
     def reads(self, text: bytes) -> bool:
         """Whether the text is the beginning of a value, or a whole value and then something else."""
