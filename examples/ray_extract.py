@@ -1,4 +1,4 @@
-"""Turn a CSV file of messages into Parquet files of records with Ray Data. It needs `structgen[ray]`.
+"""Turn a CSV file of messages into Parquet files of records with Ray Data. It needs the `ray` extra.
 
     python examples/ray_extract.py examples/orders/orders.csv records/              # starts a Ray on this machine
     python examples/ray_extract.py orders.csv records/ --ray-address auto --workers 8

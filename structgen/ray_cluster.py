@@ -28,7 +28,8 @@ _EXIT_WAIT_S = 5.0
 def require_ray(setting: str) -> None:
     """Raise a ConfigError that names what needs Ray, if it is missing."""
     if importlib.util.find_spec("ray") is None:
-        raise ConfigError(f"{setting}: needs Ray, which is not installed. Run: pip install 'structgen[ray]'")
+        remedy = "In structgen's source folder, run: pip install '.[ray]'"
+        raise ConfigError(f"{setting}: needs Ray, which is not installed. {remedy}")
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""An extraction as a stage of Ray Data. It needs `structgen[ray]`."""
+"""An extraction as a stage of Ray Data. It needs the `ray` extra."""
 
 import json
 import os

@@ -26,7 +26,7 @@ def test_a_missing_ray_names_the_flag_and_the_extra(flags, monkeypatch, capsys):
     monkeypatch.setattr("structgen.cli.serve.log_to_stderr", lambda level: None)
     assert main(["serve", *flags]) == 2
     message = capsys.readouterr().err
-    assert f"{flags[0]}: needs Ray" in message and "structgen[ray]" in message
+    assert f"{flags[0]}: needs Ray" in message and "pip install '.[ray]'" in message
 
 
 def test_the_stage_names_the_extra_too(monkeypatch):
