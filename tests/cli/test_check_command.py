@@ -2,9 +2,11 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
+import structgen_grammars.check
 from structgen.cli.main import main
 
 SCHEMA = {
@@ -101,6 +103,28 @@ def test_unusable_input(check, words, message):
     Path("empty").mkdir()
     status, text = check(*words)
     assert status == 2 and message in text
+
+
+def test_a_forced_back_end_refuses_what_it_cannot_enforce(check):
+    write("nested.json", {"type": "array", "items": {"$ref": "#"}})
+    assert check("nested.json")[0] == 0
+    status, text = check("nested.json", "--grammar-backend", "outlines")
+    assert status == 1 and "outlines back end cannot enforce" in text
+
+
+def test_key_order_decides_which_instances_pass(check):
+    write("ada.json", {"age": 36, "name": "Ada"})
+    statuses = [check("person.json", "--valid", "ada.json", "--key-order", order)[0] for order in ("any", "schema")]
+    assert statuses == [0, 1]
+
+
+def test_whitespace_and_seed_reach_the_fuzzer(check, monkeypatch):
+    """They change which outputs are drawn, and the command only counts those."""
+    fuzz = Mock(wraps=structgen_grammars.check.fuzz)
+    monkeypatch.setattr(structgen_grammars.check, "fuzz", fuzz)
+    assert check("person.json", "--fuzz", "3", "--seed", "7", "--whitespace", "compact")[0] == 0
+    grammar, count, seed = fuzz.call_args.args
+    assert (grammar.lowered.constraint.whitespace, count, seed) == ("compact", 3, 7)
 
 
 def test_no_model_library_is_loaded(check):

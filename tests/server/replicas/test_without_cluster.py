@@ -31,7 +31,7 @@ def test_a_missing_ray_names_the_flag_and_the_extra(flags, monkeypatch, capsys):
 
 def test_the_stage_names_the_extra_too(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(ConfigError, match=r"structgen\[ray\]"):
+    with pytest.raises(ConfigError, match=r"pip install '\.\[ray\]'"):
         extract_dataset(None, {}, model="any")
 
 
