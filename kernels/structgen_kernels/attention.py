@@ -15,7 +15,7 @@ from structgen_kernels.dispatch import with_triton_twin
 from structgen_kernels.layouts import AttentionBatch
 from structgen_kernels.pools import read_rows
 
-_NO_MASS = -1e30  # Finite, so that a token of no sequence gets zero and not NaN.
+_NO_MASS = -1e30  # Stands for log(0). Finite, so that a padding token gets zero and not NaN.
 
 
 class _Layout(NamedTuple):
@@ -42,13 +42,13 @@ class _Gather:
 
 
 @dataclass(frozen=True)
-class _Step:
-    """All the blocks of a step. Each torch call costs as much as a small block's arithmetic, so they share theirs."""
+class _GatherPlan:
+    """All the blocks of a step. They share one gather of queries and one merge, since each torch call is costly."""
 
     gathers: list[_Gather]
     query_rows: Tensor  # Rows of q seen as [T * heads, dim]: for each block in turn, [G, R, kv_heads] of them.
-    sizes: list[int]  # How many of those each block has.
-    sources: Tensor  # [T * heads, n]: a row's places among `query_rows`, filled up with the place after the last.
+    sizes: list[int]  # How many of `query_rows` each block has.
+    sources: Tensor  # [T * heads, n]: where each row of q occurs in `query_rows`, padded with len(query_rows).
 
 
 @with_triton_twin
@@ -70,7 +70,7 @@ def paged_attention(
     layout = _Layout(heads, kv_heads, dim, page_size, window, invariant)
     if layout not in batch.memo:
         batch.memo[layout] = _prepare(batch, layout, num_tokens)
-    step: _Step = batch.memo[layout]
+    step: _GatherPlan = batch.memo[layout]
 
     dense = partial(invariant_attention if invariant else dense_attention, scale=scale, soft_cap=soft_cap)
     queries = q.float().reshape(-1, dim).index_select(0, step.query_rows)
@@ -88,7 +88,7 @@ def paged_attention(
     return out.view(num_tokens, heads, v_dim).to(q.dtype)
 
 
-def _prepare(batch: AttentionBatch, layout: _Layout, num_tokens: int) -> _Step:
+def _prepare(batch: AttentionBatch, layout: _Layout, num_tokens: int) -> _GatherPlan:
     seq_lens, device = batch.seq_lens.tolist(), batch.page_table.device
     pages = batch.page_table[:, : -(-max(seq_lens, default=0) // layout.page_size)][batch.slots].long()
     starts, key_size = batch.query_start.tolist(), layout.kv_heads * layout.dim
@@ -101,7 +101,9 @@ def _prepare(batch: AttentionBatch, layout: _Layout, num_tokens: int) -> _Step:
     query_rows = np.concatenate([np.empty(0, np.int64), *rows])
     sources = _sources(rows, num_tokens * layout.heads)
     sizes = list(map(len, rows))
-    return _Step(gathers, torch.as_tensor(query_rows, device=device), sizes, torch.as_tensor(sources, device=device))
+    return _GatherPlan(
+        gathers, torch.as_tensor(query_rows, device=device), sizes, torch.as_tensor(sources, device=device)
+    )
 
 
 def _sources(blocks: list[Ints], num_rows: int) -> Ints:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-MAX_SCORES = 1 << 24  # held at once where the scores have to be written out
+MAX_SCORES = 1 << 24  # The most attention scores that `_unfused` holds at once.
 
 
 def dense_attention(
@@ -28,11 +28,11 @@ def dense_attention(
 def invariant_attention(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, *, scale: float, soft_cap: float | None
 ) -> tuple[Tensor, Tensor]:
-    """As above, but each of the G results is the same, bit for bit, whatever G is.
+    """As `dense_attention`, but each of the G results is the same, bit for bit, whatever G is.
 
-    A BLAS rounds by the alignment of its operands and by its number of threads. With rows in eights and dimensions in
-    sixteens every operand, each thread's scratch space too, starts on a 64-byte line. And torch keeps the BLAS to one
-    thread only when it has at least two items to share out, so a lone item gets a twin.
+    A BLAS's rounding depends on its operands' alignment and its number of threads. Padding rows to multiples of 8 and
+    dimensions to multiples of 16 aligns every operand, and each thread's scratch space, to 64 bytes. torch keeps the
+    BLAS to one thread only when G * kv_heads is at least 2, so a single one is padded to two.
     """
     count, kv_heads, height, _ = q.shape
     padding = (0, 0, 0, -height % 8, 0, 0, 0, int(count * kv_heads == 1))

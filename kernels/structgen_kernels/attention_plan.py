@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int64]
 
 # Costs are in units of one query token against one key.
-BLOCK_COST = 1500  # the calls that one more block takes
+BLOCK_COST = 1500  # The overhead of the torch calls for one more block.
 GATHER_COST = 4  # fetching a key and its value
 MAX_BLOCK_VALUES = 1 << 19  # Numbers gathered at once for several spans; few enough to stay in the processor's cache.
 MAX_SPAN_TOKENS = 128  # A prompt chunk is cut to this, which skips most of the keys that causality hides.
-LONG_PAST_COST = 1 << 16  # From here on a sequence's past gets a block of its own, which needs no mask.
-INVARIANT_KEYS = 64
+LONG_PAST_COST = 1 << 16  # Above this, a sequence's earlier keys get a block of their own, which needs no mask.
+INVARIANT_KEYS = 64  # In invariant mode a token's keys are padded out to multiples of this.
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class BlockPlanner:
         return 0 if self._window is None else max(0, position - self._window + 1)
 
     def _shared_runs(self) -> Iterator[tuple[list[Span], int, int]]:
-        """Walk the tree of the sequences' past pages, root first, and yield the stretches worth a block."""
+        """Yield (sequences, start, end) for each run of earlier keys that is shared or long enough for a block."""
         pending = [(self._spans, 0, 0)]
         while pending:
             spans, start, depth = pending.pop()

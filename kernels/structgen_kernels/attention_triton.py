@@ -24,11 +24,11 @@ from structgen_kernels.layouts import AttentionBatch
 LOG2_E = tl.constexpr(math.log2(math.e))
 NO_SCORE = tl.constexpr(-1e30)  # The running maximum before any key; finite, so that differences are never NaN.
 MAX_SPLITS = tl.constexpr(32)
-# Segment i starts at SEGMENT_UNIT * i * (i + 3). Their number and size both grow as the context's root.
+# Segment i starts at key SEGMENT_UNIT * i * (i + 3), so their number and size grow as the square root of the context.
 SEGMENT_UNIT = 64
 
 
-class Tile(NamedTuple):
+class AttentionTile(NamedTuple):
     rows: int
     keys: int
     warps: int
@@ -241,19 +241,21 @@ def _merge_kernel(
     tl.store(out + row * V_DIM + dims, _normalise(total, mass), mask=dims < V_DIM)
 
 
-def choose_tile(dim: int, v_dim: int, element_size: int, gpu: Gpu, mostly_prompt: bool, many_tokens: bool) -> Tile:
+def choose_tile(
+    dim: int, v_dim: int, element_size: int, gpu: Gpu, mostly_prompt: bool, many_tokens: bool
+) -> AttentionTile:
     """Measured on an H200 for 16-bit heads of 128. Larger heads take what fits in shared memory."""
     key_bytes = (power_of_two(dim) + power_of_two(v_dim)) * element_size
     if element_size > 2 or v_dim > 256:
-        return Tile(16, 32 if key_bytes <= 1024 else 16, 4, 2 if key_bytes * 64 <= gpu.shared_bytes else 1)
+        return AttentionTile(16, 32 if key_bytes <= 1024 else 16, 4, 2 if key_bytes * 64 <= gpu.shared_bytes else 1)
     if key_bytes > 512:
-        return Tile(32 if mostly_prompt else 16, 32, 4, 5 if gpu.is_hopper else 2)
+        return AttentionTile(32 if mostly_prompt else 16, 32, 4, 5 if gpu.is_hopper else 2)
     if mostly_prompt:
-        return Tile(64, 64, 4, 3 if gpu.is_hopper else 2)
+        return AttentionTile(64, 64, 4, 3 if gpu.is_hopper else 2)
     if many_tokens and gpu.is_hopper and key_bytes > 256:
-        return Tile(16, 64, 4, 3)
+        return AttentionTile(16, 64, 4, 3)
     # The page look-up takes pipeline stages of its own. The cap on registers fits four programs on a multiprocessor.
-    return Tile(16, 32 if key_bytes > 256 else 64, 4, 5, max_registers=128 if gpu.is_hopper else None)
+    return AttentionTile(16, 32 if key_bytes > 256 else 64, 4, 5, max_registers=128 if gpu.is_hopper else None)
 
 
 def choose_split_budget(fewest_tiles: int, kv_heads: int, gpu: Gpu, invariant: bool) -> int:

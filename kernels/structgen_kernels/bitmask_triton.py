@@ -9,7 +9,7 @@ from torch import Tensor
 from structgen_kernels.bitmask import check_bitmask_arguments
 from structgen_kernels.launch_triton import await_inputs, ceil_div, gpu_of
 
-FEW_ROWS = 4  # Up to here the wait for a read costs more than narrow writes do.
+FEW_ROWS = 4  # Up to this many rows, writing logits one by one (BLIND) is faster than reading them first.
 
 
 @triton.jit
@@ -38,7 +38,7 @@ def _mask_kernel(
     await_inputs(OVERLAP)
     if BLIND:
         row, block = tl.program_id(1).to(tl.int64), tl.program_id(0)
-    else:  # Neighbouring programs write neighbouring memory. One axis, since only the first takes any batch.
+    else:  # Neighbouring programs write neighbouring memory. One grid axis, since the others end at 65,535.
         blocks = tl.cdiv(width, GROUPS * GROUP)
         row, block = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks
     groups = block * GROUPS + tl.arange(0, GROUPS)

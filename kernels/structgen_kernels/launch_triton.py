@@ -16,7 +16,7 @@ HAS_PTX = tl.constexpr(not triton.knobs.runtime.interpret and torch.version.hip 
 
 @dataclass(frozen=True)
 class Gpu:
-    """The defaults describe a small GPU, and serve the interpreter."""
+    """The defaults describe a small GPU, and serve Triton's CPU interpreter."""
 
     multiprocessors: int = 4
     shared_bytes: int = 64 * 1024

@@ -1,4 +1,4 @@
-"""Fused row-wise layers. A row's result never depends on the other rows, bit for bit, unless that is waived."""
+"""Fused row-wise layers. A row's result never depends on the other rows, bit for bit, unless `invariant` is False."""
 
 import torch
 import torch.nn.functional as F

@@ -2,7 +2,7 @@
 
 Most of cuBLAS's kernels sum the inner dimension in order, as ours does. Which one runs depends on the operands' shapes
 and alignment and not on their values. So the batch-invariant product may use cuBLAS at any shape where one trial shows
-that it gives our kernel's bits.
+that it equals our kernel bit for bit.
 """
 
 from collections.abc import Callable, Hashable
@@ -15,9 +15,9 @@ from torch import Tensor
 from structgen_kernels.launch_triton import dense_rows, gpu_of
 from structgen_kernels.linear_triton import PART_ALIGNMENT, choose_tile, count_parts, sum_planes, tiled_product
 
-FEW_ROWS = 64  # Up to here our product beats cuBLAS on Hopper, so it is the default too.
-_SOME_ROWS = 320  # Up to here cuBLAS is faster on a narrow weight in two halves than on the whole.
-_ALIGNMENT = 256  # cuBLAS makes no difference between larger ones.
+FEW_ROWS = 64  # Up to this many rows our product beats cuBLAS on Hopper, so it is used even without invariance.
+_SOME_ROWS = 320  # Up to this many, cuBLAS is faster on a narrow weight if the inner dimension is cut in two.
+_ALIGNMENT = 256  # Bytes. cuBLAS picks its kernel by the operands' alignment, up to this.
 _TELLING_DIFFERENCES = 32  # A trial counts only if a wrong order of summation changes this many of its outputs.
 _REORDERED_ROWS = 128
 
@@ -55,7 +55,10 @@ def library_product(x: Tensor, weight: Tensor, bias: Tensor | None, parts: int) 
 
 
 def library_agrees(rows: int, weight: Tensor, bias: Tensor | None, parts: int) -> bool:
-    """The first call for a shape waits for the device, so while a graph is captured an untried shape gets a no."""
+    """Whether cuBLAS equals our kernel bit for bit at this shape, by one trial.
+
+    The trial waits for the device, which a graph capture forbids, so during one an untried shape gives False.
+    """
     key = (rows, weight.shape, weight.dtype, weight.device, bias is None, parts)
     if key not in _verdicts:
         if torch.cuda.is_current_stream_capturing():

@@ -21,7 +21,7 @@ STRIP = 64  # rows of the weight that one program streams
 SUM_BLOCK = 512
 
 
-class Tile(NamedTuple):
+class ProductTile(NamedTuple):
     rows: int
     columns: int
     depth: int
@@ -91,22 +91,22 @@ def count_parts(weight: Tensor, gpu: Gpu) -> int:
     return power_of_two(max(most, 1) + 1) // 2
 
 
-def choose_tile(height: int, weight: Tensor, gpu: Gpu) -> Tile:
+def choose_tile(height: int, weight: Tensor, gpu: Gpu) -> ProductTile:
     """Measured on an H200. A program that has a multiprocessor to itself needs a deeper pipeline."""
     rows = power_of_two(height, 16)
     if weight.element_size() > 2:
-        return Tile(16 if rows == 16 else 64, STRIP, 32, 4, 3, spread=rows <= 64)
+        return ProductTile(16 if rows == 16 else 64, STRIP, 32, 4, 3, spread=rows <= 64)
     if rows <= 128 and len(weight) <= STRIP * gpu.multiprocessors:
-        tile = Tile(rows, STRIP, 128, 4, 6, spread=True)
+        tile = ProductTile(rows, STRIP, 128, 4, 6, spread=True)
     elif rows <= 64:
-        tile = Tile(rows, STRIP if rows < 64 else 2 * STRIP, 128, 4, 4, spread=True)
+        tile = ProductTile(rows, STRIP if rows < 64 else 2 * STRIP, 128, 4, 4, spread=True)
     else:
-        tile = Tile(128, 128, 64, 8, 5, spread=rows <= 256)
+        tile = ProductTile(128, 128, 64, 8, 5, spread=rows <= 256)
     stage_bytes = (tile.rows + tile.columns) * tile.depth * weight.element_size()
     return tile._replace(stages=min(tile.stages, gpu.shared_bytes // stage_bytes))
 
 
-def tiled_product(x: Tensor, weight: Tensor, bias: Tensor | None, parts: int, tile: Tile) -> Tensor:
+def tiled_product(x: Tensor, weight: Tensor, bias: Tensor | None, parts: int, tile: ProductTile) -> Tensor:
     x = dense_rows(x)
     height, (width, depth) = len(x), weight.shape
     overlap = gpu_of(x.device).overlap

@@ -25,7 +25,7 @@ TEMPERATURE, TOP_K, TOP_P, MIN_P = map(tl.constexpr, (layouts.TEMPERATURE, layou
 
 @triton.jit
 def summary_planes(summaries, row, num_blocks):
-    """A row's tops, masses, scores and winning tokens, and room for a list of blocks."""
+    """Pointers to a row's summaries (each block's top logit, mass, best score and its token) and a scratch list."""
     tops = summaries + row * SUMMARY_PLANES * num_blocks
     winners = (tops + 3 * num_blocks).to(tl.pointer_type(tl.int32))
     return tops, tops + num_blocks, tops + 2 * num_blocks, winners, winners + num_blocks

@@ -1,6 +1,6 @@
-"""From logits to one token a row: penalties, mask, bias, temperature, truncation and a keyed Gumbel draw.
+"""From logits to one token a row: penalties, mask, bias, temperature, truncation and a seeded Gumbel draw.
 
-Tokens rank by logit, and equal logits by lower id. Top-k, top-p and min-p each keep a head of that ranking.
+Tokens rank by logit, and equal logits by lower id. Top-k, top-p and min-p each keep the top of that ranking.
 """
 
 import math

@@ -83,7 +83,7 @@ def _check(schema_text: str, instances: list[tuple[str, str, int, str]], args: a
 
 
 def _loosest_grammar(schema_text: str, options: dict[str, Any], backend: str) -> Any:
-    """Instances test the schema, so no option narrows it unless the user chose that option."""
+    """The grammar for --valid and --invalid: any key order and extra keys pass, unless a flag says otherwise."""
     from structgen_grammars import GrammarError
     from structgen_grammars.check.report import byte_compiler
 

@@ -1,4 +1,4 @@
-"""Words the results of `structgen check` for a terminal."""
+"""The results of `structgen check` as text for a terminal."""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ _TUNING = """attention_backend cuda_graph_bs decode_attention_backend decode_log
 # They switch on what is always on here.
 _IMPLIED = "enable_cache_report enable_custom_logit_processor enable_lora enable_metrics enable_multimodal".split()
 
-# Each with the value, if any, that asks for nothing.
+# Refused, unless given the value beside them, which turns the feature off.
 _UNSUPPORTED = {
     **dict.fromkeys(["ep_size", "nnodes", "pipeline_parallel_size", "pp_size"], "1"),
     **dict.fromkeys(["base_gpu_id", "cpu_offload_gb", "node_rank"], "0"),
@@ -31,7 +31,7 @@ _UNSUPPORTED = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the flags, out of the help's sight."""
+    """Declare the flags, hidden from --help."""
     for name in (*_TUNING, *_IMPLIED, *_UNSUPPORTED):
         is_switch = name.startswith(("enable_", "disable_", "skip_"))
         how = {"action": "store_const", "const": []} if is_switch else {"nargs": "+"}

@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-        if words[:1] == [name]:  # No command pays for another's imports.
+        if words[:1] == [name]:  # Import only the command that runs, since imports are slow.
             importlib.import_module(f"structgen.cli.{name}").add_arguments(command)
     args = parser.parse_args(words)
     try:

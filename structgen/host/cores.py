@@ -8,7 +8,7 @@ _QUOTA_FILE = Path("/sys/fs/cgroup/cpu.max")
 
 
 def usable_cores() -> int:
-    """Those that it may run on, or fewer under a container's quota."""
+    """The cores that the process may run on, or fewer under a container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     try:
         quota, period = map(int, _QUOTA_FILE.read_text().split())

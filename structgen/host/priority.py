@@ -9,7 +9,7 @@ _NICENESS = 10
 
 
 def lower_thread_priority() -> None:
-    """Let the calling thread, and any that it starts, yield to the model's. Only Linux ranks single threads."""
+    """Let the calling thread, and any that it starts, yield to the model's. Only Linux has priorities by thread."""
     if sys.platform == "linux":
         thread = threading.get_native_id()
         with suppress(OSError):

@@ -12,7 +12,10 @@ T = TypeVar("T")
 
 
 async def run_on_own_thread(function: Callable[[], T]) -> T:
-    """Pools take no work once the interpreter is exiting, and make it wait for a download that nobody wants."""
+    """Like `asyncio.to_thread`, but on a daemon thread.
+
+    A pool refuses work once the interpreter is exiting, and delays the exit until its work, such as a download, ends.
+    """
     outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
     outcome.set_running_or_notify_cancel()
 

@@ -14,13 +14,13 @@ from structgen.models.kv_pool import KVPool, KVShape
 from structgen.models.positions import SwitchedRope
 from structgen_kernels import paged_attention, store_kv
 
-# transformers builds no mask for an implementation that has registered no mask function.
+# No mask function is registered under this name, so transformers builds no attention mask.
 _IMPLEMENTATION = "structgen"
 _UNSUPPORTED_ARGUMENTS = {"s_aux": "attention sinks", "position_bias": "a learned position bias"}
 
 
 class Step(Protocol):
-    """Travels down the model as the keyword argument `paged_step`, and does each layer's attention."""
+    """Does each layer's attention. The model hands it on to its layers as the keyword argument `paged_step`."""
 
     def attend(self, index: int, query: Tensor, key: Tensor, value: Tensor, settings: dict[str, Any]) -> Tensor:
         """Take [T, heads, dim] tensors and the kernel's scale, window and soft cap; return [T, heads, v_dim]."""
@@ -32,18 +32,18 @@ class PagedStep:
 
     batch: ForwardBatch
     pool: KVPool
-    kernel_options: dict[str, Any]  # Those that are the same in every layer.
+    kernel_options: dict[str, Any]  # The arguments of `paged_attention` that all layers share.
 
     def attend(self, index: int, query: Tensor, key: Tensor, value: Tensor, settings: dict[str, Any]) -> Tensor:
         keys, values = self.pool.layers[index]
-        with torch._C.DisableTorchFunction():  # The kernels see to their own batch invariance.
+        with torch._C.DisableTorchFunction():  # Bypass InvariantMode: our kernels have their own invariant form.
             store_kv(key, value, keys, values, self.batch.kv_rows)
             return paged_attention(query, keys, values, self.batch.attention, **settings, **self.kernel_options)
 
 
 @dataclass
 class SurveyStep:
-    """Notes what each layer asks of attention, and answers with zeros."""
+    """For a trial pass at start: records each layer's KV shape and attention settings, and returns zeros."""
 
     shapes: dict[int, KVShape] = field(default_factory=dict)
     settings: dict[int, dict[str, Any]] = field(default_factory=dict)

@@ -48,7 +48,7 @@ class Checkpoint:
         if self.device.type == "cuda" and not dummy:
             size //= self._options.tp_size
         elif self.device.type == "cpu" and self._dtype == torch.float32:
-            size += size // 2  # The packed copies that the matrix products read.
+            size += size // 2  # PackedLinear keeps a second copy of each weight, mostly in float16.
         remedy = "Use a smaller model" + (" or --dtype bfloat16." if self._dtype == torch.float32 else ".")
         require_memory(f"the weights of {self._path!r}", size, self.device, remedy)
         with explained("the weights", self._path):
@@ -80,7 +80,7 @@ class Checkpoint:
         raise refusal(self.config, "it is not a causal language model; an encoder needs --is-embedding")
 
     def _model_arguments(self) -> dict[str, Any]:
-        # Only the plain loop over experts goes through matrix products that can be made batch-invariant.
+        # Of transformers' ways to run experts, only "eager" uses products that InvariantMode can replace.
         return {"dtype": self._dtype} | ({"experts_implementation": "eager"} if self._options.deterministic else {})
 
     def _build(self, device: torch.device) -> Any:

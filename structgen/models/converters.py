@@ -10,8 +10,8 @@ from structgen.models.registry import Converter
 Json = dict[str, Any]
 Tensors = dict[str, Tensor]
 
-_BAICHUAN_13B_WIDTH = 5120  # Nothing else in a config says that the model uses ALiBi.
-_BAICHUAN2_VOCABULARY = 125696  # Nor that it normalises the rows of its head.
+_BAICHUAN_13B_WIDTH = 5120  # The 13B models use ALiBi, which their configs do not state.
+_BAICHUAN2_VOCABULARY = 125696  # Marks Baichuan 2, which normalises the rows of its output head.
 _CHATGLM_NAMES = {
     "transformer.embedding.word_embeddings": "model.embed_tokens",
     "transformer.encoder.final_layernorm": "model.norm",

@@ -26,7 +26,7 @@ from structgen.models.weights import Weights
 
 
 class DecoderModel(PagedModel):
-    """One rank of a generating model. It runs fused where it can, and else through transformers' modules."""
+    """A generating model, or one rank's share. It runs as a FusedDecoder if it can, else by transformers' modules."""
 
     def __init__(self, weights: Weights, options: ModelOptions) -> None:
         self.module = module = weights.module
@@ -43,7 +43,7 @@ class DecoderModel(PagedModel):
         self.rope_switch = rope.switch if rope else None
         self.context_length = rope.context_length if rope else trained_length(self._decoder.config)
         if uses_alibi(self._decoder.config):
-            self._decoder.rotary_emb.inv_freq.zero_()  # No position is rotated.
+            self._decoder.rotary_emb.inv_freq.zero_()  # Turns RoPE off; ALiBi takes its place.
 
         self.hook = AttentionHook(self._decoder, rope)
         self.hook.install()
@@ -63,7 +63,7 @@ class DecoderModel(PagedModel):
 
     @property
     def graph_safe(self) -> bool:  # type: ignore[override]
-        # A graph would not call a user's Python code again.
+        # Replaying a CUDA graph would skip the Python hooks that a user has added.
         return self.capturable and not (self._decoder_edited or self._head_edited)
 
     def allocate_kv(self, num_pages: int, page_size: int) -> None:
@@ -105,7 +105,7 @@ class DecoderModel(PagedModel):
                 self._bind()
 
     def _bind(self) -> None:
-        """Derive from the modules, as they are now, all that a pass needs."""
+        """Rebuild what is derived from the modules (packed weights, fused layers), since `apply` may edit them."""
         self.module.requires_grad_(False)
         self._mode: Any = InvariantMode(self.module) if self._invariant else nullcontext()
         self._bind_decoder()
@@ -138,7 +138,7 @@ class DecoderModel(PagedModel):
             self._head = Head(linear, self._decoder.config, invariant=self._invariant)
 
     def _run_modules(self, ids: Tensor, embeddings: Tensor, positions: Tensor, step: Step) -> Tensor:
-        # Embeddings skip a check for padding that reads the ids back. Gemma 4 needs the ids in every layer.
+        # Given ids, transformers looks for padding in them, which waits for the GPU. Only Gemma 4 must have them.
         needs_ids = hasattr(self._decoder, "embed_tokens_per_layer")
         inputs = {"input_ids": ids[None]} if needs_ids else {"inputs_embeds": embeddings[None]}
         output = self._decoder(**inputs, position_ids=positions[None].long(), use_cache=False, paged_step=step)

@@ -10,7 +10,7 @@ _PLAIN = (bool, int, float, str)
 
 
 class Snapshot:
-    """A module tree's structure, hooks, methods and settings; not its weights, which are simply read again."""
+    """A module tree's structure, hooks, methods and settings. Edited weights need no record: they are repacked."""
 
     def __init__(self, root: nn.Module) -> None:
         self.root = root

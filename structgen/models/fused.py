@@ -66,7 +66,7 @@ class FusedDecoder:
         for layer in earlier:
             update = layer.finish(layer.attend(update, residual, cos, sin, step), residual, adapters)
         attended = last.attend(update, residual, cos, sin, step)
-        if wanted is not None:  # All keys and values are stored by now, and the other rows serve nothing else.
+        if wanted is not None:  # All keys and values are stored, so only the wanted rows need finishing.
             attended, residual = attended[wanted], residual[wanted]
             adapters = None if adapters is None else adapters[wanted]
         hidden = rms_norm(last.finish(attended, residual, adapters), *self._norm, residual)
@@ -115,7 +115,7 @@ class _Layer:
             self._down = project([mlp.down_proj], partial_sum=True)
 
     def attend(self, update: Tensor | None, residual: Tensor, cos: Tensor, sin: Tensor, step: PagedStep) -> Tensor:
-        """Add the last layer's update to the residual, in place, and return the attention's result."""
+        """Add the previous layer's update to the residual, in place, and return the attention's result."""
         batch, adapters = step.batch, step.batch.adapters
         if update is None:
             x = rms_norm(residual, *self._attention_norm)
@@ -133,7 +133,7 @@ class _Layer:
         return attended.reshape(rows, -1)
 
     def finish(self, attended: Tensor, residual: Tensor, adapters: Tensor | None) -> Tensor:
-        """Add the attention's update to the residual, in place, and return the MLP's. Each row stands alone."""
+        """Add the attention's output to the residual, in place, and return the MLP's update. Works row by row."""
         x = rms_norm(self._output(attended, adapters), *self._mlp_norm, residual)
         if self._experts is not None:
             return self._experts(x[None])[0]

@@ -18,7 +18,7 @@ class Head:
         self._project: Callable[[Tensor], Tensor] = (
             PackedLinear(linear.weight, linear.bias, invariant=invariant) if plain else linear
         )
-        # A product over fewer columns may round differently from the full one.
+        # Computing only some tokens' logits may round differently from computing all, which invariance forbids.
         self._can_narrow = plain and not invariant
         self._scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         self._cap = getattr(config, "final_logit_softcapping", None)
@@ -39,9 +39,9 @@ class Head:
 
 
 class OuterHead:
-    """Computes logits by calling the outermost module, for the sake of a user's hooks on it.
+    """Computes logits by calling the outermost module, so that a user's hooks on it run.
 
-    The decoder has run already, so for this call it only hands back the hidden states.
+    The decoder has run already, so during this call it is replaced by a function that returns the hidden states.
     """
 
     def __init__(self, model: Any, decoder_output: Any) -> None:

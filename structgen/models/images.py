@@ -16,7 +16,7 @@ from structgen.models.hub import explained, read_json
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-# Those whose image tokens are ordinary tokens to the decoder: causal, with one position each.
+# The families whose decoder treats image tokens like text: causal attention, and one position each.
 IMAGE_FAMILIES = frozenset({"idefics3", "llava", "smolvlm"})
 
 

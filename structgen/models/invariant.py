@@ -1,4 +1,4 @@
-"""Batch invariance for transformers' own modules.
+"""Batch invariance for transformers' own modules: a row's result is the same, bit for bit, in any batch.
 
 Three kinds of torch function round a row differently when its neighbours change: matrix products, which pick
 an algorithm by shape; means on a GPU, which split a row among more threads in a small batch; and activations and
@@ -48,7 +48,7 @@ class InvariantMode(TorchFunctionMode):
         linear = self._packed.get(key)
         if linear is None:
             linear = PackedLinear(weight.detach().contiguous(), invariant=True)
-            if weight.untyped_storage().data_ptr() in self._weights:  # A temporary's address is soon reused.
+            if weight.untyped_storage().data_ptr() in self._weights:  # Not a temporary, whose address recurs.
                 self._packed[key] = linear
         y = linear(x.reshape(-1, x.shape[-1]).contiguous()).view(*x.shape[:-1], len(weight))
         return y if bias is None else y + bias

@@ -43,7 +43,7 @@ class Adapters:
         self.rebind()
 
     def rebind(self) -> None:
-        """Follow a layer that a user has wrapped or moved, and adapt one that has taken another's place."""
+        """After a user's edit, find each adapted layer again: the same module, or else the one with its name."""
         by_name = dict(self._model.named_modules())
         present = set(by_name.values())
         self._factors = {
@@ -53,7 +53,7 @@ class Adapters:
         vars(self).pop("_updates", None)
 
     def stack(self, linears: Sequence[Any]) -> LowRank | None:
-        """Return the update to the side-by-side outputs of linear layers that share an input, if there is one."""
+        """One update for the concatenated outputs of layers that share an input; None if none is adapted."""
         found = [self._factors.get(linear, []) for linear in linears]
         if not any(found):
             return None
@@ -83,5 +83,5 @@ class Adapters:
 
 
 def _add(update: LowRank, adapters: Tensor, _module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-    with torch._C.DisableTorchFunction():  # The kernels see to their own batch invariance.
+    with torch._C.DisableTorchFunction():  # Bypass InvariantMode: our kernels have their own invariant form.
         return output + update(inputs[0].reshape(len(adapters), -1), adapters).view(output.shape)

@@ -72,7 +72,7 @@ def _factor(tensors: dict[str, Tensor], target: str, side: str) -> Tensor:
     if found is None:
         raise ValueError(f"{key} is missing")
     factor = found.float()
-    if not factor.isfinite().all():  # It would reach every request, since a masked zero times NaN is NaN.
+    if not factor.isfinite().all():  # Adapters share one product, so a NaN would spoil every request.
         raise ValueError(f"{key} holds NaN or infinity")
     return factor
 

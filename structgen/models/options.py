@@ -14,7 +14,7 @@ class ModelOptions:
     load_format: str = "auto"
     dtype: str = "auto"
     device: str | None = None
-    random_seed: int | None = None  # Of dummy weights.
+    random_seed: int | None = None  # For dummy weights.
     deterministic: bool = False
     kv_cache_dtype: str = "auto"
     tp_size: int = 1

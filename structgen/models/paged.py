@@ -19,7 +19,7 @@ class PagedModel:
 
     device: torch.device
     dtype: torch.dtype
-    config: Any  # transformers'
+    config: Any  # transformers' config.
     context_length: int
     vocab_size: int  # The width of the logits.
     eos_token_ids: tuple[int, ...] = ()
@@ -27,12 +27,13 @@ class PagedModel:
     graph_safe: bool = False  # Whether a CUDA graph can capture `forward` and `logits`; `apply` may change it.
     adapter_names: tuple[str, ...] = ()
     takes_images: bool = False
-    # Some models rotate a whole sequence differently once it has more tokens than this. Add this number to all
-    # positions of such a sequence, compute it afresh when it crosses, and share no page with a shorter one.
+    # LongRoPE and dynamic RoPE use other frequencies for a whole sequence once it is longer than this. The engine asks
+    # for them by adding this number to each position. A sequence that grows past it is computed again from its start,
+    # and shares no cached page with a shorter one.
     rope_switch: int | None = None
 
     def allocate_kv(self, num_pages: int, page_size: int) -> None:
-        """Replace the KV pool, if the model has one, with an empty one. Page 0 is scratch."""
+        """Replace the KV pool, if the model has one, with an empty one. Page 0 takes the writes of padding tokens."""
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         """Store the batch's keys and values, and return its final hidden states, [T, hidden]."""

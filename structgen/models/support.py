@@ -6,7 +6,7 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
 from structgen.models.errors import ModelError
 
-# The test suite holds these equal to transformers. Any other family is compared with it at start.
+# The tests compare these families' logits with transformers' own. Any other family is compared at start.
 TESTED_FAMILIES = frozenset(
     {
         "cohere",
@@ -54,7 +54,7 @@ def check_config(config: Any, *, generates: bool) -> None:
 
 
 def check_skeleton(model: Any) -> None:
-    """Refuse a generating model by its modules, which need no weights yet."""
+    """Refuse what the modules show to be out of reach. A skeleton is the model built without its weights."""
     config = model.config
     kinds = set(getattr(config.get_text_config(), "layer_types", None) or ()) - _PAGED_LAYER_TYPES
     if getattr(model, "_is_stateful", False) or kinds & _RECURRENT_LAYER_TYPES:

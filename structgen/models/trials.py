@@ -1,4 +1,4 @@
-"""Short runs at start that show whether a model keeps the engine's promises."""
+"""Trial passes at start: whether a model agrees with transformers, is batch-invariant and fits a CUDA graph."""
 
 import logging
 import warnings
@@ -19,7 +19,7 @@ from structgen_kernels.layouts import AttentionBatch
 logger = logging.getLogger(__name__)
 
 _PAGE_SIZE = 16
-_LENGTH = 12  # Of each trial sequence, which so fits one page.
+_LENGTH = 12  # Tokens in each trial sequence, so that it fits one page.
 _SEQUENCES = 3
 _ALL_WHOLE = [(index, 0, _LENGTH) for index in range(_SEQUENCES)]
 # Share of the logits' size by which two right implementations may differ.
@@ -56,7 +56,7 @@ def _compare_with_transformers(model: DecoderModel, tolerance: float) -> None:
     model.forward(_batch(model, [(_SEQUENCES - 1, 0, half)]))
     found = _logits(model, [(0, 0, _LENGTH), (_SEQUENCES - 1, half, _LENGTH)])[_LENGTH:].float()
     expected = expected[half:]
-    # The median forgives a near tie between two experts.
+    # The median, because a near tie between two experts may send a single token to the other one.
     if found.shape != expected.shape or not _relative_errors(found, expected).median() < tolerance:
         raise refusal(model.config, "its logits in a paged batch differ from transformers' own")
 
@@ -82,7 +82,7 @@ def _waits_for_device(model: DecoderModel) -> bool:
     model.forward(batch)  # The first pass may compile kernels and fill caches.
     previous = torch.cuda.get_sync_debug_mode()
     try:
-        with warnings.catch_warnings(action="ignore"):  # That the mode is a prototype.
+        with warnings.catch_warnings(action="ignore"):  # torch warns that the mode is a prototype.
             torch.cuda.set_sync_debug_mode("error")
         model.forward(batch)
     except RuntimeError as error:

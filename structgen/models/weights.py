@@ -6,19 +6,19 @@ from typing import Any
 from structgen.models.checkpoint import Checkpoint
 from structgen.models.lora_files import Factors, read_adapter
 from structgen.models.options import ModelOptions
-from structgen.models.parallel.group import Group
+from structgen.models.parallel.group import RankGroup
 from structgen.models.parallel.sharding import Shard
 
 
 @dataclass(frozen=True)
 class Weights:
-    module: Any  # transformers'
+    module: Any  # The transformers model.
     adapters: list[dict[str, Factors]]
     shard: Shard | None
 
 
-def load_weights(checkpoint: Checkpoint, options: ModelOptions, group: Group | None = None) -> Weights:
-    """Load the model, keeping only this rank's share if there is a group. The group is not used yet."""
+def load_weights(checkpoint: Checkpoint, options: ModelOptions, group: RankGroup | None = None) -> Weights:
+    """Load the model, keeping only this rank's share if there is a group. The group need not be connected yet."""
     adapters = [
         read_adapter(name, path, checkpoint.skeleton, options.max_lora_rank)
         for name, path in options.lora_paths.items()

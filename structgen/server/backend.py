@@ -12,7 +12,7 @@ __all__ = ["Backend"]
 
 
 class Backend(Protocol):
-    """AsyncEngine documents each method. Arguments, results and errors can all be pickled, but for a stream."""
+    """AsyncEngine documents each method. Arguments, results and errors can all be pickled, except a stream."""
 
     async def start(self) -> None: ...
     async def close(self) -> None: ...

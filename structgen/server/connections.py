@@ -1,4 +1,4 @@
-"""The listening socket, and limits on a connection before it has a request for the gate to judge."""
+"""The listening socket, and the limits on a request's headers, which arrive before any middleware runs."""
 
 import asyncio
 import errno
@@ -31,7 +31,7 @@ def listen(config: ServerConfig) -> socket.socket:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     if hasattr(socket, "TCP_USER_TIMEOUT"):
-        # The system drops a peer that has vanished without a word, or that leaves a finished reply unread.
+        # Have the kernel drop a client that vanished without closing, or that leaves a finished reply unread.
         seconds = min(max(1, round(config.client_timeout)), 3600)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, seconds)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 2000 * seconds)
@@ -39,7 +39,7 @@ def listen(config: ServerConfig) -> socket.socket:
 
 
 def bounded_protocol(timeout_s: float) -> type[asyncio.Protocol]:
-    """uvicorn's fast protocol, which by itself would take headers of any size for any time."""
+    """uvicorn's httptools protocol, plus the limits that it lacks: on the headers' size and their time to arrive."""
 
     class BoundedProtocol(HttpToolsProtocol):
         _head_timer: asyncio.TimerHandle | None = None

@@ -1,4 +1,4 @@
-"""What a route has of its HTTP request: the body, the backend, and a part in the request's log line."""
+"""One HTTP request as a route sees it: its body, its calls to the backend, and the totals for its log line."""
 
 import json
 from collections import Counter

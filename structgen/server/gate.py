@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 PROBE_PATHS = frozenset({"/health", "/health_generate", "/ready", "/metrics"})
 OPEN_PATHS = PROBE_PATHS | {"/"}
 _WHILE_DRAINING = PROBE_PATHS | {"/abort_request"}
-_HUNG_UP = 499  # The status that nginx logs for it. It is never sent.
+_HUNG_UP = 499  # Logged, as nginx does, when the client goes away first. It is never sent.
 
 
 class GateState:

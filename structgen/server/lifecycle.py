@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 _POLL_S = 0.05
 _DEATH_NOTICE_S = 1.0  # How long a dead engine's server still answers, so that callers learn why.
-_KEEP_ALIVE_S = 75  # Longer than clients and proxies keep theirs, so that they are the ones to close.
+_KEEP_ALIVE_S = 75  # Above clients' and proxies' idle limits, so that none reuses a connection as we close it.
 
 
 class _Uvicorn(uvicorn.Server):
@@ -43,7 +43,7 @@ class Server:
         self._drain_s = config.drain_timeout
 
     def stop(self) -> None:
-        """Begin to drain. A second call ends the wait."""
+        """Begin to drain. A second call stops without waiting for the requests in flight."""
         if self._stopping.is_set():
             self._drain_s = 0
         self._stopping.set()

@@ -23,7 +23,7 @@ _LINE_BREAKS = {character.encode(): json.dumps(character)[1:-1].encode() for cha
 def _dumps(content: Any) -> bytes:
     try:
         return orjson.dumps(content)
-    except orjson.JSONEncodeError:  # It takes no integer beyond 64 bits, and a schema's example may hold one.
+    except orjson.JSONEncodeError:  # orjson takes no integer beyond 64 bits, and a schema's example may hold one.
         return json.dumps(content, separators=(",", ":")).encode()
 
 

@@ -22,13 +22,13 @@ class Transfer:
         self._send = send
         self._stall_s = stall_s
         self._loop = asyncio.get_running_loop()
-        self._handling = asyncio.timeout(None)
+        self._handling = asyncio.timeout(None)  # Made to expire when the handler must be cancelled.
         self._watcher: asyncio.Future[None] | None = None
         self._sends = 0
         self._blocked_since: float | None = None
 
     async def run(self, handle: Callable[[], Awaitable[None]]) -> None:
-        """Run the handler to its end, or to the client's."""
+        """Run the handler until it ends or the client goes away."""
         try:
             async with self._handling:
                 await handle()
@@ -77,7 +77,7 @@ class Transfer:
         return message
 
     async def _watch(self) -> None:
-        """One slow poll for a stalled reader is far cheaper than a timer around every event."""
+        """Wait for a hang-up or a stalled reader. Polling now and then is far cheaper than timing each send."""
         while self._blocked_since is None or self._loop.time() - self._blocked_since < self._stall_s:
             try:
                 async with asyncio.timeout(self._stall_s / 4):

@@ -11,7 +11,7 @@ import torch
 from structgen.models import ModelError
 from structgen.models.checkpoint import Checkpoint
 from structgen.models.options import ModelOptions
-from structgen.models.parallel.group import Group
+from structgen.models.parallel.group import RankGroup
 from structgen.models.trials import start_decoder
 from structgen.models.weights import load_weights
 from tests.models import tiny
@@ -40,7 +40,7 @@ def test_each_familys_shards_add_up(saved, family, tmp_path):
         weights.shard.group.connect(str(tmp_path / "store"), cpu)
         return Driver(start_decoder(weights, options), SEQUENCES[2:]).run([(11,), (1,)])
 
-    shards = [load_weights(Checkpoint(options, cpu), options, Group(rank, 2)) for rank in range(2)]
+    shards = [load_weights(Checkpoint(options, cpu), options, RankGroup(rank, 2)) for rank in range(2)]
     with ThreadPoolExecutor(2) as threads:
         for found in threads.map(run, shards):
             assert_close(found, reference_logits(reference, SEQUENCES[2:]))

@@ -9,7 +9,7 @@ from typing import Any
 
 from structgen.engine.config import EngineConfig
 from structgen.engine.errors import UnavailableError
-from structgen.engine.ipc.links import Link, News, ProcessLink, ThreadLink
+from structgen.engine.ipc.links import CoreLink, News, ProcessLink, ThreadLink
 from structgen.engine.ipc.messages import Call, CallResult, CoreInfo, CoreStats, Update
 from structgen.host.threads import run_on_own_thread
 from structgen.models.errors import ModelError
@@ -38,7 +38,7 @@ class CoreClient:
         self._stats = CoreStats()
         self._heard_at = time.monotonic()
         self._watchdog = asyncio.ensure_future(self._watch()) if own_process else None
-        self._link: Link = (ProcessLink if own_process else ThreadLink)(config, self._report)
+        self._link: CoreLink = (ProcessLink if own_process else ThreadLink)(config, self._report)
         self.send = self._link.send
 
     async def started(self) -> CoreInfo:

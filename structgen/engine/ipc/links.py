@@ -15,7 +15,7 @@ from structgen.host.processes import ChildProcess, describe_exit
 from structgen.host.torch_defaults import TORCH_DEFAULTS
 from structgen.models.errors import ModelError
 
-__all__ = ["CORE_THREAD", "Link", "News", "ProcessLink", "ThreadLink", "describe_failure"]
+__all__ = ["CORE_THREAD", "CoreLink", "News", "ProcessLink", "ThreadLink", "describe_failure"]
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ CORE_THREAD = "structgen-core"
 _STOP_TIMEOUT_S = 5.0
 
 
-class Link(Protocol):
+class CoreLink(Protocol):
     """A running core. Its news is reported on a thread of the link's."""
 
     def send(self, command: Command) -> None:

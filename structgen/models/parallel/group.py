@@ -1,4 +1,4 @@
-"""The collectives between ranks."""
+"""Summing and joining tensors across the ranks: the processes that a model is split over."""
 
 from datetime import timedelta
 from functools import reduce
@@ -11,7 +11,7 @@ from torch import Tensor
 _TIMEOUT = timedelta(minutes=10)
 
 
-class Group:
+class RankGroup:
     """A process group of its own, so that a program's default group and other engines are left alone."""
 
     def __init__(self, rank: int, size: int, *, in_order: bool = False) -> None:
@@ -34,7 +34,7 @@ class Group:
 
     def sum(self, part: Tensor) -> Tensor:
         """Return the sum of all ranks' tensors. `part` may be overwritten."""
-        if self._in_order:  # A ring adds in an order that depends on the tensor's size.
+        if self._in_order:  # For batch invariance: allreduce adds in an order that depends on the tensor's size.
             return reduce(torch.add, self._gather(part))
         total = part.contiguous()
         self._backend.allreduce([total]).wait()

@@ -18,7 +18,7 @@ from structgen.models.errors import ModelError
 from structgen.models.images import PromptImage
 from structgen.models.options import ModelOptions
 from structgen.models.paged import PagedModel
-from structgen.models.parallel.group import Group
+from structgen.models.parallel.group import RankGroup
 from structgen.models.parallel.process import RankProcess
 from structgen.models.parallel.sharding import Shard
 from structgen.models.parallel.worker import Start, pack_batch
@@ -32,7 +32,7 @@ class ParallelModel(PagedModel):
     """Sends each call to the other ranks, then makes it on its own shard."""
 
     def __init__(self, checkpoint: Checkpoint, options: ModelOptions) -> None:
-        self._group = Group(0, options.tp_size, in_order=options.deterministic)
+        self._group = RankGroup(0, options.tp_size, in_order=options.deterministic)
         Shard(checkpoint.skeleton, self._group)  # Refuses what cannot be split before a process is started.
         self._folder = tempfile.TemporaryDirectory(prefix="structgen-ranks-")
         self._died = threading.Event()
@@ -60,7 +60,7 @@ class ParallelModel(PagedModel):
         return self._local.image_embeddings(image)
 
     def apply(self, func: Callable[[Any], Any]) -> list[Any]:
-        # Pickled apart, so that a rank which cannot import what it needs can still answer.
+        # `func` is pickled on its own, so that a rank which cannot unpickle it reports that and lives on.
         results = self._everywhere(lambda: self._local.apply(func), "apply", cloudpickle.dumps(func))
         return [value for (value,) in results]
 

@@ -45,7 +45,7 @@ class RankProcess:
             raise self._death()
 
     def stop(self) -> None:
-        """A rank holds nothing worth saving, and may be stuck in a collective."""
+        """Kill it outright: it holds nothing worth saving, and may be stuck waiting for the other ranks."""
         self._process.kill()
         self._watcher.join()
         self._connection.close()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from structgen.models.errors import ModelError
 from structgen.models.lora_files import Factors
-from structgen.models.parallel.group import Group
+from structgen.models.parallel.group import RankGroup
 
 _BY_OUTPUT = ("colwise", "colwise_gather_output")
 _BY_INPUT = ("rowwise", "rowwise_split_input")
@@ -21,7 +21,7 @@ _BY_INPUT = ("rowwise", "rowwise_split_input")
 class Shard:
     """Which part of each layer one rank holds."""
 
-    def __init__(self, skeleton: Any, group: Group) -> None:
+    def __init__(self, skeleton: Any, group: RankGroup) -> None:
         self.group = group
         decoder = skeleton.get_decoder()
         self._config = decoder.config
@@ -116,7 +116,7 @@ def _split_head_norm(model: nn.Module, name: str, features: slice) -> None:
 
 
 def _has_plain_experts(module: Any) -> bool:
-    """Stacked experts, which the plans of some transformers versions leave to expert parallelism."""
+    """Whether the module holds all experts in one plain tensor. Some versions' `tp_plan` leaves those out."""
     stacked = isinstance(getattr(module, "gate_up_proj", None), nn.Parameter)
     layout = (getattr(module, name, False) for name in ("has_bias", "is_transposed", "has_post_expert_norm"))
     return stacked and getattr(module, "is_concatenated", False) and not any(layout)

@@ -19,7 +19,7 @@ from structgen.models.decoder import DecoderModel
 from structgen.models.devices import use_device
 from structgen.models.errors import ModelError
 from structgen.models.options import ModelOptions
-from structgen.models.parallel.group import Group
+from structgen.models.parallel.group import RankGroup
 from structgen.models.registry import Converter, register_converter
 from structgen.models.trials import start_decoder
 from structgen.models.weights import load_weights
@@ -62,7 +62,7 @@ class _Worker:
         self._connection = connection
         self._start: Start = self._receive()
         options = self._start.options
-        self._group = Group(self._start.rank, options.tp_size, in_order=options.deterministic)
+        self._group = RankGroup(self._start.rank, options.tp_size, in_order=options.deterministic)
 
     def run(self) -> None:
         """A failure in a collective call ends the process, since the ranks could not agree again."""

@@ -1,4 +1,4 @@
-"""Which requests ask Serve for the replica that knows their schema."""
+"""Sends requests to a replica that has compiled their schema, by giving Ray Serve the schema as a model id."""
 
 import contextlib
 import zlib
@@ -25,7 +25,7 @@ def group_of(request: GenerateRequest, options: GenerateOptions) -> str:
 
 
 class Affinity:
-    """Serve would send one replica all of a job with one schema. So only a few requests at a time name their group."""
+    """Pins only a few requests at a time to their group's replica, or a job with one schema would all go to one."""
 
     def __init__(self, num_replicas: int) -> None:
         self._most_in_all = MOST_PINNED * num_replicas
@@ -33,7 +33,7 @@ class Affinity:
 
     @contextlib.contextmanager
     def pin(self, group: str) -> Iterator[str]:
-        """The multiplexed model id for one request. An empty one leaves Serve to choose by load."""
+        """The model id to give Serve for one request. An empty one leaves Serve to choose by load."""
         if not group or self._pinned[group] >= MOST_PINNED or self._pinned.total() >= self._most_in_all:
             yield ""
             return

@@ -11,7 +11,7 @@ from ray.exceptions import RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
 from structgen.engine.errors import UnavailableError
-from structgen.server.replicas.replica import EVENTS_PER_RECEIPT, Answer, Call
+from structgen.server.replicas.replica import EVENTS_PER_RECEIPT, Answer, MethodCall
 
 __all__ = ["Calls", "ReplicaDiedError"]
 
@@ -41,7 +41,7 @@ class Calls:
         while self._waits:
             await asyncio.sleep(0)
 
-    async def one(self, call: Call, group: str = "") -> Any:
+    async def one(self, call: MethodCall, group: str = "") -> Any:
         """The result from the replica that Serve chooses."""
         async with self._waiting():
             response = self._handle.options(method_name="call", multiplexed_model_id=group).remote(call)
@@ -51,8 +51,8 @@ class Calls:
                 response.cancel()
                 raise
 
-    async def stream(self, call: Call, group: str) -> AsyncGenerator[Any, None]:
-        """None once a replica has accepted the request, and then its events."""
+    async def stream(self, call: MethodCall, group: str) -> AsyncGenerator[Any, None]:
+        """Yields None once a replica has accepted the request, and then the request's events."""
         stream_id = uuid.uuid4().hex
         async with self._waiting():
             handle = self._handle.options(method_name="stream", stream=True, multiplexed_model_id=group)
@@ -71,7 +71,7 @@ class Calls:
                 answers.cancel()
             raise
 
-    async def each(self, call: Call, timeout_s: float) -> list[Answer]:
+    async def each(self, call: MethodCall, timeout_s: float) -> list[Answer]:
         """The answers of the living replicas, by their numbers. There is at least one."""
         async with self._waiting():
             try:
@@ -88,7 +88,7 @@ class Calls:
         return sorted(answers, key=lambda answer: answer.replica)
 
     def _confirm(self, stream_id: str) -> None:
-        """A handle cannot address one replica, so all are told. The stream does not wait for the others."""
+        """Tell the stream's replica to send more. A handle cannot address one, so all are told, in the background."""
 
         async def tell_all() -> None:
             with contextlib.suppress(UnavailableError):

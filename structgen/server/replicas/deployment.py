@@ -32,7 +32,7 @@ _START_POLL_S = 1.0
 _WATCH_POLL_S = 10.0
 # Each engine has a queue and a limit of its own. A second limit in Serve would make aborts and probes wait too.
 _NO_LIMIT = 1_000_000
-_LEAST_QUEUE = 1024  # Every request passes through Serve's queue, even if a replica has room.
+_LEAST_QUEUE = 1024  # Even with --max-queued-requests 0, every request must pass through Serve's queue.
 _QUIET = {"log_level": "ERROR", "enable_access_log": False}
 
 

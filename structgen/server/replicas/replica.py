@@ -18,17 +18,18 @@ from structgen.host.logs import log_to_stderr
 from structgen.ray_cluster import keep_replica_on_loopback
 from structgen.server.replicas.affinity import NUM_GROUPS
 
-__all__ = ["EVENTS_PER_RECEIPT", "Answer", "Call", "Replica"]
+__all__ = ["EVENTS_PER_RECEIPT", "Answer", "MethodCall", "Replica"]
 
 logger = logging.getLogger(__name__)
 
-# Serve sends a stream as fast as it is made. So the reader confirms what it has read, and is at most twice this behind.
+# Serve's streams have no back-pressure. So the reader confirms each time it has read this many events, and the replica
+# sends at most twice as many unconfirmed.
 EVENTS_PER_RECEIPT = 64
 
 
 @dataclass(frozen=True)
-class Call:
-    """A method of AsyncEngine, with its arguments. Ray would put bare ones in msgpack, which takes less than JSON."""
+class MethodCall:
+    """A call of AsyncEngine. Ray pickles this class; bare arguments would go by msgpack, which fails on some JSON."""
 
     method: str
     arguments: tuple[Any, ...] = ()
@@ -37,7 +38,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Answer:
-    """An error travels as a value, since Serve would log a raised one, and its text may quote the prompt."""
+    """A call's value or error. Errors are not raised, since Serve would log them and they may quote the prompt."""
 
     replica: int
     value: Any = None
@@ -51,7 +52,7 @@ class Answer:
 
 
 class Replica:
-    """It exits when its engine dies, so Serve has one kind of death to notice and repair."""
+    """Its process exits when its engine dies, which makes Serve start a new one."""
 
     async def __init__(self, config: EngineConfig, log_level: int) -> None:  # type: ignore[misc]
         log_to_stderr(log_level)
@@ -73,14 +74,14 @@ class Replica:
         if self._engine is not None:
             await self._engine.close()
 
-    async def call(self, call: Call) -> Answer:
+    async def call(self, call: MethodCall) -> Answer:
         """Run a method of the engine."""
         try:
             return self._answer(await self._run(call))
         except EngineError as error:
             return await self._failure(error)
 
-    async def stream(self, call: Call, stream_id: str) -> AsyncIterator[Answer]:
+    async def stream(self, call: MethodCall, stream_id: str) -> AsyncIterator[Answer]:
         """An empty answer once the request has passed every check, and then its events."""
         window = self._windows[stream_id] = asyncio.Semaphore(2 * EVENTS_PER_RECEIPT)
         try:
@@ -105,7 +106,7 @@ class Replica:
         """Serve takes the group for a model that is loaded here, and sends its requests here from now on."""
         return group
 
-    async def _run(self, call: Call) -> Any:
+    async def _run(self, call: MethodCall) -> Any:
         if group := serve.get_multiplexed_model_id():
             await self._adopt(group)
         return await getattr(self._engine, call.method)(*call.arguments, **call.keywords)

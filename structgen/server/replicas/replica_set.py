@@ -20,7 +20,7 @@ from structgen.server.config import ServerConfig
 from structgen.server.replicas.affinity import Affinity, group_of
 from structgen.server.replicas.calls import Calls, ReplicaDiedError
 from structgen.server.replicas.deployment import Deployment
-from structgen.server.replicas.replica import Answer, Call
+from structgen.server.replicas.replica import Answer, MethodCall
 from structgen.server.replicas.request_ids import RequestIds
 
 __all__ = ["ReplicaSet"]
@@ -47,7 +47,7 @@ class ReplicaSet:
 
     async def start(self) -> None:
         calls = Calls(await self._deployment.start(), self._config.request_timeout)
-        await calls.one(Call("health"))  # Returns once the handle has heard of the replicas.
+        await calls.one(MethodCall("health"))  # Returns once the handle has heard of the replicas.
         self._open_calls = calls
 
     async def close(self) -> None:
@@ -61,7 +61,7 @@ class ReplicaSet:
     async def generate(self, body: Mapping[str, Any], options: GenerateOptions | None = None) -> Any:
         calls, body, options = self._calls, _with_rid(body), options or GenerateOptions()
         request = parse(GenerateRequest, body, self._config.preferred_sampling_params)
-        call = Call("generate", (body, options))
+        call = MethodCall("generate", (body, options))
         async with contextlib.AsyncExitStack() as held:
             held.enter_context(self._ids.claim(request))
             group = held.enter_context(self._affinity.pin(group_of(request, options)))
@@ -73,7 +73,7 @@ class ReplicaSet:
                 await anext(events)
                 return events
 
-            return _Stream(await _retried(accepted), held.pop_all())
+            return _ReplicaEvents(await _retried(accepted), held.pop_all())
 
     async def encode(self, body: Mapping[str, Any]) -> Any:
         body = _with_rid(body)
@@ -107,7 +107,7 @@ class ReplicaSet:
         await self._ask_each("abort", body)
 
     async def flush_cache(self, timeout_s: float = 0.0) -> None:
-        for answer in await self._calls.each(Call("flush_cache", (timeout_s,)), timeout_s + _ANSWER_TIMEOUT_S):
+        for answer in await self._calls.each(MethodCall("flush_cache", (timeout_s,)), timeout_s + _ANSWER_TIMEOUT_S):
             answer.unwrap()
 
     async def health(self, *, generate: bool = False) -> None:
@@ -132,11 +132,11 @@ class ReplicaSet:
         return self._open_calls
 
     async def _ask_one(self, method: str, *arguments: Any) -> Any:
-        return await _retried(lambda: self._calls.one(Call(method, arguments)))
+        return await _retried(lambda: self._calls.one(MethodCall(method, arguments)))
 
     async def _ask_each(self, method: str, *arguments: Any, **keywords: Any) -> list[Answer]:
         """The answers that are no errors. If all are, the first is raised."""
-        answers = await self._calls.each(Call(method, arguments, keywords), _ANSWER_TIMEOUT_S)
+        answers = await self._calls.each(MethodCall(method, arguments, keywords), _ANSWER_TIMEOUT_S)
         good = [answer for answer in answers if answer.error is None]
         return good or answers[0].unwrap()
 
@@ -150,7 +150,7 @@ class ReplicaSet:
                         await self._ask_each("abort", {"rid": rid})
 
 
-class _Stream:
+class _ReplicaEvents:
     """A request's events. What the request holds is released as soon as they end."""
 
     def __init__(self, events: AsyncGenerator[Any, None], held: contextlib.AsyncExitStack) -> None:
@@ -174,7 +174,7 @@ def _with_rid(body: Mapping[str, Any]) -> dict[str, Any]:
 
 
 async def _retried(attempt: Callable[[], Awaitable[T]]) -> T:
-    """Only once, since the request may be what kills the replicas."""
+    """Try again if the replica dies, but only once, since the request may be what kills it."""
     try:
         return await attempt()
     except ReplicaDiedError:
