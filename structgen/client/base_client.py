@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import httpx
@@ -62,7 +62,11 @@ class BaseClient:
 def read_ahead(documents: Iterable[Any] | Any, concurrency: int) -> int:
     """How many documents `extract_many` holds at once: more than run, so that one slow one stalls no others."""
     if isinstance(documents, str | bytes | Document):
-        raise InputError("extract_many takes an iterable of documents; use extract for one")
+        raise InputError("extract_many takes an iterable of documents; use extract for one, or pass a list or a column")
+    # Iterating over a table gives the names of its columns, or whole columns.
+    if isinstance(documents, Mapping) or hasattr(type(documents), "columns"):
+        kind = type(documents).__name__
+        raise InputError(f'extract_many takes documents, not a {kind}; pass a column, such as table["text"]')
     if concurrency < 1:
         raise InputError(f"concurrency must be 1 or more, got {concurrency}")
     return 2 * concurrency

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import aclosing
 from typing import Any
 
 import httpx
 from tqdm import tqdm
 
+from structgen.client import exact_json
 from structgen.client.async_client import AsyncClient
 from structgen.client.batch.choices import Choices
 from structgen.client.batch.journal import Entry, failed_record, text_digest
@@ -106,10 +107,15 @@ class Job:
             raise result.error
         else:
             error = f"{entry.row.place}: {result.error}" if result.error else None
-            record = Record(entry.row.id, plain_data(result.value), result.fields, error)
+            record = Record(entry.row.id, self._data(result), result.fields, error)
             self._journal.save(entry, record, _status(result.error))
         self._reached = entry.number
         self._output.append(record)
+
+    def _data(self, result: Result) -> Any:
+        """A class's validators may have changed the value. Without one the text is the value, with every digit."""
+        is_plain = isinstance(self._schema, Mapping) and result.text
+        return exact_json.loads(result.text) if is_plain else plain_data(result.value)
 
     def finish(self, min_confidence: float | None) -> Summary:
         """Leave the output in order, whether the run came to its end or not."""
@@ -119,7 +125,7 @@ class Job:
                     break
                 self._keep(entry, None)
         self._output.finish(self._records())
-        return Summary(self._journal.records(self._reached), min_confidence)
+        return Summary(self._journal.records(self._reached), Schema(self._schema), min_confidence)
 
     def _records(self) -> Iterator[Record]:
         return (record for _, record in self._journal.records(self._reached))

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from structgen.client import exact_json
 from structgen.client.batch.read.rows import Row
 from structgen.client.batch.records import Record
 from structgen.client.errors import InputError
@@ -137,7 +138,8 @@ class Journal:
 
     def save(self, entry: Entry, record: Record, status: str) -> None:
         """Keep a result. Once this returns, killing the process cannot lose it."""
-        content = json.dumps({"value": record.value, "fields": record.fields, "error": record.error})
+        content = exact_json.dumps({"value": record.value, "fields": record.fields, "error": record.error})
+        content = content.encode(errors="backslashreplace").decode()  # SQLite takes no half of a surrogate pair.
         self._db.execute(
             "INSERT INTO results SELECT id, digest, ?, ? FROM inputs WHERE number = ?", (status, content, entry.number)
         )
@@ -148,7 +150,7 @@ class Journal:
         for number, row_json, content in self._db.execute(query):
             row = Row(**json.loads(row_json))
             if content:
-                yield row, Record(row.id, **json.loads(content))
+                yield row, Record(row.id, **exact_json.loads(content))
             elif row.problem and number <= bad_rows_through:
                 yield row, failed_record(row)
 

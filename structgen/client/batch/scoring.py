@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import json
+import re
 from collections import Counter
 from collections.abc import Iterator
+from decimal import Decimal
 from typing import Any
 
+from jsonpointer import resolve_pointer, set_pointer
+
+from structgen.client import exact_json
 from structgen.client.batch.records import Record
+from structgen.client.extract.schemas import Schema
 from structgen.client.pointers import child, children
 
 _THRESHOLDS = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 _MOST_FIELDS_SHOWN = 100
+_DECIMAL = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d{1,9})?")
 
 
 def compare(value: Any, expected: Any, pointer: str = "", field: str = "") -> Iterator[tuple[str, str, bool]]:
@@ -21,7 +29,7 @@ def compare(value: Any, expected: Any, pointer: str = "", field: str = "") -> It
     """
     branches = dict(children(expected))
     if not branches:
-        yield pointer, field, value == expected and isinstance(value, bool) == isinstance(expected, bool)
+        yield pointer, field, exact_json.identity(value) == exact_json.identity(expected)
         return
     found = dict(children(value)) if type(value) is type(expected) else {}
     for key, branch in branches.items():
@@ -34,7 +42,8 @@ def compare(value: Any, expected: Any, pointer: str = "", field: str = "") -> It
 class Scores:
     """Accuracy by field, and what each confidence threshold would keep. A failed record is wrong throughout."""
 
-    def __init__(self, min_confidence: float | None = None) -> None:
+    def __init__(self, schema: Schema, min_confidence: float | None = None) -> None:
+        self._schema = schema
         self.records = 0
         self._total: Counter[str] = Counter()
         self._right: Counter[str] = Counter()
@@ -42,7 +51,10 @@ class Scores:
         self._kept: dict[float, Counter[str]] = {threshold: Counter() for threshold in sorted(thresholds)}
 
     def add(self, record: Record, expected: Any) -> None:
-        marks = [(field, right and not record.error) for _, field, right in compare(record.value, expected)]
+        marks = [
+            (field, not record.error and (right or self._is_same_decimal(record.value, expected, pointer)))
+            for pointer, field, right in compare(record.value, expected)
+        ]
         right = sum(is_right for _, is_right in marks)
         self.records += 1
         self._total.update(field for field, _ in marks)
@@ -50,6 +62,18 @@ class Scores:
         for threshold, kept in self._kept.items():
             if not record.needs_review(threshold):
                 kept.update(records=1, fields=len(marks), right=right, perfect=int(right == len(marks)))
+
+    def _is_same_decimal(self, value: Any, expected: Any, pointer: str) -> bool:
+        """A Decimal is stored as a string. Where the schema also takes a number, "38.60" is 38.6 and "38.6"."""
+        ours, theirs = (resolve_pointer(data, pointer, None) for data in (value, expected))
+        spelling = theirs if isinstance(theirs, str) else exact_json.dumps(theirs)
+        if not (isinstance(ours, str) and _DECIMAL.fullmatch(ours) and _DECIMAL.fullmatch(spelling)):
+            return False
+        if Decimal(ours) != Decimal(spelling):
+            return False
+        record = json.loads(exact_json.dumps(value))
+        as_number = set_pointer(record, pointer, float(ours), inplace=False) if pointer else float(ours)
+        return len(self._schema.errors(as_number)) <= len(self._schema.errors(record))
 
     def report(self) -> str:
         """Two tables, for a terminal."""

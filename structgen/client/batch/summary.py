@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from structgen.client.batch.read.rows import Row, parse_record
 from structgen.client.batch.records import Record
 from structgen.client.batch.scoring import Scores
+from structgen.client.extract.schemas import Schema
 
 _FAILURES_SHOWN = 5
 
@@ -14,9 +15,9 @@ _FAILURES_SHOWN = 5
 class Summary:
     """Counts over all of an output's records, those of earlier runs too."""
 
-    def __init__(self, records: Iterable[tuple[Row, Record]], min_confidence: float | None) -> None:
+    def __init__(self, records: Iterable[tuple[Row, Record]], schema: Schema, min_confidence: float | None) -> None:
         self.done = self.failed = 0
-        self.scores = Scores(min_confidence)
+        self.scores = Scores(schema, min_confidence)
         self._min_confidence = min_confidence
         self._doubtful = self._unreadable = 0
         self._failures: list[str] = []

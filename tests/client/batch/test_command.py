@@ -149,3 +149,17 @@ def test_a_bad_argument_is_named_and_nothing_is_written(command, monkeypatch, ca
     assert command.run(*arguments) == 2
     assert message in capsys.readouterr().err
     assert sorted(path.name for path in command.folder.iterdir()) == ["in.jsonl", "schema.json"]
+
+
+def test_hundreds_of_examples_need_no_ids_and_their_faults_are_listed_together(command, server, capsys):
+    rows = [{"id": n or None, "text": f"é {n}", "expected": {"echo": str(n)}} for n in range(300)]
+    path = command.folder / "examples.jsonl"
+    path.write_text("\n".join(json.dumps(row, ensure_ascii=False) for row in rows), encoding="cp1252")
+    command.write_input("a")
+    assert command.run("--examples", path) == 0
+    assert len(server.bodies[-1]["messages"]) == 601
+    assert capsys.readouterr().err.count("Windows-1252") == 1
+    path.write_text("\n".join(json.dumps(row if n % 40 else {"text": "no value"}) for n, row in enumerate(rows)))
+    assert command.run("--examples", path) == 2
+    message = capsys.readouterr().err
+    assert "line 1: it has no value\n  line 41: " in message and "and 3 more" in message

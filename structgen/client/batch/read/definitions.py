@@ -10,12 +10,14 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
+from structgen.client import exact_json
 from structgen.client.batch.read.encodings import detect_encoding
 from structgen.client.batch.read.reading import Reader
 from structgen.client.batch.read.rows import Columns, Row, parse_record
 from structgen.client.errors import InputError
 
 _RECORD_COLUMNS = ("value", "expected", "output")
+_FAULTS_SHOWN = 5
 
 
 def load_schema(name: str) -> Any:
@@ -52,20 +54,33 @@ def load_examples(source: str, columns: Columns, notify: Callable[[str], None]) 
     errors = []
     for text in dict.fromkeys(("text", columns.text)):
         for record in filter(None, (*_RECORD_COLUMNS, columns.expected)):
+            notices: list[str] = []
             try:
-                rows = list(Reader(Columns(text, expected=record), notify).rows(source))
+                # An example needs no id, so its text stands in for one.
+                rows = list(Reader(Columns(text, id=text, expected=record), notices.append).rows(source))
             except InputError as error:
                 errors.append(error)
-            else:
-                return [_example(row, source) for row in rows]
+                continue
+            for notice in notices:
+                notify(notice)
+            return _examples(rows, source)
     cause = str(errors[0]).partition("; name the right one")[0]
     raise InputError(f'--examples {cause}; each example needs a "text" and a "value"')
 
 
-def _example(row: Row, source: str) -> tuple[str, Any]:
-    try:
-        if row.problem or row.expected is None:
-            raise ValueError(row.problem or "it has no value")
-        return row.text, parse_record(row.expected)
-    except ValueError as error:
-        raise InputError(f"--examples {source}: {row.place}: {error}") from None
+def _examples(rows: list[Row], source: str) -> list[tuple[str, Any]]:
+    examples, faults = [], []
+    for row in rows:
+        try:
+            if row.problem or row.expected is None:
+                raise ValueError(row.problem or "it has no value")
+            examples.append((row.text, json.loads(exact_json.dumps(parse_record(row.expected)))))  # As plain floats.
+        except ValueError as error:
+            faults.append(f"{row.place}: {error}")
+    if faults:
+        more = len(faults) - _FAULTS_SHOWN
+        lines = [*faults[:_FAULTS_SHOWN], *([f"... and {more} more"] if more > 0 else [])]
+        raise InputError(f"--examples {source}: " + "\n  ".join(lines))
+    if not examples:
+        raise InputError(f"--examples {source} holds no examples")
+    return examples

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any, TextIO
 
+from structgen.client import exact_json
 from structgen.client.batch.read.rows import Columns, Row, is_filler
 from structgen.client.errors import InputError
 
@@ -45,7 +46,7 @@ def _records(file: TextIO) -> Iterator[tuple[str, Any]]:
     if head and _opens_one_value(head):
         file.seek(0)
         try:
-            whole = json.loads("".join("\n" if is_filler(line) else line for line in file))
+            whole = exact_json.loads("".join("\n" if is_filler(line) else line for line in file))
         except (ValueError, RecursionError) as error:
             raise InputError(f"it is neither one JSON value a line nor one JSON array: {error}") from None
         items = whole if isinstance(whole, list) else [whole]
@@ -66,7 +67,7 @@ def _opens_one_value(head: list[tuple[int, str]]) -> bool:
 def _parse(line: str) -> Any:
     try:
         # Files that were joined keep their byte-order marks, and people leave raw tabs in strings.
-        return json.loads(line.lstrip("\ufeff").rstrip("\n"), strict=False)
+        return exact_json.loads(line.lstrip("\ufeff").rstrip("\n"), strict=False)
     except json.JSONDecodeError as error:
         return ValueError(f"{error.msg.removesuffix(' at')} at column {error.colno}")
     except (ValueError, RecursionError) as error:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from structgen.client import exact_json
 from structgen.client.errors import InputError
 
 
@@ -50,20 +51,20 @@ class Columns:
         row_id, text, expected = cell(self.id), cell(self.text), cell(self.expected)
         row_id = (row_id.strip() or None) if isinstance(row_id, str) else row_id
         if isinstance(row_id, float) and row_id.is_integer():
-            row_id = int(row_id)
-        if self.id is not None and not isinstance(row_id, str | int):
+            row_id = int(exact_json.identity(row_id))
+        if self.id not in (None, self.text) and not isinstance(row_id, str | int):
             return Row(place, problem=f"{self.id!r} is {_kind(row_id)}; it must be a string or a whole number")
         if not isinstance(text, str) or not text.strip():
             return Row(place, row_id, problem=f"{self.text!r} is {_kind(text)}; it must hold the document's text")
         if expected is not None and not isinstance(expected, str):
-            expected = json.dumps(expected)
+            expected = exact_json.dumps(expected)
         return Row(place, row_id, text, expected=expected or None)
 
 
 def parse_record(cell: str) -> Any:
     """The record in a cell: JSON, its Python spelling (which pandas writes) or a bare label. Raises ValueError."""
     try:
-        return json.loads(cell)
+        return exact_json.loads(cell)
     except (ValueError, RecursionError) as error:
         try:
             return json.loads(json.dumps(ast.literal_eval(cell.strip())))

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import csv
 import io
-import json
 import re
 from pathlib import Path
 from typing import Any
 
+from structgen.client import exact_json
 from structgen.client.batch.records import Record
 from structgen.client.errors import InputError
 from structgen.client.extract.result import least_confidence
@@ -33,7 +33,7 @@ class JsonLines:
         members = {"id": record.id, "value": record.value, "fields": record.fields, "error": record.error}
         if self._min_confidence is not None:
             members["review"] = record.needs_review(self._min_confidence)
-        text = json.dumps(members, ensure_ascii=False)
+        text = exact_json.dumps(members)
         # Many readers also end a line at these.
         return re.sub("[\x85\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", text) + "\n"
 
@@ -100,5 +100,5 @@ def _cell(value: Any) -> str:
     if value is None:
         return ""
     if isinstance(value, int | float):
-        return json.dumps(value)
-    return _FORMULA_START.sub("'", value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+        return exact_json.dumps(value)
+    return _FORMULA_START.sub("'", value if isinstance(value, str) else exact_json.dumps(value))
