@@ -97,18 +97,20 @@ class GrammarCompiler:
         """Lower and bind."""
         return self.bind(self.lower(constraint))
 
-    def lower(self, constraint: Constraint, *, importing: Importing = nullcontext) -> Lowered:
+    def lower(self, constraint: Constraint, *, importing: Importing = nullcontext, for_budget: bool = False) -> Lowered:
         """Do all the slow work, and raise every refusal as a GrammarError.
 
         The context that `importing` gives surrounds the first import of xgrammar, for a caller that times the rest.
+        `for_budget` adds what `budget_matcher` needs, which would otherwise lower each schema a second time.
         """
-        key = self._key(constraint)
+        for_budget = for_budget and constraint.kind in select.KINDS_WITH_SCHEMAS
+        key = self._key(constraint, for_budget)
         if grammar := self._cached(key):
             return grammar.lowered
         if self._disk and (stored := self._disk.get(key, constraint)):
             return stored
         try:
-            lowered = select.lower(key, constraint, self.vocabulary, self.backend, importing)
+            lowered = select.lower(key, constraint, self.vocabulary, self.backend, importing, for_budget)
         except RecursionError:
             raise GrammarLimitError("the constraint is nested deeper than Python's recursion limit") from None
         if self._disk:
@@ -156,8 +158,8 @@ class GrammarCompiler:
         with self._lock, suppress(ValueError):  # It is larger than the whole cache.
             self._grammars.setdefault(key, (grammar, size_bytes))
 
-    def _key(self, constraint: Constraint) -> str:
-        identity = [self.vocabulary.fingerprint, self.backend, *dataclasses.astuple(constraint)]
+    def _key(self, constraint: Constraint, for_budget: bool = False) -> str:
+        identity = [self.vocabulary.fingerprint, self.backend, for_budget, *dataclasses.astuple(constraint)]
         return hashlib.sha256(json.dumps(identity).encode()).hexdigest()
 
 

@@ -49,11 +49,13 @@ class Lowered:
     backend: str
     program: bytes = field(repr=False)
     needs_source: bool = False
+    sites: str = field(default="", repr=False)  # What the mask memo needs to know of the schema
+    spaces: tuple[bytes, ...] = field(default=(), repr=False)  # Each schema's, if a source or a budget will need them
 
     @property
     def size_bytes(self) -> int:
         """About how much memory this holds."""
-        return 1024 + len(self.program) + len(self.constraint.text)
+        return 1024 + len(self.program) + len(self.constraint.text) + len(self.sites) + sum(map(len, self.spaces))
 
 
 def json_text(value: Any) -> str:

@@ -1,12 +1,12 @@
 """Keeps lowered constraints across restarts.
 
 An entry is one file: a line naming the format, a line with the SHA-256 of the rest, a line of JSON, the program.
+Value spaces are pickles, which must not be loaded from a folder, so a constraint that comes with them is not kept.
 """
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import hashlib
 import json
 import logging
@@ -18,7 +18,7 @@ from pathlib import Path
 from structgen_grammars.constraint import Constraint, Lowered
 
 MAX_DISK_BYTES = 1 << 30
-_FORMAT = b"structgen-grammar 1"
+_FORMAT = b"structgen-grammar 2"
 _SUFFIX = ".structgen-grammar"  # Trimming deletes no file of another name.
 _BLOCK_BYTES = 4096  # What even a small file takes.
 _log = logging.getLogger(__name__)
@@ -49,12 +49,14 @@ class DiskCache:
             return None
         with contextlib.suppress(OSError):
             path.touch()
-        return Lowered(key=key, constraint=constraint, program=program, **json.loads(fields))
+        backend, sites = json.loads(fields)
+        return Lowered(key, constraint, backend, program, sites=sites)
 
     def put(self, lowered: Lowered) -> None:
         """Store the entry. A full or read-only disk costs only the caching."""
-        names = {field.name for field in dataclasses.fields(lowered)} - {"key", "constraint", "program"}
-        body = json.dumps({name: getattr(lowered, name) for name in names}).encode() + b"\n" + lowered.program
+        if lowered.spaces:
+            return
+        body = json.dumps([lowered.backend, lowered.sites]).encode() + b"\n" + lowered.program
         try:
             # A file left by a killed writer has the same suffix, so that it is trimmed in its turn.
             with tempfile.NamedTemporaryFile(dir=self._folder, suffix=_SUFFIX, delete=False) as file:

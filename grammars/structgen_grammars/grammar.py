@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from structgen_grammars.backends import Program
+from structgen_grammars.backends import Program, select
 from structgen_grammars.backends.llguidance import branches
 from structgen_grammars.constraint import Lowered
 from structgen_grammars.errors import GrammarError
 from structgen_grammars.matching.budget import BudgetMatcher, Closer, make_closer
 from structgen_grammars.matching.matcher import Matcher
+from structgen_grammars.schema.handover import PackedSchema
+from structgen_grammars.schema.source import Source
 from structgen_grammars.schema.validator import Validator
 from structgen_grammars.vocabulary import Vocabulary
 
@@ -37,8 +39,9 @@ class Grammar:
             raise GrammarError("the schema has x-verbatim strings, but there is no source to take them from")
         last = self._last_quoting
         if last is None or last[0] != source:
-            program = branches.load(self.lowered.program, self.lowered.constraint, self.vocabulary, source)
-            last = self._last_quoting = (source, program)
+            quoted = Source(source)
+            narrowed = filter(None, (schema.rules_for(quoted) for schema in self._schemas))
+            last = self._last_quoting = (source, branches.load(self.lowered, self.vocabulary, quoted, narrowed))
         return last[1].matcher()
 
     def unsourced_matcher(self) -> Matcher:
@@ -50,7 +53,8 @@ class Grammar:
         matcher, last = self.matcher(source), self._last_closer
         source = source if self.lowered.needs_source else None
         if last is None or last[0] != source:
-            last = self._last_closer = (source, make_closer(self.lowered.constraint, self.vocabulary, source))
+            closer = make_closer(self.lowered.constraint, self._schemas, self.vocabulary, source)
+            last = self._last_closer = (source, closer)
         return BudgetMatcher(matcher, last[1], self.vocabulary, max_tokens)
 
     def check(self, text: str, source: str | None = None) -> bool:
@@ -75,6 +79,11 @@ class Grammar:
     def _after_marker(self, text: str) -> str:
         marker = self.lowered.constraint.after
         return text.partition(marker)[2] if marker else text
+
+    @cached_property
+    def _schemas(self) -> list[PackedSchema]:
+        """A caller who asks for a budget, and did not lower `for_budget`, pays for lowering again here."""
+        return list(map(PackedSchema, self.lowered.spaces or select.pack_schemas(self.lowered.constraint)))
 
     @cached_property
     def _validator(self) -> Validator:

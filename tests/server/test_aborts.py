@@ -51,7 +51,7 @@ def test_hang_up_while_queued(served):
 def compiles(monkeypatch):
     """The futures of compiles that end only when the test says so."""
     futures = []
-    monkeypatch.setattr(CompilePool, "lower", lambda pool, constraint: futures.append(Future()) or futures[-1])
+    monkeypatch.setattr(CompilePool, "lower", lambda *_: futures.append(Future()) or futures[-1])
     return futures
 
 

@@ -10,6 +10,7 @@ from structgen_grammars.backends import Importing, Program, load_xgrammar, outli
 from structgen_grammars.backends.llguidance import branches
 from structgen_grammars.constraint import Constraint, Lowered
 from structgen_grammars.errors import GrammarError, GrammarLimitError, UnsatisfiableSchemaError, UnsupportedSchemaError
+from structgen_grammars.matching.memo.sites import write_sites
 from structgen_grammars.regex.python import parse_regex
 from structgen_grammars.regex.tree import (
     EMPTY,
@@ -27,6 +28,9 @@ from structgen_grammars.regex.tree import (
     shortest_lengths,
     walk,
 )
+from structgen_grammars.schema.compile import Blueprint, SchemaRules, lower_schema
+from structgen_grammars.schema.handover import pack
+from structgen_grammars.schema.layout.layouts import Options
 from structgen_grammars.syntax.ebnf import parse_ebnf
 from structgen_grammars.syntax.nodes import FreeText, Json
 from structgen_grammars.syntax.plain_schema import plain_schema
@@ -34,32 +38,63 @@ from structgen_grammars.syntax.tags import parse_structural_tag
 from structgen_grammars.vocabulary import Vocabulary
 
 BACKENDS = ("auto", "llguidance", "xgrammar", "outlines")
+KINDS_WITH_SCHEMAS = ("json_schema", "structural_tag")
 MAX_SPACE_AFTER_MARKER = 4
 # The engines work out a run of forced text in one go, in the middle of a decoding step.
 MAX_SHORTEST_CHARS = 100_000
 MAX_DEPTH = 1000  # The engines recurse, and an overflow of their stack would end the process.
 
 
-def lower(key: str, constraint: Constraint, vocabulary: Vocabulary, backend: str, importing: Importing) -> Lowered:
+def lower(
+    key: str,
+    constraint: Constraint,
+    vocabulary: Vocabulary,
+    backend: str,
+    importing: Importing,
+    for_budget: bool = False,
+) -> Lowered:
     """Do all the slow work, and raise every refusal."""
     root, prefix = _parse(constraint), _prefix(constraint.after)
+    schemas = _lower_schemas(root, constraint)
     if backend in ("xgrammar", "outlines"):
         root = _without_schemas(root, constraint)
     _check_size(root)
     if backend == "auto":
         backend = _best_backend(constraint, root, vocabulary)
     if backend == "llguidance":
-        return Lowered(key, constraint, backend, *branches.build(root, prefix, constraint, vocabulary))
-    root = sequence(prefix, root)
-    _refuse_control_tokens(root, vocabulary, backend)
-    engine = outlines if backend == "outlines" else load_xgrammar(importing)
-    return Lowered(key, constraint, backend, engine.build(root, vocabulary))
+        rules = {text: rules for text, (rules, _) in schemas.items()}
+        program = branches.build(root, prefix, rules, constraint, vocabulary)
+    else:
+        root = sequence(prefix, root)
+        _refuse_control_tokens(root, vocabulary, backend)
+        program = (outlines if backend == "outlines" else load_xgrammar(importing)).build(root, vocabulary)
+    blueprints = [blueprint for _, blueprint in schemas.values()]
+    needs_source = any(blueprint.verbatim for blueprint in blueprints)
+    is_one_value = constraint.kind == "json_schema" and constraint.after is None
+    sites = write_sites(blueprints[0].space) if is_one_value and not needs_source else ""
+    spaces = tuple(map(pack, blueprints)) if needs_source or for_budget else ()
+    return Lowered(key, constraint, backend, program, needs_source, sites, spaces)
+
+
+def pack_schemas(constraint: Constraint) -> tuple[bytes, ...]:
+    """The `spaces` of a constraint that was lowered without them."""
+    schemas = _lower_schemas(_parse(constraint), constraint) if constraint.kind in KINDS_WITH_SCHEMAS else {}
+    return tuple(pack(blueprint) for _, blueprint in schemas.values())
+
+
+def schemas_in(root: Node) -> dict[str, Json]:
+    """The first use of each schema, by its text, in the order of `Lowered.spaces`."""
+    found: dict[str, Json] = {}
+    for node in walk(root):
+        if isinstance(node, Json):
+            found.setdefault(node.schema_text, node)
+    return found
 
 
 def load(lowered: Lowered, vocabulary: Vocabulary) -> Program:
     """Hand the program to its back end."""
     if lowered.backend == "llguidance":
-        return branches.load(lowered.program, lowered.constraint, vocabulary)
+        return branches.load(lowered, vocabulary)
     if lowered.backend == "outlines":
         return outlines.TableProgram(lowered.program, vocabulary)
     return load_xgrammar().EarleyProgram(lowered.program, vocabulary)
@@ -83,6 +118,18 @@ def _parse(constraint: Constraint) -> Node:
     if not (isinstance(value, list) and value and all(isinstance(item, str) for item in value)):
         raise GrammarError("the choices must be a list of at least one string")
     return choice(*map(Text, dict.fromkeys(value)))
+
+
+def _lower_schemas(root: Node, constraint: Constraint) -> dict[str, tuple[SchemaRules, Blueprint]]:
+    """Also for a forced back end, since this names the place and cause where a schema is invalid or unsatisfiable."""
+    options = Options(constraint.whitespace, constraint.key_order, constraint.extra_keys)
+    lowered = {}
+    for index, (text, node) in enumerate(schemas_in(root).items()):
+        try:
+            lowered[text] = lower_schema(text, options, f"json{index}", padded=constraint.kind == "json_schema")
+        except GrammarError as error:
+            raise error.inside(node.pointer) from None
+    return lowered
 
 
 def _json_value(constraint: Constraint) -> Any:
@@ -116,7 +163,7 @@ def _check_size(root: Node) -> None:
 
 def _best_backend(constraint: Constraint, root: Node, vocabulary: Vocabulary) -> str:
     """Only llguidance can take a control token for a marker, and only it runs our schema compiler's rules."""
-    if constraint.after or constraint.kind in ("json_schema", "structural_tag"):
+    if constraint.after or constraint.kind in KINDS_WITH_SCHEMAS:
         return "llguidance"
     if is_recursive(root):  # Any other grammar is a regex, and need not wait for xgrammar to be imported.
         return "xgrammar"

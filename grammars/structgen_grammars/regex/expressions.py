@@ -38,6 +38,10 @@ class Regex:
         self.shortest, self.longest = self._lengths()
         self.nullable: bool = self.shortest == 0
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Equal expressions are one object in the process that unpickles them too."""
+        return _make, (self.op, self.parts, self.chars, self.low, self.high)
+
     def _lengths(self) -> tuple[float, float]:
         shortest, longest = [part.shortest for part in self.parts], [part.longest for part in self.parts]
         match self.op:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 from structgen_grammars.errors import GrammarError, GrammarLimitError
 from structgen_grammars.matching.guard.plan import GuardPlan, make_plan
@@ -11,12 +11,11 @@ from structgen_grammars.schema import limits
 from structgen_grammars.schema.emit.lengths import check_lengths
 from structgen_grammars.schema.emit.punctuation import WHITESPACE
 from structgen_grammars.schema.emit.writer import Writer
-from structgen_grammars.schema.ir.shapes import Quoting
+from structgen_grammars.schema.ir.shapes import Quoting, Strings
 from structgen_grammars.schema.layout.layouts import Options
 from structgen_grammars.schema.layout.space import ValueSpace
 from structgen_grammars.schema.limits import Budget
 from structgen_grammars.schema.read.document import Document
-from structgen_grammars.schema.source import Source
 
 
 class SchemaRules(TypedDict):
@@ -27,33 +26,28 @@ class SchemaRules(TypedDict):
     guard: GuardPlan | None
     is_partial: bool  # Its negations were too many to multiply out, so some valid values are never written
     quotings: list[Quoting]  # The kinds of verbatim string in it, whose terminals a source must define
-    # The rules hold for any source that has a piece no longer than this. With None, they depend on the source more.
-    quote_length: int | None
 
 
-def lower_schema(text: str, options: Options, name: str, *, padded: bool, source: Source | None = None) -> SchemaRules:
-    """Lower a schema, or refuse it. With `padded`, flexible whitespace may also stand before and after the value."""
-    return _lower(Document(text), options, name, padded, source)[1]
+class Blueprint(NamedTuple):
+    """What a schema's rules were written from. They hold for a source that has a piece for each verbatim string."""
+
+    space: ValueSpace
+    name: str
+    padded: bool
+    verbatim: list[Strings]
+    counts_pieces: bool  # With uniqueItems, it also matters how many pieces there are.
 
 
-def written_space(text: str, options: Options, source: Source | None = None) -> ValueSpace:
-    """The value space that `lower_schema` writes its rules from."""
-    return _lower(Document(text), options, "json", False, source)[0]
+def lower_schema(text: str, options: Options, name: str, *, padded: bool) -> tuple[SchemaRules, Blueprint]:
+    """Lower a schema, or refuse it. If negations multiply out past a limit, only their plainest cases are kept."""
+    document, first = Document(text), Budget()
 
-
-def _lower(
-    document: Document, options: Options, name: str, padded: bool, source: Source | None
-) -> tuple[ValueSpace, SchemaRules]:
-    """Exactly, or if negations multiply out past a limit, with only the plainest ways to satisfy them."""
-
-    def attempt(budget: Budget, is_partial: bool) -> tuple[ValueSpace, SchemaRules]:
+    def attempt(budget: Budget, is_partial: bool) -> tuple[SchemaRules, Blueprint]:
         try:
-            space = ValueSpace(document, options, source, is_partial=is_partial, budget=budget)
-            return space, _rules(space, name, padded)
+            return write_rules(ValueSpace(document, options, is_partial=is_partial, budget=budget), name, padded)
         except RecursionError:
             raise limits.exceeded("the schema's required parts are nested too deeply", "MAX_NESTING", "#") from None
 
-    first = Budget()
     try:
         return attempt(first, is_partial=False)
     except GrammarLimitError:
@@ -63,7 +57,8 @@ def _lower(
         raise
 
 
-def _rules(space: ValueSpace, name: str, padded: bool) -> SchemaRules:
+def write_rules(space: ValueSpace, name: str, padded: bool) -> tuple[SchemaRules, Blueprint]:
+    """With `padded`, flexible whitespace may also stand before and after the value."""
     writer = Writer(space, name, canonical=False)
     value = writer.write()
     if writer.unique_series:
@@ -72,18 +67,11 @@ def _rules(space: ValueSpace, name: str, padded: bool) -> SchemaRules:
     check_lengths(space, writer.terms)
     if padded and space.options.whitespace == "flexible":
         value = f"{WHITESPACE}? {value} {WHITESPACE}?"
-    return SchemaRules(
+    rules = SchemaRules(
         start=name,
         lark=writer.lark.text(value),
         guard=make_plan(space, writer),
         is_partial=space.normaliser.is_partial,
         quotings=list(dict.fromkeys(shape.verbatim for shape in writer.verbatim)),
-        quote_length=_quote_length(writer),
     )
-
-
-def _quote_length(writer: Writer) -> int | None:
-    shapes = writer.verbatim
-    if writer.unique_series or any(s.patterns or s.barred or s.excluded or s.min_length > 1 for s in shapes):
-        return None
-    return int(min([2**31, *(shape.max_length for shape in shapes)]))
+    return rules, Blueprint(space, name, padded, writer.verbatim, bool(writer.verbatim and writer.unique_series))

@@ -50,6 +50,7 @@ class Pieces:
 
     def __init__(self, text: str) -> None:
         self.text = text
+        self._counts: dict[tuple[Strings, int], int] = {}
 
     @cached_property
     def chunks(self) -> list[str]:
@@ -66,6 +67,7 @@ class Pieces:
                 yield start, start + len(piece)
             start = self.text.find(piece, start + 1)
 
+    @cached_property
     def terminal(self) -> str:
         """The body of a Lark terminal for the pieces as JSON spells them, and for the empty string."""
         # Half a surrogate pair cannot be written. A raw NUL stands in for it, since no JSON string matches that.
@@ -75,11 +77,13 @@ class Pieces:
         }
         return "%regex " + json.dumps({"substring_chunks": [spelt[chunk] for chunk in self.chunks] or ["\0"]})
 
-    def has_piece_within(self, length: float) -> bool:
-        return any(len(chunk) <= length and not _SURROGATE.search(chunk) for chunk in self.chunks)
-
     def count(self, shape: Strings, limit: int, automata: Automata) -> int:
         """How many different pieces surely have the shape, counted up to `limit`."""
+        if (shape, limit) not in self._counts:
+            self._counts[shape, limit] = self._count(shape, limit, automata)
+        return self._counts[shape, limit]
+
+    def _count(self, shape: Strings, limit: int, automata: Automata) -> int:
         unbounded = strings.language(Strings(patterns=shape.patterns, barred=shape.barred))
         if not any(self._matches(unbounded, automata)):  # Without a length to count, this takes one quick pass.
             return 0

@@ -14,8 +14,6 @@ from structgen_grammars.constraint import Constraint
 from structgen_grammars.errors import GrammarError, UnsupportedSchemaError
 from structgen_grammars.regex.python import parse_regex
 from structgen_grammars.regex.tree import EMPTY, NOTHING, Node, Text, chars, choice, one_of, repeat, sequence
-from structgen_grammars.schema.compile import lower_schema
-from structgen_grammars.schema.layout.layouts import Options
 from structgen_grammars.schema.validator import Validator
 from structgen_grammars.syntax.nodes import Rule
 
@@ -40,9 +38,7 @@ _MAX_GAP = 16
 
 
 def plain_schema(schema_text: str, options: Constraint) -> Node:
-    """The JSON values under the schema, written as `options` asks."""
-    # The full compiler names the place and cause where a schema is invalid or unsatisfiable.
-    lower_schema(schema_text, Options(options.whitespace, options.key_order, options.extra_keys), "json", padded=False)
+    """The JSON values under the schema, written as `options` asks. `lower_schema` must have passed it."""
     return _Reader(json.loads(schema_text), options).reference("#", "#")
 
 

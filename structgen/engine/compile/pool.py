@@ -89,9 +89,9 @@ class CompilePool:
         self._thread = threading.Thread(target=self._run, name="compile-pool", daemon=True)
         self._thread.start()
 
-    def lower(self, constraint: Constraint) -> Future[Lowered]:
+    def lower(self, constraint: Constraint, for_budget: bool = False) -> Future[Lowered]:
         """`GrammarCompiler.lower`. Raises PoolFullError at once if `max_pending` compiles are unfinished."""
-        return self._submit(("lower", constraint))
+        return self._submit(("lower for budget" if for_budget else "lower", constraint))
 
     def check(self, schema_text: str, **options: Any) -> Future[dict[str, Any]]:
         """`check_schema(...).to_dict()`, with `whitespace`, `key_order` and `extra_keys` as options."""

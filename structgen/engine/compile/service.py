@@ -38,14 +38,15 @@ class GrammarService:
 
     async def attach(self, prompts: list[PreparedPrompt]) -> None:
         """Give each prompt its grammar. One at a time, so that a large batch cannot fill the pool."""
-        lowered: dict[Constraint, Lowered] = {}
+        lowered: dict[tuple[Constraint, bool], Lowered] = {}
         for prepared in prompts:
             item = prepared.item
             if item.constraint is None:
                 continue
-            if item.constraint not in lowered:
-                lowered[item.constraint] = await self._lower(item.constraint, item.constraint_param)
-            prepared.lowered = lowered[item.constraint]
+            wanted = (item.constraint, item.params.finish_within_budget)
+            if wanted not in lowered:
+                lowered[wanted] = await self._lower(*wanted, item.constraint_param)
+            prepared.lowered = lowered[wanted]
             if prepared.lowered.needs_source and item.source is None:
                 raise RequestError("is required, because the schema has x-verbatim strings", "source")
             if (size := len(prepared.source or "")) > self._max_source_chars:
@@ -59,8 +60,8 @@ class GrammarService:
         options = request.model_dump(exclude={"json_schema"})
         return await self._wait(self._submit(lambda: self._pool.check(text, **options)), "json_schema")
 
-    async def _lower(self, constraint: Constraint, param: str) -> Lowered:
-        future = self._submit(lambda: self._pool.lower(constraint))
+    async def _lower(self, constraint: Constraint, for_budget: bool, param: str) -> Lowered:
+        future = self._submit(lambda: self._pool.lower(constraint, for_budget))
         if future.done():
             self._metrics.grammar_hits.inc()
         return await self._wait(future, param)

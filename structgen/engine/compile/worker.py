@@ -86,8 +86,8 @@ def _run_task(tasks: Connection, compiler: GrammarCompiler, memory_bytes: int) -
 
 
 def _work(action: str, compiler: GrammarCompiler, constraint: Constraint, importing: Importing) -> Any:
-    if action == "lower":
-        return compiler.lower(constraint, importing=importing)
+    if action != "check":
+        return compiler.lower(constraint, importing=importing, for_budget=action == "lower for budget")
     options = {name: getattr(constraint, name) for name in ("whitespace", "key_order", "extra_keys")}
     if compiler.backend == "xgrammar":
         load_xgrammar(importing)

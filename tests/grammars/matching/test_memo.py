@@ -10,7 +10,8 @@ from structgen_grammars import Constraint, GrammarCompiler
 from structgen_grammars.backends.llguidance.program import LarkMatcher
 from structgen_grammars.matching.memo import states
 from structgen_grammars.matching.memo.matcher import MaskMemo
-from structgen_grammars.matching.memo.outline import outline, shape_of
+from structgen_grammars.matching.memo.outline import Outline
+from structgen_grammars.matching.memo.sites import read_sites
 
 SHORT = {"type": "string", "minLength": 2, "maxLength": 6}
 
@@ -31,6 +32,16 @@ SCHEMAS = {
         pay={"anyOf": [record(by={"const": "a"}, x=SHORT), record(by={"maxLength": 2, "type": "string"}, y=SHORT)]},
         tags={"type": "array", "items": {"enum": ["a", "b", "c"]}, "uniqueItems": True},
     ),
+    "combined and counted": {
+        "allOf": [
+            record(a=SHORT),
+            record(pair={"type": "array", "prefixItems": [SHORT, {"const": "b"}], "items": False}),
+        ],
+        "properties": {"some": {"type": "array", "items": SHORT, "contains": {"const": "ab"}, "maxItems": 2}},
+        "patternProperties": {"^x[ab]*$": SHORT},
+        "maxProperties": 3,
+    },
+    "a member must fail": {"type": "object", "not": {"additionalProperties": {"maxLength": 1}}, "maxProperties": 2},
     "bare string": SHORT,
 }
 PIECES = ['"', '",', '"}', "}", "]", ",", " ", "a", "b", "c", "ab", "the", "1", "\\", "n", "u", "d", "8", "0", "é"]
@@ -104,5 +115,9 @@ def test_new_words_in_a_known_shape_need_no_new_mask(compiler, tokenizer, monkey
         ('{"other": {"name": "ab", "k": [1, "c', '{"other": {"name": "ab", "k": [1, "c', False),
     ],
 )
-def test_outlines(text, expected, free):
-    assert outline(text.encode(), shape_of(SCHEMAS["record"], SCHEMAS["record"])) == (expected.encode(), free)
+def test_outlines(compiler, text, expected, free):
+    sites = read_sites(compiler.json_schema(SCHEMAS["record"]).lowered.sites)
+    at_once, by_byte = Outline().after(text.encode(), sites), Outline()
+    for byte in text.encode():
+        by_byte = by_byte.after(bytes([byte]), sites)
+    assert at_once == by_byte and (at_once.text, at_once.in_free_string) == (expected.encode(), free)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache
 from typing import Any, Protocol
 
-from structgen_grammars.backends.select import whole_expression
+from structgen_grammars.backends.select import schemas_in, whole_expression
 from structgen_grammars.constraint import Constraint
 from structgen_grammars.errors import GrammarError, GrammarLimitError
 from structgen_grammars.matching.budget.expression_closer import ExpressionCloser
@@ -14,9 +14,8 @@ from structgen_grammars.matching.budget.prices import Prices
 from structgen_grammars.matching.budget.string_endings import Quotes
 from structgen_grammars.matching.budget.values import Values
 from structgen_grammars.matching.budget.work import OPENING_STEPS, OutOfWorkError, Work
-from structgen_grammars.schema.compile import written_space
 from structgen_grammars.schema.emit.string_lexemes import SOURCE_TERMINALS
-from structgen_grammars.schema.layout.layouts import Options
+from structgen_grammars.schema.handover import PackedSchema
 from structgen_grammars.schema.source import Source
 from structgen_grammars.syntax.nodes import Json
 from structgen_grammars.vocabulary import Vocabulary
@@ -42,22 +41,22 @@ def no_ending() -> GrammarError:
     return GrammarLimitError(cause, hint="Simplify the constraint, or turn the option off.")
 
 
-def make_closer(constraint: Constraint, vocabulary: Vocabulary, source: str | None) -> Closer:
-    """It takes about as long as lowering the constraint."""
-    work = Work(OPENING_STEPS)
-    options = Options(constraint.whitespace, constraint.key_order, constraint.extra_keys)
+def make_closer(
+    constraint: Constraint, schemas: list[PackedSchema], vocabulary: Vocabulary, source: str | None
+) -> Closer:
+    """`schemas` are those of the constraint, in the order of `Lowered.spaces`."""
+    work, root = Work(OPENING_STEPS), whole_expression(constraint)
+    by_text = dict(zip(schemas_in(root), schemas, strict=True))
     quoted = None if source is None else Source(source)
     quotes = {quoting: Quotes(quoted.pieces(quoting)) for quoting in SOURCE_TERMINALS} if quoted else {}
 
     @cache
     def of_schema(text: str) -> JsonCloser:
-        space = written_space(text, options, quoted)
-        closer = JsonCloser(Values(space, vocabulary, quotes, work))
+        closer = JsonCloser(Values(by_text[text].space(quoted), vocabulary, quotes, work))
         if not closer.endings(closer.start, 1, work):
             raise no_ending()
         return closer
 
-    root = whole_expression(constraint)
     try:
         if isinstance(root, Json):
             return of_schema(root.schema_text)

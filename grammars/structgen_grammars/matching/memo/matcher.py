@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import threading
-from collections import OrderedDict
+
+from cachetools import FIFOCache, LRUCache
 
 from structgen_grammars.constraint import Lowered
 from structgen_grammars.matching.matcher import Mask, Matcher
-from structgen_grammars.matching.memo.outline import shape_of
+from structgen_grammars.matching.memo.sites import read_sites
 from structgen_grammars.matching.memo.states import State, StateTable, plain_lengths
 from structgen_grammars.vocabulary import Vocabulary
 
@@ -23,34 +23,22 @@ class MaskMemo:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._lengths = plain_lengths(vocabulary)
-        self._seen: set[str] = set()
-        self._tables: OrderedDict[str, StateTable | None] = OrderedDict()
+        self._tables: LRUCache[str, StateTable] = LRUCache(_MAX_TABLES)
+        self._seen: FIFOCache[str, bool] = FIFOCache(_MAX_KEYS_SEEN)
         self._lock = threading.Lock()
 
     def wrap(self, lowered: Lowered, matcher: Matcher) -> Matcher:
         """A matcher that behaves as `matcher`, which is of this grammar and has accepted nothing."""
-        constraint = lowered.constraint
-        if constraint.kind != "json_schema" or constraint.after is not None or lowered.needs_source:
+        if not lowered.sites:
             return matcher
-        with self._lock:
-            table = self._table(lowered)
-        return matcher if table is None else MemoMatcher(table, matcher)
-
-    def _table(self, lowered: Lowered) -> StateTable | None:
         key = lowered.key
-        if key not in self._tables:
-            if key not in self._seen:
-                if len(self._seen) >= _MAX_KEYS_SEEN:
-                    self._seen.clear()
-                self._seen.add(key)
-                return None
-            schema = json.loads(lowered.constraint.text)
-            shape = shape_of(schema, schema)
-            self._tables[key] = None if shape is None else StateTable(shape, self._vocabulary, self._lengths)
-            if len(self._tables) > _MAX_TABLES:
-                self._tables.popitem(last=False)
-        self._tables.move_to_end(key)
-        return self._tables[key]
+        with self._lock:
+            if key not in self._tables:
+                if key not in self._seen:
+                    self._seen[key] = True
+                    return matcher
+                self._tables[key] = StateTable(read_sites(lowered.sites), self._vocabulary, self._lengths)
+            return MemoMatcher(self._tables[key], matcher)
 
 
 class MemoMatcher(Matcher):

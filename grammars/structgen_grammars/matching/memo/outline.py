@@ -7,99 +7,56 @@ and stands as `_`. In a string that has only length bounds, only the length coun
 from __future__ import annotations
 
 import json
-import re
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-_ANNOTATIONS = {"$comment", "$defs", "$schema", "default", "definitions", "description", "examples", "title"}
-_PLAIN = _ANNOTATIONS | {
-    *("type", "nullable", "properties", "required", "additionalProperties", "items", "minItems", "maxItems"),
-    *("minLength", "maxLength", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
-}
-_REFERENCE = re.compile(r"#/(\$defs|definitions)/([\w.-]+)")
-_LEXEME = re.compile(rb'"(?:[^"\\]++|\\.)*+"|(?P<open>".*)|[{}\[\],:]|\s+|(?P<scalar>[^\s"{}\[\],:]+)', re.DOTALL)
-_CHARACTER = re.compile(
-    rb"[^\\\x80-\xff]|[\xc0-\xdf].|[\xe0-\xef]..|[\xf0-\xf7]...|\\[^u]"
-    rb"|\\u[dD][89abAB].{8}|\\u(?![dD][89abAB])....|(?P<unfinished>.+)",
-    re.DOTALL,
-)
+from structgen_grammars.jsontext.lexer import START, Lexer
+from structgen_grammars.jsontext.paths import Steps, after_lexeme, awaits_key
+from structgen_grammars.jsontext.strings import split_string
+from structgen_grammars.matching.memo.sites import OPAQUE, ROOT, Site
 
 
-class Site:
-    """A place in a schema whose keywords tie no member of its value to another."""
+class Outline(NamedTuple):
+    """The outline of the valid start of a document. The other fields follow from its `text`."""
 
-    def __init__(self, schema: dict[str, Any], root: dict[str, Any]) -> None:
-        self._schema, self._root = schema, root
-        self._members: dict[str | None, Site | None] = {}
-        self.length_that_counts = int(max(schema.get("minLength", 0), schema.get("maxLength", 0)))
+    text: bytes = b""
+    in_free_string: bool = False  # It ends between two characters of a string in which only the length counts.
+    lexer: Lexer = START
+    path: Steps = ()
+    containers: tuple[tuple[Site, int], ...] = ()  # The open ones, each with its start in `text`
 
-    def member(self, key: str | None) -> Site | None:
-        """The shape of a declared property, or with None of an array's items."""
-        schema = self._schema.get("items") if key is None else self._schema.get("properties", {}).get(key)
-        if schema is not None and key not in self._members:
-            self._members[key] = shape_of(schema, self._root)
-        return self._members.get(key)
+    def after(self, data: bytes, sites: list[Site]) -> Outline:
+        """The outline once `data` is added."""
+        text, _, lexer, path, containers = self
+        lexemes, lexer = lexer.feed(data)
+        num_copied = 0
 
+        def awaited() -> Site:
+            return _member(containers[-1][0], path[-1], sites) if path else sites[ROOT]
 
-def shape_of(schema: Any, root: dict[str, Any]) -> Site | None:
-    """None for any schema that is not plainly safe to outline. `root` has compiled, so it has no loop of references."""
-    if not isinstance(schema, dict):
-        return None
-    keywords = schema.keys() - _ANNOTATIONS
-    if keywords == {"$ref"} and (found := _REFERENCE.fullmatch(schema["$ref"])):
-        return shape_of(root.get(found[1], {}).get(found[2]), root)
-    if keywords == {"anyOf"}:
-        others = [branch for branch in schema["anyOf"] if branch != {"type": "null"}]
-        return shape_of(others[0], root) if len(others) == 1 else None
-    return Site(schema, root) if keywords <= _PLAIN else None
-
-
-@dataclass
-class _Container:
-    shape: Site | None
-    start: int  # In the outline
-    is_object: bool
-    key: bytes | None = None  # Of the member being read; None while a key is due.
-
-    def member(self) -> Site | None:
-        if self.shape is None or (self.is_object and self.key is None):
-            return None
-        return self.shape.member(json.loads(self.key) if self.key else None)
+        for lexeme, _, end in lexemes:
+            text += data[num_copied:end]
+            num_copied, start = end, len(text) - len(lexeme)
+            ends_value = lexeme in b"}]" or not (lexeme in b"{[,:" or awaits_key(path))
+            if lexeme in b"{[":
+                containers = (*containers, (awaited(), start))
+            elif lexeme in b"}]":
+                start, containers = containers[-1][1], containers[:-1]
+            path = after_lexeme(path, lexeme)
+            if ends_value and (not path or _is_independent(containers[-1][0], path[-1])):
+                text = text[:start] + b"_"
+        text += data[num_copied:]
+        if not lexer.begun.startswith(b'"') or (length := awaited().length) is None:
+            return Outline(text, False, lexer, path, containers)
+        whole, unfinished = split_string(lexer.begun[1:])
+        begun = b'"' + b"x" * min(len(whole), length) + unfinished
+        return Outline(text[: -len(lexer.begun)] + begun, not unfinished, Lexer(lexer.mode, begun), path, containers)
 
 
-def outline(text: bytes, root: Site) -> tuple[bytes, bool]:
-    """The outline of the valid start of a document, or of an outline with more text after it.
-
-    Also whether it ends between two characters of a string in which only the length counts.
-    """
-    out = bytearray()
-    stack: list[_Container] = []
-    for found in _LEXEME.finditer(text):
-        lexeme, start, parent = found[0], len(out), stack[-1] if stack else None
-        if found["open"]:
-            shape = parent.member() if parent else root
-            return (bytes(out + lexeme), False) if shape is None else _open_string(bytes(out), lexeme[1:], shape)
-        out += lexeme
-        if lexeme in (b"{", b"["):
-            stack.append(_Container(parent.member() if parent else root, start, lexeme == b"{"))
-        elif lexeme in (b"}", b"]"):
-            _end_value(out, stack.pop().start, stack)
-        elif parent and lexeme == b",":
-            parent.key = None
-        elif parent and parent.is_object and parent.key is None and lexeme.startswith(b'"'):
-            parent.key = lexeme
-        elif lexeme.startswith(b'"') or (found["scalar"] and found.end() < len(text)):
-            _end_value(out, start, stack)
-    return bytes(out), False
+def _is_independent(container: Site, step: int | bytes | None) -> bool:
+    return (container.items if isinstance(step, int) else container.members) is not None
 
 
-def _end_value(out: bytearray, start: int, stack: list[_Container]) -> None:
-    if not stack or stack[-1].shape is not None:
-        out[start:] = b"_"
-
-
-def _open_string(before: bytes, content: bytes, shape: Site) -> tuple[bytes, bool]:
-    rests = _CHARACTER.findall(content)  # Empty for each whole character
-    unfinished = rests.pop() if rests and rests[-1] else b""
-    filler = b"x" * min(len(rests), shape.length_that_counts)
-    return before + b'"' + filler + unfinished, not unfinished
+def _member(container: Site, step: int | bytes | None, sites: list[Site]) -> Site:
+    if isinstance(step, int):
+        return sites[container.items or OPAQUE]
+    return sites[container.members.get(json.loads(step), OPAQUE) if step and container.members else OPAQUE]

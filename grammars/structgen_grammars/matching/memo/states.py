@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-from structgen_grammars.matching.memo.outline import Site, outline
+from structgen_grammars.matching.memo.outline import Outline
+from structgen_grammars.matching.memo.sites import Site
 from structgen_grammars.vocabulary import Vocabulary
 
 _MAX_STATES = 4096
@@ -31,8 +32,7 @@ def plain_lengths(vocabulary: Vocabulary) -> list[int]:
 class State:
     """None marks an answer that no matcher has worked out yet. Threads that race store the same one."""
 
-    outline: bytes
-    in_free_string: bool
+    outline: Outline
     edges: dict[int, State] = field(default_factory=dict)  # By token, or by minus the length of a plain one.
     mask: bytes | None = None
     forced: list[int] | None = None
@@ -44,24 +44,24 @@ class State:
 class StateTable:
     """Bounded: a full table starts afresh, and outputs in progress keep the states that they are in."""
 
-    def __init__(self, shape: Site, vocabulary: Vocabulary, lengths: list[int]) -> None:
+    def __init__(self, sites: list[Site], vocabulary: Vocabulary, lengths: list[int]) -> None:
         self.vocabulary = vocabulary
-        self._shape = shape
+        self._sites = sites
         self._lengths = lengths
         self._clear()
 
     def after(self, state: State, token: int) -> State | None:
         """Where an allowed token leads; None where the outline has grown too long to be worth keeping."""
-        edge = -length if state.in_free_string and (length := self._lengths[token]) else token
+        edge = -length if state.outline.in_free_string and (length := self._lengths[token]) else token
         if (known := state.edges.get(edge)) is not None:
             return known
-        text, in_free_string = outline(state.outline + self.vocabulary.token_bytes(token), self._shape)
-        if len(text) > _MAX_OUTLINE_BYTES:
+        outline = state.outline.after(self.vocabulary.token_bytes(token), self._sites)
+        if len(outline.text) > _MAX_OUTLINE_BYTES:
             return None
         if len(self._states) >= _MAX_STATES or len(self._masks) >= _MAX_MASKS or self._num_edges >= _MAX_EDGES:
             self._clear()
         # How forced text is split into tokens depends on the token before it, unless it opens with a closing quote.
-        target = self._states.setdefault((text, -1 if in_free_string else token), State(text, in_free_string))
+        target = self._states.setdefault((outline.text, -1 if outline.in_free_string else token), State(outline))
         state.edges[edge] = target
         self._num_edges += 1
         return target
@@ -71,7 +71,7 @@ class StateTable:
         return self._masks.setdefault(mask, mask)
 
     def _clear(self) -> None:
-        self.start = State(b"", False)
+        self.start = State(Outline())
         self._states: dict[tuple[bytes, int], State] = {}
         self._masks: dict[bytes, bytes] = {}
         self._num_edges = 0

@@ -14,7 +14,7 @@ from structgen_grammars.schema.ir.terms import ALWAYS, NEVER, AllOf, Atom, Term,
 from structgen_grammars.schema.layout.layouts import Fault, Layout, Options
 from structgen_grammars.schema.layout.records import RecordPlanner, is_intrusive
 from structgen_grammars.schema.layout.series import SeriesPlanner
-from structgen_grammars.schema.limits import Budget
+from structgen_grammars.schema.limits import MAX_STEPS, Budget
 from structgen_grammars.schema.read.document import Document
 from structgen_grammars.schema.read.keywords import KNOWN_KEYWORDS
 from structgen_grammars.schema.read.reader import Reader
@@ -25,33 +25,26 @@ class ValueSpace:
     """Start at `root` and call `choices`; the layouts name the terms of their members and items.
 
     Building one raises every refusal that concerns the root. All else is worked out on demand and remembered.
-    Without a `source`, it is assumed that one will hold whatever verbatim strings are wanted.
+    Until `narrow_to`, it is assumed that the source will hold whatever verbatim strings are wanted.
     `is_partial` is the normaliser's.
     """
 
-    def __init__(
-        self,
-        document: Document,
-        options: Options,
-        source: Source | None = None,
-        *,
-        is_partial: bool = False,
-        budget: Budget | None = None,
-    ) -> None:
-        terms, budget = Terms(), budget or Budget()
+    def __init__(self, document: Document, options: Options, *, is_partial: bool, budget: Budget) -> None:
+        terms = Terms()
         self.options = options
         self.root = Reader(document, terms, budget).read()
         self.normaliser = Normaliser(terms, budget, is_partial)
         self.records = RecordPlanner(self.normaliser, options, self.has_value)
         self.series = SeriesPlanner(self.normaliser, self.has_value, self.variety)
-        self._source = source
         self._settled: dict[Term, list[Shape]] = {}
-        self._choices: dict[Term, list[Layout]] = {}
-        self._has_value: dict[Term, bool] = {ALWAYS: True, NEVER: False}
         self._doubted: set[Term] = set()  # Taken to have no value until one is found
         self._counting: set[Term] = set()
-        if not self.has_value(self.root):
-            raise self._refusal()
+        self._cut_afresh(None)
+
+    def narrow_to(self, source: Source) -> None:
+        """Cut away what the source has no pieces for. The terms stay multiplied out as they are."""
+        self.normaliser.budget.grant(MAX_STEPS)
+        self._cut_afresh(source)
 
     def choices(self, term: Term) -> list[Layout]:
         """The ways to write a value of the term. They may overlap. There is one at least if `has_value(term)`."""
@@ -112,6 +105,13 @@ class ValueSpace:
             case Objects() if len(shape.required) < shape.max_properties == math.inf and not shape.witnesses:
                 return self._variety_of_objects(shape, limit)
         return 1
+
+    def _cut_afresh(self, source: Source | None) -> None:
+        self._source = source
+        self._choices: dict[Term, list[Layout]] = {}
+        self._has_value: dict[Term, bool] = {ALWAYS: True, NEVER: False}
+        if not self.has_value(self.root):
+            raise self._refusal()
 
     def _variety_of_objects(self, shape: Objects, limit: int) -> int:
         if all(rule.keys is ALWAYS and self.has_value(rule.value) for rule in shape.rules):
