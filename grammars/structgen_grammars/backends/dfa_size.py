@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
 
 import numpy as np
 
+from structgen_grammars.regex import charsets
 from structgen_grammars.regex.nfa import Unroller
 from structgen_grammars.regex.tree import Chars, Node, Text
 from structgen_grammars.syntax.nodes import Rule
@@ -20,42 +21,44 @@ class _TooLarge(Exception):
     pass
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Position:
     """Reads one byte of `values`, if there are any, and leads on to `targets`."""
 
     targets: list[_Position]
     values: bytes = b""
 
-    @cached_property
-    def follow(self) -> frozenset[_Position]:
-        """The positions that may read the next byte."""
-        reached, pending = set(), list(self.targets)
-        while pending:
-            if (position := pending.pop()) not in reached:
-                reached.add(position)
-                pending += () if position.values else position.targets
-        return frozenset(position for position in reached if position.values)
-
 
 def has_small_dfa(root: Node, first_bytes: bytes) -> bool:
     """`first_bytes` holds the first byte of each token that the expression could use."""
     try:
-        start = _Position([_ByteUnroller().unroll(root, _Position([]))]).follow
+        start = _readers(_ByteUnroller().unroll(root, _Position([])))
     except _TooLarge:
         return False
     tokens_by_byte = np.bincount(np.frombuffer(first_bytes, dtype=np.uint8), minlength=256).tolist()
     states, pending, transitions = {start}, [start], 0
+    readers = cache(_readers)
     while pending and len(states) <= MAX_STATES and transitions <= MAX_TRANSITIONS:
-        targets: dict[int, set[_Position]] = {}
+        targets: dict[int, frozenset[_Position]] = {}
         for position in pending.pop():
+            following = readers(position.targets[0])
             for byte in position.values:
-                targets.setdefault(byte, set()).update(position.follow)
+                targets[byte] = targets[byte] | following if byte in targets else following
         transitions += sum(tokens_by_byte[byte] for byte in targets)
-        found = set(map(frozenset, targets.values())) - states
+        found = set(targets.values()) - states
         states |= found
         pending += found
     return not pending and transitions <= MAX_TRANSITIONS
+
+
+def _readers(start: _Position) -> frozenset[_Position]:
+    """The positions that may read the next byte."""
+    reached, pending = set(), [start]
+    while pending:
+        if (position := pending.pop()) not in reached:
+            reached.add(position)
+            pending += () if position.values else position.targets
+    return frozenset(position for position in reached if position.values)
 
 
 class _ByteUnroller(Unroller[_Position]):
@@ -77,7 +80,7 @@ class _ByteUnroller(Unroller[_Position]):
                     follow = _Position([follow], bytes([byte]))
                 return follow
             case Chars(ranges) if ranges[-1][1] < 128:
-                return _Position([follow], b"".join(bytes(range(low, high + 1)) for low, high in ranges))
+                return _Position([follow], bytes(charsets.codes(ranges)))
             case Rule(body=body):
                 return self.unroll(body, follow)
         raise _TooLarge

@@ -58,7 +58,7 @@ class Automata:
                     total += len(texts) * sum(high - low + 1 for low, high in chars)
                     if total > limit:
                         return None
-                    codes = [code for low, high in chars for code in range(low, high + 1)]
+                    codes = list(charsets.codes(chars))
                     self.budget.spend(len(texts) * len(codes))
                     following[target] += (text + chr(code) for text in texts for code in codes)
             level = following

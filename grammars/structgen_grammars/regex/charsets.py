@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, lru_cache
 
 import numpy as np
@@ -14,15 +14,20 @@ CharSet = tuple[tuple[int, int], ...]
 ANY: CharSet = ((0, 0xD7FF), (0xE000, 0x10FFFF))
 
 
+def invert(ranges: Iterable[tuple[int, int]]) -> CharSet:
+    """The characters in none of the ranges, which may overlap and come in any order."""
+    gaps, start = [], 0
+    for low, high in sorted((*ranges, (0xD800, 0xDFFF), (0x110000, 0x110000))):
+        if start < low:
+            gaps.append((start, low - 1))
+        if start <= high:
+            start = high + 1
+    return tuple(gaps)
+
+
 def of(ranges: Iterable[tuple[int, int]]) -> CharSet:
     """The union of any ranges."""
-    merged: list[tuple[int, int]] = []
-    for low, high in sorted(ranges):
-        if merged and low <= merged[-1][1] + 1:
-            merged[-1] = (merged[-1][0], max(high, merged[-1][1]))
-        else:
-            merged.append((low, high))
-    return tuple(part for low, high in ANY for part in within(merged, low, high))
+    return invert(invert(ranges))
 
 
 def of_text(chars: str) -> CharSet:
@@ -34,10 +39,8 @@ def within(chars: Iterable[tuple[int, int]], low: int, high: int) -> CharSet:
     return tuple((max(first, low), min(last, high)) for first, last in chars if first <= high and last >= low)
 
 
-def invert(chars: CharSet) -> CharSet:
-    starts = [0, *(high + 1 for _, high in chars)]
-    ends = [*(low - 1 for low, _ in chars), 0x10FFFF]
-    return of((low, high) for low, high in zip(starts, ends, strict=True) if low <= high)
+def codes(ranges: Iterable[tuple[int, int]]) -> Iterator[int]:
+    return (code for low, high in ranges for code in range(low, high + 1))
 
 
 def contains(chars: CharSet, code: int) -> bool:
@@ -79,11 +82,11 @@ def python_class(letter: str, ascii_only: bool) -> CharSet:
     return _runs(re.compile(rf"\{letter}+", re.ASCII if ascii_only else 0), 128 if ascii_only else 0x110000)
 
 
-def fold_case(chars: CharSet, ignoring_case: re.Pattern[str]) -> CharSet:
-    """The set, but that a pattern for one character decides on each character that has another case."""
+def fold_case(ranges: Iterable[tuple[int, int]], ignoring_case: re.Pattern[str]) -> CharSet:
+    """The ranges when case is ignored. Python's test for one character decides on each that has another case."""
     cased_text, cased = _cased()
-    uncased = invert(of([*invert(chars), *cased]))
-    return of([*uncased, *of_text("".join(ignoring_case.findall(cased_text)))])
+    uncased = invert([*invert(ranges), *cased])
+    return of([*uncased, *((code, code) for code in map(ord, ignoring_case.findall(cased_text)))])
 
 
 @cache

@@ -100,7 +100,7 @@ class _EcmaReader:
                 ranges.append((first, last))
             else:
                 raise self._invalid("a range of characters is out of order")
-        return charsets.invert(charsets.of(ranges)) if negated else charsets.of(ranges)
+        return charsets.invert(ranges) if negated else charsets.of(ranges)
 
     def _character(self, char: str) -> int | CharSet:
         if not char:

@@ -7,6 +7,7 @@ them all. And `\\p{...}` and `(?<name>...)`, which other engines accept, are und
 
 from __future__ import annotations
 
+import itertools
 import re
 from dataclasses import dataclass
 from re import _compiler, _parser  # type: ignore[attr-defined]
@@ -73,17 +74,19 @@ class PythonChar(Node):
 
     def resolve(self) -> Node:
         """The characters that a constraint allows here."""
-        if "" < self.literal < "\ud800" and not self.flags & re.IGNORECASE:
-            return Text(self.literal)
         op, argument = self.item
+        keeps_case = not self.flags & _parser.SRE_FLAG_IGNORECASE
+        if op is _parser.LITERAL and argument < 0xD800 and keeps_case:
+            return Text(chr(argument))
         if op is _parser.ANY:
             return tree.chars([] if self.flags & re.DOTALL else [(10, 10)], negated=True)
         members = argument if op is _parser.IN else []
         negated = op is _parser.NOT_LITERAL or (_parser.NEGATE, None) in members
         named = (self._category(value.name, negated) for kind, value in members if kind is _parser.CATEGORY)
-        chars = charsets.of([*self.listed, *(span for category in named for span in category)])
-        chars = charsets.invert(chars) if negated else chars
-        return tree.chars(charsets.fold_case(chars, self.compile()) if self.flags & re.IGNORECASE else chars)
+        ranges = [*self.listed, *itertools.chain(*named)]
+        if keeps_case:
+            return tree.chars(ranges, negated)
+        return tree.chars(charsets.fold_case(charsets.invert(ranges) if negated else ranges, self.compile()))
 
     def _category(self, name: str, negated: bool) -> CharSet:
         inverted, letter = "NOT" in name, name.rpartition("_")[2][0].lower()  # Such as CATEGORY_NOT_DIGIT

@@ -128,7 +128,7 @@ def group(*branches: Iterable[Node]) -> Choice:
 
 def chars(ranges: Iterable[tuple[int, int]], negated: bool = False) -> Node:
     """One character in the ranges, or outside them."""
-    kept = charsets.invert(charsets.of(ranges)) if negated else charsets.of(ranges)
+    kept = charsets.invert(ranges) if negated else charsets.of(ranges)
     if len(kept) == 1 and kept[0][0] == kept[0][1]:
         return Text(chr(kept[0][0]))
     return Chars(kept) if kept else NOTHING

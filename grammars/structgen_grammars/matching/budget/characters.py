@@ -17,7 +17,7 @@ _UTF8_SPANS = {2: (0x80, 0x7FF), 3: (0x800, 0xFFFF), 4: (0x10000, 0x10FFFF)}
 def some_of(chars: CharSet, count: int) -> list[str]:
     """Characters of the set, those that tokenizers favour first."""
     spans = chain((span for low, high in _PREFERRED for span in charsets.within(chars, low, high)), chars)
-    return list(dict.fromkeys(islice((chr(code) for low, high in spans for code in range(low, high + 1)), count)))
+    return list(dict.fromkeys(islice(map(chr, charsets.codes(spans)), count)))
 
 
 def finishes(begun: bytes, chars: CharSet) -> Iterator[tuple[str, bytes]]:

@@ -22,7 +22,7 @@ def spellings(chars: CharSet, canonical: bool) -> str:
     also has \\u escapes. A single character or an ASCII set has one spelling only, so that its text can be forced.
     """
     raw = tuple(part for low, high in _RAW for part in charsets.within(chars, low, high))
-    codes = (code for low, high in _NEEDS_ESCAPE for code in range(low, high + 1) if charsets.contains(chars, code))
+    codes = (code for code in charsets.codes(_NEEDS_ESCAPE) if charsets.contains(chars, code))
     escapes = [json.dumps(chr(code))[2:-1] for code in codes]
     letters = [escape for escape in escapes if len(escape) == 1]
     numbered = charsets.of((int(escape[1:], 16),) * 2 for escape in escapes if len(escape) > 1)

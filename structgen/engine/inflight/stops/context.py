@@ -34,17 +34,10 @@ def _word_edges(*word: int) -> int:
     return _where(lambda before, after: (before in word) != (after in word))
 
 
-def _behind(kind: int) -> int:
-    return _where(lambda before, _: before == kind)
-
-
-def _ahead(kind: int) -> int:
-    return _where(lambda _, after: after == kind)
-
-
 ANYWHERE = _where(lambda before, after: True)
-BEHIND = tuple(map(_behind, KINDS))  # By kind, the contexts with such a character before the position.
-AHEAD = tuple(map(_ahead, KINDS))
+# By kind, the contexts with such a character before the position, and those with one after it.
+BEHIND = tuple(ANYWHERE & sum(context(kind, after) for after in KINDS) for kind in KINDS)
+AHEAD = tuple(ANYWHERE & sum(context(before, kind) for before in KINDS) for kind in KINDS)
 OF_ANCHOR = {
     Anchor.START: BEHIND[EDGE],
     Anchor.END: AHEAD[EDGE],

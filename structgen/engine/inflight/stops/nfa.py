@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from structgen.engine.inflight.stops import context
@@ -24,6 +24,8 @@ _RANGE_CHARS_PER_STATE = 512  # `re` compiles a range one character at a time, u
 
 # ASCII, and one character of each sort beyond it that `\d`, `\s`, `\w` or case folding tells apart.
 _SAMPLES = "".join(map(chr, range(128))) + "é٣\u2003—\u212aſİ"
+_SAMPLES_BY_KIND = {kind: "".join(c for c in _SAMPLES if context.kind_of(c) == kind) for kind in context.KINDS}
+_SAMPLES_BY_KIND[context.LAST_NEWLINE] = "\n"
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +40,7 @@ class CharTest:
 class Vertex:
     """Reads a character if it has a `test`, ends a match if it has a `pattern`, and else just leads on."""
 
-    targets: list[Vertex] = field(default_factory=list)
+    targets: list[Vertex]
     test: CharTest | None = None
     pattern: int | None = None
     allowed: int = context.ANYWHERE  # The contexts in which it may be passed.
@@ -97,13 +99,13 @@ class _StopUnroller(Unroller[Vertex]):
 
     def _test(self, node: PythonChar) -> CharTest:
         self._spend(sum(min(high - low, 0xFFFF) for low, high in node.listed) // _RANGE_CHARS_PER_STATE)
-        matches = node.compile().match
-        kinds = {context.kind_of(char) for char in filter(matches, _SAMPLES + node.literal)}
-        if context.NEWLINE in kinds:
-            kinds.add(context.LAST_NEWLINE)
-        if not node.literal and any(high > 127 for _, high in node.listed):  # The samples may miss these.
+        compiled = node.compile()
+        kinds = {kind for kind, samples in _SAMPLES_BY_KIND.items() if compiled.search(samples)}
+        if node.literal:
+            kinds.add(context.kind_of(node.literal))
+        elif any(high > 127 for _, high in node.listed):  # The samples may miss these.
             kinds |= {context.OTHER_WORD, context.OTHER}
-        return CharTest(matches, frozenset(kinds))
+        return CharTest(compiled.match, frozenset(kinds))
 
     def _spend(self, states: int) -> None:
         self._budget -= states
