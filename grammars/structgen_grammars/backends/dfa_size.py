@@ -10,7 +10,7 @@ import numpy as np
 from structgen_grammars.regex import charsets
 from structgen_grammars.regex.nfa import Unroller
 from structgen_grammars.regex.tree import Chars, Node, Text
-from structgen_grammars.syntax.nodes import Rule
+from structgen_grammars.syntax.nodes import GrammarRule
 
 MAX_POSITIONS = 512
 MAX_STATES = 256
@@ -81,6 +81,6 @@ class _ByteUnroller(Unroller[_Position]):
                 return follow
             case Chars(ranges) if ranges[-1][1] < 128:
                 return _Position([follow], bytes(charsets.codes(ranges)))
-            case Rule(body=body):
+            case GrammarRule(body=body):
                 return self.unroll(body, follow)
         raise _TooLarge

@@ -17,7 +17,7 @@ from structgen_grammars.backends.spelling import SpellingMatcher
 from structgen_grammars.errors import GrammarLimitError, UnsupportedSchemaError
 from structgen_grammars.matching.matcher import Mask, Matcher
 from structgen_grammars.regex.tree import Chars, Choice, Node, Repeat, Text, walk
-from structgen_grammars.syntax.nodes import FreeText, Rule
+from structgen_grammars.syntax.nodes import FreeText, GrammarRule
 from structgen_grammars.vocabulary import Vocabulary
 
 # xgrammar counts no work, and an ambiguous grammar makes each mask dearer than the last.
@@ -47,7 +47,7 @@ def _ebnf(root: Node) -> str:
     """A node is written in place where that is possible, since tokens that run across rules cost more to check."""
     nodes = walk(root)
     uses = Counter(child for node in nodes for child in node.children())
-    named = [node for node in nodes if isinstance(node, Rule | FreeText) or (uses[node] > 1 and node.children())]
+    named = [node for node in nodes if isinstance(node, GrammarRule | FreeText) or (uses[node] > 1 and node.children())]
     names = {node: f"r{index}" for index, node in enumerate(named)}
     bodies: dict[Node, str] = {}
     for node in nodes:

@@ -17,7 +17,7 @@ from structgen_grammars.regex.tree import (
     sequence,
     shortest_lengths,
 )
-from structgen_grammars.syntax.nodes import Rule
+from structgen_grammars.syntax.nodes import GrammarRule
 
 _NAME = r"[A-Za-z_][\w.-]*"
 _SPACE = re.compile(r"(?:\s+|#[^\n]*)*")
@@ -35,7 +35,7 @@ def parse_ebnf(text: str) -> Node:
     """The texts that derive from the rule `root`."""
     root = _EbnfReader(text).grammar()
     lengths = shortest_lengths(root)
-    endless = [node.name for node, length in lengths.items() if isinstance(node, Rule) and length == math.inf]
+    endless = [node.name for node, length in lengths.items() if isinstance(node, GrammarRule) and length == math.inf]
     if endless:  # An output that entered such a rule could never be completed.
         kind = UnsatisfiableSchemaError if lengths[root] == math.inf else GrammarError
         raise kind(f"the EBNF rule {endless[0]!r} can never end", hint="Give it an alternative that does not recur.")
@@ -46,10 +46,10 @@ class _EbnfReader:
     def __init__(self, text: str) -> None:
         self._text = text
         self._position = self._last_position = 0
-        self._rules: dict[str, Rule] = {}
+        self._rules: dict[str, GrammarRule] = {}
         self._undefined: dict[str, int] = {}  # Where each name that has no rule yet was first used.
 
-    def grammar(self) -> Rule:
+    def grammar(self) -> GrammarRule:
         while self._peek():
             head = self._take(_HEAD)
             if not head:
@@ -66,9 +66,9 @@ class _EbnfReader:
             raise GrammarError("the EBNF grammar has no rule named 'root'")
         return self._rules["root"]
 
-    def _rule(self, name: str) -> Rule:
+    def _rule(self, name: str) -> GrammarRule:
         if name not in self._rules:
-            self._rules[name] = Rule(name, NOTHING)
+            self._rules[name] = GrammarRule(name, NOTHING)
             self._undefined[name] = self._last_position
         return self._rules[name]
 

@@ -8,7 +8,7 @@ from structgen_grammars.regex.tree import Node
 
 
 @dataclass(eq=False, slots=True)
-class Rule(Node):
+class GrammarRule(Node):
     """A named part, whose body is filled in after it is first referred to. Only a rule closes a cycle."""
 
     name: str

@@ -15,7 +15,7 @@ from structgen_grammars.errors import GrammarError, UnsupportedSchemaError
 from structgen_grammars.regex.python import parse_regex
 from structgen_grammars.regex.tree import EMPTY, NOTHING, Node, Text, chars, choice, one_of, repeat, sequence
 from structgen_grammars.schema.validator import Validator
-from structgen_grammars.syntax.nodes import Rule
+from structgen_grammars.syntax.nodes import GrammarRule
 
 _ANNOTATIONS = {"$schema", "$comment", "$defs", "definitions", "title", "description", "default", "examples"}
 _ANNOTATIONS |= {"deprecated", "readOnly", "writeOnly"}
@@ -45,7 +45,7 @@ def plain_schema(schema_text: str, options: Constraint) -> Node:
 class _Reader:
     def __init__(self, root: Any, options: Constraint) -> None:
         self._root, self._options = root, options
-        self._rules: dict[str, Rule] = {}
+        self._rules: dict[str, GrammarRule] = {}
         self._character = parse_regex(_CHARACTER)
         self._gap = repeat(one_of(" \t\r\n"), 0, _MAX_GAP) if options.whitespace == "flexible" else EMPTY
         space = Text(" ") if options.whitespace == "standard" else self._gap
@@ -62,7 +62,7 @@ class _Reader:
                 start = ""
             if start != "#":
                 raise _refusal("$ref", pointer)
-            rule = self._rules[target] = Rule(target, NOTHING)
+            rule = self._rules[target] = GrammarRule(target, NOTHING)
             rule.body = self._value(schema, target)
         return self._rules[target]
 

@@ -15,7 +15,7 @@ from structgen_grammars.regex.python import parse_regex
 from structgen_grammars.regex.tree import Choice, Node, Sequence, Text, choice, repeat, sequence, walk
 from structgen_grammars.syntax.ebnf import parse_ebnf
 from structgen_grammars.syntax.fields import Fields
-from structgen_grammars.syntax.nodes import FreeText, Json, Rule
+from structgen_grammars.syntax.nodes import FreeText, GrammarRule, Json
 
 Until = tuple[str, ...]
 _Tag = tuple[str, Node]  # Its `begin`, and the whole of it.
@@ -66,7 +66,7 @@ def _sequence(fields: Fields, until: Until) -> Node:
     before_span = False
     for element in reversed(fields.children("elements")):
         items.append(_format(element, until + (_openings(items[-1]) if before_span else ())))
-        before_span = before_span or any(isinstance(node, Json | Rule) for node in walk(items[-1]))
+        before_span = before_span or any(isinstance(node, Json | GrammarRule) for node in walk(items[-1]))
     return sequence(*reversed(items))
 
 

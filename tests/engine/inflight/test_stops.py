@@ -50,6 +50,7 @@ def test_classes_and_case_are_pythons():
     [
         ("([a-z", "not valid"),
         ("a{99999999999999999999}", "not valid"),
+        (r"\p{L}", "not valid"),
         ("a(?=b)", "look-around"),
         ("(?<!a)b", "look-around"),
         (r"(a)\1", "backreference"),
@@ -78,6 +79,11 @@ def test_bad_strings_are_refused(strings):
 def test_the_most_plain_text_that_the_limits_allow_is_accepted():
     stops = [f"{index:02}" * 128 for index in range(32)]
     assert stream([stops[7]], regexes=stops)[1].match.matched == stops[7]
+
+
+@pytest.mark.parametrize("pattern", [r"\n" * 128, "(?i)" + r"A\n" * 64], ids=["escapes", "either case"])
+def test_plain_text_does_not_count_as_states_however_it_is_spelt(pattern):
+    assert stream(["a\n" * 64 + "\n" * 127], regexes=[pattern] * 32)[1].match.matched == pattern
 
 
 def test_a_pattern_that_makes_re_backtrack_takes_a_constant_number_of_steps(monkeypatch):

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from structgen_grammars.backends.notation import char_class, counts
 from structgen_grammars.errors import GrammarLimitError
 from structgen_grammars.regex.tree import Chars, Choice, Node, Repeat, Sequence, Text, walk
-from structgen_grammars.syntax.nodes import FreeText, Json, Rule
+from structgen_grammars.syntax.nodes import FreeText, GrammarRule, Json
 from structgen_grammars.vocabulary import Vocabulary
 
 MAX_STEPS = 200_000
@@ -37,7 +37,7 @@ class _Printer:
         self._anchors: dict[tuple[tuple[tuple[str, tuple[str, ...]], ...], str], str] = {}  # (front, anchor) to name
         self._loops: dict[str, _Front] = {}  # What stood for the start of a loop while its body was printed.
         self._spelt: dict[Node, str] = {}
-        self._recursive: list[Rule] = []
+        self._recursive: list[GrammarRule] = []
         self._steps = 0
         self._terminals: dict[Node, str] = {}  # For each node that holds no anchor.
         self._finite: set[Node] = set()  # The nodes that reach no cycle.
@@ -112,7 +112,7 @@ class _Printer:
                 return _extend(front, self._free_text(node, last=True))
             case Json():
                 return self._anchor(front, self._json_rule(node))
-            case Rule(body=body) if node in self._finite:
+            case GrammarRule(body=body) if node in self._finite:
                 return self._follow(body, front)
         return self._anchor(front, self._by_character(node))
 
@@ -185,7 +185,7 @@ class _Printer:
     def _by_character(self, node: Node) -> str:
         """A rule whose every lexeme is one character: slow, but then no boundary is in doubt."""
         if node not in self._spelt:
-            if isinstance(node, Rule):
+            if isinstance(node, GrammarRule):
                 self._spelt[node] = f"recursive{len(self._recursive)}"
                 self._recursive.append(node)
             else:

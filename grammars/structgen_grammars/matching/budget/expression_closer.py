@@ -15,7 +15,7 @@ from structgen_grammars.matching.budget.leaves import Leaf, make_leaf
 from structgen_grammars.matching.budget.prices import Prices
 from structgen_grammars.matching.budget.work import Work
 from structgen_grammars.regex.tree import Choice, Node, Repeat, Sequence, walk
-from structgen_grammars.syntax.nodes import Json, Rule
+from structgen_grammars.syntax.nodes import GrammarRule, Json
 
 _COMPARED = 16  # Endings that are handed on for each unit of variety
 
@@ -28,7 +28,7 @@ class _Todo(NamedTuple):
 
 class _Item(NamedTuple):
     todo: _Todo | None
-    rule: Rule
+    rule: GrammarRule
     origin: Column
 
 
@@ -37,14 +37,16 @@ class Column:
     """The parse after some bytes."""
 
     scanning: list[_Item] = field(default_factory=list)  # Those at a leaf
-    waiting: dict[Rule, list[_Item]] = field(default_factory=dict)  # What follows each rule that begins here
-    exits: dict[Rule, bytes] = field(default_factory=dict)  # The shortest text from such a rule's end to the output's
+    waiting: dict[GrammarRule, list[_Item]] = field(default_factory=dict)  # What follows each rule that begins here
+    exits: dict[GrammarRule, bytes] = field(
+        default_factory=dict
+    )  # The shortest text that ends the output after each
     is_whole: bool = False
 
 
 class ExpressionCloser:
     def __init__(self, root: Node, prices: Prices, closer_of: Callable[[Json], JsonCloser], work: Work) -> None:
-        self._root = Rule("", root)
+        self._root = GrammarRule("", root)
         nodes = walk(self._root)
         self._leaves: dict[Node, Leaf] = {n: leaf for n in nodes if (leaf := make_leaf(n, closer_of))}
         self._shortest = {node: leaf.endings(leaf.start, 1, work)[0] for node, leaf in self._leaves.items()}
@@ -109,7 +111,7 @@ class ExpressionCloser:
             return () if origin is column else origin.waiting.get(rule, ())
         node, progress, then = todo
         onward: list[_Todo | None]
-        if isinstance(node, Rule):
+        if isinstance(node, GrammarRule):
             column.waiting.setdefault(node, []).append(_Item(then, rule, origin))
             passed = [_Item(then, rule, origin)] * (not self._shortest[node])
             return [_Item(self._begin(node.body, None), node, column), *passed]
@@ -127,7 +129,7 @@ class ExpressionCloser:
             onward = [then] * self._leaves[node].is_whole(progress, work)
         return [_Item(following, rule, origin) for following in onward]
 
-    def _shorten_exit(self, column: Column, rule: Rule, work: Work) -> bool:
+    def _shorten_exit(self, column: Column, rule: GrammarRule, work: Work) -> bool:
         known = column.exits.get(rule)
         for todo, outer, origin in column.waiting[rule]:
             if outer in origin.exits:
