@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 MAY_IMPORT = {
     "structgen/cli": {"host", "server", "engine", "client", "models", "structgen_grammars"},
-    "structgen/server": {"host", "ray_cluster", "engine", "structgen_grammars"},
+    "structgen/server": {"host", "ray_cluster", "engine", "client", "structgen_grammars"},
     "structgen/engine": {"errors", "host", "models", "structgen_grammars", "structgen_kernels"},
     "structgen/models": {"errors", "host", "structgen_kernels"},
     "structgen/host": set(),

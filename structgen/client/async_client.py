@@ -15,7 +15,7 @@ from structgen.client.extract.documents import Document
 from structgen.client.extract.extraction import Extraction, ExtractOptions
 from structgen.client.extract.result import Result
 from structgen.client.http.protocol import Json
-from structgen.client.http.steps import Emit, Flow, Pause, Read, Send, advance, emitting
+from structgen.client.http.steps import Emit, Flow, Pause, Read, Send, Step, advance, emitting
 
 Documents = Iterable[str | Document] | AsyncIterable[str | Document]
 
@@ -106,11 +106,15 @@ class AsyncClient(BaseClient):
         async with aclosing(self._drive(flow)) as items:
             return await anext(items)
 
+    async def _advance(self, flow: Flow[None], outcome: Any) -> Step | None:
+        """All of a flow's own work happens here. The server moves it to a thread."""
+        return advance(flow, outcome)
+
     async def _drive(self, flow: Flow[None]) -> AsyncGenerator[Any, None]:
         outcome: Any = None
         async with AsyncExitStack() as call, AsyncExitStack() as open_response:
             http = call.enter_context(self._connections.borrow())
-            while step := advance(flow, outcome):
+            while step := await self._advance(flow, outcome):
                 outcome = None
                 try:
                     match step:

@@ -13,6 +13,7 @@ from structgen.engine.wire.validation import quote
 from structgen.server import playground
 from structgen.server.backend import Backend
 from structgen.server.config import ServerConfig
+from structgen.server.extract import route as extract_route
 from structgen.server.gate import Gate, GateState
 from structgen.server.openai import openai_router
 from structgen.server.openapi import describe
@@ -35,6 +36,7 @@ def create_app(backend: Backend, config: ServerConfig) -> FastAPI:
     app.state.gate = GateState()
     app.add_middleware(Gate, backend=backend, config=config, state=app.state.gate)
     app.include_router(native_router())
+    app.include_router(extract_route.router)
     app.include_router(openai_router())
     app.include_router(playground.router)
     app.openapi = functools.cache(lambda: describe(app, needs_key=config.api_key is not None))  # type: ignore[method-assign]

@@ -41,8 +41,12 @@ class Exchange:
         reply = await self.backend.generate(body, options)
         if isinstance(reply, dict | list):
             return self._noted(reply)
-        self._streams.append(reply)
-        return self._follow(reply)
+        return self._follow(self.closed_at_end(reply))
+
+    def closed_at_end(self, stream: Any) -> Any:
+        """Have a stream closed when the request ends, and give it back."""
+        self._streams.append(stream)
+        return stream
 
     async def encode(self, body: Mapping[str, Any]) -> Any:
         """The backend's `encode`."""

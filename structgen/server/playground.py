@@ -1,4 +1,4 @@
-"""The page at `/`. It is one static file, and calls /check and /generate like any other client."""
+"""The page at `/`. It is one static file, and calls /check and /extract like any other client."""
 
 import base64
 import hashlib

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from structgen.engine.errors import EngineError
 
-__all__ = ["EventStream", "JsonReply", "as_engine_error", "error_reply"]
+__all__ = ["EventStream", "JsonReply", "as_engine_error", "error_reply", "event_bytes", "json_bytes"]
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +20,8 @@ _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}
 _LINE_BREAKS = {character.encode(): json.dumps(character)[1:-1].encode() for character in "\x85\u2028\u2029"}
 
 
-def _dumps(content: Any) -> bytes:
+def json_bytes(content: Any) -> bytes:
+    """Plain data as compact JSON."""
     try:
         return orjson.dumps(content)
     except orjson.JSONEncodeError:  # orjson takes no integer beyond 64 bits, and a schema's example may hold one.
@@ -33,7 +34,7 @@ class JsonReply(Response):
     media_type = "application/json"
 
     def render(self, content: Any) -> bytes:
-        return _dumps(content)
+        return json_bytes(content)
 
 
 def as_engine_error(error: Exception) -> EngineError:
@@ -65,14 +66,15 @@ class EventStream(Response):
         ending = b"data: [DONE]\n\n"
         try:
             async for event in self._events:
-                await send({"type": "http.response.body", "body": _event(event), "more_body": True})
+                await send({"type": "http.response.body", "body": event_bytes(event), "more_body": True})
         except Exception as error:
-            ending = _event(as_engine_error(error).to_dict()) + ending
+            ending = event_bytes(as_engine_error(error).to_dict()) + ending
         await send({"type": "http.response.body", "body": ending})
 
 
-def _event(content: Any) -> bytes:
-    data = _dumps(content)
+def event_bytes(content: Any) -> bytes:
+    """One server-sent event."""
+    data = json_bytes(content)
     if not data.isascii():
         for raw, escaped in _LINE_BREAKS.items():
             data = data.replace(raw, escaped)

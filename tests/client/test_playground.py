@@ -6,8 +6,6 @@ import subprocess
 
 import pytest
 
-from structgen.client.extract.prompt import Prompt
-from structgen.client.extract.schemas import Schema
 from tests.server.live import live_server
 
 KEY = "playground-key"
@@ -64,7 +62,7 @@ def extract(page):
 
 
 def test_markup_stays_text_and_the_source_is_highlighted(page):
-    with page.expect_request("**/generate") as sent:
+    with page.expect_request("**/extract") as sent:
         assert extract(page).startswith("Valid.")
     value = json.loads(page.text_content("#output"))
     assert value["<b>tag</b>"] == MARKUP
@@ -74,7 +72,7 @@ def test_markup_stays_text_and_the_source_is_highlighted(page):
     assert (rows[0][0], rows[0][2], rows[2][2][-1]) == ("/<b>tag<~1b>", "forced", "%")
     assert page.locator("main img, main script, main b, main i").count() == 0
     assert page.evaluate("window.ran") is None
-    assert sent.value.post_data_json["messages"] == Prompt(Schema(SCHEMA), "", []).messages(MARKUP)
+    assert sent.value.post_data_json == {"text": MARKUP, "json_schema": json.dumps(SCHEMA, indent=1), "stream": True}
 
 
 @pytest.mark.parametrize(
@@ -89,6 +87,11 @@ def test_a_schema_error_shows_at_its_place(page, schema, marked):
     expect(page.locator("#problems .error")).to_contain_text("Line 3: ")
     assert page.locator("#schema-marks .fault").all_text_contents() == [marked]
     assert extract(page) == "Mend the schema first."
+
+
+def test_an_empty_text_is_reported(page):
+    page.fill("#text", " ")
+    assert extract(page) == "the document is empty"
 
 
 def test_a_wrong_key_is_reported(page):

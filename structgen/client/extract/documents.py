@@ -21,6 +21,10 @@ class Document:
     images: Sequence[Any] = ()
 
 
+class ImageData(str):
+    """An image as `image_data` of /generate spells it. It is passed on unread, for the server to judge."""
+
+
 def as_document(item: str | Document, images: Sequence[Any] = ()) -> Document:
     """Check what a caller passed as a document, and give it with its images in base64."""
     document = item if isinstance(item, Document) else Document(item)
@@ -41,7 +45,7 @@ def _listed(images: Any) -> Sequence[Any]:
 
 
 def _base64(image: Any) -> str:
-    if isinstance(image, str) and image.startswith("data:"):
+    if isinstance(image, ImageData) or (isinstance(image, str) and image.startswith("data:")):
         return image
     return base64.b64encode(_file_bytes(image)).decode()
 

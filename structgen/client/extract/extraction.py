@@ -56,6 +56,7 @@ class Extraction:
         validation_retries: int = 2,
         chunk_tokens: int | None = None,
         lora_path: str | None = None,
+        max_chunks: int | None = None,
     ) -> None:
         given = {name: value for name, value in (sampling_params or {}).items() if value is not None}
         for name in _OWN_PARAMETERS:
@@ -72,6 +73,7 @@ class Extraction:
         self._validation_retries = validation_retries
         self._chunk_tokens = chunk_tokens
         self._lora_path = lora_path
+        self._max_chunks = max_chunks
         self._prompt_tokens: int | None = None
 
     def attempt(self, document: str | Document) -> Flow[Result]:
@@ -181,7 +183,9 @@ class Extraction:
                 f"the instructions, schema and examples take {self._prompt_tokens} tokens, which with the output "
                 f"leaves no room for a document in the context of {context}"
             )
-        return whole if size <= limit else (yield from split(document.text, limit, self._count_tokens))
+        return (
+            whole if size <= limit else (yield from split(document.text, limit, self._count_tokens, self._max_chunks))
+        )
 
     def _chunk_limit(self, context: int | None, prompt_tokens: int) -> int:
         limit = self._chunk_tokens or sys.maxsize

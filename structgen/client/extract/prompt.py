@@ -11,7 +11,6 @@ from structgen.client.extract.field_list import blank_record, in_schema_order, o
 from structgen.client.extract.schemas import Schema, plain_data
 from structgen.client.http.protocol import Json
 
-# playground.html asks in the same words, and a test holds the two together.
 TASK = "Extract the fields below from the text and answer in JSON. Use only what the text says."
 NULL_RULE = "If the text does not mention a field, its value is null."
 IMAGE_TEXT = "(see the image)"

@@ -33,11 +33,15 @@ def trimmed(text: str, start: int, end: int) -> Span:
     return start, start + len(piece.strip())
 
 
-def split(text: str, limit: int, count: Callable[[str], Flow[int]]) -> Flow[list[Span]]:
-    """Spans of at most `limit` tokens each that together cover all but the white space of the text."""
+def split(text: str, limit: int, count: Callable[[str], Flow[int]], max_chunks: int | None = None) -> Flow[list[Span]]:
+    """Spans of at most `limit` tokens each that together cover all but the white space of the text.
+
+    `max_chunks` is the bound of a server that splits on a caller's behalf.
+    """
     spans: list[Span] = []
     start, last = trimmed(text, 0, len(text))
     size = limit * _MOST_CHARS_PER_TOKEN
+    chunks = 0
     while True:
         end = last if start + size >= last else _last_boundary(text, start + size // 2, start + size)
         tokens = yield from count(text[start:end])
@@ -50,6 +54,11 @@ def split(text: str, limit: int, count: Callable[[str], Flow[int]]) -> Flow[list
                 spans.append(trimmed(text, start, end))
             if end == last:
                 return spans
+            if (chunks := chunks + 1) == max_chunks:
+                raise InputError(
+                    f"the text needs more than --max-extract-chunks ({max_chunks}) chunks of {limit} tokens; "
+                    "send it in parts, or use the Python client"
+                )
             start = _first_boundary(text, end - int((end - start) * _OVERLAP), end)
 
 

@@ -115,6 +115,14 @@ def test_both_replicas_are_reported(server):
     assert server.http.get("/health").status_code == server.http.get("/health_generate").status_code == 200
 
 
+def test_extract_reads_a_long_text_on_the_replicas(server):
+    body = {"text": "Please send my money back. " * 20, "json_schema": SCHEMA, "chunk_tokens": 60}
+    whole = server.http.post("/extract", json=body).json()
+    jsonschema.validate(whole["value"], SCHEMA)
+    assert events_of(server.http.post("/extract", json=body | {"stream": True}))[-1]["value"] == whole["value"]
+    assert server.refusal(path="/extract", text="a", json_schema={"type": "strng"})["param"] == "json_schema"
+
+
 def test_ray_keeps_to_loopback_and_has_no_dashboard(server):
     children = server.children()
     assert not [child for child in children if any(word.endswith("dashboard.py") for word in child.cmdline())]

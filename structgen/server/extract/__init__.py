@@ -1,0 +1,1 @@
+"""`POST /extract`: the Python client's extraction, run inside the server for callers in any language."""

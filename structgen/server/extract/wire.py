@@ -1,0 +1,68 @@
+"""The body and the reply of /extract."""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+from typing_extensions import TypedDict  # Pydantic needs this one before Python 3.12.
+
+from structgen.client.extract.documents import Document, ImageData
+from structgen.client.extract.extraction import ExtractOptions
+from structgen.engine.wire.replies import FieldReport
+from structgen.engine.wire.sampling_params import JsonText, SamplingParams
+from structgen.engine.wire.validation import Items, Text, WireModel
+
+__all__ = ["ExtractReply", "ExtractRequest"]
+
+MAX_VALIDATION_RETRIES = 8
+
+
+class Example(WireModel):
+    """A text and its right record."""
+
+    null_is_a_value: ClassVar[frozenset[str]] = frozenset({"value"})
+    text: Text
+    value: Any
+
+
+_Pair = Annotated[list[Any], Field(min_length=2, max_length=2)]
+
+
+class ExtractRequest(WireModel):
+    """A document, its schema, and the options of the Python client's `extract`."""
+
+    text: Text = Field(default="", description="The document. It may be empty beside an image.")
+    json_schema: JsonText = Field(description="The schema of the record, as an object or as JSON text.")
+    images: Items[Text] = Field(default_factory=list, description="As `image_data` of /generate.")
+    stream: bool = Field(default=False, description="Reply with server-sent events.")
+
+    instructions: Text = Field(default="", description="Added to the prompt.")
+    examples: Items[Example | _Pair] = Field(default_factory=list, description="Worked examples.")
+    sampling_params: SamplingParams | None = Field(
+        default=None, description="As for /generate, with no constraint and no `n`. The temperature defaults to 0."
+    )
+    validation_retries: int = Field(
+        default=2, ge=0, le=MAX_VALIDATION_RETRIES, description="How often the model may correct a refused record."
+    )
+    chunk_tokens: int | None = Field(default=None, ge=1, description="Split documents longer than this.")
+    lora_path: Text | None = Field(default=None, description="The name of a loaded adapter.")
+
+    def document(self) -> Document:
+        """Its images are marked as ready, or the client would take them for the names of files to read."""
+        return Document(self.text, [ImageData(image) for image in self.images])
+
+    def options(self) -> dict[str, Any]:
+        """The options that were given, so that the client's defaults hold for the rest."""
+        options = self.model_dump(include=set(ExtractOptions.__annotations__) - {"examples"}, exclude_unset=True)
+        pairs = [(one.text, one.value) if isinstance(one, Example) else one for one in self.examples]
+        return {**options, "examples": pairs}
+
+
+class ExtractReply(TypedDict):
+    """A record. In a stream, all but the last are `partial`: not validated, and with no field reports yet."""
+
+    value: Any
+    fields: list[FieldReport]
+    confidence: float
+    text: str
+    steered: bool
+    partial: bool
