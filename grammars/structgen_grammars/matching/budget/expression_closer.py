@@ -38,9 +38,7 @@ class Column:
 
     scanning: list[_Item] = field(default_factory=list)  # Those at a leaf
     waiting: dict[GrammarRule, list[_Item]] = field(default_factory=dict)  # What follows each rule that begins here
-    exits: dict[GrammarRule, bytes] = field(
-        default_factory=dict
-    )  # The shortest text that ends the output after each
+    exits: dict[GrammarRule, bytes] = field(default_factory=dict)  # The shortest text that ends the output after each
     is_whole: bool = False
 
 
