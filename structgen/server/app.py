@@ -14,6 +14,7 @@ from structgen.server import playground
 from structgen.server.backend import Backend
 from structgen.server.config import ServerConfig
 from structgen.server.extract import route as extract_route
+from structgen.server.extract.extractions import Extractions
 from structgen.server.gate import Gate, GateState
 from structgen.server.openai import openai_router
 from structgen.server.openapi import describe
@@ -34,6 +35,7 @@ def create_app(backend: Backend, config: ServerConfig) -> FastAPI:
         exception_handlers={HTTPException: _routing_error, RequestValidationError: _parameter_error},
     )
     app.state.gate = GateState()
+    app.state.extractions = Extractions(config.max_extract_chunks)
     app.add_middleware(Gate, backend=backend, config=config, state=app.state.gate)
     app.include_router(native_router())
     app.include_router(extract_route.router)

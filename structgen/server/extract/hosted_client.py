@@ -11,10 +11,11 @@ import httpx
 from structgen.client.async_client import AsyncClient
 from structgen.client.errors import ClientError, InputError, InvalidOutputError, TruncatedError
 from structgen.client.extract.result import ChunkError, Result
-from structgen.client.http.steps import Flow, Step, advance
+from structgen.client.http.steps import Flow, Step, advance, emitting
 from structgen.engine.errors import EngineError, RequestError, UnavailableError
 from structgen.engine.wire.requests import GenerateOptions
 from structgen.server.exchange import Exchange
+from structgen.server.extract.extractions import BACKEND_URL, Extractions
 from structgen.server.extract.wire import ExtractRequest
 from structgen.server.responses import event_bytes, json_bytes
 
@@ -33,19 +34,19 @@ async def off_loop(function: Callable[..., T], *arguments: Any) -> T:
 
 
 class HostedClient(AsyncClient):
-    """Serves one request. It does not retry, which is for the caller to decide."""
+    """Drives the flow of one request."""
 
-    def __init__(self, exchange: Exchange) -> None:
-        self._max_chunks = exchange.config.max_extract_chunks
+    def __init__(self, exchange: Exchange, extractions: Extractions) -> None:
+        self._extractions = extractions
         self._transport = _BackendTransport(exchange)
-        super().__init__("http://backend.invalid", api_key="", timeout=None, max_retries=0, transport=self._transport)
+        super().__init__(BACKEND_URL, api_key="", transport=self._transport)
 
     async def results(self, request: ExtractRequest) -> AsyncGenerator[Result, None]:
         """The partial results of a stream, and the final one. Raises EngineError."""
 
         def flow() -> Flow[None]:
-            options = {**request.options(), "max_chunks": self._max_chunks}
-            yield from self._extract_flow(request.document(), request.json_schema, (), request.stream, options)
+            extraction = self._extractions.get(request.json_schema, request.options())
+            yield from emitting(extraction.run(request.document(), stream=request.stream))
 
         items = self._drive(flow())
         try:

@@ -36,7 +36,7 @@ async def extract(request: Request) -> Response:
     """Turn a document of any length into a record, with a confidence for each field."""
     exchange = exchange_of(request)
     body = await off_loop(_checked_body, exchange)
-    results = exchange.closed_at_end(HostedClient(exchange).results(body))
+    results = exchange.closed_at_end(HostedClient(exchange, request.app.state.extractions).results(body))
     first = await anext(results)  # Before any header is sent, so that bad input is a real 400 in a stream too.
     if not body.stream:
         return JsonReply(await off_loop(_reply, first))
