@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from jsonpointer import escape
+
 from structgen_grammars.schema.ir.formats import FORMATS
 from structgen_grammars.schema.read.keywords import (
     ENFORCED,
@@ -74,7 +76,7 @@ def lint(schema_text: str) -> list[SchemaWarning]:
     warnings: list[SchemaWarning] = []
     for pointer, schema, combined, draft in _subschemas(root):
         for keyword, message in _findings(schema, combined, draft):
-            warnings.append(SchemaWarning(f"{pointer}/{_escape(keyword)}", keyword, message))
+            warnings.append(SchemaWarning(f"{pointer}/{escape(keyword)}", keyword, message))
             if len(warnings) == MAX_WARNINGS:
                 return warnings
     return warnings
@@ -92,9 +94,9 @@ def _subschemas(root: Any) -> Iterator[tuple[str, _Object, bool, int]]:
         for keyword, value in reversed(schema.items()):
             steps: list[tuple[str, Any]] = []
             if keyword in _MAPS and isinstance(value, dict):
-                steps = [(f"/{_escape(name)}", child) for name, child in value.items()]
+                steps = [(f"/{escape(name)}", child) for name, child in value.items()]
             elif keyword == "components" and _has_component_schemas(value):
-                steps = [(f"/schemas/{_escape(name)}", child) for name, child in value["schemas"].items()]
+                steps = [(f"/schemas/{escape(name)}", child) for name, child in value["schemas"].items()]
             elif keyword in SCHEMA_LISTS | SCHEMA_VALUES:
                 steps = (
                     [(f"/{i}", child) for i, child in enumerate(value)] if isinstance(value, list) else [("", value)]
@@ -198,7 +200,3 @@ def _suggestion(word: str, known: Iterable[str]) -> str:
 
 def _fold(word: str) -> str:
     return word[:64].lower().replace("_", "").replace("-", "")
-
-
-def _escape(key: str) -> str:
-    return key.replace("~", "~0").replace("/", "~1")

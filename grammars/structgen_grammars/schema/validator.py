@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import jsonschema_rs
+from jsonpointer import escape
 
 from structgen_grammars.errors import InvalidSchemaError
 from structgen_grammars.regex import ecma
@@ -17,7 +18,7 @@ from structgen_grammars.schema.ir.formats import FORMATS
 from structgen_grammars.schema.ir.shapes import Quoting
 from structgen_grammars.schema.mentions import place_quotes
 from structgen_grammars.schema.read import keywords
-from structgen_grammars.schema.read.document import Document, Place, escape
+from structgen_grammars.schema.read.document import Document, Place
 from structgen_grammars.schema.source import Source, Span
 
 _VERBATIM = "x-verbatim"

@@ -8,12 +8,14 @@ from __future__ import annotations
 import json
 import math
 from typing import Any
-from urllib.parse import unquote
+
+from jsonpointer import escape
 
 from structgen_grammars.constraint import Constraint
 from structgen_grammars.errors import GrammarError, UnsupportedSchemaError
 from structgen_grammars.regex.python import parse_regex
 from structgen_grammars.regex.tree import EMPTY, NOTHING, Node, Text, chars, choice, one_of, repeat, sequence
+from structgen_grammars.schema.read.document import Document, Place
 from structgen_grammars.schema.validator import Validator
 from structgen_grammars.syntax.nodes import GrammarRule
 
@@ -39,41 +41,38 @@ _MAX_GAP = 16
 
 def plain_schema(schema_text: str, options: Constraint) -> Node:
     """The JSON values under the schema, written as `options` asks. `lower_schema` must have passed it."""
-    return _Reader(json.loads(schema_text), options).reference("#", "#")
+    document = Document(schema_text)
+    return _Speller(document, options).rule(document.root)
 
 
-class _Reader:
-    def __init__(self, root: Any, options: Constraint) -> None:
-        self._root, self._options = root, options
+class _Speller:
+    def __init__(self, document: Document, options: Constraint) -> None:
+        self._document, self._options = document, options
         self._rules: dict[str, GrammarRule] = {}
         self._character = parse_regex(_CHARACTER)
         self._gap = repeat(one_of(" \t\r\n"), 0, _MAX_GAP) if options.whitespace == "flexible" else EMPTY
         space = Text(" ") if options.whitespace == "standard" else self._gap
         self._comma, self._colon = (sequence(self._gap, Text(sign), space) for sign in ",:")
 
-    def reference(self, target: str, pointer: str) -> Node:
-        if target not in self._rules:
-            schema = self._root
-            try:
-                start, *steps = unquote(target).split("/")
-                for step in steps:
-                    schema = schema[step.replace("~1", "/").replace("~0", "~")]
-            except (KeyError, TypeError):
-                start = ""
-            if start != "#":
-                raise _refusal("$ref", pointer)
-            rule = self._rules[target] = GrammarRule(target, NOTHING)
-            rule.body = self._value(schema, target)
-        return self._rules[target]
+    def rule(self, place: Place) -> Node:
+        """A rule, since the place may refer to itself."""
+        if place.pointer not in self._rules:
+            rule = self._rules[place.pointer] = GrammarRule(place.pointer, NOTHING)
+            rule.body = self._value(place)
+        return self._rules[place.pointer]
 
-    def _value(self, schema: Any, pointer: str) -> Node:
+    def _child(self, parent: Place, schema: Any, path: str) -> Node:
+        return self._value(self._document.child(parent, schema, path))
+
+    def _value(self, place: Place) -> Node:
+        schema, pointer = place.schema, place.pointer
         if schema is False:
             return NOTHING
         keywords = [key for key in schema if key not in _ANNOTATIONS] if isinstance(schema, dict) else []
         if keywords == ["$ref"]:
-            return self.reference(schema["$ref"], pointer)
+            return self.rule(self._document.follow(place, "$ref"))
         if keywords == ["anyOf"]:
-            return choice(*(self._value(item, f"{pointer}/anyOf/{i}") for i, item in enumerate(schema["anyOf"])))
+            return choice(*(self._child(place, item, f"anyOf/{i}") for i, item in enumerate(schema["anyOf"])))
         if listed := next((key for key in ("const", "enum") if key in keywords), None):
             _allow_only({"type", listed}, keywords, pointer)
             fits = Validator(json.dumps({"type": schema["type"]} if "type" in schema else {})).accepts
@@ -85,17 +84,18 @@ class _Reader:
         if "number" in types:
             types = [name for name in types if name != "integer"]
         _allow_only({"type"}.union(*(_KEYWORDS[name] for name in types)), keywords, pointer)
-        return choice(*(self._typed(name, schema, pointer) for name in types))
+        return choice(*(self._typed(name, place) for name in types))
 
     def _constant(self, value: Any) -> Node:
         separators = (",", ":") if self._options.whitespace == "compact" else (", ", ": ")
         return Text(json.dumps(value, ensure_ascii=False, separators=separators))
 
-    def _typed(self, name: str, schema: dict[str, Any], pointer: str) -> Node:
+    def _typed(self, name: str, place: Place) -> Node:
+        schema = place.schema
         if name == "object":
-            return self._object(schema, pointer)
+            return self._object(place)
         if name == "array":
-            return self._array(schema, pointer)
+            return self._array(place)
         if name == "string":
             return sequence(Text('"'), repeat(self._character, *_counts(schema, "Length")), Text('"'))
         if name == "integer":
@@ -104,15 +104,17 @@ class _Reader:
             return choice(sequence(Text("-"), _naturals(max(1, -high), -low)), _naturals(max(0, low), high))
         return parse_regex({"null": "null", "boolean": "true|false", "number": _NUMBER}[name])
 
-    def _array(self, schema: dict[str, Any], pointer: str) -> Node:
+    def _array(self, place: Place) -> Node:
+        schema = place.schema
         if isinstance(schema.get("items"), list):
-            raise _refusal("items", pointer)
+            raise _refusal("items", place.pointer)
         least, most = _counts(schema, "Items")
-        item = NOTHING if most == 0 else self._value(schema.get("items"), f"{pointer}/items")
+        item = NOTHING if most == 0 else self._child(place, schema.get("items"), "items")
         others = repeat(sequence(self._comma, item), max(0, least - 1), most - 1 if most else None)
         return self._enclosed("[", sequence(item, others), "]", may_be_empty=least == 0)
 
-    def _object(self, schema: dict[str, Any], pointer: str) -> Node:
+    def _object(self, place: Place) -> Node:
+        schema, pointer = place.schema, place.pointer
         properties, required = schema.get("properties", {}), set(schema.get("required", ()))
         if schema.get("additionalProperties", self._options.extra_keys or not properties) is not False:
             raise _refusal("additionalProperties", pointer, "an object with undeclared keys")
@@ -123,7 +125,7 @@ class _Reader:
         members: Node = NOTHING  # From some key to the last, without a comma in front.
         later: Node = EMPTY  # The same, each with a comma in front, and perhaps none of them.
         for key, subschema in reversed(properties.items()):
-            value = self._value(subschema, f"{pointer}/properties/{key.replace('~', '~0').replace('/', '~1')}")
+            value = self._child(place, subschema, f"properties/{escape(key)}")
             member = sequence(self._constant(key), self._colon, value)
             members = choice(sequence(member, later), NOTHING if key in required else members)
             later = sequence(repeat(sequence(self._comma, member), int(key in required), 1), later)

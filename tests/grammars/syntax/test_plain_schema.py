@@ -43,6 +43,14 @@ def test_random_outputs_are_valid(forced, whitespace):
     assert all(grammar.check(random_text(grammar, rng, 1000)) for _ in range(15))
 
 
+def test_references_are_followed_as_under_the_default_back_end(forced):
+    items = {"anyOf": [{"$ref": "#/$defs/a~1b%20c/anyOf/1"}, {"$ref": "#/$defs/inner/$defs/link"}]}
+    inner = {"$id": "inner", "$defs": {"link": {"$ref": "#/$defs/own"}, "own": {"const": 3}}}
+    definitions = {"a/b c": {"anyOf": [{"const": 1}, {"const": 2}]}, "inner": inner, "own": {"const": 4}}
+    grammar = forced.json_schema({"type": "array", "items": items, "$defs": definitions})
+    assert [number for number in range(5) if admits(grammar, f"[{number}]")] == [2, 3]
+
+
 def test_an_escaped_surrogate_pair_is_one_character(forced):
     grammar = forced.json_schema({"type": "string", "maxLength": 1})
     assert admits(grammar, r'"\ud83e\uDD8A"') and not admits(grammar, r'"\u0041\u0041"')

@@ -9,6 +9,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urljoin
 
+from jsonpointer import escape, unescape
+
 from structgen_grammars.errors import InvalidSchemaError, UnsupportedSchemaError
 from structgen_grammars.schema import limits
 from structgen_grammars.schema.read.keywords import UNDECLARED, current_keywords, draft_of
@@ -17,11 +19,6 @@ _ROOT_URI = "https://structgen.invalid/root"
 _ESCAPED_ASCII = re.compile(r"\\u00[2-7]")
 _DATA_KEYWORDS = frozenset({"enum", "const", "default", "examples"})
 _NAME_MAPS = frozenset({"properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions"})
-
-
-def escape(key: str) -> str:
-    """A key as one step of a JSON pointer."""
-    return key.replace("~", "~0").replace("/", "~1")
 
 
 class Place(NamedTuple):
@@ -86,7 +83,7 @@ class Document:
             return self._index.get((uri, fragment))
         place = self._top if uri == self._top.base else self._index[uri, ""]
         for step in fragment.split("/")[1:]:
-            key, holder = step.replace("~1", "/").replace("~0", "~"), place.schema
+            key, holder = unescape(step), place.schema
             if isinstance(holder, list) and key.isdecimal() and len(key) < 10 and int(key) < len(holder):
                 place = _below(place, holder[int(key)], key)
             elif isinstance(holder, dict) and key in holder:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from jsonpointer import escape
+
 from structgen_grammars.errors import InvalidSchemaError
 from structgen_grammars.schema import limits
 from structgen_grammars.schema.ir import numbers
@@ -24,7 +26,7 @@ from structgen_grammars.schema.ir.terms import ALWAYS, NEVER, Atom, Condition, L
 from structgen_grammars.schema.limits import Budget
 from structgen_grammars.schema.read import atoms, unevaluated
 from structgen_grammars.schema.read.atoms import Keywords
-from structgen_grammars.schema.read.document import Document, Place, escape
+from structgen_grammars.schema.read.document import Document, Place
 from structgen_grammars.schema.read.keywords import REFERENCES
 
 _KEYWORDS_OF_KIND = {
