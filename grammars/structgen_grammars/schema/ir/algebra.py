@@ -12,6 +12,7 @@ from structgen_grammars.schema.ir import numbers, strings
 from structgen_grammars.schema.ir.shapes import (
     WHOLE,
     Arrays,
+    Atom,
     Bound,
     Constants,
     Numbers,
@@ -22,7 +23,7 @@ from structgen_grammars.schema.ir.shapes import (
     Strings,
     Tally,
 )
-from structgen_grammars.schema.ir.terms import ALWAYS, NEVER, Atom, Term, Terms, conjuncts
+from structgen_grammars.schema.ir.terms import ALWAYS, NEVER, Term, Terms, conjuncts
 from structgen_grammars.schema.limits import Budget
 
 T = TypeVar("T")

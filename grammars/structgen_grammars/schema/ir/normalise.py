@@ -14,6 +14,7 @@ from structgen_grammars.schema.ir.shapes import (
     EVERYTHING,
     WHOLE,
     Arrays,
+    Atom,
     Constants,
     Numbers,
     Objects,
@@ -27,7 +28,6 @@ from structgen_grammars.schema.ir.terms import (
     NEVER,
     AllOf,
     AnyOf,
-    Atom,
     Condition,
     Link,
     Not,
@@ -58,7 +58,7 @@ class Normaliser:
         self.budget = budget
         self.automata = Automata(budget)
         self.algebra = Algebra(terms, self.automata, budget, self.admits)
-        self._shapes: dict[Term, Shapes] = {ALWAYS: EVERYTHING}
+        self._shapes: dict[Term, Shapes] = {ALWAYS: EVERYTHING, NEVER: ()}
         self._possible: dict[Term, bool] = {ALWAYS: True, NEVER: False}
         self._admitted: dict[tuple[Term, str], bool] = {}
         self._branching: dict[Term, bool] = {}

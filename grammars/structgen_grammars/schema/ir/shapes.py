@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from fractions import Fraction
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
@@ -103,6 +104,14 @@ class Objects(NamedTuple):
 
 
 Shape = Constants | Numbers | Strings | Arrays | Objects
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Atom(Term):
+    """The term that says that the value has one of the shapes."""
+
+    shapes: tuple[Shape, ...]
+
 
 WHOLE: Mapping[str, Shape] = MappingProxyType(
     {

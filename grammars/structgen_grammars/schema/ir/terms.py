@@ -1,4 +1,4 @@
-"""Terms: what a schema says of one value, as a formula whose leaves are unions of shapes.
+"""Terms: what a schema says of one value, as a formula whose leaves are the atoms of `shapes`.
 
 Shapes refer to the terms of their members and items, so a recursive schema is a cyclic graph. Terms compare by
 identity, and `Terms` gives the same object for the same formula. That is what makes intersection and complement
@@ -9,22 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from structgen_grammars.schema.ir.shapes import Shape
 
 
 @dataclass(eq=False, slots=True, repr=False)
 class Term:
     pointer: str  # Where the schema says this
-
-
-@dataclass(eq=False, slots=True, repr=False)
-class Atom(Term):
-    """The value has one of the shapes."""
-
-    shapes: tuple[Shape, ...]
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -62,7 +51,7 @@ class Condition(Term):
 
 
 ALWAYS = AllOf("#", ())
-NEVER = Atom("#", ())
+NEVER = AnyOf("#", ())
 
 
 def followed(term: Term) -> Term:

@@ -9,8 +9,8 @@ from typing import Any
 from structgen_grammars.errors import GrammarError, UnsatisfiableSchemaError, UnsupportedSchemaError
 from structgen_grammars.schema.ir import numbers, strings
 from structgen_grammars.schema.ir.normalise import Normaliser
-from structgen_grammars.schema.ir.shapes import EVERYTHING, Arrays, Constants, Numbers, Objects, Shape, Strings
-from structgen_grammars.schema.ir.terms import ALWAYS, NEVER, AllOf, Atom, Term, Terms, followed
+from structgen_grammars.schema.ir.shapes import EVERYTHING, Arrays, Atom, Constants, Numbers, Objects, Shape, Strings
+from structgen_grammars.schema.ir.terms import ALWAYS, NEVER, AllOf, Term, Terms, followed
 from structgen_grammars.schema.layout.layouts import Fault, Layout, Options
 from structgen_grammars.schema.layout.records import RecordPlanner, is_intrusive
 from structgen_grammars.schema.layout.series import SeriesPlanner

@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from jsonpointer import escape
+
 from structgen_grammars.errors import GrammarError, InvalidSchemaError
 from structgen_grammars.regex.assertions import language
 from structgen_grammars.schema import limits
@@ -15,6 +17,7 @@ from structgen_grammars.schema.ir.shapes import (
     NO_OTHER_KEY,
     WHOLE,
     Arrays,
+    Atom,
     Bound,
     Constants,
     Numbers,
@@ -23,8 +26,8 @@ from structgen_grammars.schema.ir.shapes import (
     Shape,
     Strings,
 )
-from structgen_grammars.schema.ir.terms import NEVER, Atom, Term
-from structgen_grammars.schema.read.document import Place
+from structgen_grammars.schema.ir.terms import NEVER, Term
+from structgen_grammars.schema.read.document import Document, Place
 
 _KINDS = {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string"}
 _TYPE_NAMES = {dict: "an object", list: "an array", str: "a string", bool: "true or false"}
@@ -34,10 +37,10 @@ _NO_REAL_BOUND = 2**31 - 2
 class Keywords:
     """The keywords of one subschema, with getters that check their values."""
 
-    __slots__ = ("_old_names", "place", "values")
+    __slots__ = ("_old_names", "document", "place", "values")
 
-    def __init__(self, place: Place) -> None:
-        self.place = place
+    def __init__(self, place: Place, document: Document) -> None:
+        self.place, self.document = place, document
         self.values, self._old_names = place.keywords()
 
     def spelt(self, keyword: str) -> str:
@@ -58,6 +61,21 @@ class Keywords:
         if not isinstance(self.values[keyword], wanted):
             raise self.invalid(keyword, _TYPE_NAMES[wanted])
         return self.values[keyword]
+
+    def child(self, keyword: str) -> Place:
+        """The subschema that is a keyword's value; `true` if the keyword is absent."""
+        return self.document.child(self.place, self.values.get(keyword, True), self.spelt(keyword))
+
+    def children(self, keyword: str) -> list[Place]:
+        listed = enumerate(self.get(keyword, list))
+        return [self.document.child(self.place, schema, f"{self.spelt(keyword)}/{i}") for i, schema in listed]
+
+    def named_children(self, keyword: str) -> dict[str, Place]:
+        path, named = self.spelt(keyword), self.get(keyword, dict).items()
+        return {name: self.document.child(self.place, schema, f"{path}/{escape(name)}") for name, schema in named}
+
+    def followed(self, keyword: str) -> Place:
+        return self.document.follow(self.place, keyword)
 
     def names(self, keyword: str, value: Any) -> list[str]:
         if not isinstance(value, list) or not all(isinstance(name, str) for name in value):

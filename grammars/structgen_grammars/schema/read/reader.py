@@ -5,29 +5,28 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from jsonpointer import escape
-
 from structgen_grammars.errors import InvalidSchemaError
 from structgen_grammars.schema import limits
 from structgen_grammars.schema.ir import numbers
 from structgen_grammars.schema.ir.shapes import (
     WHOLE,
     Arrays,
+    Atom,
     Numbers,
     Objects,
     Rule,
     Shape,
-    Strings,
     Tally,
     having,
     when,
 )
-from structgen_grammars.schema.ir.terms import ALWAYS, NEVER, Atom, Condition, Link, OneOf, Term, Terms, operands
+from structgen_grammars.schema.ir.terms import ALWAYS, NEVER, Condition, OneOf, Term, Terms
 from structgen_grammars.schema.limits import Budget
 from structgen_grammars.schema.read import atoms, unevaluated
 from structgen_grammars.schema.read.atoms import Keywords
 from structgen_grammars.schema.read.document import Document, Place
 from structgen_grammars.schema.read.keywords import REFERENCES
+from structgen_grammars.schema.read.links import Links
 
 _KEYWORDS_OF_KIND = {
     "number": "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf",
@@ -45,18 +44,17 @@ class Reader:
         self.terms = terms
         self.budget = budget
         self._read: dict[Any, Term] = {}
-        self._links: dict[Any, Link] = {}
-        self._unread: list[tuple[Link, Place]] = []
+        self._links = Links()
         self._depth = 0
         self._num_parts = 0
 
     def read(self) -> Term:
         """The root's term, with every reference linked."""
         root = self.term(self.document.root)
-        while self._unread:
-            link, place = self._unread.pop()
+        while self._links.unread:
+            link, place = self._links.unread.pop()
             link.target = self.term(place)
-        _refuse_loops(list(self._links.values()))
+        self._links.refuse_loops()
         return root
 
     def term(self, place: Place) -> Term:
@@ -70,30 +68,9 @@ class Reader:
                 raise limits.exceeded("the schema is nested too deeply", "MAX_NESTING", place.pointer)
             self._count_part(place.pointer)
             self._depth += 1
-            self._read[identity] = self._combine(Keywords(place))
+            self._read[identity] = self._combine(Keywords(place, self.document))
             self._depth -= 1
         return self._read[identity]
-
-    def child(self, keywords: Keywords, keyword: str) -> Place:
-        """The subschema that is a keyword's value; `true` if the keyword is absent."""
-        return self.document.child(keywords.place, keywords.values.get(keyword, True), keywords.spelt(keyword))
-
-    def children(self, keywords: Keywords, keyword: str) -> list[Place]:
-        listed = enumerate(keywords.get(keyword, list))
-        return [self.document.child(keywords.place, schema, f"{keywords.spelt(keyword)}/{i}") for i, schema in listed]
-
-    def named_children(self, keywords: Keywords, keyword: str) -> dict[str, Place]:
-        path = keywords.spelt(keyword)
-        named = keywords.get(keyword, dict).items()
-        return {name: self.document.child(keywords.place, schema, f"{path}/{escape(name)}") for name, schema in named}
-
-    def key_patterns(self, keywords: Keywords) -> dict[Term, Place]:
-        """The keys that each of patternProperties is for."""
-        found = {}
-        for text, place in self.named_children(keywords, "patternProperties").items():
-            shape = Strings(patterns=(atoms.pattern(text, place.pointer, "patternProperties"),))
-            found[self._read.setdefault(text, Atom(place.pointer, (shape,)))] = place
-        return found
 
     def _count_part(self, pointer: str) -> None:
         self._num_parts += 1
@@ -102,7 +79,7 @@ class Reader:
         self.budget.grant(_STEPS_PER_SUBSCHEMA)
 
     def _subterm(self, keywords: Keywords, keyword: str) -> Term:
-        return self.term(self.child(keywords, keyword)) if keyword in keywords.values else ALWAYS
+        return self.term(keywords.child(keyword)) if keyword in keywords.values else ALWAYS
 
     def _combine(self, keywords: Keywords) -> Term:
         """The conjunction of a subschema's keywords. The order of its parts is what orders declared keys."""
@@ -146,20 +123,20 @@ class Reader:
         if "contains" in keywords.values:
             counts = keywords.counts("minContains", "maxContains", default=1)
             tallies.append(Tally(self._subterm(keywords, "contains"), 0, *counts))
-        prefix = tuple(map(self.term, self.children(keywords, "prefixItems")))
+        prefix = tuple(map(self.term, keywords.children("prefixItems")))
         low, high = keywords.counts("minItems", "maxItems")
         unique = keywords.get("uniqueItems", bool)
         return Arrays("array", prefix, self._subterm(keywords, "items"), low, high, tuple(tallies), unique)
 
     def _object_shape(self, keywords: Keywords) -> Objects:
-        properties = {name: self.term(place) for name, place in self.named_children(keywords, "properties").items()}
+        properties = {name: self.term(place) for name, place in keywords.named_children("properties").items()}
         declared = (((), tuple(properties)),) if "properties" in keywords.values else ()
         required = dict.fromkeys(keywords.names("required", keywords.values.get("required", [])), True)
         additional = self._subterm(keywords, "additionalProperties")
         invited = (ALWAYS,) if "additionalProperties" in keywords.values and additional is not NEVER else ()
         rules: tuple[Rule, ...] = ()
         if additional is not ALWAYS:
-            rules = (Rule(self.terms.all_of(map(self.terms.negate, self.key_patterns(keywords))), additional),)
+            rules = (Rule(self.terms.all_of(map(self.terms.negate, self._links.key_patterns(keywords))), additional),)
         low, high = keywords.counts("minProperties", "maxProperties")
         own = {name: True for name in required if name in properties}  # The others are subject to the rules.
         return Objects("object", properties, own, rules, (), low, high, declared, invited)
@@ -167,13 +144,13 @@ class Reader:
     def _applicator(self, keywords: Keywords, keyword: str) -> Iterator[Term]:
         terms, pointer = self.terms, keywords.pointer(keyword)
         if keyword in REFERENCES:
-            yield self.link(self.document.follow(keywords.place, keyword), pointer)
+            yield self._links.to(keywords.followed(keyword), pointer)
         elif keyword in ("enum", "const"):
             values = keywords.get("enum", list) if keyword == "enum" else [keywords.values["const"]]
             self.budget.grant(_STEPS_PER_SUBSCHEMA * len(values) // 8)
             yield Atom(pointer, atoms.constant_shapes(values, pointer, self._count_part))
         elif keyword in ("allOf", "anyOf", "oneOf"):
-            parts = tuple(map(self.term, self.children(keywords, keyword)))
+            parts = tuple(map(self.term, keywords.children(keyword)))
             if not parts:
                 raise keywords.invalid(keyword, "an array of at least one schema")
             if keyword == "allOf" or len(parts) == 1:
@@ -186,13 +163,13 @@ class Reader:
             test, then, otherwise = (self._subterm(keywords, name) for name in ("if", "then", "else"))
             yield self._choice(test, then, otherwise, pointer)
         elif keyword in ("unevaluatedItems", "unevaluatedProperties"):
-            yield unevaluated.term(self, keywords, keyword)
+            yield unevaluated.term(keywords, keyword, self._links, terms, self.budget)
         else:
             yield from self._object_applicator(keywords, keyword, pointer)
 
     def _object_applicator(self, keywords: Keywords, keyword: str, pointer: str) -> Iterator[Term]:
         if keyword == "patternProperties":
-            rules = tuple(Rule(keys, self.term(place)) for keys, place in self.key_patterns(keywords).items())
+            rules = tuple(Rule(keys, self.term(place)) for keys, place in self._links.key_patterns(keywords).items())
             yield Atom(pointer, when(Objects(rules=rules, invited=tuple(rule.keys for rule in rules))))
         elif keyword == "propertyNames":
             other_keys = self.terms.negate(self._subterm(keywords, keyword))
@@ -202,7 +179,7 @@ class Reader:
                 needed = Atom(pointer, (having(keywords.names(keyword, needs)),))
                 yield self._choice(Atom(pointer, (having([name]),)), needed, ALWAYS, pointer)
         elif keyword == "dependentSchemas":
-            for name, place in self.named_children(keywords, keyword).items():
+            for name, place in keywords.named_children(keyword).items():
                 yield self._choice(Atom(pointer, (having([name]),)), self.term(place), ALWAYS, pointer)
 
     def _choice(self, test: Term, then: Term, otherwise: Term, pointer: str) -> Term:
@@ -212,27 +189,3 @@ class Reader:
         return terms.any_of(
             (terms.both(Condition(pointer, test), then), terms.both(terms.negate(test), otherwise)), pointer
         )
-
-    def link(self, place: Place, pointer: str | None = None) -> Term:
-        """The place's term, to be read later, since it may be one that is being read now."""
-        if isinstance(place.schema, bool):
-            return self.term(place)
-        if place.identity not in self._links:
-            self._links[place.identity] = link = Link(pointer or place.pointer, NEVER)
-            self._unread.append((link, place))
-        return self._links[place.identity]
-
-
-def _refuse_loops(links: list[Link]) -> None:
-    """Refuse a reference that comes back to itself without going into a member or item, as no validator would end."""
-    finished: dict[Term, bool] = {}
-    pending: list[tuple[Term, bool]] = [(link, False) for link in links]
-    while pending:
-        term, leaving = pending.pop()
-        if leaving or term not in finished:
-            finished[term] = leaving
-            if not leaving:
-                pending += [(term, True), *((part, False) for part in operands(term))]
-        elif not finished[term]:
-            link = next(link for link in links if finished.get(link) is False)
-            raise InvalidSchemaError("the reference leads back to itself for the same value", link.pointer, "$ref")

@@ -7,18 +7,18 @@ whatever those leave over. More branches only ever evaluate more, so a value is 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from structgen_grammars.errors import InvalidSchemaError
 from structgen_grammars.schema import limits
-from structgen_grammars.schema.ir.shapes import Arrays, Objects, Rule, having, when
-from structgen_grammars.schema.ir.terms import ALWAYS, NEVER, Atom, Condition, Term
+from structgen_grammars.schema.ir.shapes import Arrays, Atom, Objects, Rule, having, when
+from structgen_grammars.schema.ir.terms import ALWAYS, NEVER, Condition, Term, Terms
+from structgen_grammars.schema.limits import Budget
 from structgen_grammars.schema.read.atoms import Keywords
-from structgen_grammars.schema.read.document import Place
+from structgen_grammars.schema.read.document import Document, Place
 from structgen_grammars.schema.read.keywords import REFERENCES
-
-if TYPE_CHECKING:
-    from structgen_grammars.schema.read.reader import Reader
+from structgen_grammars.schema.read.links import Links
 
 
 class _Case(NamedTuple):
@@ -32,12 +32,12 @@ class _Case(NamedTuple):
         return _Case(self.assumed + other.assumed, self.names + other.names, num_items, self.matching + other.matching)
 
 
-def term(reader: Reader, keywords: Keywords, keyword: str) -> Term:
+def term(keywords: Keywords, keyword: str, links: Links, terms: Terms, budget: Budget) -> Term:
     """What the subschema's `keyword` adds to its other keywords."""
-    terms, pointer = reader.terms, keywords.pointer(keyword)
-    leftover = reader.link(reader.child(keywords, keyword))
+    pointer = keywords.pointer(keyword)
+    leftover = links.to(keywords.child(keyword))
     options = []
-    for case in _Cases(reader, keyword, pointer).of(keywords, top=True):
+    for case in _Cases(keywords.document, links, terms, budget, keyword, pointer).of(keywords, top=True):
         shape: Arrays | Objects
         if keyword == "unevaluatedItems":
             shape = Arrays(prefix=(ALWAYS,) * case.num_items, rest=terms.any_of((leftover, *case.matching)))
@@ -49,12 +49,15 @@ def term(reader: Reader, keywords: Keywords, keyword: str) -> Term:
     return terms.any_of(options, pointer)
 
 
+@dataclass
 class _Cases:
-    def __init__(self, reader: Reader, keyword: str, pointer: str) -> None:
-        self._reader = reader
-        self._keyword = keyword
-        self._pointer = pointer
-        self._open: set[object] = set()
+    _document: Document
+    _links: Links
+    _terms: Terms
+    _budget: Budget
+    _keyword: str
+    _pointer: str
+    _open: set[object] = field(default_factory=set)
 
     def of(self, keywords: Keywords, top: bool = False) -> list[_Case]:
         """The ways in which a subschema that holds may have evaluated a value."""
@@ -69,42 +72,42 @@ class _Cases:
                     f"{self._keyword} depends on too many branches", "MAX_ALTERNATIVES", self._pointer
                 )
             cases = [case.plus(option) for case in cases for option in options]
-            self._reader.budget.spend(10 * len(cases))
+            self._budget.spend(10 * len(cases))
         self._open.remove(identity)
         return cases
 
     def _own(self, keywords: Keywords, top: bool) -> _Case:
-        reader, present = self._reader, keywords.values
+        links, present = self._links, keywords.values
         of_items = self._keyword == "unevaluatedItems"
         if ("items" if of_items else "additionalProperties") in present or (self._keyword in present and not top):
             return _Case(matching=(ALWAYS,))
         if not of_items:
-            return _Case(names=tuple(keywords.get("properties", dict)), matching=tuple(reader.key_patterns(keywords)))
+            return _Case(names=tuple(keywords.get("properties", dict)), matching=tuple(links.key_patterns(keywords)))
         counts_contains = "contains" in present and keywords.place.draft != 2019
-        matching = (reader.link(reader.child(keywords, "contains")),) if counts_contains else ()
+        matching = (links.to(keywords.child("contains")),) if counts_contains else ()
         return _Case(num_items=len(keywords.get("prefixItems", list)), matching=matching)
 
     def _choices(self, keywords: Keywords) -> Iterator[list[_Case]]:
         """For each keyword that applies subschemas to the same value, the cases that it chooses from."""
-        reader, present = self._reader, keywords.values
-        followed = [reader.document.follow(keywords.place, keyword) for keyword in REFERENCES if keyword in present]
-        for place in (*followed, *reader.children(keywords, "allOf")):
+        links, present = self._links, keywords.values
+        followed = [keywords.followed(keyword) for keyword in REFERENCES if keyword in present]
+        for place in (*followed, *keywords.children("allOf")):
             yield self._at(place)
-        for place in reader.children(keywords, "anyOf"):
-            yield _optional(self._at(place, reader.link(place)))
+        for place in keywords.children("anyOf"):
+            yield _optional(self._at(place, links.to(place)))
         if "oneOf" in present:
-            branches = reader.children(keywords, "oneOf")
-            yield _optional([case for place in branches for case in self._at(place, reader.link(place))])
-        for name, place in reader.named_children(keywords, "dependentSchemas").items():
+            branches = keywords.children("oneOf")
+            yield _optional([case for place in branches for case in self._at(place, links.to(place))])
+        for name, place in keywords.named_children("dependentSchemas").items():
             yield _optional(self._at(place, Atom(place.pointer, (having([name]),))))
         if "if" in present:
-            test, then, otherwise = (reader.child(keywords, keyword) for keyword in ("if", "then", "else"))
-            holds = reader.link(test)
+            test, then, otherwise = (keywords.child(keyword) for keyword in ("if", "then", "else"))
+            holds = links.to(test)
             passed = [case.plus(other) for case in self._at(test, holds) for other in self._at(then)]
-            yield _optional(passed + self._at(otherwise, reader.terms.negate(holds)))
+            yield _optional(passed + self._at(otherwise, self._terms.negate(holds)))
 
     def _at(self, place: Place, assumed: Term | None = None) -> list[_Case]:
-        cases = self.of(Keywords(place)) if isinstance(place.schema, dict) else [_Case()]
+        cases = self.of(Keywords(place, self._document)) if isinstance(place.schema, dict) else [_Case()]
         assumption = _Case(assumed=(Condition(place.pointer, assumed),) if assumed else ())
         return [assumption.plus(case) for case in cases]
 
