@@ -15,6 +15,7 @@ from jsonpointer import escape
 from structgen_grammars.schema.ir.formats import FORMATS
 from structgen_grammars.schema.read.keywords import (
     ENFORCED,
+    KIND_OF_KEYWORD,
     KNOWN_KEYWORDS,
     NEEDS,
     SCHEMA_LISTS,
@@ -25,16 +26,8 @@ from structgen_grammars.schema.read.keywords import (
 )
 
 MAX_WARNINGS = 100
-_TYPE_OF_KEYWORD = {
-    keyword: kind
-    for kind, keywords in {
-        "string": "minLength maxLength pattern x-verbatim",
-        "number": "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf",
-        "array": "items prefixItems minItems maxItems uniqueItems contains",
-        "object": "properties required additionalProperties patternProperties minProperties maxProperties",
-    }.items()
-    for keyword in keywords.split()
-}
+# OpenAPI has formats for numbers too, such as int32.
+_TYPE_OF_KEYWORD = {k: kind for k, kind in KIND_OF_KEYWORD.items() if k != "format"} | {"patternProperties": "object"}
 _TYPE_OF_VALUE = {str: "string", int: "number", float: "number", bool: "boolean", list: "array", dict: "object"}
 _COMBINERS = {"allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependencies", "dependentSchemas"}
 _MAPS = SCHEMA_MAPS | {"$defs", "definitions", "dependencies"}

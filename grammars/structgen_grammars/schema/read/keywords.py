@@ -37,6 +37,14 @@ ENFORCED = {
 }
 KNOWN_KEYWORDS = ENFORCED[UNDECLARED] | ANNOTATIONS
 
+_KEYWORDS_OF_KIND = {
+    "number": "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf",
+    "string": "minLength maxLength pattern format x-verbatim",
+    "array": "prefixItems items minItems maxItems uniqueItems contains",
+    "object": "properties required additionalProperties minProperties maxProperties",
+}
+KIND_OF_KEYWORD = {keyword: kind for kind, keywords in _KEYWORDS_OF_KIND.items() for keyword in keywords.split()}
+
 REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 SCHEMA_MAPS = frozenset({"properties", "patternProperties", "dependentSchemas"})
 SCHEMA_LISTS = frozenset({"allOf", "anyOf", "oneOf", "prefixItems"})

@@ -25,16 +25,9 @@ from structgen_grammars.schema.limits import Budget
 from structgen_grammars.schema.read import atoms, unevaluated
 from structgen_grammars.schema.read.atoms import Keywords
 from structgen_grammars.schema.read.document import Document, Place
-from structgen_grammars.schema.read.keywords import REFERENCES
+from structgen_grammars.schema.read.keywords import KIND_OF_KEYWORD, REFERENCES
 from structgen_grammars.schema.read.links import Links
 
-_KEYWORDS_OF_KIND = {
-    "number": "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf",
-    "string": "minLength maxLength pattern format x-verbatim",
-    "array": "prefixItems items minItems maxItems uniqueItems contains",
-    "object": "properties required additionalProperties minProperties maxProperties",
-}
-_KIND_OF_KEYWORD = {keyword: kind for kind, keywords in _KEYWORDS_OF_KIND.items() for keyword in keywords.split()}
 _STEPS_PER_SUBSCHEMA = 40
 
 
@@ -87,8 +80,8 @@ class Reader:
         parts: list[Term] = []
         own_place = 0
         for keyword in keywords.values:
-            if keyword in _KIND_OF_KEYWORD:
-                kinds.add(_KIND_OF_KEYWORD[keyword])
+            if keyword in KIND_OF_KEYWORD:
+                kinds.add(KIND_OF_KEYWORD[keyword])
                 own_place = len(parts) if keyword == "properties" else own_place
             elif keyword != "type":
                 parts += self._applicator(keywords, keyword)
