@@ -1,6 +1,7 @@
 """Imports run one way, and the parts that promise to be light are."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -20,19 +21,22 @@ MAY_IMPORT = {
 }
 
 
-def parts_imported_by(path):
+def names_imported_by(path):
+    """Dotted names, also from inside functions and under TYPE_CHECKING. Any module may read the version."""
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
-            names = [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            names = [f"{node.module}.{alias.name}" for alias in node.names]
-        else:
-            continue
-        for top, *rest in (name.split(".") for name in names):
-            if top == "structgen" and rest != ["__version__"]:
-                yield rest[0] if rest else top
-            elif top.startswith("structgen_"):
-                yield top
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names if alias.name != "__version__")
+
+
+def parts_imported_by(path):
+    for top, *rest in (name.split(".") for name in names_imported_by(path)):
+        if top == "structgen":
+            yield rest[0] if rest else top
+        elif top.startswith("structgen_"):
+            yield top
 
 
 def run_python(code):
@@ -45,6 +49,21 @@ def test_imports_run_one_way(folder):
     files = list((ROOT / folder).rglob("*.py"))
     assert files
     assert not {(path.name, part) for path in files for part in parts_imported_by(path) if part not in allowed}
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    packages = [ROOT / "structgen", ROOT / "grammars/structgen_grammars", ROOT / "kernels/structgen_kernels"]
+    paths = {
+        ".".join(path.relative_to(package.parent).with_suffix("").parts).removesuffix(".__init__"): path
+        for package in packages
+        for path in package.rglob("*.py")
+    }
+    imports = {
+        module: {name if name in paths else name.rpartition(".")[0] for name in names_imported_by(path)}
+        for module, path in paths.items()
+    }
+    assert "structgen.errors" in imports["structgen.engine.errors"]
+    graphlib.TopologicalSorter(imports).prepare()  # Raises a CycleError that lists the circle.
 
 
 def test_clients_and_grammars_load_no_torch():
