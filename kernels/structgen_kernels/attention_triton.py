@@ -1,5 +1,3 @@
-# Triton reads annotations as types of its own, so device functions have none.
-# mypy: allow-untyped-defs
 """The Triton twin of attention.py: one kernel for prompt chunks, decoding and forced text.
 
 A sequence's query rows (its tokens times the heads of one KV group) are cut into tiles, and each program finds its

@@ -1,5 +1,3 @@
-# Triton reads annotations as types of its own, so device functions have none.
-# mypy: allow-untyped-defs
 """What the Triton kernels need to know of the GPU, and overlapping one launch with the next."""
 
 from dataclasses import dataclass

@@ -1,5 +1,3 @@
-# Triton reads annotations as types of its own, so device functions have none.
-# mypy: allow-untyped-defs
 """The Triton twins of layers.py."""
 
 import triton

@@ -1,5 +1,3 @@
-# Triton reads annotations as types of its own, so device functions have none.
-# mypy: allow-untyped-defs
 """A batch-invariant matrix product.
 
 An output is the sum, in order, of a fixed number of parts of the inner dimension, each accumulated from its start to

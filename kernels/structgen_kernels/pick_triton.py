@@ -1,5 +1,3 @@
-# Triton reads annotations as types of its own, so device functions have none.
-# mypy: allow-untyped-defs
 """The sampler's second kernel: one program a row draws from the summaries of its blocks, with no sort.
 
 Without a filter the best score wins. With one, the best candidate is checked by counting what ranks above it. If the

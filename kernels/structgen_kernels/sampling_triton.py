@@ -1,5 +1,3 @@
-# Triton reads annotations as types of its own, so device functions have none.
-# mypy: allow-untyped-defs
 """The Triton twins of sampling.py.
 
 A first kernel, spread over rows and vocabulary, adjusts the logits and sums each block of tokens up in four numbers:
