@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -38,6 +39,7 @@ class HostedClient(AsyncClient):
 
     def __init__(self, exchange: Exchange, extractions: Extractions) -> None:
         self._extractions = extractions
+        self._turn = threading.Lock()
         self._transport = _BackendTransport(exchange)
         super().__init__(BACKEND_URL, api_key="", transport=self._transport)
 
@@ -48,7 +50,8 @@ class HostedClient(AsyncClient):
             extraction = self._extractions.get(request.json_schema, request.options())
             yield from emitting(extraction.run(request.document(), stream=request.stream))
 
-        items = self._drive(flow())
+        steps = flow()
+        items = self._drive(steps)
         try:
             async for result in items:
                 yield result
@@ -57,11 +60,18 @@ class HostedClient(AsyncClient):
         except RecursionError:
             raise RequestError("is nested too deeply", "json_schema") from None
         finally:
+            # Other requests may be waiting on a reply that this flow was to share with them.
+            _THREADS.submit(self._in_turn, steps.close)
             await items.aclose()
             await self.close()
 
     async def _advance(self, flow: Flow[None], outcome: Any) -> Step | None:
-        return await off_loop(advance, flow, outcome)
+        return await off_loop(self._in_turn, advance, flow, outcome)
+
+    def _in_turn(self, function: Callable[..., T], *arguments: Any) -> T:
+        """A step goes on running after its request is cancelled, and the flow can be closed only after that."""
+        with self._turn:
+            return function(*arguments)
 
     def _engine_error(self, error: ClientError) -> EngineError:
         if isinstance(error, ChunkError):
