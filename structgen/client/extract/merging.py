@@ -33,6 +33,7 @@ class _MergedObject(dict[str, Tree]):
 
 class _MergedList(list[Tree]):
     sources: list[Tree]
+    recent: list[int]  # The items that a later chunk may yet repeat.
 
 
 def merge(parts: Mapping[Span, Result], schema: Schema, document: str) -> Result:
@@ -76,25 +77,27 @@ def _merged(first: Tree, second: Tree, *, is_one_mention: bool = False) -> Tree:
         merged = _MergedObject(first | second | both)
     elif isinstance(first, list) and isinstance(second, list):
         merged = _MergedList(first)
-        twins = _twins(first, second, is_one_mention)
+        start = next(leaves(second))[1].chunk[0]
+        candidates = getattr(first, "recent", range(len(first)))
+        recent = [index for index in candidates if any(end > start for _, end in _places(first[index]))]
+        twins = _twins(first, recent, second, is_one_mention)
         for index, item in enumerate(second):
             if index in twins:
                 merged[twins[index]] = _merged(first[twins[index]], item, is_one_mention=True)
             else:
                 merged.append(item)
+        merged.recent = [*recent, *range(len(first), len(merged))]
     else:
         return _best([first, second])
     merged.sources = [*getattr(first, "sources", [first]), second]
     return merged
 
 
-def _twins(earlier: list[Tree], later: list[Tree], is_one_mention: bool) -> dict[int, int]:
+def _twins(earlier: list[Tree], recent: list[int], later: list[Tree], is_one_mention: bool) -> dict[int, int]:
     """For each later item that repeats an earlier one, that one's index. No item has two twins."""
-    start = min(leaf.chunk[0] for _, leaf in leaves(later))
-    end = max(leaf.chunk[1] for _, leaf in leaves(earlier))
-    ours = [index for index, item in enumerate(earlier) if any(place[1] > start for place in _places(item))]
+    end = max((end for index in recent for _, end in _places(earlier[index])), default=0)
     theirs = [index for index, item in enumerate(later) if any(place[0] < end for place in _places(item))]
-    scores = {(b, a): likeness(earlier[a], later[b]) for b, a in product(theirs, ours)}
+    scores = {(b, a): likeness(earlier[a], later[b]) for b, a in product(theirs, recent)}
     pairs = sorted((pair for pair, score in scores.items() if score > 0), key=lambda pair: -scores[pair])
     if is_one_mention:  # Both lists describe the same thing, so an equal item needs no place to be a repeat.
         unplaced = [
