@@ -38,6 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("prompt").add_argument
     add("--instructions", default="", metavar="TEXT", help="added to the prompt")
     add("--examples", metavar="FILE", help='worked examples, each with a "text" and a "value"')
+    add("--shots", type=_positive, metavar="K", help="show each document only the K examples that are most like it")
+    add("--locale", type=_locale, metavar="NAME", help="how the texts write dates and numbers, such as en-GB")
 
     add = parser.add_argument_group("input").add_argument
     add("--text-column", default="text", metavar="NAME", help="the column with the document (default: text)")
@@ -125,6 +127,8 @@ def _load_job(args: argparse.Namespace, resources: ExitStack) -> Job:
     options = ExtractOptions(
         instructions=args.instructions,
         examples=load_examples(args.examples, columns, _say) if args.examples else [],
+        shots=args.shots,
+        locale=args.locale,
         sampling_params={"max_new_tokens": args.max_new_tokens},
         chunk_tokens=args.chunk_tokens,
     )
@@ -210,6 +214,15 @@ def _share(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"must be a number from 0 to 1, got {text!r}")
+
+
+def _locale(name: str) -> str | None:
+    from structgen.client.extract.convert.locales import checked_locale
+
+    try:
+        return checked_locale(name)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error).removeprefix("locale ")) from None
 
 
 def _encoding(name: str) -> str:

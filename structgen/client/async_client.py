@@ -68,7 +68,7 @@ class AsyncClient(BaseClient):
     ) -> AsyncGenerator[Result, None]:
         """`Client.extract_many`, for `async for`. The documents may come from an async iterable."""
         window = read_ahead(documents, concurrency)
-        return self._in_order(Extraction(self._api, schema, **options), documents, concurrency, window)
+        return self._in_order(self._extraction(schema, options), documents, concurrency, window)
 
     async def _in_order(
         self, extraction: Extraction, documents: Documents, concurrency: int, window: int

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -56,7 +57,16 @@ class BaseClient:
     def _extract_flow(
         self, document: str | Document, schema: Any, images: Sequence[Any], stream: bool, options: Any
     ) -> Flow[None]:
-        return emitting(Extraction(self._api, schema, **options).run(document, images, stream=stream))
+        return emitting(self._extraction(schema, options).run(document, images, stream=stream))
+
+    def _extraction(self, schema: Any, options: Any) -> Extraction:
+        extraction = Extraction(self._api, schema, **options)
+        for notice in extraction.notices:
+            self._notify(notice)
+        return extraction
+
+    def _notify(self, notice: str) -> None:
+        warnings.warn(notice, stacklevel=1)
 
 
 def read_ahead(documents: Iterable[Any] | Any, concurrency: int) -> int:

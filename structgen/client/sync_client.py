@@ -80,7 +80,7 @@ class Client(BaseClient):
     ) -> Generator[Result, None, None]:
         """One result for each document, in order, reading the documents lazily. A failure is its result's `error`."""
         window = read_ahead(documents, concurrency)
-        return self._in_order(Extraction(self._api, schema, **options), iter(documents), concurrency, window)
+        return self._in_order(self._extraction(schema, options), iter(documents), concurrency, window)
 
     def _in_order(
         self, extraction: Extraction, documents: Iterator[str | Document], concurrency: int, window: int

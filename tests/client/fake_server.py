@@ -6,17 +6,19 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
+import jsonschema_rs
 
+from structgen.client.extract.guessing import EMPTY_TEXT, TEST_TEXT
 from structgen.engine.inflight.fields import OutputToken, field_reports
 from structgen.engine.ipc.messages import TokenConfidence
 
 SCHEMA = {"type": "object", "properties": {"echo": {"type": "string"}}, "required": ["echo"]}
 
 
-def reply(value, confidence=1.0, finish="stop", source_spans=None):
+def reply(value, confidence=1.0, finish="stop", source_spans=None, allowed_mass=1.0):
     """A finished reply of /generate that holds a value, or a text."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    token = OutputToken(len(text), TokenConfidence(confidence, 1.0), forced=False)
+    token = OutputToken(len(text), TokenConfidence(confidence, allowed_mass), forced=False)
     fields = field_reports(text, [token], source_spans=source_spans)
     meta = {"finish_reason": {"type": finish, "length": 8}, "valid": finish == "stop", "fields": fields}
     return {"text": text, "meta_info": meta}
@@ -44,6 +46,21 @@ def echo(body):
     return reply({"echo": document_of(body)})
 
 
+def writing(text, **more):
+    """A model that writes this JSON, which the schema of the request must allow."""
+    text = text if isinstance(text, str) else json.dumps(text, ensure_ascii=False)
+
+    def answer(body):
+        jsonschema_rs.validate(body["sampling_params"]["json_schema"], json.loads(text), validate_formats=True)
+        return reply(text, **more)
+
+    return answer
+
+
+def allows(body, value):
+    return jsonschema_rs.is_valid(body["sampling_params"]["json_schema"], value, validate_formats=True)
+
+
 def in_turn(*answers):
     """Give these answers, one a request. An exception is raised."""
     waiting = list(answers)
@@ -57,9 +74,10 @@ def in_turn(*answers):
 
 
 class FakeServer:
-    def __init__(self, answer=echo, context=100_000, model="fake", keep_requests=True):
+    def __init__(self, answer=echo, context=100_000, model="fake", keep_requests=True, guesses=False, leaning=None):
         self.answer, self.context, self.model = answer, context, model
-        self.bodies, self.headers = [], []
+        self.guesses, self.leaning = guesses, leaning
+        self.bodies, self.headers, self.probes = [], [], []
         self._keep_requests = keep_requests
         self.transport = httpx.MockTransport(self.handle)
 
@@ -73,6 +91,9 @@ class FakeServer:
         body = json.loads(request.content)
         if request.url.path.endswith("/tokenize"):
             return httpx.Response(200, json={"count": count_tokens(body["messages"])})
+        if any(text in str(body.get("messages", [""])[-1]) for text in (TEST_TEXT, EMPTY_TEXT)):
+            self.probes.append(body)
+            return httpx.Response(200, json=self._probed(body))
         if self._keep_requests:
             self.bodies.append(body)
             self.headers.append(request.headers)
@@ -85,6 +106,12 @@ class FakeServer:
             return httpx.Response(200, json=answer)
         early = ({"text": answer["text"][:n], "meta_info": {}} for n in range(1, len(answer["text"]), 3))
         return httpx.Response(200, content=sse(*early, answer, "[DONE]"))
+
+    def _probed(self, body):
+        """The client's test of the model, and its question of what the model says of an empty text."""
+        if EMPTY_TEXT in body["messages"][-1]["content"]:
+            return self.leaning or reply({})
+        return reply({"size": "large" if self.guesses else None, "sender": None, "insured": None})
 
     @contextmanager
     def serving(self):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import aclosing
 from typing import Any
@@ -30,10 +31,12 @@ from structgen.client.errors import (
     UnreachableError,
 )
 from structgen.client.extract.documents import Document
+from structgen.client.extract.examples import Examples
 from structgen.client.extract.extraction import ExtractOptions
 from structgen.client.extract.prompt import Prompt
 from structgen.client.extract.result import ChunkError, Result
 from structgen.client.extract.schemas import Schema, plain_data
+from structgen.client.extract.spelling import Spelling
 
 # After this many documents in a row got no answer, or an error of the server's own, the server counts as gone.
 _MOST_OUTAGES = 16
@@ -50,7 +53,11 @@ class Job:
         self._options = options
         self._notify = notify
         self._reached = 0  # The number of the last row that this run has dealt with.
-        prompt = Prompt(Schema(schema), options.get("instructions", ""), options.get("examples", ()))
+        described = Schema(schema)
+        spelling = Spelling(described)
+        for notice in Examples(options.get("examples", ()), options.get("shots"), described, spelling).notices:
+            notify(notice)
+        prompt = Prompt(spelling.schema, options.get("instructions", ""), demonstrates=True)
         self._wording = text_digest(json.dumps(prompt.messages("")))
 
     def load(self, rows: Iterable[Row]) -> None:
@@ -86,7 +93,8 @@ class Job:
     async def run(self, client: AsyncClient, concurrency: int) -> None:
         """Extract what is left. Raises where every further document would fail too."""
         documents = (_document(entry.row) for entry in self._journal.pending() if not entry.row.problem)
-        results = client.extract_many(documents, self._schema, concurrency=concurrency, **self._options)
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # The notices have been given.
+            results = client.extract_many(documents, self._schema, concurrency=concurrency, **self._options)
         outages = 0
         interval_s = 0.1 if sys.stderr.isatty() else 30  # A log file gets a line now and then.
         with tqdm(total=self.total, initial=self.reused, unit="doc", mininterval=interval_s, smoothing=0.05) as bar:

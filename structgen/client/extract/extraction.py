@@ -1,9 +1,8 @@
-"""Turning one document into one record, as a flow: prompt, split, generate, merge, validate, retry."""
+"""Turning one document into one record, as a flow: split, ask, merge, validate, retry."""
 
 from __future__ import annotations
 
 import sys
-import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypedDict
@@ -16,18 +15,24 @@ from structgen.client.errors import (
     RequestError,
     UnreachableError,
 )
+from structgen.client.extract.asking import Asking
+from structgen.client.extract.convert.locales import checked_locale
 from structgen.client.extract.documents import Document, as_document
+from structgen.client.extract.examples import Example, Examples
+from structgen.client.extract.guessing import guesses, leanings
 from structgen.client.extract.merging import merge
-from structgen.client.extract.prompt import IMAGE_TEXT, Prompt
-from structgen.client.extract.replies import PartialView, result_of
+from structgen.client.extract.prompt import Prompt
+from structgen.client.extract.replies import PartialView
 from structgen.client.extract.result import ChunkError, Result
 from structgen.client.extract.schemas import Schema
+from structgen.client.extract.spelling import Spelling
 from structgen.client.extract.splitting import Span, split, trimmed
 from structgen.client.http.protocol import Api, Json
 from structgen.client.http.steps import Flow
 
 _OUTPUT_ROOM_TOKENS = 1024  # Kept free for the output where no max_new_tokens is given; at most half of what is left.
 _TEMPLATE_TOKENS = 64  # More than a chat template spends on one message.
+_DEMONSTRATION_CONTEXT = 2048  # In a shorter context, the demonstrations would leave too little for the document.
 _OWN_PARAMETERS = ("json_schema", "regex", "ebnf", "structural_tag", "n")
 
 
@@ -36,10 +41,16 @@ class ExtractOptions(TypedDict, total=False):
 
     instructions: str  # Added to the prompt.
     examples: Iterable[tuple[str, Any]]  # Worked examples: a text and its record.
+    shots: int | None  # Show only this many of the examples: those that are most like each document.
+    locale: str | None  # Such as en-GB. It settles whether the day is first, and the decimal mark.
     sampling_params: Mapping[str, Any]  # As for /generate. The temperature defaults to 0.
     validation_retries: int  # How often the model may correct a record that a validator refused.
     chunk_tokens: int | None  # Split documents longer than this, even where the context has room.
     lora_path: str | None  # The name of an adapter that the server has loaded.
+
+
+class _MistranslatedError(Exception):
+    """The schema as the model was asked for it was refused, or gave a record that the caller's schema does not allow."""
 
 
 class Extraction:
@@ -52,6 +63,8 @@ class Extraction:
         *,
         instructions: str = "",
         examples: Iterable[tuple[str, Any]] = (),
+        shots: int | None = None,
+        locale: str | None = None,
         sampling_params: Mapping[str, Any] | None = None,
         validation_retries: int = 2,
         chunk_tokens: int | None = None,
@@ -68,13 +81,17 @@ class Extraction:
             raise InputError(f"chunk_tokens must be 1 or more, got {chunk_tokens}")
         self._api = api
         self._schema = Schema(schema)
-        self._prompt = Prompt(self._schema, instructions, examples)
-        self._sampling_params = {"temperature": 0, **given, "json_schema": self._schema.json}
+        self._spelling = Spelling(self._schema, checked_locale(locale))
+        self._instructions = instructions
+        self._examples = Examples(examples, shots, self._schema, self._spelling)
+        self._sampling_params = {"temperature": 0, **given}
         self._validation_retries = validation_retries
         self._chunk_tokens = chunk_tokens
         self._lora_path = lora_path
         self._max_chunks = max_chunks
+        self._asking: Asking | None = None
         self._prompt_tokens: int | None = None
+        self.notices = self._examples.notices  # What the caller should be told, though it stops nothing.
 
     def attempt(self, document: str | Document) -> Flow[Result]:
         """`run`, with a failure in the result."""
@@ -88,92 +105,116 @@ class Extraction:
     def run(self, item: str | Document, images: Sequence[Any] = (), *, stream: bool = False) -> Flow[Result]:
         """The validated record of a document. With `stream`, partial results are emitted on the way."""
         document = as_document(item, images)
+        if self._asking is None:
+            self._asking = yield from self._fit_to_model()
         spans = yield from self._chunks(document)
+        try:
+            return (yield from self._record(self._asking, document, spans, stream))
+        except _MistranslatedError:
+            plain = replace(self._asking, spelling=Spelling(self._schema, is_plain=True))
+            return (yield from self._record(plain, document, spans, stream))
+
+    def _fit_to_model(self) -> Flow[Asking]:
+        is_guesser = yield from guesses(self._api, self._lora_path)
+        is_unguided = is_guesser and self._examples.is_empty
+        demonstrates = is_unguided and ((yield from self._context()) or sys.maxsize) >= _DEMONSTRATION_CONTEXT
+        spelling = self._spelling
+        prompt = Prompt(spelling.schema, self._instructions, hides_long_lists=is_guesser, demonstrates=demonstrates)
+        leaning = (yield from leanings(self._api, spelling.root, prompt, self._lora_path)) if is_unguided else {}
+        request = {"sampling_params": self._sampling_params} | (
+            {"lora_path": self._lora_path} if self._lora_path else {}
+        )
+        return Asking(self._api, spelling, prompt, request, narrows=is_unguided, prunes=is_guesser, leanings=leaning)
+
+    def _record(self, asking: Asking, document: Document, spans: list[Span], stream: bool) -> Flow[Result]:
         corrections: dict[Span, list[Json]] = {}
         refusal: InvalidOutputError | None = None
         for _ in range(self._validation_retries + 1):
             try:
-                parts = yield from self._read_chunks(document, spans, corrections, stream)
+                parts = yield from self._read_chunks(asking, document, spans, corrections, stream)
             except RequestError:
                 if refusal is None:
                     raise
                 break  # The correction does not fit the context, so the refusal stands.
             try:
-                return self._validated(parts, document)
+                return self._validated(self._merged(asking, parts, document))
             except InvalidOutputError as error:
                 refusal = error
-            corrections = {span: self._prompt.correction(part.text, str(refusal)) for span, part in parts.items()}
+            corrections = {span: Prompt.correction(part.text, str(refusal)) for span, part in parts.items()}
         assert refusal is not None
         raise refusal
 
-    def _validated(self, parts: dict[Span, Result], document: Document) -> Result:
-        merged = merge(parts, self._schema, document.text)
+    def _merged(self, asking: Asking, parts: dict[Span, Result], document: Document) -> Result:
+        merged = asking.spelling.finish(merge(parts, asking.spelling.schema, document.text))
+        if not asking.spelling.is_plain and self._schema.errors(merged.value):
+            raise _MistranslatedError
+        return merged
+
+    def _validated(self, merged: Result) -> Result:
         return replace(merged, value=self._schema.parse(merged.text))
 
     def _read_chunks(
-        self, document: Document, spans: list[Span], corrections: dict[Span, list[Json]], stream: bool
+        self, asking: Asking, document: Document, spans: list[Span], corrections: dict[Span, list[Json]], stream: bool
     ) -> Flow[dict[Span, Result]]:
         parts: dict[Span, Result] = {}
         failures: dict[Span, ClientError] = {}
         for index, span in enumerate(spans):
-            body = self._body(document, span, corrections.get(span, []))
+            view = PartialView(parts, span, document.text) if stream else None
             try:
-                if stream:
-                    view = PartialView(parts, span, document.text)
-                    yield from self._api.generate_stream(body, view.update)
-                    reply = view.reply
-                else:
-                    reply = yield from self._api.generate(body)
-                parts[span] = result_of(reply, source_offset=span[0])
+                examples = yield from self._examples_for(document.text[slice(*span)])
+                parts[span] = yield from asking.read(document, span, examples, corrections.get(span, []), view)
             except (UnreachableError, AuthenticationError) as error:
                 failures |= dict.fromkeys(spans[index:], error)  # The rest would fare no better.
                 break
             except ClientError as error:
+                if isinstance(error, RequestError) and error.kind and not asking.spelling.is_plain:
+                    raise _MistranslatedError from None  # An error should point into the schema as the caller wrote it.
                 failures[span] = error
         if failures:
-            raise self._failure(parts, failures, document)
+            raise self._failure(asking, parts, failures, document)
         return parts
 
-    def _failure(self, parts: dict[Span, Result], failures: dict[Span, ClientError], document: Document) -> ClientError:
+    def _failure(
+        self, asking: Asking, parts: dict[Span, Result], failures: dict[Span, ClientError], document: Document
+    ) -> ClientError:
         (start, end), first = next(iter(failures.items()))
         if not parts:
             return first
+        merged = self._merged(asking, parts, document)
         try:
-            partial = self._validated(parts, document)
+            partial = self._validated(merged)
         except InvalidOutputError:
-            partial = replace(merge(parts, self._schema, document.text), partial=True)
+            partial = replace(merged, partial=True)
         message = (
             f"{len(failures)} of {len(parts) + len(failures)} chunks failed, first characters {start}-{end}: {first}"
         )
         return ChunkError(message, failures=failures, partial=partial)
 
-    def _body(self, document: Document, span: Span, correction: list[Json]) -> Json:
-        text = document.text[slice(*span)]
-        body = {
-            "messages": [*self._messages(text or IMAGE_TEXT), *correction],
-            "sampling_params": self._sampling_params,
-            "return_fields": True,
-        }
-        optional = {
-            "source": text if self._schema.is_verbatim else None,
-            "image_data": list(document.images) or None,
-            "lora_path": self._lora_path,
-        }
-        return body | {name: value for name, value in optional.items() if value is not None}
+    def _examples_for(self, text: str) -> Flow[Sequence[Example]]:
+        """The fixed examples, or as many of the nearest as fit beside the text and the output."""
+        nearest, context = self._examples.nearest(text), (yield from self._context())
+        while nearest and context is not None:
+            messages = self._messages(text, nearest)
+            room = context - self._output_room(context // 2)
+            if _most_tokens(messages) <= room or (yield from self._api.count_tokens(messages)) <= room:
+                break
+            del nearest[0]
+        return nearest or self._examples.fixed
 
-    def _messages(self, text: str) -> list[Json]:
-        # Models read composed accents best, but a verbatim value must be spelt as its source is.
-        return self._prompt.messages(text if self._schema.is_verbatim else unicodedata.normalize("NFC", text))
+    def _messages(self, text: str, examples: Sequence[Example] = ()) -> list[Json]:
+        assert self._asking is not None
+        return self._asking.prompt.messages(text, examples or self._examples.fixed)
+
+    def _context(self) -> Flow[int | None]:
+        return (yield from self._api.model_info()).get("max_model_len")
 
     def _chunks(self, document: Document) -> Flow[list[Span]]:
         whole = [trimmed(document.text, 0, len(document.text))]
         if document.images:
             return whole  # The server refuses it if it is too long.
-        context = (yield from self._api.model_info()).get("max_model_len")
-        # A token is at least a byte, so most documents are known to fit without being counted.
-        prompt_bound = sum(len(message["content"].encode()) + _TEMPLATE_TOKENS for message in self._messages(""))
+        context = yield from self._context()
         size = len(document.text.encode())
-        if size <= self._chunk_limit(context, prompt_bound):
+        if size <= self._chunk_limit(context, _most_tokens(self._messages(""))):
             return whole
         if self._prompt_tokens is None:
             self._prompt_tokens = yield from self._api.count_tokens(self._messages(""))
@@ -192,8 +233,16 @@ class Extraction:
         if context is None:
             return limit
         room = context - prompt_tokens
+        return min(limit, room - self._output_room(room))
+
+    def _output_room(self, room: int) -> int:
         output = self._sampling_params.get("max_new_tokens")
-        return min(limit, room - (output if isinstance(output, int) else min(_OUTPUT_ROOM_TOKENS, room // 2)))
+        return output if isinstance(output, int) else min(_OUTPUT_ROOM_TOKENS, room // 2)
 
     def _count_tokens(self, text: str) -> Flow[int]:
         return (yield from self._api.count_tokens(self._messages(text))) - (self._prompt_tokens or 0)
+
+
+def _most_tokens(messages: list[Json]) -> int:
+    """A token is at least a byte, so most prompts are known to fit without being counted."""
+    return sum(len(message["content"].encode()) + _TEMPLATE_TOKENS for message in messages)

@@ -4,49 +4,17 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
 from decimal import Decimal
 from itertools import product
 from typing import Any
 
 from structgen.client import exact_json
-from structgen.client.extract.result import FieldReport, Result
+from structgen.client.extract.result import Result
 from structgen.client.extract.splitting import Span
-from structgen.client.pointers import child, children
+from structgen.client.extract.tree import Column, Leaf, Tree, leaves, tree_of
 
 _NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
 _DECIMAL_MARKS = (str.maketrans("", "", ","), str.maketrans(",", ".", "."))
-
-Column = tuple[str | None, ...]  # A path with None for each index, which all items of a list therefore share.
-
-
-@dataclass(eq=False)
-class Leaf:
-    """A scalar or an empty container of a chunk's record."""
-
-    value: Any
-    report: FieldReport | None
-    chunk: Span
-    places: list[Span] = field(default_factory=list)  # Each mention that may be the one that was meant.
-    is_shared: bool = False  # Other items claim the same mention, as they may a heading's date.
-
-    @property
-    def has_own_place(self) -> bool:
-        return bool(self.places) and not self.is_shared
-
-    def meets(self, other: Leaf) -> bool:
-        """Whether the two may be one mention."""
-        return any(a[0] < b[1] and b[0] < a[1] for a, b in product(self.places, other.places))
-
-    def is_fragment_of(self, other: Leaf) -> bool:
-        """Whether the other is the same mention, and goes on beyond the edge of this one's chunk."""
-        if len(other.places) != 1 or not self.meets(other):
-            return False
-        return other.places[0][0] < self.chunk[0] or other.places[0][1] > self.chunk[1]
-
-
-Tree = dict[str, "Tree"] | list["Tree"] | Leaf
 
 
 def placed_tree(part: Result, chunk: Span, document: str) -> Tree:
@@ -55,8 +23,7 @@ def placed_tree(part: Result, chunk: Span, document: str) -> Tree:
     A value lies at its `source_span`. One without, or with the span of an earlier item, is looked for in the chunk,
     and the items that hold it divide its mentions among themselves in order.
     """
-    reports = {report["pointer"]: report for report in part.fields}
-    tree = _tree(part.value if part.partial else exact_json.loads(part.text), "", reports, chunk)
+    tree = tree_of(part, chunk)
     claims: dict[tuple[Column, Span | None, Any], list[Leaf]] = defaultdict(list)
     for column, leaf in leaves(tree):
         span = leaf.report and leaf.report.get("source_span")
@@ -98,13 +65,6 @@ def likeness(first: Tree, second: Tree) -> float:
     return max(same - own_apart, 0) + is_equal / 2
 
 
-def leaves(tree: Tree, column: Column = ()) -> Iterator[tuple[Column, Leaf]]:
-    if isinstance(tree, Leaf):
-        yield column, tree
-    for key, branch in children(tree):
-        yield from leaves(branch, (*column, key if isinstance(key, str) else None))
-
-
 def identity(tree: Tree) -> Any:
     """A key that is equal for trees of equal values."""
     return exact_json.identity(_data(tree))
@@ -114,13 +74,6 @@ def _data(tree: Tree) -> Any:
     if isinstance(tree, Leaf):
         return tree.value
     return {key: _data(branch) for key, branch in tree.items()} if isinstance(tree, dict) else list(map(_data, tree))
-
-
-def _tree(value: Any, pointer: str, reports: dict[str, FieldReport], chunk: Span) -> Tree:
-    branches: dict[Any, Tree] = {key: _tree(item, child(pointer, key), reports, chunk) for key, item in children(value)}
-    if not branches:
-        return Leaf(value, reports.get(pointer), chunk)
-    return branches if isinstance(value, dict) else list(branches.values())
 
 
 def _mentions(value: str, document: str, within: Span) -> list[Span]:

@@ -10,7 +10,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import reduce
@@ -19,12 +18,11 @@ from typing import Any
 
 from jsonpointer import JsonPointer
 
-from structgen.client import exact_json
-from structgen.client.extract.mentions import Leaf, Tree, identity, leaves, likeness, placed_tree
-from structgen.client.extract.result import FieldReport, Result, least_confidence
+from structgen.client.extract.mentions import identity, likeness, placed_tree
+from structgen.client.extract.result import Result, least_confidence
 from structgen.client.extract.schemas import Schema
 from structgen.client.extract.splitting import Span
-from structgen.client.pointers import child, children
+from structgen.client.extract.tree import Leaf, Tree, leaves, written
 
 
 class _MergedObject(dict[str, Tree]):
@@ -44,7 +42,7 @@ def merge(parts: Mapping[Span, Result], schema: Schema, document: str) -> Result
     # Where a chunk's own value fails, the validator is stricter than the server and the merge is not to blame.
     excused = {error.message for part in parts.values() for error in schema.errors(part.value)}
     while True:
-        result = _written(root[0])
+        result = written(root[0])
         errors = [error for error in schema.errors(result.value) if error.message not in excused]
         # A repair moves items, and so outdates the paths of the other errors.
         if not any(_trim(root, error, schema) or _take_whole(root, error) for error in errors):
@@ -56,18 +54,11 @@ def previewing(done: Mapping[Span, Result], chunk: Span, document: str) -> Calla
     if not done:
         return lambda part: part
     earlier = _folded(done, document)
-    return lambda part: replace(_written(_merged(earlier, placed_tree(part, chunk, document))), fields=[], partial=True)
+    return lambda part: replace(written(_merged(earlier, placed_tree(part, chunk, document))), fields=[], partial=True)
 
 
 def _folded(parts: Mapping[Span, Result], document: str) -> Tree:
     return reduce(_merged, (placed_tree(part, chunk, document) for chunk, part in parts.items()))
-
-
-def _written(tree: Tree) -> Result:
-    writer = _Writer()
-    writer.write(tree, "")
-    text = "".join(writer.pieces)
-    return Result(json.loads(text), writer.fields, text=text)
 
 
 def _merged(first: Tree, second: Tree, *, is_one_mention: bool = False) -> Tree:
@@ -183,30 +174,3 @@ def _trail(root: list[Tree], error: Any) -> list[tuple[Any, Any]]:
             break  # The validator turns a key of digits into a number, which loses the zeros of "007".
         trail.append((holder, step))
     return trail
-
-
-class _Writer:
-    """Writes a tree as JSON, and moves each report to its leaf's new pointer and span."""
-
-    def __init__(self) -> None:
-        self.pieces: list[str] = []
-        self.fields: list[FieldReport] = []
-        self._length = 0
-
-    def write(self, tree: Tree, pointer: str) -> None:
-        if isinstance(tree, Leaf):
-            start = self._length
-            self._add(exact_json.dumps(tree.value))
-            if tree.report:
-                self.fields.append({**tree.report, "pointer": pointer, "span": [start, self._length]})
-            return
-        opening, closing = ("{", "}") if isinstance(tree, dict) else ("[", "]")
-        self._add(opening)
-        for index, (key, branch) in enumerate(children(tree)):
-            self._add(", " * bool(index) + (f"{exact_json.dumps(key)}: " if isinstance(key, str) else ""))
-            self.write(branch, child(pointer, key))
-        self._add(closing)
-
-    def _add(self, piece: str) -> None:
-        self.pieces.append(piece)
-        self._length += len(piece)

@@ -7,6 +7,7 @@ from typing import Any
 
 from structgen.client.errors import InvalidOutputError, RequestError, ServerError, TruncatedError
 from structgen.client.extract.merging import previewing
+from structgen.client.extract.odds import LOGPROB_LISTS
 from structgen.client.extract.result import Result
 from structgen.client.extract.splitting import Span
 from structgen.client.http.protocol import Json
@@ -47,8 +48,12 @@ class PartialView:
     """Follows the stream of one chunk, and shows the record so far beside the chunks that are done."""
 
     def __init__(self, done: dict[Span, Result], chunk: Span, document: str) -> None:
-        self.reply: Json = {"text": ""}
         self._preview = previewing(done, chunk, document)
+        self.restart()
+
+    def restart(self) -> None:
+        """Get ready for another stream."""
+        self.reply: Json = {"text": ""}
         self._value: Any = None
 
     def update(self, event: Json) -> Result | None:
@@ -56,6 +61,11 @@ class PartialView:
         from pydantic_core import from_json
 
         text = self.reply["text"] + event["text"] if _is_delta(event) else event["text"]
+        for name in LOGPROB_LISTS if _is_delta(event) else ():
+            event["meta_info"][name] = [
+                *self.reply.get("meta_info", {}).get(name, ()),
+                *event["meta_info"].get(name, ()),
+            ]
         self.reply = {**event, "text": text}
         try:
             value = from_json(text, allow_partial="trailing-strings")

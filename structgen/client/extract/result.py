@@ -9,6 +9,13 @@ from typing import Any, NotRequired, TypedDict
 from structgen.client.errors import ClientError
 
 
+class Alternative(TypedDict):
+    """Another value that a field might have had."""
+
+    value: Any
+    probability: float
+
+
 class FieldReport(TypedDict):
     """What is known of one leaf value. Offsets count characters."""
 
@@ -17,7 +24,9 @@ class FieldReport(TypedDict):
     confidence: float
     allowed_mass: float
     forced: bool
-    source_span: NotRequired[list[int]]  # In the whole document; for verbatim strings.
+    source_span: NotRequired[list[int]]  # In the whole document; for verbatim strings and converted values.
+    alternatives: NotRequired[list[Alternative]]  # The likeliest first.
+    doubtful: NotRequired[str]  # Why a spelling may have been converted wrongly.
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
+from jsonpointer import resolve_pointer
+
 from structgen.client.errors import InputError, InvalidOutputError
 
 
@@ -29,6 +31,14 @@ class Schema:
             raise InputError(f"the schema must be a JSON schema or a Pydantic class: {error}") from error
         self.json: dict[str, Any] = json.loads(self.text)
         self.is_verbatim = '"x-verbatim": true' in self.text or '"x-verbatim": "words"' in self.text
+
+    def marked(self) -> dict[str, Any]:
+        """A copy of the JSON form, in which a class's Decimals, times and durations say what they are."""
+        if self._adapter is None:
+            return json.loads(self.text)
+        from structgen.client.extract.convert.pydantic_kinds import KindMarker
+
+        return json.loads(json.dumps(self._adapter.json_schema(schema_generator=KindMarker)))
 
     def parse(self, text: str) -> Any:
         """The value of an output, after the class's validators have passed it."""
@@ -54,15 +64,9 @@ class Schema:
         while isinstance(reference := node.get("$ref"), str) and reference not in followed:
             followed.add(reference)
             del node["$ref"]
-            node = {**self._at(reference), **node}
+            target = resolve_pointer(self.json, unquote(reference[1:]), None) if reference[:2] in ("#", "#/") else None
+            node = {**target, **node} if isinstance(target, dict) else node
         return node
-
-    def _at(self, reference: str) -> dict[str, Any]:
-        target: Any = self.json
-        base, *steps = unquote(reference).split("/")
-        for step in steps:
-            target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-        return target if base == "#" and isinstance(target, dict) else {}
 
     @cached_property
     def _validator(self) -> Any:

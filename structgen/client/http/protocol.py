@@ -6,12 +6,15 @@ import json
 import math
 import os
 import random
+import threading
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from email.utils import parsedate_to_datetime
 from typing import Any
 
 import httpx
+from cachetools import LRUCache
 
 from structgen.client.errors import (
     AuthenticationError,
@@ -30,6 +33,8 @@ _CONNECT_TIMEOUT_S = 10.0
 _FIRST_BACKOFF_S = 0.5
 _LONGEST_BACKOFF_S = 30.0
 _LONGEST_RETRY_AFTER_S = 600.0  # A server that asks for more is not waited for.
+_MOST_SHARED_REPLIES = 64
+_POLL_S = 0.02
 
 Json = dict[str, Any]
 
@@ -46,10 +51,29 @@ class Api:
         self._timeout = httpx.Timeout(timeout, connect=connect).as_dict()
         self._max_retries = max_retries
         self._model_info: Json | None = None
+        self._shared: LRUCache[str, Future[Any]] = LRUCache(_MOST_SHARED_REPLIES)
+        self._shared_lock = threading.Lock()
 
     def generate(self, body: Json) -> Flow[Any]:
         """The reply of /generate."""
         return (yield from self._retrying(self._request("POST", "/generate", body), _read_json))
+
+    def generate_once(self, body: Json) -> Flow[Any]:
+        """The reply of /generate to a request that always gets the same. Flows that ask together share one request."""
+        key, own = json.dumps(body), Future[Any]()
+        with self._shared_lock:
+            shared = self._shared.setdefault(key, own)
+        if shared is not own:
+            while not shared.done():
+                yield Pause(_POLL_S)
+            return (yield from self.generate(body)) if shared.cancelled() else shared.result()
+        try:
+            own.set_result((yield from self.generate(body)))
+            return own.result()
+        finally:
+            if own.cancel():  # It failed or was abandoned, so each of the others asks for itself.
+                with self._shared_lock:
+                    self._shared.pop(key, None)
 
     def generate_stream(self, body: Json, view: Callable[[Json], Any] = lambda event: event) -> Flow[None]:
         """Emit `view(event)` for each event, unless it is None. Once one has been emitted a failure is final."""

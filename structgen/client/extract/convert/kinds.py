@@ -1,0 +1,76 @@
+"""The kinds of value that may be quoted from the text and converted, and which kind a subschema is."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from structgen.client.extract.convert.dates import find_dates, find_datetimes, find_times
+from structgen.client.extract.convert.durations import find_durations
+from structgen.client.extract.convert.mention import TypedMention
+from structgen.client.extract.convert.numbers import find_numbers
+
+# Marks the Pydantic types that their JSON schema does not tell apart. It never reaches a server.
+KIND = "x-structgen-kind"
+
+_FINDERS = {
+    "date": find_dates,
+    "time": find_times,
+    "date-time": find_datetimes,
+    "duration": find_durations,
+    "number": find_numbers,
+    "integer": find_numbers,
+    "decimal": find_numbers,
+}
+NUMERIC = ("number", "integer", "decimal")
+
+_DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
+_CLOCK = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,6})?"
+_ZONE = r"(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
+_DURATION = (
+    r"-?P(?=.)(\d{1,4}Y)?(\d{1,4}M)?(\d{1,4}W)?(\d{1,6}D)?(T(?=.)(\d{1,6}H)?(\d{1,6}M)?(\d{1,9}(\.\d{1,6})?S)?)?"
+)
+
+
+def kind_of(node: dict[str, Any]) -> str | None:
+    """A key of _FINDERS. A time or date-time whose zone is "optional" or "absent" has that word after a colon."""
+    if {"enum", "const", "x-verbatim"} & node.keys():
+        return None
+    types = node.get("type") if isinstance(node.get("type"), list) else [node.get("type")]
+    if "string" in types:  # type: ignore[operator]
+        return node.get(KIND) or next((kind for kind in list(_FINDERS)[:4] if kind == node.get("format")), None)
+    return node.get(KIND) or next((kind for kind in NUMERIC[:2] if kind in types), None)  # type: ignore[operator]
+
+
+def find(kind: str, text: str, locale: str | None) -> list[TypedMention]:
+    """The text's mentions of a kind, in order."""
+    name, _, zone = kind.partition(":")
+    mentions = _FINDERS[name](text, locale)
+    if name == "integer":  # Of `1.200`, only one reading is whole.
+        mentions = [replace(m, value=v, rival=None) for m in mentions for v in (m.value, m.rival) if _is_whole(v)]
+    elif zone == "absent":
+        mentions = [mention for mention in mentions if not has_zone(mention)]
+    elif name in ("time", "date-time") and not zone:
+        # The schema demands a zone. UTC is then a guess, and the value as the text has it is the rival.
+        mentions = [m if has_zone(m) else replace(m, value=f"{m.value}Z", rival=m.value) for m in mentions]
+    return mentions
+
+
+def has_zone(mention: TypedMention) -> bool:
+    """Whether a time or date-time has a zone."""
+    return bool(re.search(f"{_ZONE}$", str(mention.value)))
+
+
+def plain_form(node: dict[str, Any], text: str) -> dict[str, Any]:
+    """The schema of a value that the model works out. Pydantic takes spellings that the standard's formats do not."""
+    name, _, zone = node.get(KIND, "").partition(":")
+    plain = {key: value for key, value in node.items() if key != KIND}
+    if name not in ("time", "date-time", "duration"):
+        return plain
+    pattern = {"time": _CLOCK, "date-time": f"{_DATE}T{_CLOCK}", "duration": _DURATION}[name]
+    if zone == "optional" and any(map(has_zone, find_times(text, None))):
+        pattern += f"{_ZONE}?"
+    return {key: value for key, value in plain.items() if key != "format"} | {"pattern": f"^{pattern}$"}
+
+
+def _is_whole(value: Any) -> bool:
+    return value is not None and value == value.to_integral_value()

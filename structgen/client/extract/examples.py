@@ -1,0 +1,101 @@
+"""Worked examples: checking them, and choosing the ones that are most like a document."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from structgen.client import exact_json
+from structgen.client.errors import InputError
+from structgen.client.extract.evidence import words_of
+from structgen.client.extract.result import Result
+from structgen.client.extract.schemas import Schema, plain_data
+from structgen.client.extract.slots import slotted
+from structgen.client.extract.spelling import Spelling
+from structgen.client.extract.tree import tree_of, written
+
+
+@dataclass(frozen=True)
+class Example:
+    """A text and its right record."""
+
+    text: str
+    record: Any
+    spelling: Spelling
+
+    @cached_property
+    def answer(self) -> str:
+        """What the model should write."""
+        return exact_json.dumps(self.spelling.spell(self.record, self.text))
+
+    def misquoted(self) -> list[str]:
+        """The pointers of the verbatim values that are not in the text."""
+        if not self.spelling.schema.is_verbatim:
+            return []
+        tree = tree_of(Result(self.record, partial=True), (0, 0))
+        sources = {True: self.text, "words": " ".join(self.text.split())}
+        for _, slot, leaf in slotted(tree, self.spelling.root):
+            modes = [mode for mode in slot.values("x-verbatim") if mode in (True, "words")]
+            is_listed = exact_json.dumps(leaf.value) in slot.types
+            if isinstance(leaf.value, str) and modes and not is_listed:
+                if not (leaf.value and any(leaf.value in sources[mode] for mode in modes)):
+                    leaf.report = {"pointer": "", "span": [], "confidence": 0, "allowed_mass": 0, "forced": False}
+        return [report["pointer"] for report in written(tree).fields]
+
+
+class Examples:
+    """All of a caller's examples. `notices` says what is amiss with them."""
+
+    def __init__(self, given: Iterable[Any], shots: int | None, schema: Schema, spelling: Spelling) -> None:
+        examples = [_checked(number, pair, schema, spelling) for number, pair in enumerate(given, 1)]
+        if shots is not None and (shots < 1 or not examples):
+            raise InputError(
+                f"shots must be 1 or more, got {shots}" if examples else "shots needs examples to pick from"
+            )
+        faults = {number: found for number, example in enumerate(examples, 1) if (found := example.misquoted())}
+        self.notices = [
+            f"example {number} has a value at {', '.join(pointers)} that must be a quote and is not in its text; "
+            "the model cannot write such an answer"
+            for number, pointers in faults.items()
+        ]
+        if shots is not None and faults:
+            number, pointers = next(iter(faults.items()))
+            self.notices = [
+                f"{len(faults)} of the {len(examples)} examples are passed over, because a value that must be a quote "
+                f"is not in their text (the first is example {number}, at {pointers[0]})"
+            ]
+        self.fixed = examples if shots is None else []
+        self._pool = [] if shots is None else [one for number, one in enumerate(examples, 1) if number not in faults]
+        self.is_empty = not (self.fixed or self._pool)
+        self._shots = shots or 0
+        self._index = _index_of(self._pool) if self._pool else None
+
+    def nearest(self, text: str) -> list[Example]:
+        """The `shots` examples that share the most telling words with a text, the nearest last."""
+        if self._index is None:
+            return []
+        scores = self._index.get_scores(_terms(text))
+        return [self._pool[index] for index in (-scores).argsort(kind="stable")[: self._shots]][::-1]
+
+
+def _index_of(examples: list[Example]) -> Any:
+    import bm25s
+
+    index = bm25s.BM25()
+    index.index([_terms(example.text) for example in examples], show_progress=False)
+    return index
+
+
+def _terms(text: str) -> list[str]:
+    return list(dict.fromkeys(words_of(text))) or ["?"]  # bm25s takes no empty list.
+
+
+def _checked(number: int, example: Any, schema: Schema, spelling: Spelling) -> Example:
+    if not (isinstance(example, tuple | list) and len(example) == 2 and isinstance(example[0], str)):
+        raise InputError(f"example {number} must be a pair of a text and its record")
+    record = plain_data(example[1])
+    for path, message in schema.violations(record):
+        raise InputError(f"example {number} does not fit the schema at /{'/'.join(map(str, path))}: {message}")
+    return Example(example[0].strip(), record, spelling)

@@ -1,0 +1,57 @@
+"""How likely each option of an enum or boolean was, read from the alternatives at the tokens that chose it."""
+
+from __future__ import annotations
+
+import json
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+from structgen.client.http.protocol import Json
+
+# The fields of a request that make the server report them.
+ASK_FOR_ODDS = {"return_logprob": True, "top_logprobs_num": 6, "return_text_in_logprobs": True}
+LOGPROB_LISTS = ("output_token_logprobs", "output_top_logprobs")
+
+
+class Odds:
+    """The logprobs of one reply."""
+
+    def __init__(self, reply: Json) -> None:
+        self._text = reply["text"]
+        self._chosen, self._tops = (reply["meta_info"].get(name) or [] for name in LOGPROB_LISTS)
+        # A token may hold part of a character, so places are counted in ASCII characters alone.
+        self._ends = list(accumulate(len(_ascii(token[2])) for token in self._chosen))
+
+    def of(self, span: Sequence[int], options: Sequence[Any]) -> dict[Any, float]:
+        """The probability of each option at the value that was written at `span`, or nothing without logprobs.
+
+        Only the path that was taken is known beyond its first token. Options that begin with one token that was not
+        taken share its probability equally.
+        """
+        if not (self._tops and options):
+            return {}
+        before = _ascii(self._text[: span[0]])
+        first = bisect_right(self._ends, len(before) - 1)
+        last = bisect_left(self._ends, len(_ascii(self._text[: span[1]])))
+        lead = before[self._ends[first - 1] if first else 0 :]
+        spellings = {option: lead + json.dumps(option, ensure_ascii=False) for option in options}
+        odds = dict.fromkeys(options, 0.0)
+        so_far, reach = "", 1.0
+        for (logprob, token_id, text), top in zip(self._chosen[first : last + 1], self._tops[first:], strict=False):
+            for other_logprob, other_id, other_text in top:
+                begun = so_far + other_text
+                fitting = [o for o, spelt in spellings.items() if spelt.startswith(begun) or begun.startswith(spelt)]
+                for option in fitting if other_id != token_id else ():
+                    odds[option] += reach * math.exp(other_logprob) / len(fitting)
+            so_far, reach = so_far + text, reach * math.exp(logprob)
+        if (value := json.loads(self._text[slice(*span)])) in odds:
+            odds[value] += reach
+        total = sum(odds.values())
+        return {option: share / total for option, share in odds.items()} if total else {}
+
+
+def _ascii(text: str) -> str:
+    return text.encode("ascii", "ignore").decode()
