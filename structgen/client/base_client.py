@@ -62,11 +62,8 @@ class BaseClient:
     def _extraction(self, schema: Any, options: Any) -> Extraction:
         extraction = Extraction(self._api, schema, **options)
         for notice in extraction.notices:
-            self._notify(notice)
+            warnings.warn(notice, stacklevel=1)
         return extraction
-
-    def _notify(self, notice: str) -> None:
-        warnings.warn(notice, stacklevel=1)
 
 
 def read_ahead(documents: Iterable[Any] | Any, concurrency: int) -> int:

@@ -38,6 +38,11 @@ def document_of(body):
     return questions[-1].partition("Text: ")[2]
 
 
+def is_probe(body):
+    """Whether this is the client's test of the model, or its question of what the model says of an empty text."""
+    return any(text in str(body.get("messages", [""])[-1]) for text in (TEST_TEXT, EMPTY_TEXT))
+
+
 def count_tokens(messages):
     return sum(len(message["content"].encode()) // 4 + 4 for message in messages)
 
@@ -91,7 +96,7 @@ class FakeServer:
         body = json.loads(request.content)
         if request.url.path.endswith("/tokenize"):
             return httpx.Response(200, json={"count": count_tokens(body["messages"])})
-        if any(text in str(body.get("messages", [""])[-1]) for text in (TEST_TEXT, EMPTY_TEXT)):
+        if is_probe(body):
             self.probes.append(body)
             return httpx.Response(200, json=self._probed(body))
         if self._keep_requests:
@@ -108,7 +113,6 @@ class FakeServer:
         return httpx.Response(200, content=sse(*early, answer, "[DONE]"))
 
     def _probed(self, body):
-        """The client's test of the model, and its question of what the model says of an empty text."""
         if EMPTY_TEXT in body["messages"][-1]["content"]:
             return self.leaning or reply({})
         return reply({"size": "large" if self.guesses else None, "sender": None, "insured": None})

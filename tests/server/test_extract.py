@@ -16,7 +16,7 @@ from structgen.engine.errors import RequestError, UnavailableError
 from structgen.server.app import create_app
 from structgen.server.config import ServerConfig
 from tests.client.fake_server import SCHEMA as ECHO
-from tests.client.fake_server import FakeServer, count_tokens, document_of, echo, reply
+from tests.client.fake_server import FakeServer, count_tokens, document_of, echo, is_probe, reply
 from tests.server.live import events_of, wait_until
 
 TEXT = "Kenji Mori 🦊 ordered 40 notebooks. "
@@ -30,6 +30,8 @@ OPTIONS = {
     "instructions": "Be exact.",
     "examples": [("shown", {"echo": "shown"})],
     "sampling_params": {"temperature": 0.5, "max_new_tokens": 99},
+    "shots": 1,
+    "locale": "en-GB",
     "validation_retries": 0,
     "chunk_tokens": 40,
     "lora_path": "mine",
@@ -47,8 +49,11 @@ class ScriptedBackend:
         return {"count": count_tokens(body["messages"])}
 
     async def generate(self, body, options):
-        self.bodies.append(body)
-        answer = self.answer(body)
+        if is_probe(body):
+            answer = reply({})
+        else:
+            self.bodies.append(body)
+            answer = self.answer(body)
         answer["meta_info"]["id"] = "one"
         return self._events(answer) if body.get("stream") else answer
 

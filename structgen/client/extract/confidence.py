@@ -18,13 +18,13 @@ _LEAST_LEANING = 0.02
 
 def weigh(tree: Tree, root: Slot, odds: Odds, narrowed_by: Evidence | None, leanings: Leanings) -> None:
     """Revise each report of a reply, in place."""
-    for _, slot, leaf in slotted(tree, root):
+    for column, slot, leaf in slotted(tree, root):
         if (report := leaf.report) is None:
             continue
         options = offered_options(slot, narrowed_by) if narrowed_by else slot.options
         chances = odds.of(report["span"], options)
         is_named = narrowed_by is not None and leaf.value in list(narrowed_by.named(slot.labels))
-        if chances and not is_named and (leaning := leanings.get(report["pointer"])):
+        if chances and not is_named and (leaning := leanings.get(column)):
             chances = _corrected(chances, leaning)
             report["confidence"] = min(report["confidence"], chances.get(leaf.value, 1.0))
         if not is_named:

@@ -16,21 +16,27 @@ DEMONSTRATIONS: list[tuple[str, list[tuple[str, dict[str, Any]]]]] = [
         [
             (
                 "Selling my old green Volvo, runs on diesel, pick it up in Leeds.",
-                dict(
-                    seller=None, make="Volvo", colour="green", fuel="diesel", mileage=None, damaged=None, town="Leeds"
-                ),
+                {
+                    "seller": None,
+                    "make": "Volvo",
+                    "colour": "green",
+                    "fuel": "diesel",
+                    "mileage": None,
+                    "damaged": None,
+                    "town": "Leeds",
+                },
             ),
             (
                 "Harbour Motors offers a van with 80,000 km and no damage.",
-                dict(
-                    seller="Harbour Motors",
-                    make=None,
-                    colour=None,
-                    fuel=None,
-                    mileage="80,000 km",
-                    damaged=False,
-                    town=None,
-                ),
+                {
+                    "seller": "Harbour Motors",
+                    "make": None,
+                    "colour": None,
+                    "fuel": None,
+                    "mileage": "80,000 km",
+                    "damaged": False,
+                    "town": None,
+                },
             ),
         ],
     ),
@@ -47,12 +53,15 @@ DEMONSTRATIONS: list[tuple[str, list[tuple[str, dict[str, Any]]]]] = [
         [
             (
                 "we need two twin rooms with a desk and a bath but no balcony",
-                {"rooms": [dict(count=2, bed="twin", wanted=["desk", "bath"], unwanted=["balcony"])], "cars": []},
+                {
+                    "rooms": [{"count": 2, "bed": "twin", "wanted": ["desk", "bath"], "unwanted": ["balcony"]}],
+                    "cars": [],
+                },
             ),
             (
                 "a room with a safe please and three compact cars",
                 {
-                    "rooms": [dict(count=1, bed=None, wanted=["safe"], unwanted=[])],
+                    "rooms": [{"count": 1, "bed": None, "wanted": ["safe"], "unwanted": []}],
                     "cars": [{"count": 3, "class": "compact"}],
                 },
             ),
@@ -70,15 +79,15 @@ DEMONSTRATIONS: list[tuple[str, list[tuple[str, dict[str, Any]]]]] = [
         [
             (
                 "Wanted from next Monday: a welder who speaks Polish.",
-                dict(
-                    role="welder",
-                    employer=None,
-                    salary=None,
-                    language="Polish",
-                    contact=None,
-                    remote=None,
-                    start="next Monday",
-                ),
+                {
+                    "role": "welder",
+                    "employer": None,
+                    "salary": None,
+                    "language": "Polish",
+                    "contact": None,
+                    "remote": None,
+                    "start": "next Monday",
+                },
             )
         ],
     ),

@@ -39,9 +39,9 @@ class Example:
         for _, slot, leaf in slotted(tree, self.spelling.root):
             modes = [mode for mode in slot.values("x-verbatim") if mode in (True, "words")]
             is_listed = exact_json.dumps(leaf.value) in slot.types
-            if isinstance(leaf.value, str) and modes and not is_listed:
-                if not (leaf.value and any(leaf.value in sources[mode] for mode in modes)):
-                    leaf.report = {"pointer": "", "span": [], "confidence": 0, "allowed_mass": 0, "forced": False}
+            is_quote = isinstance(leaf.value, str) and modes and not is_listed
+            if is_quote and not (leaf.value and any(leaf.value in sources[mode] for mode in modes)):
+                leaf.report = {"pointer": "", "span": [], "confidence": 0, "allowed_mass": 0, "forced": False}
         return [report["pointer"] for report in written(tree).fields]
 
 

@@ -50,7 +50,7 @@ class ExtractOptions(TypedDict, total=False):
 
 
 class _MistranslatedError(Exception):
-    """The schema as the model was asked for it was refused, or gave a record that the caller's schema does not allow."""
+    """The rewritten schema was refused, or gave a record that the caller's schema does not allow."""
 
 
 class Extraction:

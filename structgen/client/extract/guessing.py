@@ -6,14 +6,15 @@ would get in the way of a model that does neither, so each model is first put to
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
 from structgen.client.errors import AuthenticationError, RequestError
 from structgen.client.extract.odds import ASK_FOR_ODDS, Odds
 from structgen.client.extract.prompt import Prompt
+from structgen.client.extract.result import Result
 from structgen.client.extract.schemas import Schema
-from structgen.client.extract.slots import Node, Slot
+from structgen.client.extract.slots import Node, Slot, slotted
+from structgen.client.extract.tree import Column, tree_of
 from structgen.client.http.protocol import Api, Json
 from structgen.client.http.steps import Flow
 
@@ -27,7 +28,9 @@ _TEST_SCHEMA = {"type": "object", "properties": _TEST_FIELDS, "required": list(_
 _SURE = 0.9
 EMPTY_TEXT = "There is nothing more to say about it."
 
-Leanings = dict[str, dict[Any, float]]  # For a top-level field's pointer, the probability of each option.
+_DEEPEST = 3  # Levels of a record in which choices are looked for. A schema may be recursive.
+
+Leanings = dict[Column, dict[Any, float]]  # The probability of each option.
 
 
 def guesses(api: Api, lora_path: str | None) -> Flow[bool]:
@@ -41,21 +44,33 @@ def guesses(api: Api, lora_path: str | None) -> Flow[bool]:
 
 
 def leanings(api: Api, root: Slot, prompt: Prompt, lora_path: str | None) -> Flow[Leanings]:
-    """The odds of each top-level choice for a text that says nothing."""
-    choices: dict[str, Node] = {name: {"enum": slot.options} for name, slot in root.members.items() if slot.options}
-    schema = {"type": "object", "properties": choices, "required": list(choices)}
-    if not (choices or root.options):
+    """The odds of each choice for a text that says nothing."""
+    if (schema := _choices_only(root, _DEEPEST)) is None:
         return {}
-    reply = yield from _ask(
-        api, prompt.messages(EMPTY_TEXT), schema if choices else {"enum": root.options}, lora_path, ASK_FOR_ODDS
-    )
-    odds, reports = Odds(reply), reply["meta_info"].get("fields") or ()
-    options = [node["enum"] for node in choices.values()] or [root.options]
-    return {report["pointer"]: odds.of(report["span"], own) for report, own in zip(reports, options, strict=False)}
+    reply = yield from _ask(api, prompt.messages(EMPTY_TEXT), schema, lora_path, ASK_FOR_ODDS)
+    if not reply["meta_info"].get("valid"):
+        return {}
+    odds, tree = Odds(reply), tree_of(Result(text=reply["text"], fields=reply["meta_info"]["fields"]), (0, 0))
+    return {
+        column: odds.of(leaf.report["span"], slot.options) for column, slot, leaf in slotted(tree, root) if leaf.report
+    }
+
+
+def _choices_only(slot: Slot, depth: int) -> Node | None:
+    """A schema of just the enums and booleans, with one item in each list of objects."""
+    if slot.options:
+        return {"enum": slot.options}
+    if depth and slot.items and slot.item.members:
+        item = _choices_only(slot.item, depth - 1)
+        return item and {"type": "array", "items": item, "minItems": 1, "maxItems": 1}
+    members = {
+        name: node for name, inner in slot.members.items() if depth and (node := _choices_only(inner, depth - 1))
+    }
+    return {"type": "object", "properties": members, "required": list(members)} if members else None
 
 
 def _ask(api: Api, messages: list[Json], schema: Node, lora_path: str | None, more: Json) -> Flow[Json]:
-    parameters = {"temperature": 0, "json_schema": json.loads(json.dumps(schema))}
+    parameters = {"temperature": 0, "json_schema": schema}
     body = {"messages": messages, "sampling_params": parameters, "return_fields": True, **more}
     try:
         reply = yield from api.generate_once(body | ({"lora_path": lora_path} if lora_path else {}))

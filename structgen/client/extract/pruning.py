@@ -55,7 +55,11 @@ def prune(tree: Tree, root: Slot, evidence: Evidence) -> Tree:
         if claim.leaf in doubts and claim.leaf.report:
             claim.leaf.report["confidence"] *= 0.25
     founded = {claim.leaf for claim in owners.values()}
-    founded |= {c.leaf for c in claims if c.leaf not in doubts and not c.places and isinstance(c.leaf.value, str)}
+    founded |= {
+        c.leaf
+        for c in claims
+        if c.leaf not in doubts and isinstance(c.leaf.value, str) and (not c.slot.labels or c.column[-1:] == (None,))
+    }
     founded |= {c.leaf for c in claims if c.leaf.places}
     return _without(tree, root, set(doubts), founded)
 
@@ -113,7 +117,7 @@ def _is_unfounded(item: Tree, slot: Slot, doubted: set[Leaf], founded: set[Leaf]
     return not founded.intersection(found) and (says_nothing or any(isinstance(leaf.value, str) for leaf in found))
 
 
-def _blank(value: None | list[None], removed: Leaf) -> Leaf:
+def _blank(value: list[None] | None, removed: Leaf) -> Leaf:
     if removed.report is None:
         return Leaf(value, None, removed.chunk)
     probability = removed.report["confidence"]

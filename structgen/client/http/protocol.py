@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
 import os
 import random
-import threading
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 from email.utils import parsedate_to_datetime
 from typing import Any
 
 import httpx
-from cachetools import LRUCache
 
 from structgen.client.errors import (
     AuthenticationError,
@@ -24,6 +22,7 @@ from structgen.client.errors import (
     ServerError,
     UnreachableError,
 )
+from structgen.client.http.shared_replies import SharedReplies
 from structgen.client.http.steps import Emit, Flow, Pause, Read, Send
 
 DEFAULT_URL = "http://127.0.0.1:30000"
@@ -33,8 +32,6 @@ _CONNECT_TIMEOUT_S = 10.0
 _FIRST_BACKOFF_S = 0.5
 _LONGEST_BACKOFF_S = 30.0
 _LONGEST_RETRY_AFTER_S = 600.0  # A server that asks for more is not waited for.
-_MOST_SHARED_REPLIES = 64
-_POLL_S = 0.02
 
 Json = dict[str, Any]
 
@@ -51,8 +48,7 @@ class Api:
         self._timeout = httpx.Timeout(timeout, connect=connect).as_dict()
         self._max_retries = max_retries
         self._model_info: Json | None = None
-        self._shared: LRUCache[str, Future[Any]] = LRUCache(_MOST_SHARED_REPLIES)
-        self._shared_lock = threading.Lock()
+        self._shared_replies = SharedReplies()
 
     def generate(self, body: Json) -> Flow[Any]:
         """The reply of /generate."""
@@ -60,20 +56,8 @@ class Api:
 
     def generate_once(self, body: Json) -> Flow[Any]:
         """The reply of /generate to a request that always gets the same. Flows that ask together share one request."""
-        key, own = json.dumps(body), Future[Any]()
-        with self._shared_lock:
-            shared = self._shared.setdefault(key, own)
-        if shared is not own:
-            while not shared.done():
-                yield Pause(_POLL_S)
-            return (yield from self.generate(body)) if shared.cancelled() else shared.result()
-        try:
-            own.set_result((yield from self.generate(body)))
-            return own.result()
-        finally:
-            if own.cancel():  # It failed or was abandoned, so each of the others asks for itself.
-                with self._shared_lock:
-                    self._shared.pop(key, None)
+        key = hashlib.sha256(json.dumps(body).encode()).hexdigest()
+        return (yield from self._shared_replies.get(key, lambda: self.generate(body)))
 
     def generate_stream(self, body: Json, view: Callable[[Json], Any] = lambda event: event) -> Flow[None]:
         """Emit `view(event)` for each event, unless it is None. Once one has been emitted a failure is final."""

@@ -38,6 +38,7 @@ class HostedClient(AsyncClient):
     """Drives the flow of one request."""
 
     def __init__(self, exchange: Exchange, extractions: Extractions) -> None:
+        self.notices: list[str] = []
         self._extractions = extractions
         self._turn = threading.Lock()
         self._transport = _BackendTransport(exchange)
@@ -48,6 +49,7 @@ class HostedClient(AsyncClient):
 
         def flow() -> Flow[None]:
             extraction = self._extractions.get(request.json_schema, request.options())
+            self.notices += extraction.notices
             yield from emitting(extraction.run(request.document(), stream=request.stream))
 
         steps = flow()

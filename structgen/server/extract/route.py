@@ -36,11 +36,12 @@ async def extract(request: Request) -> Response:
     """Turn a document of any length into a record, with a confidence for each field."""
     exchange = exchange_of(request)
     body = await off_loop(_checked_body, exchange)
-    results = exchange.closed_at_end(HostedClient(exchange, request.app.state.extractions).results(body))
+    client = HostedClient(exchange, request.app.state.extractions)
+    results = exchange.closed_at_end(client.results(body))
     first = await anext(results)  # Before any header is sent, so that bad input is a real 400 in a stream too.
     if not body.stream:
-        return JsonReply(await off_loop(_reply, first))
-    return EventStream(_replies(first, results, exchange))
+        return JsonReply(await off_loop(_reply, first, client.notices))
+    return EventStream(_replies(first, results, exchange, client.notices))
 
 
 def _checked_body(exchange: Exchange) -> ExtractRequest:
@@ -59,17 +60,19 @@ def _checked_body(exchange: Exchange) -> ExtractRequest:
     return request
 
 
-async def _replies(first: Result, rest: AsyncIterator[Result], exchange: Exchange) -> AsyncIterator[ExtractReply]:
+async def _replies(
+    first: Result, rest: AsyncIterator[Result], exchange: Exchange, notices: list[str]
+) -> AsyncIterator[ExtractReply]:
     try:
-        yield await off_loop(_reply, first)
+        yield await off_loop(_reply, first, notices)
         async for result in rest:
-            yield await off_loop(_reply, result)
+            yield await off_loop(_reply, result, notices)
     except EngineError as error:
         exchange.error = error
         raise
 
 
-def _reply(result: Result) -> ExtractReply:
+def _reply(result: Result, notices: list[str]) -> ExtractReply:
     value: Any = result.value
     if not result.partial:  # Written from the text, which has every digit, and on one line, as an event must be.
         value = orjson.Fragment(exact_json.dumps(exact_json.loads(result.text)).encode(errors="backslashreplace"))
@@ -81,4 +84,5 @@ def _reply(result: Result) -> ExtractReply:
         "text": result.text.encode(errors="backslashreplace").decode(),
         "steered": result.steered,
         "partial": result.partial,
+        "notices": notices,
     }

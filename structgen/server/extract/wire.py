@@ -1,6 +1,6 @@
 """The body and the reply of /extract."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, NotRequired
 
 from pydantic import Field
 from typing_extensions import TypedDict  # Pydantic needs this one before Python 3.12.
@@ -37,6 +37,8 @@ class ExtractRequest(WireModel):
 
     instructions: Text = Field(default="", description="Added to the prompt.")
     examples: Items[Example | _Pair] = Field(default_factory=list, description="Worked examples.")
+    shots: int | None = Field(default=None, ge=1, description="Show only this many examples, those most like the text.")
+    locale: Text | None = Field(default=None, description="How the text writes dates and numbers, such as en-GB.")
     sampling_params: SamplingParams | None = Field(
         default=None, description="As for /generate, with no constraint and no `n`. The temperature defaults to 0."
     )
@@ -57,12 +59,23 @@ class ExtractRequest(WireModel):
         return {**options, "examples": pairs}
 
 
+class OtherOption(TypedDict):
+    value: Any
+    probability: float
+
+
+class ExtractedField(FieldReport):
+    alternatives: NotRequired[list[OtherOption]]
+    doubtful: NotRequired[str]
+
+
 class ExtractReply(TypedDict):
     """A record. In a stream, all but the last are `partial`: not validated, and with no field reports yet."""
 
     value: Any
-    fields: list[FieldReport]
+    fields: list[ExtractedField]
     confidence: float
     text: str
     steered: bool
     partial: bool
+    notices: list[str]

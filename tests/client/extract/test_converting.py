@@ -172,7 +172,9 @@ def test_each_optional_field_is_decided_and_has_a_confidence():
     result, (body,) = extract("Kim", Booking, answer)
     assert result.value == Booking(name="Kim")
     assert result.text == '{"name": "Kim", "note": null, "tags": []}'
-    assert {report["pointer"][1:]: report["confidence"] for report in result.fields} == dict.fromkeys(Booking.model_fields, 0.7)
+    assert {report["pointer"][1:]: report["confidence"] for report in result.fields} == dict.fromkeys(
+        Booking.model_fields, 0.7
+    )
     assert not allows(body, {"name": "Kim"})
 
 

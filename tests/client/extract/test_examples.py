@@ -21,7 +21,9 @@ def answering():
 
 def test_shots_are_the_nearest_examples_with_the_nearest_last(connect):
     server = answering()
-    list(connect(server).extract_many(["Red apple", "whales", "..."], SCHEMA, examples=EXAMPLES, shots=2, concurrency=1))
+    list(
+        connect(server).extract_many(["Red apple", "whales", "..."], SCHEMA, examples=EXAMPLES, shots=2, concurrency=1)
+    )
     first, second, third = map(shown, server.bodies)
     assert (first[-1], second[-1]) == (TEXTS[0], TEXTS[1])
     assert len(first) == len(second) == len(third) == 2

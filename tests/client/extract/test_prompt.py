@@ -76,7 +76,9 @@ def test_a_schema_without_null_is_not_told_of_it(connect):
     assert "null" not in str(server.bodies[0]["messages"])
 
 
-@pytest.mark.parametrize(("guesses", "context", "is_shown"), [(True, 8192, True), (True, 1024, False), (False, 8192, False)])
+@pytest.mark.parametrize(
+    ("guesses", "context", "is_shown"), [(True, 8192, True), (True, 1024, False), (False, 8192, False)]
+)
 def test_only_a_model_that_guesses_is_shown_the_task_and_never_an_empty_record(connect, guesses, context, is_shown):
     server = FakeServer(lambda body: reply(ORDER), guesses=guesses, context=context)
     connect(server).extract("One gift.", Order)
