@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from structgen.engine.config import EngineConfig
 from structgen.engine.core.sizing import choose_sizes
-from structgen.engine.ipc.messages import CoreStats, Finish, SampleSpec, Update
+from structgen.engine.ipc.messages import CoreStats, Emit, Event, Finish, SampleSpec, Update
 from structgen.models.paged import PagedModel
 
 
@@ -16,12 +16,14 @@ class EmbeddingStepper:
     num_graphs = 0
     max_total_tokens = 0
 
-    def __init__(self, config: EngineConfig, model: PagedModel, post: Callable[[Callable[[], None]], None]) -> None:
+    def __init__(
+        self, config: EngineConfig, model: PagedModel, post: Callable[[Callable[[], None]], None], emit: Emit
+    ) -> None:
         self.sizes = choose_sizes(config, model)
         self._model = model
         self._post = post
         self._waiting: dict[str, SampleSpec] = {}
-        self._updates: list[Update] = []
+        self._emit = emit
         self._totals = CoreStats(free_slots=self.sizes.num_slots)
 
     @property
@@ -37,10 +39,9 @@ class EmbeddingStepper:
 
     def abort(self, core_id: str) -> None:
         if self._waiting.pop(core_id, None):
-            self._updates.append(Update(core_id, [], finish=Finish("abort")))
+            self._emit([Update(core_id, [], finish=Finish("abort"))])
 
-    def step(self, meanwhile: Callable[[], None]) -> None:
-        meanwhile()
+    def step(self) -> None:
         started = time.perf_counter()
         specs: list[SampleSpec] = []
         longest = 0
@@ -50,17 +51,21 @@ class EmbeddingStepper:
                 break
             specs.append(spec)
         vectors = self._model.embed([spec.prompt_ids for spec in specs]).float()
+        updates: list[Event] = []
         for spec, vector, finite in zip(specs, vectors.tolist(), vectors.isfinite().all(1).tolist(), strict=True):
             del self._waiting[spec.id]
             finish = Finish("length") if finite else Finish("error", "the model's embedding holds a NaN", 500)
-            self._updates.append(Update(spec.id, [], finish=finish, embedding=vector if finite else None))
+            updates.append(Update(spec.id, [], finish=finish, embedding=vector if finite else None))
             self._totals.model_tokens += len(spec.prompt_ids)
         self._totals.steps += 1
         self._totals.step_seconds += time.perf_counter() - started
+        self._emit(updates)
 
-    def take_updates(self) -> list[Update]:
-        updates, self._updates = self._updates, []
-        return updates
+    def report(self) -> None:
+        """No update is held back."""
+
+    def rest(self) -> None:
+        """There are no pages to audit."""
 
     def stats(self) -> CoreStats:
         return replace(self._totals, waiting=len(self._waiting))

@@ -10,7 +10,7 @@ from structgen.engine.config import EngineConfig
 from structgen.engine.core.embedding import EmbeddingStepper
 from structgen.engine.core.sampling.processors import LogitProcessors
 from structgen.engine.core.stepper import Stepper
-from structgen.engine.ipc.messages import Abort, Call, CallResult, Command, CoreInfo, Event, Shutdown, Submit
+from structgen.engine.ipc.messages import Abort, Call, CallResult, Command, CoreInfo, Emit, Shutdown, Submit
 from structgen.models.loading import load_model
 from structgen.models.options import ModelOptions
 from structgen.models.tokenizer import load_tokenizer
@@ -24,7 +24,8 @@ _Message = Abort | Call | Shutdown | Callable[[], None]
 class EngineCore:
     """Loads the model, then serves commands. Construct and run it on one thread; `send` from any."""
 
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, emit: Emit) -> None:
+        self._emit = emit
         self._inbox: SimpleQueue[_Message] = SimpleQueue()
         processors = LogitProcessors(config.logit_processors)
         tokenizer = load_tokenizer(
@@ -39,14 +40,14 @@ class EngineCore:
             eos_token_ids = tuple(token for token in candidates if token is not None and token < vocab_size)
             self._work: Stepper | EmbeddingStepper
             if config.is_embedding:
-                self._work = EmbeddingStepper(config, model, self._inbox.put)
+                self._work = EmbeddingStepper(config, model, self._inbox.put, emit)
             else:
                 compiler = GrammarCompiler(
                     tokenizer, vocab_size=vocab_size, eos_token_ids=eos_token_ids, backend=config.grammar_backend
                 )
                 compiler.warm_up()
                 with torch.inference_mode():
-                    self._work = Stepper(config, model, compiler, processors, self._inbox.put)
+                    self._work = Stepper(config, model, compiler, processors, self._inbox.put, emit)
         except BaseException:
             model.close()
             raise
@@ -73,41 +74,34 @@ class EngineCore:
         else:
             self._inbox.put(command)
 
-    def run(self, emit: Callable[[list[Event]], None]) -> None:
-        """Serve until Shutdown. `emit` must not block. An exception here means that the engine is dead."""
+    def run(self) -> None:
+        """Serve until Shutdown. An exception here means that the engine is dead."""
         work = self._work
-
-        def report(*results: CallResult) -> None:
-            events: list[Event] = [*work.take_updates(), *results]
-            if events:
-                emit(events)
-
-        # A GPU is given its next step before the last one is reported. A CPU would only delay the report.
-        reports_late = self._model.device.type == "cuda"
         try:
             with torch.inference_mode():
-                while self._serve_commands(report):
-                    work.step(meanwhile=report)
-                    if not reports_late:
-                        report()
+                while self._serve_commands():
+                    work.step()
             for core_id in work.core_ids:
                 work.abort(core_id)
-            report()
+            work.report()
         finally:
             work.close()
             self._model.close()
 
-    def _serve_commands(self, report: Callable[..., None]) -> bool:
+    def _serve_commands(self) -> bool:
         """Carry out commands until none is left and there is a step to run. False on Shutdown."""
-        while not (self._inbox.empty() and self._work.has_work):
+        work = self._work
+        while not (self._inbox.empty() and work.has_work):
             if self._inbox.empty():
-                report()
+                work.report()
+                work.rest()
             match self._next_command():
                 case Abort(ids):
                     for core_id in ids:
-                        self._work.abort(core_id)
+                        work.abort(core_id)
                 case Call() as call:
-                    report(self._answer(call))
+                    work.report()
+                    self._emit([self._answer(call)])
                 case Shutdown():
                     return False
                 case function:

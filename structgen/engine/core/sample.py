@@ -1,20 +1,38 @@
 """The state of one sample inside the core."""
 
-from __future__ import annotations
-
 import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from itertools import count, islice
+from typing import NamedTuple
 
-from structgen.engine.ipc.messages import Finish, SampleSpec, TokenConfidence, TokenLogprobs, Update
+from structgen.engine.ipc.messages import Finish, LogprobOptions, SampleSpec, TokenConfidence, TokenLogprobs, Update
 
-if TYPE_CHECKING:
-    from structgen_grammars import Matcher
-    from structgen_grammars.matching.budget import BudgetMatcher
-
+LOWEST = -3.4028234663852886e38  # The least float32. It stands for a logprob of -inf, which JSON cannot spell.
 NO_SLOT = -1
 
 _union = lru_cache(16)(operator.or_)  # The thousands of samples of one request share their ending ids.
+
+
+@dataclass(slots=True)
+class Draw:
+    """A token from the sampler, with what the request asked to know of it."""
+
+    token: int
+    logprobs: TokenLogprobs | None = None
+    confidence: TokenConfidence | None = None
+
+
+class Settled(NamedTuple):
+    """What comes next with no draw: forced tokens, then maybe the end."""
+
+    forced: Sequence[int] = ()
+    finish: Finish | None = None
+
+    @property
+    def is_news(self) -> bool:
+        return bool(self.forced or self.finish)
 
 
 class CoreSample:
@@ -23,9 +41,7 @@ class CoreSample:
     Preemption takes the slot and the pages. All else stays, so the spec goes on exactly where it was.
     """
 
-    def __init__(
-        self, spec: SampleSpec, eos_token_ids: frozenset[int] = frozenset(), jumps_forward: bool = True
-    ) -> None:
+    def __init__(self, spec: SampleSpec, eos_token_ids: frozenset[int] = frozenset()) -> None:
         self.spec = spec
         self.sampling = spec.sampling
         self.tokens = list(spec.prompt_ids)
@@ -34,19 +50,7 @@ class CoreSample:
         self.ending_ids = frozenset[int]()
         if not spec.sampling.ignore_eos:
             self.ending_ids = _union(eos_token_ids, spec.sampling.stop_token_ids)
-        self.matcher: Matcher | None = None
-        self.budget: BudgetMatcher | None = None  # The same matcher, with `finish_within_budget`.
-        constraint = spec.constraint and spec.constraint.constraint
-        self.is_json = bool(constraint and constraint.kind == "json_schema" and constraint.after is None)
-        self.jumps_forward = jumps_forward
-        self.in_field = False  # Whether the last drawn token only went on with a string or a number.
-        self.deferred_token: int | None = None  # Appended, and still to be shown to the matcher.
-        self.mask = b""  # The latest.
-        self.in_free_text = False  # Whether that mask allowed most of the vocabulary.
-        self.mask_repeated = False  # Whether it equalled the one before.
-        self.slow_masks = False  # Whether it took long.
-        self.suspicion = 0.0  # Grows with each mask task that was too slow for the shared one, and fades.
-        self.masks_apart = 0  # How many more of its masks stay out of the shared task.
+        self.steered = False  # Whether `finish_within_budget` has changed the output.
         self.finish: Finish | None = None
 
         self.slot = NO_SLOT
@@ -60,7 +64,6 @@ class CoreSample:
         self.num_preemptions = 0
 
         self.num_reported = self.num_prompt
-        self.quiet_until = 0.0  # Before this time, sampled tokens alone are not worth an update.
         self.num_forced = 0  # Of the unreported tokens; they are the last ones.
         self.logprobs: list[TokenLogprobs] = []  # Parallel to the unreported tokens, as is the next.
         self.confidence: list[TokenConfidence] = []
@@ -72,6 +75,15 @@ class CoreSample:
     @property
     def num_output(self) -> int:
         return len(self.tokens) - self.num_prompt
+
+    @property
+    def room(self) -> int:
+        """How many more tokens it may get."""
+        return self.max_tokens - len(self.tokens)
+
+    @property
+    def needs_mask(self) -> bool:
+        return self.spec.constraint is not None or self.num_output < self.sampling.min_new_tokens
 
     @property
     def awaits_draw(self) -> bool:
@@ -92,17 +104,43 @@ class CoreSample:
         position = self.next_scored
         return len(self.tokens) - 1 if position is None else position
 
+    def append_drawn(self, draw: Draw) -> None:
+        self.tokens.append(draw.token)
+        if draw.logprobs:
+            self.logprobs.append(draw.logprobs)
+        if draw.confidence:
+            self.confidence.append(draw.confidence)
+
+    def append_settled(self, settled: Settled) -> None:
+        """Append as much of the forced text as there is room for, and end if the grammar or the length says so."""
+        forced, finish = settled
+        if len(forced) > self.room:
+            forced, finish = forced[: self.room], None
+        if forced:
+            self.tokens += forced
+            self.num_forced += len(forced)
+            if options := self.spec.logprobs:
+                self.logprobs += [_certain_logprobs(token, options) for token in forced]
+            if self.spec.confidence:
+                self.confidence += [TokenConfidence(1.0, 1.0) for _ in forced]
+        self.finish = self.finish or finish or (None if self.room else Finish("length"))
+
     def take_update(self) -> Update:
         """Everything since the last update."""
         update = Update(self.spec.id, self.tokens[self.num_reported :], self.num_forced)
         update.cached_tokens, update.num_preemptions = self.cached_tokens, self.num_preemptions
+        update.finish, update.steered = self.finish, self.steered
         self.num_reported, self.num_forced = len(self.tokens), 0
         if self.spec.logprobs:
             update.logprobs, self.logprobs = self.logprobs, []
             update.prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
         if self.spec.confidence:
             update.confidence, self.confidence = self.confidence, []
-        if self.finish:
-            update.finish = self.finish
-        update.steered = self.budget is not None and self.budget.steered
         return update
+
+
+def _certain_logprobs(token: int, options: LogprobOptions) -> TokenLogprobs:
+    """The entry of a forced token, shaped as if the mask had allowed it alone."""
+    others = ((LOWEST, other) for other in count() if other != token)
+    top = [(0.0, token), *islice(others, options.top - 1)] if options.top else []
+    return TokenLogprobs(token, 0.0, top, [(0.0 if other == token else LOWEST, other) for other in options.token_ids])

@@ -3,7 +3,7 @@
 from structgen.engine.core.masks.table import MaskTable
 from structgen.engine.core.run.runner import Runner
 from structgen.engine.core.sample import CoreSample
-from structgen.engine.core.sampling.sampler import Sampler
+from structgen.engine.core.sampling.sampler import Row, Sampler
 from structgen.engine.core.schedule.pages import SCRATCH_PAGE
 from structgen.engine.core.schedule.scheduler import Plan
 from structgen.engine.core.sizing import Sizes
@@ -22,10 +22,8 @@ def warm_up(runner: Runner, sampler: Sampler, masks: MaskTable, sizes: Sizes) ->
         {min(size, sizes.num_slots, num_tokens) for size in (1, 3, 16, 32, 64, sizes.num_slots)}
     ):
         for length in sorted({1, num_tokens // num_sequences}):
-            plan = Plan()
-            for sample in _samples(SampleSpec("", [0] * length, _SAMPLINGS[0]), num_sequences, sizes):
-                plan.add(sample, 0, length)
-            hidden = runner.forward(plan)
+            samples = _samples(SampleSpec("", [0] * length, _SAMPLINGS[0]), num_sequences, sizes)
+            hidden = runner.forward(Plan([(sample, 0, length) for sample in samples]))
             runner.wait()
         masks.write({slot: bytes(masks.rows[0].nbytes) for slot in range(num_sequences)})
         for sampling in _SAMPLINGS:
@@ -35,7 +33,8 @@ def warm_up(runner: Runner, sampler: Sampler, masks: MaskTable, sizes: Sizes) ->
             ):
                 samples = _samples(spec, num_sequences, sizes)
                 sampler.state.admit(samples)
-                sampler.draw(sampler.prepare(hidden, {sample: sample.slot for sample in samples}), set(samples))
+                rows = [Row.next_of(sample, sample.slot) for sample in samples]
+                sampler.draw(sampler.prepare(hidden, rows), set(rows))
     runner.num_tokens = 0
 
 

@@ -69,11 +69,11 @@ class ThreadLink:
         try:
             from structgen.engine.core.loop import EngineCore
 
-            self._core = EngineCore(config)
+            self._core = EngineCore(config, report)
             if self._closed:
                 self._core.send(Shutdown())
             report(self._core.info)
-            self._core.run(lambda events: report(events) if events else None)
+            self._core.run()
         except Exception as error:
             ending = describe_failure(error)
         finally:

@@ -19,7 +19,8 @@ from structgen.engine.ipc.messages import Shutdown
 from structgen.host.logs import log_to_stderr
 
 _ORPHAN_GRACE_S = 2.0
-_SWITCH_INTERVAL_S = 0.00012  # Beside a busy mask thread, the loop waits this long after each of its torch calls.
+# Each torch call gives up the GIL. A busy mask thread then keeps it for this long: 5 ms by Python's default.
+_SWITCH_INTERVAL_S = 0.00012
 
 
 class _Inbox:
@@ -52,12 +53,12 @@ def main(descriptor: int) -> int:
     try:
         from structgen.engine.core.loop import EngineCore
 
-        core = EngineCore(config)
+        core = EngineCore(config, lambda events: channel.send(pack_events(events)))
         gc.freeze()  # A full collection over torch and transformers would stall every stream.
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
         inbox.deliver = core.send
         channel.send(core.info)
-        core.run(lambda events: channel.send(pack_events(events)) if events else None)
+        core.run()
     except Exception as error:
         channel.send(describe_failure(error))
         return 1

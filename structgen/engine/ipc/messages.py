@@ -158,6 +158,7 @@ class CallResult:
 
 
 Event = Update | CallResult
+Emit = Callable[[list[Event]], None]  # Hands events to the front end, and never blocks.
 
 
 @dataclass(frozen=True, slots=True)

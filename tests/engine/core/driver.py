@@ -103,12 +103,12 @@ class Driver:
 
     def _serve(self, config, started):
         try:
-            core = EngineCore(config)
+            core = EngineCore(config, lambda events: [self._events.put(event) for event in events])
         except BaseException as error:
             started.set_exception(error)
             return
         started.set_result(core)
         try:
-            core.run(lambda events: [self._events.put(event) for event in events])
+            core.run()
         except BaseException as error:
             self._events.put(error)

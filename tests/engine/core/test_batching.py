@@ -1,12 +1,14 @@
-"""Jobs that share a batch do not disturb one another."""
+"""Samples that share a batch do not disturb one another."""
 
 import threading
 
 import pytest
 
-from structgen.engine.core import stepper
+from structgen.engine.core import binder
+from structgen.engine.core.schedule.pages import PagePool
 from structgen.engine.ipc.messages import Abort, LogprobOptions
 from structgen.models.errors import ModelError
+from structgen_grammars import Grammar
 from structgen_grammars.backends.llguidance.program import LarkMatcher
 from tests.engine.core.driver import Driver, spec
 
@@ -16,7 +18,7 @@ TEXT["minProperties"] = 1  # Such a schema's masks are not remembered, so each s
 
 
 @pytest.fixture(scope="module")
-def mixed_jobs(lower):
+def mixed_specs(lower):
     def make():
         drawn = {"temperature": 1.0, "logprobs": LogprobOptions()}
         return [
@@ -39,10 +41,10 @@ def summary(outcome):
     [{}, {"max_running_requests": 1}, {"max_total_tokens": 48, "page_size": 4, "disable_radix_cache": True}],
     ids=["together", "one reused slot", "preempted"],
 )
-def test_each_job_equals_its_solo_run(driver, tiny_model_dir, mixed_jobs, settings):
-    alone = [summary(driver.run(each)[0]) for each in mixed_jobs()]
+def test_each_sample_equals_its_solo_run(driver, tiny_model_dir, mixed_specs, settings):
+    alone = [summary(driver.run(each)[0]) for each in mixed_specs()]
     with Driver(tiny_model_dir, dtype="float32", **settings) as other:
-        outcomes = other.run(*mixed_jobs())
+        outcomes = other.run(*mixed_specs())
         stats = other.call("stats")
     for outcome, (tokens, logprobs) in zip(outcomes, alone, strict=True):
         assert outcome.tokens == tokens
@@ -51,22 +53,22 @@ def test_each_job_equals_its_solo_run(driver, tiny_model_dir, mixed_jobs, settin
     assert (stats.used_pages, stats.free_slots) == (0, other.core.info.max_running_requests)
 
 
-def test_deterministic_logprobs_are_bit_identical(tiny_model_dir, mixed_jobs):
+def test_deterministic_logprobs_are_bit_identical(tiny_model_dir, mixed_specs):
     def exact(outcomes):
         return [[(entry.token_id, entry.logprob) for entry in outcome.logprobs] for outcome in outcomes]
 
     with Driver(tiny_model_dir, enable_deterministic_inference=True) as roomy:
-        alone = exact([roomy.run(each)[0] for each in mixed_jobs()])
-        assert exact(roomy.run(*mixed_jobs())) == alone
+        alone = exact([roomy.run(each)[0] for each in mixed_specs()])
+        assert exact(roomy.run(*mixed_specs())) == alone
     cramped = {"max_total_tokens": 48, "page_size": 4, "chunked_prefill_size": 3}
     with Driver(tiny_model_dir, enable_deterministic_inference=True, **cramped) as tight:
-        assert exact(tight.run(*mixed_jobs())) == alone
+        assert exact(tight.run(*mixed_specs())) == alone
         assert tight.call("stats").preemptions > 0
 
 
-def test_a_late_job_does_not_wait_and_an_aborted_one_frees_its_slot(driver, lower):
-    long_job = spec(PROMPT, 2000, ignore_eos=True)
-    (long,) = driver.submit(long_job)
+def test_a_late_sample_does_not_wait_and_an_aborted_one_frees_its_slot(driver, lower):
+    long_spec = spec(PROMPT, 2000, ignore_eos=True)
+    (long,) = driver.submit(long_spec)
     driver.wait(lambda: long.tokens)
     assert len(driver.one([9], 3).tokens) == 3
     assert long.finish is None
@@ -74,7 +76,7 @@ def test_a_late_job_does_not_wait_and_an_aborted_one_frees_its_slot(driver, lowe
 
     compiling = spec(PROMPT, 2000, constraint=lower("regex", "a+"), ignore_eos=True)
     (early,) = driver.submit(compiling)
-    driver.core.send(Abort([compiling.id, long_job.id, "unknown"]))
+    driver.core.send(Abort([compiling.id, long_spec.id, "unknown"]))
     driver.wait(lambda: long.finish and early.finish)
     assert (long.finish.kind, early.finish.kind) == ("abort", "abort")
     assert driver.call("flush_cache") is True
@@ -84,7 +86,7 @@ def test_a_late_job_does_not_wait_and_an_aborted_one_frees_its_slot(driver, lowe
 
 @pytest.mark.parametrize("kind", [RuntimeError, BaseException], ids=["exception", "native panic"])
 @pytest.mark.parametrize("method", ["__init__", "finish_mask", "_advance", "accept_forced"])
-def test_a_matcher_that_raises_fails_its_own_job_alone(driver, lower, monkeypatch, method, kind):
+def test_a_matcher_that_raises_fails_its_own_sample_alone(driver, lower, monkeypatch, method, kind):
     def broken(*_):
         raise kind("worn out")
 
@@ -111,7 +113,7 @@ def test_settings_that_cannot_work_are_named(tiny_model_dir, settings, cause):
 
 
 @pytest.mark.parametrize("meanwhile", ["nothing", "preemption", "abort"])
-def test_a_stuck_mask_holds_up_its_own_job_alone(driver, lower, monkeypatch, meanwhile):
+def test_a_stuck_mask_holds_up_its_own_sample_alone(driver, lower, monkeypatch, meanwhile):
     def guided():
         return spec(PROMPT, 20, constraint=lower("json_schema", TEXT), temperature=1.0, seed=1)
 
@@ -123,12 +125,12 @@ def test_a_stuck_mask_holds_up_its_own_job_alone(driver, lower, monkeypatch, mea
     (expected,), free = driver.run(guided()), driver.one(PROMPT, 20)
     entered, released, finish_mask = threading.Event(), threading.Event(), LarkMatcher.finish_mask
     monkeypatch.setattr(LarkMatcher, "finish_mask", stuck)
-    (slow,) = driver.submit(slow_job := guided())
+    (slow,) = driver.submit(slow_spec := guided())
     assert entered.wait(60)
     if meanwhile == "preemption":
         driver.call("apply_model", lambda model: None)
     elif meanwhile == "abort":
-        driver.core.send(Abort([slow_job.id]))
+        driver.core.send(Abort([slow_spec.id]))
     assert driver.one(PROMPT, 20).tokens == free.tokens
     released.set()
     driver.wait(lambda: slow.finish)
@@ -146,22 +148,31 @@ def test_more_new_pages_than_a_step_has_room_for(driver, tiny_model_dir):
 
 
 def test_costly_matchers_are_made_off_the_loop_and_only_as_slots_come_free(tiny_model_dir, lower, monkeypatch):
-    def noted(*arguments):
+    def noted(*arguments, **options):
         threads.append(threading.current_thread().name)
-        return accept_forced(*arguments)
+        return new_matcher(*arguments, **options)
 
-    threads, accept_forced = [], stepper.accept_forced
-    monkeypatch.setattr(stepper, "accept_forced", noted)
-    monkeypatch.setattr(stepper, "_BIND_SLICE_S", -1.0)
+    threads, new_matcher = [], Grammar.matcher
+    monkeypatch.setattr(Grammar, "matcher", noted)
+    monkeypatch.setattr(binder, "SLICE_S", -1.0)
     specs = [spec(PROMPT, 3, constraint=lower("regex", "Number one: [0-9]{9}")) for _ in range(6)]
     with Driver(tiny_model_dir, max_running_requests=1) as narrow:
-        (long,) = narrow.submit(long_job := spec(PROMPT, 2000, ignore_eos=True))
+        (long,) = narrow.submit(long_spec := spec(PROMPT, 2000, ignore_eos=True))
         outcomes = narrow.submit(*specs)
         narrow.wait(lambda: threads)
         seen = len(long.tokens)
         narrow.wait(lambda: len(long.tokens) > seen + 10)
         assert len(threads) == 1
-        narrow.core.send(Abort([specs[0].id, specs[2].id, long_job.id]))
+        narrow.core.send(Abort([specs[0].id, specs[2].id, long_spec.id]))
         narrow.wait(lambda: all(outcome.finish for outcome in outcomes))
     assert [outcome.finish.kind for outcome in outcomes] == ["abort", "length", "abort", "length", "length", "length"]
     assert all(name.startswith("structgen-bind") for name in threads)
+
+
+def test_an_idle_core_notices_a_lost_page(tiny_model_dir, monkeypatch):
+    release = PagePool.release
+    monkeypatch.setattr(PagePool, "release", lambda pool, pages: release(pool, pages[1:]))
+    with Driver(tiny_model_dir) as leaking:
+        assert leaking.one(PROMPT).finish.kind == "length"
+        with pytest.raises(AssertionError, match="differs from its owners"):
+            leaking.wait(lambda: False)

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from structgen.engine.core import stepper
-from structgen.engine.core.sampling.logprobs import LOWEST
+from structgen.engine.core import outbox
+from structgen.engine.core.sample import LOWEST
 from structgen.engine.ipc.messages import LogprobOptions
 from tests.engine.core.driver import Driver, spec
 
@@ -142,8 +142,8 @@ def test_a_word_in_free_text_may_end_the_grammar_or_force_text(driver, tokenizer
     assert outcome.finish.kind == "grammar"
 
 
-def test_a_job_in_no_hurry_gets_the_same_output_in_fewer_updates(driver, lower, token, monkeypatch):
-    monkeypatch.setattr(stepper, "_QUIET_S", 3600.0)
+def test_a_sample_in_no_hurry_gets_the_same_output_in_fewer_updates(driver, lower, token, monkeypatch):
+    monkeypatch.setattr(outbox, "QUIET_S", 3600.0)
     field = {"type": "string", "minLength": 9, "maxLength": 9}
     schema = {"properties": {"first name": field, "last name": field}, "required": ["first name", "last name"]}
     settings = {"constraint": lower("json_schema", schema | {"type": "object"}), "logit_bias": {token("a"): 100.0}}

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from structgen.engine.core.masks import builder as mask_builder
 from structgen.engine.core.masks.accept_timing import AcceptTiming
 from structgen.engine.core.run.pass_clock import PassClock
 from structgen.engine.ipc.messages import LogprobOptions
+from structgen_grammars import MaskFiller
 from tests.engine.core.driver import Driver, spec
 from tests.engine.core.test_constraints import PROMPT, RECORD
 
@@ -44,11 +44,10 @@ def test_deferring_every_accept_changes_no_output(driver, lower, tokenizer, monk
 
 def test_forced_text_that_is_found_late_survives_preemption(driver, tiny_model_dir, lower, tokenizer, monkeypatch):
     expected = summary(driver.run(*specs(lower, tokenizer)))
-    catch_up = mask_builder.catch_up
+    fill = MaskFiller.fill
     monkeypatch.setattr(AcceptTiming, "defers", lambda *_: True)
     monkeypatch.setattr(PassClock, "time_left", lambda *_: 0)
-    monkeypatch.setattr(mask_builder, "_TASK_SIZE", 1)
-    monkeypatch.setattr(mask_builder, "catch_up", lambda *args, **more: time.sleep(0.01) or catch_up(*args, **more))
+    monkeypatch.setattr(MaskFiller, "fill", lambda *arguments: time.sleep(0.01) or fill(*arguments))
     with Driver(tiny_model_dir, dtype="float32", max_total_tokens=44, page_size=2, disable_radix_cache=True) as cramped:
         assert summary(cramped.run(*specs(lower, tokenizer))) == expected
         assert cramped.call("stats").preemptions > 0

@@ -18,8 +18,8 @@ class _Record:
 class AcceptTiming:
     """An accept between two passes holds up every row, and saves its own row a step if it finds forced text or the end.
 
-    So it pays while the batch is small, the matcher quick or forced text frequent. Otherwise it is better done beside
-    the next pass. The output is the same either way.
+    So it pays while the batch is small, the matcher quick or forced text frequent. With many requests whose schemas
+    are new, it is better done beside the next pass. Both sides are measured, for each kind of matcher.
     """
 
     def __init__(self, can_overlap: bool) -> None:

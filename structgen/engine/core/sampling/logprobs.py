@@ -1,14 +1,13 @@
 """Reads logprobs and confidence from rows of logits."""
 
-from itertools import count, islice
+from itertools import islice
 
 import torch
 from torch import Tensor
 
+from structgen.engine.core.sample import LOWEST
 from structgen.engine.ipc.messages import LogprobOptions, TokenConfidence, TokenLogprobs
 from structgen_kernels import apply_token_bitmask
-
-LOWEST = torch.finfo(torch.float32).min  # Stands for -inf, which JSON cannot spell.
 
 
 def read_logprobs(
@@ -35,13 +34,6 @@ def read_logprobs(
         )
         for token, option, (own, *chosen), top_values, top_ids in rows
     ]
-
-
-def certain_logprobs(token: int, options: LogprobOptions) -> TokenLogprobs:
-    """The entry of a forced token, shaped as if the mask had allowed it alone."""
-    others = ((LOWEST, other) for other in count() if other != token)
-    top = [(0.0, token), *islice(others, options.top - 1)] if options.top else []
-    return TokenLogprobs(token, 0.0, top, [(0.0 if other == token else LOWEST, other) for other in options.token_ids])
 
 
 def read_confidence(

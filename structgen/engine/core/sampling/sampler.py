@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from structgen.engine.core.masks.builder import needs_mask
 from structgen.engine.core.masks.table import NO_MASK, MaskTable
 from structgen.engine.core.run.transfer import upload
-from structgen.engine.core.sample import CoreSample
+from structgen.engine.core.sample import CoreSample, Draw
 from structgen.engine.core.sampling.logprobs import read_confidence, read_logprobs
 from structgen.engine.core.sampling.processors import LogitProcessors
 from structgen.engine.core.sampling.state import SamplerState, truncates
+from structgen.engine.core.schedule.scheduler import Plan
 from structgen.engine.ipc.messages import Finish
 from structgen.models.paged import PagedModel
 from structgen_kernels import adjust_logits, apply_token_bitmask, layouts, sample_tokens
@@ -23,33 +23,48 @@ _FEW_TOKENS = 256  # Up to here, gathering the head's rows beats multiplying by 
 _PROMPT_ROWS = 256  # Prompt logprobs are read in blocks, to bound the memory of their logits.
 _NOTHING_TO_DRAW = Finish("error", "no token can be drawn: every allowed logit is -inf, or one is NaN", 500)
 
-Draws = dict[CoreSample, int | Finish]  # The next token, or why there is none.
+
+@dataclass(slots=True, eq=False)
+class Row:
+    """One draw to make. Its noise depends only on the sample's seed and on `position`."""
+
+    sample: CoreSample
+    index: int  # Among the hidden states.
+    position: int  # In the output.
+    mask_row: int
+
+    @classmethod
+    def next_of(cls, sample: CoreSample, index: int) -> "Row":
+        """The draw of a sample's next token, whose mask has the row of its slot."""
+        return cls(sample, index, sample.num_output, sample.slot if sample.needs_mask else NO_MASK)
+
+
+Draws = dict[Row, Draw | Finish]  # The token, or why there is none.
 
 
 @dataclass(frozen=True)
-class Rows:
-    """Sequences that are sampled alike, with a row of each tensor for each."""
+class DrawBatch:
+    """Rows that are drawn alike, with their tensors."""
 
-    samples: list[CoreSample]
-    detailed: bool  # Whether they need a processor, logprobs or confidence.
+    rows: list[Row]
     hidden: Tensor
     logits: Tensor | None
     slots: Tensor
     mask_rows: Tensor
     positions: Tensor
 
-    def only(self, wanted: Container[CoreSample]) -> "Rows":
-        indices = [index for index, sample in enumerate(self.samples) if sample in wanted]
-        if len(indices) == len(self.samples):
+    def only(self, wanted: Container[Row]) -> "DrawBatch":
+        indices = [index for index, row in enumerate(self.rows) if row in wanted]
+        if len(indices) == len(self.rows):
             return self
-        rows = upload(indices, np.int64, self.slots.device)
-        logits = None if self.logits is None else self.logits[rows]
-        arguments = (tensor[rows] for tensor in (self.slots, self.mask_rows, self.positions))
-        return Rows([self.samples[index] for index in indices], self.detailed, self.hidden[rows], logits, *arguments)
+        kept = upload(indices, np.int64, self.slots.device)
+        logits = None if self.logits is None else self.logits[kept]
+        arguments = (tensor[kept] for tensor in (self.slots, self.mask_rows, self.positions))
+        return DrawBatch([self.rows[index] for index in indices], self.hidden[kept], logits, *arguments)
 
 
 class Sampler:
-    """Applies masks, penalties, bias and processors, draws, and records what a sample asked to know of the draw."""
+    """Applies masks, penalties, bias and processors, and draws."""
 
     def __init__(
         self, model: PagedModel, masks: MaskTable, processors: LogitProcessors, vocab_size: int, deterministic: bool
@@ -62,119 +77,115 @@ class Sampler:
         # The gathered columns depend on the batch, so their product could round differently.
         self._gathers_columns = not deterministic
 
-    def prepare(self, hidden: Tensor, row_of: dict[CoreSample, int]) -> list[Rows]:
-        """Start all that drawing from these rows of `hidden` needs, short of the masks."""
-        if not row_of:
+    def prepare(self, hidden: Tensor, rows: list[Row]) -> list[DrawBatch]:
+        """Start all that drawing these rows needs, short of the masks."""
+        if not rows:
             return []
-        self.state.count_new_tokens(list(row_of))
-        ordered = sorted(row_of, key=_is_detailed)
-        rows = [row_of[sample] for sample in ordered]
-        if rows == list(range(len(rows))):
+        self.state.count_new_tokens([row.sample for row in rows])
+        rows = sorted(rows, key=_is_detailed)
+        indices = [row.index for row in rows]
+        if indices == list(range(len(rows))):
             hidden = hidden[: len(rows)]
         else:
-            hidden = hidden.index_select(0, upload(rows, np.int64, hidden.device))
+            hidden = hidden.index_select(0, upload(indices, np.int64, hidden.device))
         # A CPU has no idle time to fill, and once it knows the masks it may need only a few columns.
         logits = None if self._model.device.type == "cpu" else self._logits(hidden)
-        num_plain = bisect_left(ordered, True, key=_is_detailed)
-        parts = (part for part in (slice(num_plain), slice(num_plain, None)) if ordered[part])
-        return [self._rows(ordered[part], hidden[part], None if logits is None else logits[part]) for part in parts]
+        num_plain = bisect_left(rows, True, key=_is_detailed)
+        parts = (part for part in (slice(num_plain), slice(num_plain, None)) if rows[part])
+        return [_batch(rows[part], hidden[part], None if logits is None else logits[part]) for part in parts]
 
-    def draw(self, prepared: list[Rows], ready: set[CoreSample]) -> Draws:
-        """Draw for the `ready` samples, whose masks are in the table."""
+    def draw(self, batches: list[DrawBatch], ready: set[Row]) -> Draws:
+        """Draw the `ready` rows, whose masks are in the table."""
         draws: Draws = {}
-        for rows in prepared:
-            if ready.isdisjoint(rows.samples):
+        for batch in batches:
+            if ready.isdisjoint(batch.rows):
                 continue
-            if rows.detailed:
-                draws |= self._draw_detailed(rows.only(ready))
-            elif rows.logits is None:
-                draws |= self._draw_on_demand(rows.only(ready))
-            else:  # Drawing for a few rows in vain is cheaper than leaving them out.
-                draws |= {sample: draw for sample, draw in self._sample(rows.logits, rows).items() if sample in ready}
+            if _is_detailed(batch.rows[0]):
+                draws |= self._draw_detailed(batch.only(ready))
+            elif batch.logits is None:
+                draws |= self._draw_on_demand(batch.only(ready))
+            else:  # Drawing a few rows in vain is cheaper than leaving them out.
+                draws |= {row: draw for row, draw in self._draw(batch.logits, batch).items() if row in ready}
         return draws
 
-    def score_prompt(self, sample: CoreSample, hidden: Tensor, start: int) -> None:
-        """Record the prompt logprobs that a chunk's `hidden`, beginning at position `start`, holds."""
-        options, entries = sample.spec.logprobs, sample.prompt_logprobs
-        assert options is not None and entries is not None
-        end = min(start + len(hidden), sample.num_prompt - 1)
-        while (first := sample.next_scored) is not None and first < end:
-            last = min(first + _PROMPT_ROWS, end)
-            logits = self._logits(hidden[first - start : last - start]).float()
-            entries += read_logprobs(logits, sample.tokens[first + 1 : last + 1], [options] * (last - first))
+    def score_prompts(self, plan: Plan, hidden: Tensor) -> None:
+        """Record the prompt logprobs that a step's hidden states hold, for the samples that want them."""
+        for (sample, start, end), row in zip(plan.chunks, plan.first_rows, strict=False):
+            while (first := sample.next_scored) is not None and first < end:
+                assert sample.spec.logprobs is not None and sample.prompt_logprobs is not None
+                last = min(first + _PROMPT_ROWS, end, sample.num_prompt - 1)
+                logits = self._logits(hidden[row + first - start : row + last - start]).float()
+                options = [sample.spec.logprobs] * (last - first)
+                sample.prompt_logprobs += read_logprobs(logits, sample.tokens[first + 1 : last + 1], options)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         return self._model.logits(hidden)[:, : self._vocab_size]  # Columns past the tokenizer's end spell nothing.
 
-    def _has_few_choices(self, sample: CoreSample) -> bool:
-        return sample.matcher is not None and 0 < self._masks.count_allowed(sample.slot) <= _FEW_TOKENS
+    def _has_few_choices(self, row: Row) -> bool:
+        return row.mask_row != NO_MASK and 0 < self._masks.count_allowed(row.mask_row) <= _FEW_TOKENS
 
-    def _draw_on_demand(self, rows: Rows) -> Draws:
+    def _draw_on_demand(self, batch: DrawBatch) -> Draws:
         """Compute logits only for the allowed tokens of those rows that allow few."""
-        few = set(filter(self._has_few_choices, rows.samples)) if self._gathers_columns else set()
+        few = set(filter(self._has_few_choices, batch.rows)) if self._gathers_columns else set()
         draws: Draws = {}
         if few:
-            narrow = rows.only(few)
-            token_ids = torch.from_numpy(self._masks.allowed_by_any([sample.slot for sample in few]))
-            draws |= self._sample(self._model.logits(narrow.hidden, token_ids), narrow, token_ids=token_ids)
-        if len(few) < len(rows.samples):
-            wide = rows.only(set(rows.samples) - few)
-            draws |= self._sample(self._logits(wide.hidden), wide)
+            narrow = batch.only(few)
+            token_ids = torch.from_numpy(self._masks.allowed_by_any([row.mask_row for row in few]))
+            draws |= self._draw(self._model.logits(narrow.hidden, token_ids), narrow, token_ids=token_ids)
+        if len(few) < len(batch.rows):
+            wide = batch.only(set(batch.rows) - few)
+            draws |= self._draw(self._logits(wide.hidden), wide)
         return draws
 
-    def _draw_detailed(self, rows: Rows) -> Draws:
-        tables = self.state.tables
-        logits = self._logits(rows.hidden) if rows.logits is None else rows.logits
-        adjusted = adjust_logits(logits, tables, rows.slots, rows.mask_rows)
+    def _draw_detailed(self, batch: DrawBatch) -> Draws:
+        tables, rows = self.state.tables, batch.rows
+        logits = self._logits(batch.hidden) if batch.logits is None else batch.logits
+        adjusted = adjust_logits(logits, tables, batch.slots, batch.mask_rows)
         failures: Draws = {}
-        if any(sample.sampling.processor for sample in rows.samples):
-            pairs = zip(rows.samples, adjusted, strict=True)
-            failures = {sample: finish for sample, row in pairs if (finish := self._processors.apply(sample, row))}
-            apply_token_bitmask(adjusted, tables.masks, rows.mask_rows)  # A processor cannot unmask.
-        draws = self._sample(adjusted, rows, adjusted=True) | failures
+        if any(row.sample.sampling.processor for row in rows):
+            pairs = zip(rows, adjusted, strict=True)
+            failures = {row: finish for row, values in pairs if (finish := self._processors.apply(row.sample, values))}
+            apply_token_bitmask(adjusted, tables.masks, batch.mask_rows)  # A processor cannot unmask.
+        draws = self._draw(adjusted, batch, adjusted=True) | failures
 
-        drawn = [
-            (index, sample, token) for index, (sample, token) in enumerate(draws.items()) if isinstance(token, int)
-        ]
-        if wanted := [
-            (index, sample, token, sample.spec.logprobs) for index, sample, token in drawn if sample.spec.logprobs
-        ]:
-            indices, samples, tokens, options = map(list, zip(*wanted, strict=True))
-            scaled = adjusted[indices]
+        drawn = {index: draw for index, draw in enumerate(draws.values()) if isinstance(draw, Draw)}
+        if options := {index: wanted for index in drawn if (wanted := rows[index].sample.spec.logprobs)}:
+            scaled = adjusted[list(options)]
             scaled -= scaled.amax(-1, keepdim=True)  # A huge bias over a small temperature would overflow.
-            scaled /= tables.params[rows.slots[indices], layouts.TEMPERATURE, None]
-            for sample, entry in zip(samples, read_logprobs(scaled, tokens, options), strict=True):
-                sample.logprobs.append(entry)
-        if asked := [(index, sample, token) for index, sample, token in drawn if sample.spec.confidence]:
-            indices, samples, tokens = map(list, zip(*asked, strict=True))
-            found = read_confidence(logits[indices], tokens, tables.masks, rows.mask_rows[indices])
-            for sample, confidence in zip(samples, found, strict=True):
-                sample.confidence.append(confidence)
+            scaled /= tables.params[batch.slots[list(options)], layouts.TEMPERATURE, None]
+            entries = read_logprobs(scaled, [drawn[index].token for index in options], list(options.values()))
+            for index, entry in zip(options, entries, strict=True):
+                drawn[index].logprobs = entry
+        if asking := [index for index in drawn if rows[index].sample.spec.confidence]:
+            tokens = [drawn[index].token for index in asking]
+            found = read_confidence(logits[asking], tokens, tables.masks, batch.mask_rows[asking])
+            for index, confidence in zip(asking, found, strict=True):
+                drawn[index].confidence = confidence
         return draws
 
-    def _sample(self, logits: Tensor, rows: Rows, *, adjusted: bool = False, token_ids: Tensor | None = None) -> Draws:
+    def _draw(
+        self, logits: Tensor, batch: DrawBatch, *, adjusted: bool = False, token_ids: Tensor | None = None
+    ) -> Draws:
         tokens = sample_tokens(
             logits,
             self.state.tables,
-            rows.slots,
-            rows.mask_rows,
-            rows.positions,
-            truncate=any(truncates(sample.sampling) for sample in rows.samples),
+            batch.slots,
+            batch.mask_rows,
+            batch.positions,
+            truncate=any(truncates(row.sample.sampling) for row in batch.rows),
             adjusted=adjusted,
             token_ids=token_ids,
         ).tolist()
-        pairs = zip(rows.samples, tokens, strict=True)
-        return {sample: token if token >= 0 else _NOTHING_TO_DRAW for sample, token in pairs}
-
-    def _rows(self, samples: list[CoreSample], hidden: Tensor, logits: Tensor | None) -> Rows:
-        arguments = [
-            [sample.slot for sample in samples],
-            [sample.slot if needs_mask(sample) else NO_MASK for sample in samples],
-            [sample.num_output for sample in samples],
-        ]
-        return Rows(samples, _is_detailed(samples[0]), hidden, logits, *upload(arguments, np.int32, hidden.device))
+        pairs = zip(batch.rows, tokens, strict=True)
+        return {row: Draw(token) if token >= 0 else _NOTHING_TO_DRAW for row, token in pairs}
 
 
-def _is_detailed(sample: CoreSample) -> bool:
-    spec = sample.spec
+def _batch(rows: list[Row], hidden: Tensor, logits: Tensor | None) -> DrawBatch:
+    arguments = [[row.sample.slot for row in rows], [row.mask_row for row in rows], [row.position for row in rows]]
+    return DrawBatch(rows, hidden, logits, *upload(arguments, np.int32, hidden.device))
+
+
+def _is_detailed(row: Row) -> bool:
+    """Whether it needs a processor, logprobs or confidence."""
+    spec = row.sample.spec
     return bool(spec.logprobs or spec.confidence or spec.sampling.processor)

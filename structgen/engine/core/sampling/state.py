@@ -1,5 +1,7 @@
 """Keeps each slot's row of the sampler's tables in step with the sample that owns it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -41,7 +43,7 @@ class SamplerState:
             masks=masks,
         )
 
-    def admit(self, samples: list[CoreSample]) -> None:
+    def admit(self, samples: Sequence[CoreSample]) -> None:
         """Overwrite whatever the slots' last owners left."""
         if not samples:
             return

@@ -1,7 +1,8 @@
 """Ownership of the KV pool's pages."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
+from itertools import chain
 
 SCRATCH_PAGE = 0  # Padding tokens write here.
 
@@ -72,13 +73,11 @@ class PagePool:
 
     def audit(self, held: Iterable[list[int]]) -> None:
         """Assert that each page is free, cached or held by just these owners, and counted once."""
-        expected = [0] * len(self._references)
-        for pages in held:
-            for page in pages:
-                expected[page] += 1
-        assert expected == self._references, "a page's reference count differs from its owners"
-        unowned = [page for page, count in enumerate(expected) if count == 0 and page != SCRATCH_PAGE]
-        assert sorted([*self._free, *self._idle]) == unowned, "a page is lost or listed twice"
+        owners = Counter(chain.from_iterable(held))
+        counts_agree = all(self._references[page] == count for page, count in owners.items())
+        assert counts_agree and sum(self._references) == owners.total(), "a page's count differs from its owners"
+        pages = [SCRATCH_PAGE, *self._free, *self._idle, *owners]
+        assert len(pages) == len(set(pages)) == len(self._references), "a page is lost or listed twice"
 
     def _evict(self) -> int:
         page, _ = self._idle.popitem(last=False)

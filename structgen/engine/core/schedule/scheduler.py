@@ -1,25 +1,36 @@
 """Decides which tokens of which samples go through the model next. No tensors here."""
 
 from collections import deque
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 
 from structgen.engine.core.sample import NO_SLOT, CoreSample
 from structgen.engine.core.schedule.pages import PagePool
 from structgen.engine.core.schedule.prefix_cache import PrefixCache
 
+Chunk = tuple[CoreSample, int, int]  # The start and end of the sample's tokens that a step computes.
+NewPages = tuple[int, int, list[int]]  # A slot, the first column of its page table row to set, and the pages.
 
-@dataclass(slots=True)
+
+@dataclass(frozen=True)
 class Plan:
-    """One step. Each chunk is (sample, start, end): those of its tokens are computed."""
+    """One step, as a flat batch. A chunk is part of a prompt, or a drawn token with the forced text after it."""
 
-    chunks: list[tuple[CoreSample, int, int]] = field(default_factory=list)
-    first_rows: list[int] = field(default_factory=lambda: [0])  # Of each chunk among the step's tokens; then the total.
-    admitted: list[CoreSample] = field(default_factory=list)  # New to their slots.
-    new_pages: list[tuple[int, int, list[int]]] = field(default_factory=list)  # (slot, first column, pages)
+    chunks: Sequence[Chunk] = ()
+    admitted: Sequence[CoreSample] = ()  # New to their slots.
+    new_pages: Sequence[NewPages] = ()
 
-    def add(self, sample: CoreSample, start: int, end: int) -> None:
-        self.chunks.append((sample, start, end))
-        self.first_rows.append(self.first_rows[-1] + end - start)
+    @cached_property
+    def first_rows(self) -> list[int]:
+        """Where each chunk starts among the step's tokens, and then their number."""
+        return [0, *accumulate([end - start for _, start, end in self.chunks])]
+
+    def last_rows(self) -> dict[CoreSample, int]:
+        """The last row of each sample that has no token left to compute."""
+        ends = zip(self.chunks, self.first_rows[1:], strict=True)
+        return {sample: row - 1 for (sample, _, end), row in ends if end == len(sample.tokens)}
 
 
 class Scheduler:
@@ -27,6 +38,7 @@ class Scheduler:
 
     Every running sample gets at least one token in each step. Prompt chunks and forced text share
     `chunk_size` further tokens, so a long prompt slows the others' streams by a bounded amount.
+    When pages run out, the youngest sample gives up its own, and later computes them again.
     """
 
     def __init__(
@@ -69,7 +81,9 @@ class Scheduler:
 
     def plan(self) -> Plan:
         """Plan a step and count its tokens as computed: the caller must run it."""
-        plan = Plan()
+        chunks: list[Chunk] = []
+        admitted: list[CoreSample] = []
+        new_pages: list[NewPages] = []
         budget = self._chunk_size
         if self._rope_switch:
             for sample in self.running[::-1]:
@@ -77,15 +91,17 @@ class Scheduler:
                     self._preempt(sample)
         preemptions = self.num_preemptions
         for sample in self.running:  # Preemption shortens the list from its end, beyond what is planned.
-            if len(sample.tokens) > len(sample.pages) * self._page_size and not self._grow(sample, plan):
+            if len(sample.tokens) > len(sample.pages) * self._page_size and not self._grow(sample, new_pages):
                 break
             if sample.num_computed < len(sample.tokens):  # Or else it waits for its mask.
-                budget -= self._take(sample, budget + 1, plan) - 1
+                budget -= self._take(sample, budget + 1, chunks) - 1
         if self.num_preemptions == preemptions:
             # Skipping the head would let short prompts starve a long one.
-            while budget > 0 and self.waiting and self.free_slots and self._admit(self.waiting[0], plan):
-                budget -= self._take(self.waiting.popleft(), budget, plan)
-        return plan
+            while budget > 0 and self.waiting and self.free_slots and self._admit(self.waiting[0]):
+                admitted.append(sample := self.waiting.popleft())
+                new_pages.append((sample.slot, 0, sample.pages))
+                budget -= self._take(sample, budget, chunks)
+        return Plan(chunks, admitted, new_pages)
 
     def drop_kv(self) -> None:
         """Discard all keys and values, as after a change to the model. Running samples compute theirs again."""
@@ -99,10 +115,10 @@ class Scheduler:
         slots = self.free_slots + [sample.slot for sample in self.running]
         assert sorted(slots) == list(range(self._num_slots)), "a slot is lost or has two owners"
 
-    def _take(self, sample: CoreSample, limit: int, plan: Plan) -> int:
+    def _take(self, sample: CoreSample, limit: int, chunks: list[Chunk]) -> int:
         start = sample.num_computed
         end = sample.num_computed = min(len(sample.tokens), start + limit)
-        plan.add(sample, start, end)
+        chunks.append((sample, start, end))
         if self._cache:
             self._cache.publish(sample)
         return end - start
@@ -110,17 +126,17 @@ class Scheduler:
     def _pages_for(self, sample: CoreSample) -> int:
         return -(-len(sample.tokens) // self._page_size)
 
-    def _grow(self, sample: CoreSample, plan: Plan) -> bool:
+    def _grow(self, sample: CoreSample, new_pages: list[NewPages]) -> bool:
         """Give a sample pages for its new tokens. False if it was itself preempted for lack of them."""
         while (pages := self.pool.acquire([], self._pages_for(sample) - len(sample.pages))) is None:
             self._preempt(self.running[-1])
             if sample.slot == NO_SLOT:
                 return False
-        plan.new_pages.append((sample.slot, len(sample.pages), pages))
+        new_pages.append((sample.slot, len(sample.pages), pages))
         sample.pages += pages
         return True
 
-    def _admit(self, sample: CoreSample, plan: Plan) -> bool:
+    def _admit(self, sample: CoreSample) -> bool:
         if not self._adapter_fits(sample.spec.adapter):
             return False
         if (offset := self._position_offset(sample)) != sample.position_offset:
@@ -134,8 +150,6 @@ class Scheduler:
         if not sample.num_preemptions:
             sample.cached_tokens = min(sample.num_computed, sample.num_prompt)
         self.running.append(sample)
-        plan.admitted.append(sample)
-        plan.new_pages.append((sample.slot, 0, pages))
         return True
 
     def _adapter_fits(self, adapter: str | None) -> bool:

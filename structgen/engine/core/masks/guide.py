@@ -1,0 +1,133 @@
+"""One sample's matcher, and all that the mask builder knows of that sample."""
+
+import re
+import time
+from itertools import takewhile
+
+import numpy as np
+from numpy.typing import NDArray
+
+from structgen.engine.core.masks.accept_timing import AcceptTiming
+from structgen.engine.core.sample import CoreSample, Draw, Settled
+from structgen.engine.ipc.messages import Finish
+from structgen_grammars import GrammarError, Matcher, Vocabulary
+from structgen_grammars.matching.budget import BudgetMatcher, BudgetTooSmallError
+
+_NOTHING, _STOP_TOKEN, _GRAMMAR = Settled(), Settled(finish=Finish("token")), Finish("grammar")
+_QUOTE = ord('"')
+_DELIMITER = re.compile(rb"[^A-Za-z _\x80-\xff]")
+_GLANCE_STRIDE = 61  # Every so many bytes of a mask tell whether it allows most tokens.
+
+
+class Guide:
+    """Keeps a matcher in step with its sample's output. A sample with no constraint has a guide with no matcher.
+
+    It belongs to one thread at a time: the binder's, then the loop's, which lends it to a mask thread for each mask.
+    No method raises. A panic in native code is no Exception, so they catch all and end the sample.
+    """
+
+    def __init__(
+        self,
+        sample: CoreSample,
+        matcher: Matcher | None = None,
+        vocabulary: Vocabulary | None = None,
+        jumps_forward: bool = True,
+    ) -> None:
+        self.sample = sample
+        self.matcher = matcher
+        self.budget = matcher if isinstance(matcher, BudgetMatcher) else None
+        self.owed_token: int | None = None  # In the output, and still to be shown to the matcher.
+        self.mask = b""  # The latest.
+        self.mask_repeated = False  # Whether it equalled the one before.
+        self.in_field = False  # Whether the last drawn token only went on with a string or a number.
+        self.is_slow = False  # This and the next say which of the builder's lanes may have it.
+        self.masks_apart = 0
+        self._in_free_text = False  # Whether the latest mask allowed most of the vocabulary.
+        self._text_bytes = vocabulary.text_bytes if vocabulary else []
+        self._jumps_forward = jumps_forward
+        constraint = sample.spec.constraint.constraint if sample.spec.constraint else None
+        self._kind = constraint.kind if constraint else None
+        self._is_json = constraint is not None and constraint.kind == "json_schema" and constraint.after is None
+
+    @property
+    def steered(self) -> bool:
+        return self.budget is not None and self.budget.steered
+
+    def vet(self, draw: Draw) -> Draw | Settled | None:
+        """The draw, or None if `finish_within_budget` wants it repeated under another mask."""
+        try:
+            stands = self.budget is None or self._is_ending(draw.token) or self.budget.vouches_for(draw.token)
+        except BaseException as error:
+            return self.failure(error)
+        return draw if stands else None
+
+    def accept(self, token: int, timing: AcceptTiming) -> Settled:
+        """Take the token that the sample has just got, and say what follows from it.
+
+        Forced text goes through the model with the token before it, so the device waits while the matcher is asked.
+        Where that is not worth the wait, the mask thread asks beside the next pass. Any forced text then comes one
+        step later, and the output is the same.
+        """
+        if token in self.sample.ending_ids:
+            try:
+                if self._is_ending(token):
+                    return _STOP_TOKEN
+            except BaseException as error:
+                return self.failure(error)
+        if self.matcher is None:
+            return _NOTHING
+        self.owed_token, self.in_field = token, self._stays_in_field(self._text_bytes[token])
+        if self.sample.room and (self.in_field or timing.defers(type(self.matcher))):
+            return _NOTHING
+        started = time.perf_counter()
+        settled = self.catch_up()
+        timing.note_accept(type(self.matcher), time.perf_counter() - started, settled.is_news)
+        return settled
+
+    def catch_up(self) -> Settled:
+        """Move the matcher past the token that it is owed, if any, and past the forced text after that."""
+        token, self.owed_token, matcher = self.owed_token, None, self.matcher
+        assert matcher is not None
+        try:
+            if token is not None and not matcher.accept(token):
+                raise RuntimeError(f"it refused token {token}, which its own mask allowed")
+            return Settled(self._accept_forced(matcher), _GRAMMAR if matcher.is_finished() else None)
+        except BaseException as error:
+            return self.failure(error)
+
+    def note_mask(self, row: NDArray[np.uint32]) -> bytes:
+        """The mask as bytes: the very object as last time if it is the same, so that it is not sent again."""
+        self.mask_repeated = self.mask.startswith(row.data)  # A comparison that copies nothing.
+        if not self.mask_repeated:
+            self.mask = row.tobytes()
+            glance = self.mask[::_GLANCE_STRIDE]
+            self._in_free_text = glance.count(0xFF) * 2 > len(glance)
+        return self.mask
+
+    def failure(self, error: BaseException) -> Settled:
+        """The ending of a sample whose grammar raised."""
+        field = "max_new_tokens" if isinstance(error, BudgetTooSmallError) else self._kind
+        param = field and f"sampling_params.{field}"
+        if isinstance(error, GrammarError):
+            return Settled(finish=Finish("error", str(error), 400, param))
+        cause = f"the grammar's matcher failed: {type(error).__name__}: {error}"
+        return Settled(finish=Finish("error", cause, 500, param))
+
+    def _is_ending(self, token: int) -> bool:
+        """Under a budget, a stop token that the document cannot do without is text."""
+        return token in self.sample.ending_ids and (self.budget is None or self.budget.is_complete())
+
+    def _stays_in_field(self, text: bytes) -> bool:
+        """A guess that a token forces nothing: it goes on with free text, or in JSON with a run such as a number's."""
+        if not self._is_json:
+            return self._in_free_text and bool(text) and _DELIMITER.search(text) is None
+        return _QUOTE not in text if self._in_free_text else self.mask_repeated and text.isalnum()
+
+    def _accept_forced(self, matcher: Matcher) -> list[int]:
+        if not self._jumps_forward:
+            return []
+        if not self.sample.sampling.stop_token_ids:
+            return matcher.accept_forced()
+        # A stop token is left to a draw, where the mask and `accept` deal with it.
+        forced = takewhile(lambda token: token not in self.sample.ending_ids, matcher.forced_tokens())
+        return list(takewhile(matcher.accept, forced))
