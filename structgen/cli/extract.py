@@ -79,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
 def _extract(args: argparse.Namespace, resources: ExitStack) -> int:
     import asyncio
 
-    from structgen.client.errors import ClientError, RequestError
+    from structgen.client.errors import ClientError, InputError, RequestError
 
     job = _load_job(args, resources)
     # A model loads only if there is work for it, but before anything is discarded in its favour.
@@ -93,7 +93,7 @@ def _extract(args: argparse.Namespace, resources: ExitStack) -> int:
         status = _COULD_NOT_RUN
         _say(
             f"structgen extract: stopped: {error}"
-            + ("" if isinstance(error, RequestError) else f"\n{_how_to_resume(args)}")
+            + ("" if isinstance(error, RequestError | InputError) else f"\n{_how_to_resume(args)}")
         )
     except (KeyboardInterrupt, asyncio.CancelledError):
         status = _INTERRUPTED

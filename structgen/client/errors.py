@@ -2,6 +2,7 @@
 
 ClientError
 ├── InputError            a document, file or argument that cannot be used
+│   └── NoRoomError
 ├── RequestError          the server refused the request
 │   └── AuthenticationError
 ├── ServerError           the server failed, was overloaded or aborted the request
@@ -20,6 +21,10 @@ class ClientError(StructgenError):
 
 class InputError(ClientError, ValueError):
     """A document, file or argument cannot be used. Nothing was sent."""
+
+
+class NoRoomError(InputError):
+    """The prompt alone fills the context, so that every document would fail."""
 
 
 class _StatusError(ClientError):

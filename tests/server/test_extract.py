@@ -12,6 +12,7 @@ import pytest
 from structgen import Client
 from structgen.client.extract import extraction
 from structgen.client.extract.extraction import ExtractOptions
+from structgen.client.extract.result import FieldReport
 from structgen.engine.errors import RequestError, UnavailableError
 from structgen.server.app import create_app
 from structgen.server.config import ServerConfig
@@ -127,6 +128,8 @@ def test_no_digit_is_lost_and_an_event_is_one_line(stream):
         ({"sampling_params": {"n": 2}}, None, "sampling_params.n cannot be set"),
         ({"sampling_params": {"top_p": 2}}, "sampling_params.top_p", "less than or equal to 1"),
         ({"validation_retries": 1000}, "validation_retries", "less than or equal to 8"),
+        ({"shots": 1000}, "shots", "less than or equal to 64"),
+        ({"locale": "nowhere"}, None, "locale"),
         ({"lora_path": "none"}, "lora_path", "none"),
     ],
 )
@@ -181,6 +184,15 @@ def test_a_request_beyond_a_limit_is_refused_before_the_model_runs(flag, body):
     assert backend.bodies == []
 
 
+def test_a_quoted_value_is_converted_under_the_locale():
+    backend, schema = ScriptedBackend(lambda body: reply('"03/04/2021"')), {"type": "string", "format": "date"}
+    answers = [
+        post(backend, text="On 03/04/2021", json_schema=schema, locale=name).json() for name in ("en-GB", "en_US")
+    ]
+    assert [answer["value"] for answer in answers] == ["2021-04-03", "2021-03-04"]
+    assert answers[0]["fields"][0]["source_span"] == [3, 13]
+
+
 def test_the_key_is_needed():
     for key, status in (("wrong", 401), ("right", 200)):
         assert post(ScriptedBackend(), {"api_key": "right"}, {"Authorization": f"Bearer {key}"}).status_code == status
@@ -218,6 +230,9 @@ def test_openapi_describes_it(served):
         part["content"]["application/json"] for part in (operation["requestBody"], operation["responses"]["200"])
     )
     assert ExtractOptions.__annotations__.keys() <= takes["schema"]["properties"].keys()
+    assert (
+        FieldReport.__annotations__.keys() == document["components"]["schemas"]["ExtractedField"]["properties"].keys()
+    )
     for described, value in (
         (takes, takes["example"]),
         (gives, served.http.post("/extract", json=takes["example"]).json()),

@@ -25,6 +25,7 @@ from structgen.client.errors import (
     ClientError,
     InputError,
     InvalidOutputError,
+    NoRoomError,
     RequestError,
     ServerError,
     TruncatedError,
@@ -144,8 +145,8 @@ def _document(row: Row) -> Document:
 
 
 def _spoils_the_job(error: ClientError) -> bool:
-    """Whether the fault lies in what all requests share: the key, the address or the schema."""
-    if isinstance(error.__cause__, httpx.ConnectError | httpx.ConnectTimeout):
+    """Whether the fault lies in what all requests share: the key, the address, the schema or the prompt."""
+    if isinstance(error, NoRoomError) or isinstance(error.__cause__, httpx.ConnectError | httpx.ConnectTimeout):
         return True
     if not isinstance(error, RequestError):
         return False

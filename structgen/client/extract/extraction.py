@@ -12,6 +12,7 @@ from structgen.client.errors import (
     ClientError,
     InputError,
     InvalidOutputError,
+    NoRoomError,
     RequestError,
     UnreachableError,
 )
@@ -220,9 +221,10 @@ class Extraction:
             self._prompt_tokens = yield from self._api.count_tokens(self._messages(""))
         limit = self._chunk_limit(context, self._prompt_tokens)
         if limit < 1:
-            raise InputError(
+            raise NoRoomError(
                 f"the instructions, schema and examples take {self._prompt_tokens} tokens, which with the output "
                 f"leaves no room for a document in the context of {context}"
+                + ("; set shots (--shots) to show only the nearest examples" if self._examples.fixed else "")
             )
         return (
             whole if size <= limit else (yield from split(document.text, limit, self._count_tokens, self._max_chunks))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -21,10 +21,14 @@ class Slot:
     def __init__(self, schema: Schema, node: Any) -> None:
         self.schema = schema
         self.branches: list[Node] = []
+        seen: dict[frozenset[Any], list[Node]] = {}
         waiting = [node]
         while waiting:
             branch = schema.resolve(waiting.pop(0))
-            if branch not in self.branches:
+            # Comparing only with branches of the same plain values keeps thousands of `const`s quick.
+            alike = seen.setdefault(frozenset(item for item in branch.items() if isinstance(item[1], Hashable)), [])
+            if branch not in alike:
+                alike.append(branch)
                 self.branches.append(branch)
                 waiting[:0] = [inner for key in ("allOf", "anyOf", "oneOf") for inner in listed(branch.get(key))]
         self.descriptions = [text for text in self.values("description") if isinstance(text, str)]

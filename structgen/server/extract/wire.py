@@ -13,10 +13,11 @@ from structgen.engine.wire.validation import Items, Text, WireModel
 
 __all__ = ["ExtractReply", "ExtractRequest"]
 
+MAX_SHOTS = 64  # Each one that does not fit the context costs a count of the whole prompt.
 MAX_VALIDATION_RETRIES = 8
 
 
-class Example(WireModel):
+class LabelledText(WireModel):
     """A text and its right record."""
 
     null_is_a_value: ClassVar[frozenset[str]] = frozenset({"value"})
@@ -36,14 +37,19 @@ class ExtractRequest(WireModel):
     stream: bool = Field(default=False, description="Reply with server-sent events.")
 
     instructions: Text = Field(default="", description="Added to the prompt.")
-    examples: Items[Example | _Pair] = Field(default_factory=list, description="Worked examples.")
-    shots: int | None = Field(default=None, ge=1, description="Show only this many examples, those most like the text.")
+    examples: Items[LabelledText | _Pair] = Field(default_factory=list, description="Worked examples.")
+    shots: int | None = Field(
+        default=None, ge=1, le=MAX_SHOTS, description="Show only this many examples, those most like the text."
+    )
     locale: Text | None = Field(default=None, description="How the text writes dates and numbers, such as en-GB.")
     sampling_params: SamplingParams | None = Field(
         default=None, description="As for /generate, with no constraint and no `n`. The temperature defaults to 0."
     )
     validation_retries: int = Field(
-        default=2, ge=0, le=MAX_VALIDATION_RETRIES, description="How often the model may correct a refused record."
+        default=2,
+        ge=0,
+        le=MAX_VALIDATION_RETRIES,
+        description="For parity: JSON schemas have no validators to retry for.",
     )
     chunk_tokens: int | None = Field(default=None, ge=1, description="Split documents longer than this.")
     lora_path: Text | None = Field(default=None, description="The name of a loaded adapter.")
@@ -55,7 +61,7 @@ class ExtractRequest(WireModel):
     def options(self) -> dict[str, Any]:
         """The options that were given, so that the client's defaults hold for the rest."""
         options = self.model_dump(include=set(ExtractOptions.__annotations__) - {"examples"}, exclude_unset=True)
-        pairs = [(one.text, one.value) if isinstance(one, Example) else one for one in self.examples]
+        pairs = [(one.text, one.value) if isinstance(one, LabelledText) else one for one in self.examples]
         return {**options, "examples": pairs}
 
 

@@ -163,3 +163,14 @@ def test_hundreds_of_examples_need_no_ids_and_their_faults_are_listed_together(c
     assert command.run("--examples", path) == 2
     message = capsys.readouterr().err
     assert "line 1: it has no value\n  line 41: " in message and "and 3 more" in message
+
+
+def test_examples_that_fill_the_context_stop_the_job_and_name_the_way_out(command, server, capsys):
+    path = command.folder / "examples.jsonl"
+    path.write_text("\n".join(json.dumps({"text": f"text {n}", "value": {"echo": "x"}}) for n in range(300)))
+    server.context = 2000
+    command.write_input(map(str, range(50)))
+    assert command.run("--examples", path) == 2
+    message = capsys.readouterr().err
+    assert "--shots" in message and "0 failed, 50 still to do" in message
+    assert command.run("--examples", path, "--shots", 3) == 0

@@ -57,3 +57,15 @@ def test_half_a_surrogate_pair_is_stored(command, server):
     command.write_input("a")
     assert command.run() == 0
     assert command.echoes() == [("a", "a\ud800")]
+
+
+def test_a_decimal_of_a_class_keeps_its_digits_and_is_scored_as_a_number(command, server, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(command.folder)
+    (command.folder / "exact_model.py").write_text(
+        "import decimal, pydantic\nclass Sum(pydantic.BaseModel):\n    n: decimal.Decimal\n"
+    )
+    server.answer = lambda body: reply(f'{{"n": {LONG}0}}')
+    (command.folder / "in.jsonl").write_text(f'{{"text": "a", "gold": {{"n": {LONG}}}}}\n')
+    assert command.run("--schema", "exact_model:Sum", "--expected", "gold") == 0
+    assert command.records()[0]["value"] == {"n": f"{LONG}0"}
+    assert "  1/1" in capsys.readouterr().out

@@ -115,6 +115,21 @@ def test_a_value_with_a_place_beats_a_surer_one_without():
     assert result.value == held[0] and result.fields[0]["source_span"] == [9, 16]
 
 
+def test_converted_dates_and_amounts_are_merged_by_their_places(connect):
+    def answer(body):
+        text = document_of(body)
+        day, confidence = ("3 March 2024", 0.3) if "3 March" in text else ("2001-01-01", 0.99)
+        return reply({"day": day, "charges": ["1,234.50"] * text.count("1,234.50")}, confidence)
+
+    fields = {"day": {"type": "string", "format": "date"}, "charges": {"type": "array", "items": {"type": "number"}}}
+    half = "A charge of $1,234.50 was made.\n" * 30
+    document = f"{half}Issued 3 March 2024.\n{half}"
+    schema = {"type": "object", "properties": fields, "required": list(fields)}
+    result = connect(FakeServer(answer)).extract(document, schema, chunk_tokens=60)
+    assert result.value == {"day": "2024-03-03", "charges": [1234.5] * 60} and result.text.count("1234.50") == 60
+    assert len({tuple(report["source_span"]) for report in result.fields}) == 61
+
+
 def test_a_value_beats_null_and_then_confidence_decides():
     first = {"a": None, "b": "unsure", "c": {"d": False}, "e": None}
     others = ({"a": None, "b": "sure", "c": {"d": None}}, 0.9), ({"a": 0, "b": "late"}, 0.1)
