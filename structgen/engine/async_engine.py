@@ -26,8 +26,6 @@ from structgen.engine.wire.requests import (
 from structgen.engine.wire.validation import parse
 from structgen.host.threads import run_on_own_thread
 
-__all__ = ["AsyncEngine", "ChatProfile"]
-
 _POLL_S = 0.05
 _PROBE_TIMEOUT_S = 20.0
 
@@ -78,6 +76,7 @@ class AsyncEngine:
             await self._core.close()
         front, self._front = self._front, None
         if front is not None:
+            await front.following_core
             await run_on_own_thread(front.close)
 
     async def wait_ended(self) -> str:
@@ -101,14 +100,14 @@ class AsyncEngine:
         """The reply of /tokenize."""
         front, request = self._ready(), parse(TokenizeRequest, body)
         arguments = (request, front.encoder, front.info, self._config.max_prompt_chars)
-        return await front.off_loop(
+        return await front.threads.run(
             tokenizing.tokenize, *arguments, heavy=is_long([*request.prompts, request.messages or []])
         )
 
     async def detokenize(self, body: Mapping[str, Any]) -> dict[str, Any]:
         """The reply of /detokenize."""
         front = self._ready()
-        return await front.off_loop(tokenizing.detokenize, parse(DetokenizeRequest, body), front.encoder, front.info)
+        return await front.threads.run(tokenizing.detokenize, parse(DetokenizeRequest, body), front.encoder, front.info)
 
     async def check(self, body: Mapping[str, Any]) -> dict[str, Any]:
         """The reply of /check."""
@@ -118,7 +117,7 @@ class AsyncEngine:
         """The prompt text that `generate` would make of these messages."""
         front = self._ready()
         checked = parse(TokenizeRequest, {"messages": messages}).messages or []
-        return await front.off_loop(front.encoder.render, checked, chat, heavy=is_long([checked]))
+        return await front.threads.run(front.encoder.render, checked, chat, heavy=is_long([checked]))
 
     async def abort(self, body: Mapping[str, Any]) -> None:
         """Do what /abort_request does."""
@@ -126,7 +125,7 @@ class AsyncEngine:
         if request.abort_all:
             registry.abort_all()
         else:
-            registry.abort(request.rid)
+            registry.abort_named(request.rid)
 
     async def flush_cache(self, timeout_s: float = 0.0) -> None:
         """Empty the prefix cache, waiting this long for the engine to be idle."""

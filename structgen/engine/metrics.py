@@ -8,8 +8,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from structgen.engine.inflight.sample import Sample
 from structgen.engine.ipc.messages import CoreStats
 
-__all__ = ["EngineMetrics"]
-
 _SECONDS = [float(f"{digits}e{power}") for power in range(-4, 3) for digits in (1, 2.5, 5)]
 
 

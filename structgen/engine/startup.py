@@ -16,8 +16,6 @@ from structgen.models.images import load_image_encoder
 from structgen.models.tokenizer import load_tokenizer
 from structgen_grammars import GrammarCompiler
 
-__all__ = ["check_config", "load_compiler", "load_encoder", "read_sampling_defaults"]
-
 _MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 

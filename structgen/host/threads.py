@@ -1,14 +1,31 @@
-"""Awaiting a blocking call that must not depend on a thread pool."""
+"""Awaiting blocking work from an event loop."""
 
 import asyncio
 import concurrent.futures
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
-__all__ = ["run_on_own_thread"]
+from structgen.host.priority import lower_thread_priority
 
 T = TypeVar("T")
+
+
+class TextThreads:
+    """Threads for a request's text. Long documents and images have their own, so short prompts never wait."""
+
+    def __init__(self) -> None:
+        self._light = concurrent.futures.ThreadPoolExecutor(4, "structgen-text", lower_thread_priority)
+        # Only two, since a decoded photograph, or a book being tokenized, takes hundreds of megabytes.
+        self._heavy = concurrent.futures.ThreadPoolExecutor(2, "structgen-heavy", lower_thread_priority)
+
+    async def run(self, function: Callable[..., T], *arguments: Any, heavy: bool = False) -> T:
+        threads = self._heavy if heavy else self._light
+        return await asyncio.get_running_loop().run_in_executor(threads, function, *arguments)
+
+    def close(self) -> None:
+        self._light.shutdown(wait=False)
+        self._heavy.shutdown(wait=False)
 
 
 async def run_on_own_thread(function: Callable[[], T]) -> T:

@@ -5,8 +5,6 @@ from typing import Any
 
 from structgen.engine.ipc.messages import LogprobOptions, TokenLogprobs
 
-__all__ = ["Spell", "logprob_lists"]
-
 Spell = Callable[[int], str | bytes | None]
 
 

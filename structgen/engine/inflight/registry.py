@@ -1,21 +1,21 @@
-"""The requests in flight: their ids, their number, and the routing of the core's updates to them."""
+"""The requests in flight: their ids, their number, the core's updates for them, and every way in which they end."""
 
 import asyncio
 import itertools
 import logging
+import time
 import uuid
 from collections import Counter
-from collections.abc import Callable
+from typing import Any
 
 from structgen.engine.config import EngineConfig
 from structgen.engine.errors import EngineError, RequestError, UnavailableError
 from structgen.engine.inflight.request import InflightRequest
 from structgen.engine.inflight.sample import Sample
-from structgen.engine.ipc.messages import Abort, Command, Update
+from structgen.engine.ipc.client import CoreClient
+from structgen.engine.ipc.messages import Abort, Update
 from structgen.engine.metrics import EngineMetrics
 from structgen.engine.wire.validation import quote
-
-__all__ = ["Registry", "sample_ids"]
 
 logger = logging.getLogger(__name__)
 
@@ -23,17 +23,15 @@ logger = logging.getLogger(__name__)
 class Registry:
     """Lives on the event loop. A request is entered before it is prepared, and leaves with its last sample."""
 
-    def __init__(
-        self, config: EngineConfig, max_running: int, send: Callable[[Command], None], metrics: EngineMetrics
-    ) -> None:
+    def __init__(self, config: EngineConfig, core: CoreClient, max_running: int, metrics: EngineMetrics) -> None:
         self._config = config
         self._capacity = max_running + config.max_queued_requests
-        self._send = send
+        self._core = core
         self._metrics = metrics
         self._core_ids = map(str, itertools.count())
         self._samples: dict[str, tuple[InflightRequest, Sample]] = {}
         self._named: dict[str, tuple[InflightRequest, list[Sample]]] = {}
-        self._held: dict[InflightRequest, tuple[list[str], asyncio.TimerHandle]] = {}
+        self._timeouts: dict[InflightRequest, asyncio.TimerHandle] = {}
         self._images: dict[InflightRequest, int] = {}
 
     def __len__(self) -> int:
@@ -61,13 +59,14 @@ class Registry:
             if count > 1 or name in self._named:
                 raise RequestError(f"{quote(name)} is {'given twice' if count > 1 else 'still in flight'}", "rid")
         samples = [Sample(index, rids[index], next(self._core_ids)) for index in range(size)]
-        inflight = InflightRequest(samples, self._leave)
+        inflight = InflightRequest(samples, names)
         share = size // len(parents)
         self._named.update({name: (inflight, samples[i * share :][:share]) for i, name in enumerate(parents)})
         self._named.update({sample.rid: (inflight, [sample]) for sample in samples})
         self._samples.update({sample.core_id: (inflight, sample) for sample in samples})
-        timer = asyncio.get_running_loop().call_later(self._config.request_timeout, self._time_out, inflight)
-        self._held[inflight] = (names, timer)
+        seconds = self._config.request_timeout
+        late = UnavailableError(f"the request took longer than --request-timeout ({seconds:g} s)")
+        self._timeouts[inflight] = asyncio.get_running_loop().call_later(seconds, self._fail, inflight, late)
         return inflight
 
     def admit_images(self, inflight: InflightRequest, count: int) -> None:
@@ -79,48 +78,82 @@ class Registry:
             raise UnavailableError(f"too many images are in flight (--max-pending-images {most})")
         self._images[inflight] = count
 
-    def route(self, update: Update) -> None:
-        """Hand an update to its request. One for a sample that has ended was already on its way, and is dropped."""
-        owner = self._samples.get(update.id)
-        if owner is None:
-            return
-        try:
-            owner[0].take(owner[1], update)
-        except Exception as error:  # The other updates of this step must still arrive.
-            logger.exception("could not decode the output of request %s", quote(owner[1].rid))
-            owner[0].fail(EngineError(f"the output could not be decoded: {error}"))
+    async def follow_core(self) -> None:
+        """Hand each update to its sample. When the core ends, give every waiting caller an error."""
+        async for updates in self._core.updates():
+            for update in updates:
+                if update.id not in self._samples:
+                    continue  # The sample ended while this was on its way.
+                inflight, sample = self._samples[update.id]
+                try:
+                    self._apply(inflight, sample, update)
+                except Exception as error:  # The other updates must still arrive.
+                    logger.exception("could not decode the output of request %s", quote(sample.rid))
+                    self._fail(inflight, EngineError(f"the output could not be decoded: {error}"))
+        cause = await self._core.ended()
+        for inflight in list(self._timeouts):
+            self._fail(inflight, UnavailableError(cause))
 
-    def abort(self, rid: str) -> None:
+    def abort(self, inflight: InflightRequest) -> None:
+        """End a request's samples with the text that they have."""
+        self._cut(inflight, inflight.samples, "Aborted")
+
+    def abort_named(self, rid: str) -> None:
         """End the sample of this id, or all the samples whose ids were derived from it."""
         if rid in self._named:
-            inflight, samples = self._named[rid]
-            inflight.abort(samples, "Aborted")
+            self._cut(*self._named[rid], "Aborted")
 
     def abort_all(self) -> None:
-        """End every sample with the text that it has."""
-        for inflight in list(self._held):
-            inflight.abort(inflight.samples, "Aborted")
+        for inflight in list(self._timeouts):
+            self.abort(inflight)
 
-    def fail_all(self, cause: str) -> None:
-        """Give every waiting caller an error."""
-        for inflight in list(self._held):
-            inflight.fail(UnavailableError(cause))
+    def hang_up(self, inflight: InflightRequest) -> None:
+        """The request's reader is gone."""
+        self._cut(inflight, inflight.samples, "The reader hung up", "disconnect")
+        inflight.events.clear()
 
-    def _time_out(self, inflight: InflightRequest) -> None:
-        seconds = self._config.request_timeout
-        inflight.fail(UnavailableError(f"the request took longer than --request-timeout ({seconds:g} s)"))
+    def _apply(self, inflight: InflightRequest, sample: Sample, update: Update) -> None:
+        finish = update.finish
+        if finish is not None and finish.kind == "error":
+            kind = RequestError if finish.status < 500 else EngineError
+            param = sample.prepared.item.locate(finish.param) if sample.prepared and finish.param else None
+            self._fail(inflight, kind(finish.message, param, max(finish.status, 400)))
+        elif reason := sample.add(update):
+            self._end(inflight, sample, reason, reason["type"], still_in_core=finish is None)
+        elif finish is not None:
+            self._cut(inflight, [sample], finish.message or "Aborted")
+        else:
+            inflight.note_progress(sample)
 
-    def _leave(self, sample: Sample, outcome: str, still_in_core: bool) -> None:
-        inflight, _ = self._samples.pop(sample.core_id)
+    def _fail(self, inflight: InflightRequest, error: Exception) -> None:
+        """End the whole request with an error, unless it is over."""
+        if inflight.unfinished:
+            inflight.error = error
+            self._cut(inflight, inflight.samples, str(error), "error")
+
+    def _cut(self, inflight: InflightRequest, samples: list[Sample], message: str, outcome: str = "abort") -> None:
+        for sample in samples:
+            if sample.finish_reason is None:
+                if sample.output:
+                    sample.output.close()
+                reason = {"type": "abort", "message": message, "status_code": None, "err_type": None}
+                self._end(inflight, sample, reason, outcome, still_in_core=True)
+
+    def _end(
+        self, inflight: InflightRequest, sample: Sample, reason: dict[str, Any], outcome: str, still_in_core: bool
+    ) -> None:
+        """Every way in which a sample ends passes through here. `outcome` is what the metrics call it."""
+        sample.finish_reason, sample.finished_at = reason, time.perf_counter()
+        inflight.note_end(sample)
+        del self._samples[sample.core_id]
         if sample.prepared is not None:
             if still_in_core:
-                self._send(Abort([sample.core_id]))
+                self._core.send(Abort([sample.core_id]))
             self._metrics.count_sample(sample, outcome)
         if not inflight.unfinished:
-            names, timer = self._held.pop(inflight)
-            timer.cancel()
+            self._timeouts.pop(inflight).cancel()
             self._images.pop(inflight, None)
-            for name in names:
+            for name in inflight.names:
                 del self._named[name]
 
 

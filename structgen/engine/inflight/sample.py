@@ -1,19 +1,14 @@
 """One sample of one prompt, from admission to its last reply."""
 
-from __future__ import annotations
-
 import time
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from structgen.engine.inflight.fields import field_reports
 from structgen.engine.inflight.logprobs import Spell, logprob_lists
 from structgen.engine.inflight.output import Output
 from structgen.engine.intake.prepare import PreparedPrompt
-
-if TYPE_CHECKING:
-    from structgen_grammars import GrammarCompiler
-
-__all__ = ["Mark", "Sample"]
+from structgen.engine.ipc.messages import Update
+from structgen_grammars import GrammarCompiler
 
 
 class Mark(NamedTuple):
@@ -43,6 +38,14 @@ class Sample:
         self.sent: Mark | None = None  # How much the reader has had.
         self._output_logprobs: dict[str, list[Any]] = {}
         self._input_logprobs: dict[str, list[Any]] = {}
+
+    def add(self, update: Update) -> dict[str, Any] | None:
+        """Take the core's news. Gives the finish reason, if this ends the output."""
+        self.first_token_at = self.first_token_at or time.perf_counter()
+        self.embedding = update.embedding
+        if self.output is None:
+            return {"type": "stop"} if update.finish else None
+        return self.output.add(update)
 
     def mark(self) -> Mark:
         """Where the output stands now."""

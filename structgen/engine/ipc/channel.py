@@ -10,8 +10,6 @@ from typing import Any
 
 from structgen.engine.ipc.messages import Event, Update
 
-__all__ = ["Channel", "pack_events", "unpack_events"]
-
 _update_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(Update)))
 
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from structgen.engine.config import EngineConfig
@@ -13,8 +13,6 @@ from structgen.engine.ipc.links import CoreLink, News, ProcessLink, ThreadLink
 from structgen.engine.ipc.messages import Call, CallResult, CoreInfo, CoreStats, Update
 from structgen.host.threads import run_on_own_thread
 from structgen.models.errors import ModelError
-
-__all__ = ["CoreClient"]
 
 _HEARTBEAT_S = 1.0
 _STATS_WAIT_S = 2.0
@@ -25,12 +23,11 @@ class CoreClient:
     """Lives on the event loop."""
 
     def __init__(self, config: EngineConfig, *, own_process: bool) -> None:
-        self.on_update: Callable[[Update], None] = lambda update: None
-        self.on_end: Callable[[str], None] = lambda cause: None
         self.ending: str | None = None  # Why the core is gone.
         self._config = config
         self._loop = asyncio.get_running_loop()
         self._info: CoreInfo | None = None
+        self._updates: asyncio.Queue[list[Update] | None] = asyncio.Queue()
         self._settled = asyncio.Event()
         self._ended = asyncio.Event()
         self._call_ids = map(str, itertools.count())
@@ -47,6 +44,11 @@ class CoreClient:
         if self._info is None or self.ending is not None:
             raise ModelError(self.ending)
         return self._info
+
+    async def updates(self) -> AsyncIterator[list[Update]]:
+        """The updates of each step, for one reader, until the core ends."""
+        while (updates := await self._updates.get()) is not None:
+            yield updates
 
     async def ended(self) -> str:
         """Wait for the core to end, and say why it did."""
@@ -92,10 +94,9 @@ class CoreClient:
     def _receive(self, news: News) -> None:
         self._heard_at = time.monotonic()
         if isinstance(news, list):
+            self._updates.put_nowait([event for event in news if isinstance(event, Update)])
             for event in news:
-                if isinstance(event, Update):
-                    self.on_update(event)
-                else:
+                if isinstance(event, CallResult):
                     self._answer(event)
         elif isinstance(news, CoreInfo):
             self._info = news
@@ -116,7 +117,7 @@ class CoreClient:
             self._watchdog.cancel()
         for call_id in self._calls:
             self._answer(CallResult(call_id, error=UnavailableError(cause)))
-        self.on_end(cause)
+        self._updates.put_nowait(None)
         self._settled.set()
         self._ended.set()
 

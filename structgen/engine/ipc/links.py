@@ -15,8 +15,6 @@ from structgen.host.processes import ChildProcess, describe_exit
 from structgen.host.torch_defaults import TORCH_DEFAULTS
 from structgen.models.errors import ModelError
 
-__all__ = ["CORE_THREAD", "CoreLink", "News", "ProcessLink", "ThreadLink", "describe_failure"]
-
 logger = logging.getLogger(__name__)
 
 # A link reports the CoreInfo once, then each step's events, and last a string that says why the core ended.

@@ -18,12 +18,12 @@ def test_silent_core_is_first_stuck_and_then_given_up(monkeypatch):
 
     async def watch():
         core = client.CoreClient(EngineConfig(watchdog_timeout=0.2), own_process=True)
-        core.on_end = Mock()
         link.call_args.args[1](Mock(CoreInfo))
         await core.started()
         with pytest.raises(UnavailableError, match="--watchdog-timeout"):
             await core.call("flush_cache")
         assert core.stuck
-        core.on_end.assert_called_once_with(await core.ended())
+        assert [updates async for updates in core.updates()] == []
+        assert core.ending == await core.ended()
 
     asyncio.run(watch())
