@@ -6,7 +6,7 @@ import shlex
 import tempfile
 from pathlib import Path
 
-from benchmarks.engine import measures, peers
+from benchmarks.engine import beside, measures, peers
 from benchmarks.engine.servers import SHAPES, Launcher, write_shape
 from benchmarks.engine.workloads import Workloads
 
@@ -33,7 +33,11 @@ def main():
     parser.add_argument("--llama-server", default="http://127.0.0.1:30001", help="where llama-server listens")
     parser.add_argument("--plot", type=Path, default=Path("throughput.svg"), help="what `concurrency` writes")
     parser.add_argument("--flags", type=shlex.split, default=[], help="further flags for `structgen serve`")
+    parser.add_argument("--beside", type=lambda path: Path(path).resolve(), help="another checkout to compare with")
     args = parser.parse_args()
+    known = beside.MEASURES if args.beside else MEASURES
+    if not known.keys() >= set(args.measures):
+        parser.error(f"--beside goes with {', '.join(known)}")
     if not os.environ.get("STRUCTGEN_DATA"):
         parser.error("STRUCTGEN_DATA must name the folder that holds restaurants.jsonl and maskbench.jsonl.xz")
     args.dummy = args.model in SHAPES
@@ -47,11 +51,12 @@ def main():
         workloads = Workloads(Path(os.environ["STRUCTGEN_DATA"]), args.model, greedy=not args.dummy)
         with Launcher(args.model, args.flags) as launcher:
             launcher.start()
+            launcher.start(checkout=args.beside)
             if "deterministic" in args.measures:
                 launcher.start(measures.DETERMINISTIC)
             for name in args.measures:
                 print(f"== {name}", flush=True)
-                MEASURES[name](launcher, workloads, args)
+                known[name](launcher, workloads, args)
 
 
 main()

@@ -29,7 +29,7 @@ def over_memory_floor(launcher, workloads, args):
     print(f"{torch.cuda.get_device_name()}, {bandwidth / 1e12:.2f} TB/s in a large copy")
     for batch in args.clients:
         floor = (weight_bytes + batch * _CONTEXT * kv_bytes) / bandwidth
-        step = _step_seconds(server, workloads, batch)
+        step = step_seconds(server, workloads, batch)
         print(f"batch {batch}: {step * 1e3:.2f} ms a step, floor {floor * 1e3:.2f} ms, {step / floor:.2f}x", flush=True)
 
 
@@ -55,13 +55,13 @@ def maskbench_over_free_text(launcher, workloads, args):
 def deterministic_cost(launcher, workloads, args):
     servers = launcher.server(), launcher.server(DETERMINISTIC)
     for batch in args.clients:
-        usual, steady = (_step_seconds(server, workloads, batch) for server in servers)
+        usual, steady = (step_seconds(server, workloads, batch) for server in servers)
         print(
             f"batch {batch}: {usual * 1e3:.2f} ms a step, deterministic {steady * 1e3:.2f}, {steady / usual - 1:+.1%}"
         )
     clients = max(args.clients)
     warm_up, bodies = (workloads.restaurants(workloads.rows(clients * count)) for count in (1, args.rounds))
-    runs = [_warm_run(server, warm_up, bodies) for _ in range(1 + args.turns) for server in servers]
+    runs = [warm_run(server, warm_up, bodies) for _ in range(1 + args.turns) for server in servers]
     for run in runs:
         require_valid(workloads.schema, run)
     usual, steady = (joined(runs[first::2]).tokens_per_second for first in (2, 3))  # The first turn warms up.
@@ -101,12 +101,12 @@ def memory_level(launcher, workloads, args):
 def _restaurant_runs(server, workloads, clients, rounds):
     """The job with its schema, then with none."""
     warm_up, bodies = (workloads.restaurants(workloads.rows(clients * count)) for count in (1, rounds))
-    guided = _warm_run(server, warm_up, bodies)
+    guided = warm_run(server, warm_up, bodies)
     require_valid(workloads.schema, guided)
-    return guided, _warm_run(server, warm_up, unconstrained(bodies, guided.replies))
+    return guided, warm_run(server, warm_up, unconstrained(bodies, guided.replies))
 
 
-def _warm_run(server, warm_up, bodies):
+def warm_run(server, warm_up, bodies):
     """From as many clients as `warm_up` has requests, with none of the documents in the prefix cache."""
     server.flush()
     server.run(warm_up, len(warm_up))
@@ -132,7 +132,7 @@ def _report(clients, turns):
     print(f"  with: {guided.steps}\n  without: {free.steps}", flush=True)
 
 
-def _step_seconds(server, workloads, batch):
+def step_seconds(server, workloads, batch):
     """What further steps add to a request's time, with distinct prompts that make the mean context 512 tokens."""
     prompts = workloads.random_prompts(batch, _CONTEXT - (_SHORT + _LONG) // 2)
 

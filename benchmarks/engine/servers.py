@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -85,14 +86,16 @@ class Endpoint:
 
 
 class Server(Endpoint):
-    """A `structgen serve` process."""
+    """A `structgen serve` process, of this checkout or of the one in another folder."""
 
-    def __init__(self, model, flags):
+    def __init__(self, model, flags, checkout=None):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         super().__init__(f"http://127.0.0.1:{port}")
         command = [sys.executable, "-m", "structgen.cli.main", "serve", "--model", model, "--port", str(port)]
-        self.process = subprocess.Popen([*command, "--log-level", "warning", *flags])
+        paths = [checkout, checkout / "grammars", checkout / "kernels"] if checkout else []
+        env = os.environ | {"PYTHONPATH": os.pathsep.join([*map(str, paths), *sys.path])}
+        self.process = subprocess.Popen([*command, "--log-level", "warning", *flags], cwd=checkout, env=env)
 
     def wait_ready(self):
         deadline = time.monotonic() + _START_TIMEOUT_S
@@ -143,13 +146,13 @@ class Launcher:
         for server in self._servers.values():
             server.process.wait()
 
-    def start(self, *flags):
-        if flags not in self._servers:
-            self._servers[flags] = Server(self._model, [*self._flags, *flags])
+    def start(self, *flags, checkout=None):
+        if (flags, checkout) not in self._servers:
+            self._servers[flags, checkout] = Server(self._model, [*self._flags, *flags], checkout)
 
-    def server(self, *flags):
+    def server(self, *flags, checkout=None):
         """Returns once every server has started, so that none is timed beside another's start."""
-        self.start(*flags)
+        self.start(*flags, checkout=checkout)
         for server in self._servers.values():
             server.wait_ready()
-        return self._servers[flags]
+        return self._servers[flags, checkout]
