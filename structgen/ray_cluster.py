@@ -11,8 +11,6 @@ import psutil
 
 from structgen.engine.errors import ConfigError, EngineError
 
-__all__ = ["gpus_for", "keep_replica_on_loopback", "ray_cluster", "require_ray"]
-
 _SWITCHES = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # On every system, this makes a node's address loopback. Ray would find one by a socket aimed at a public DNS

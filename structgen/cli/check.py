@@ -1,7 +1,5 @@
 """`structgen check`: tests schemas with no model."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import dataclasses
@@ -9,7 +7,8 @@ import json
 import sys
 from typing import Any
 
-__all__ = ["add_arguments", "run"]
+from structgen.cli.check_inputs import UnusableInputError, read_instances, read_schemas
+from structgen.cli.check_text import describe, printable
 
 _FAILED, _UNUSABLE = 1, 2
 _FORMAT_VERSION = 1
@@ -35,9 +34,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Check each schema, and return the exit status."""
-    from structgen.cli.check_inputs import UnusableInputError, read_instances, read_schemas
-    from structgen.cli.check_text import describe, printable
-
     try:
         instances = [
             (expected, *instance)

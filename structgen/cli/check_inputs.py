@@ -1,7 +1,5 @@
 """Reads the schemas and instances that `structgen check` is given."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import sys

@@ -1,7 +1,5 @@
 """The results of `structgen check` as text for a terminal."""
 
-from __future__ import annotations
-
 import json
 import sys
 import unicodedata

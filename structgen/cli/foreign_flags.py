@@ -7,8 +7,6 @@ from collections.abc import Iterator
 
 from structgen.engine.errors import ConfigError
 
-__all__ = ["add_arguments", "review"]
-
 # They tune how SGLang works, and not what it answers.
 _TUNING = """attention_backend cuda_graph_bs decode_attention_backend decode_log_interval disable_cuda_graph_padding
     disable_custom_all_reduce disable_overlap_schedule enable_mixed_chunk enable_p2p_check enable_torch_compile

@@ -7,8 +7,6 @@ from collections.abc import Sequence
 
 from structgen import __version__
 
-__all__ = ["main"]
-
 _COMMANDS = {
     "serve": "serve a model over HTTP",
     "extract": "turn documents into records that fit a schema",

@@ -19,8 +19,6 @@ from structgen.engine.errors import ConfigError, EngineError
 from structgen.host.logs import log_to_stderr
 from structgen.server.config import ServerConfig
 
-__all__ = ["add_arguments", "read_configs", "run"]
-
 logger = logging.getLogger(__name__)
 
 _ALIASES = {

@@ -17,8 +17,6 @@ from structgen.engine.wire.requests import EncodeRequest, GenerateRequest, Promp
 from structgen.engine.wire.sampling_params import SamplingParams
 from structgen.engine.wire.validation import suggest
 
-__all__ = ["Engine"]
-
 T = TypeVar("T")
 
 _ALIASES = {"tp": "tp_size", "tensor_parallel_size": "tp_size"}

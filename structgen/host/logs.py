@@ -2,8 +2,6 @@
 
 import logging
 
-__all__ = ["log_to_stderr"]
-
 
 def log_to_stderr(level: int) -> None:
     """Show structgen's records from `level` up, and other libraries' from warnings up."""

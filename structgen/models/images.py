@@ -1,20 +1,18 @@
 """Images in prompts: from pictures to placeholder tokens and pixel arrays. This is front-end work."""
 
-from __future__ import annotations
-
 import hashlib
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import PIL.Image
+import PIL.ImageOps
+from PIL.Image import Image
 
 from structgen.models.hub import explained, read_json
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 # The families whose decoder treats image tokens like text: causal attention, and one position each.
 IMAGE_FAMILIES = frozenset({"idefics3", "llava", "smolvlm"})
@@ -88,9 +86,6 @@ def load_image_encoder(
 
 def _upright_rgb(image: Image) -> Image:
     """Turn a photograph as its camera meant, and put what is transparent on white, as a viewer shows it."""
-    import PIL.Image
-    import PIL.ImageOps
-
     if image.format == "TIFF" and getattr(image, "is_animated", False):
         raise ValueError("a TIFF file has several pages; send each page as an image of its own")
     with suppress(Exception):  # Damaged EXIF data fails in many ways, and the pixels are still good.

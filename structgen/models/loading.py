@@ -12,8 +12,6 @@ from structgen.models.parallel.leader import ParallelModel
 from structgen.models.trials import start_decoder
 from structgen.models.weights import load_weights
 
-__all__ = ["PagedModel", "load_model"]
-
 
 def load_model(options: ModelOptions) -> PagedModel:
     """Return the model, ready for `allocate_kv`, or raise ModelError with the reason."""

@@ -21,8 +21,6 @@ from structgen.server.openapi import describe
 from structgen.server.responses import error_reply
 from structgen.server.routes import native_router
 
-__all__ = ["create_app"]
-
 
 def create_app(backend: Backend, config: ServerConfig) -> FastAPI:
     """An app that serves the backend. The caller starts and closes that; `app.state.gate` is the GateState."""

@@ -8,8 +8,6 @@ from prometheus_client import Metric
 from structgen.engine.async_engine import ChatProfile
 from structgen.engine.wire.requests import ChatOptions, GenerateOptions
 
-__all__ = ["Backend"]
-
 
 class Backend(Protocol):
     """AsyncEngine documents each method. Arguments, results and errors can all be pickled, except a stream."""

@@ -7,8 +7,6 @@ from typing import Any, NoReturn
 from structgen.engine.errors import RequestError
 from structgen.engine.wire.validation import quote
 
-__all__ = ["parse_body"]
-
 _SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
 
 

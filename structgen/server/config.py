@@ -7,8 +7,6 @@ from pydantic.dataclasses import dataclass
 
 from structgen.engine.config import STRICT
 
-__all__ = ["ServerConfig"]
-
 
 @dataclass(frozen=True, config=STRICT)
 class ServerConfig:

@@ -10,8 +10,6 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from structgen.engine.errors import ConfigError
 from structgen.server.config import ServerConfig
 
-__all__ = ["bounded_protocol", "listen"]
-
 MAX_HEAD_BYTES = 1 << 20
 _BACKLOG = 4096
 

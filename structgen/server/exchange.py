@@ -13,8 +13,6 @@ from structgen.server.backend import Backend
 from structgen.server.bodies import parse_body
 from structgen.server.config import ServerConfig
 
-__all__ = ["SCOPE_KEY", "Exchange", "exchange_of"]
-
 SCOPE_KEY = "structgen.exchange"
 
 _COUNTED = ("prompt_tokens", "cached_tokens", "completion_tokens", "forced_tokens")

@@ -17,8 +17,6 @@ from structgen.server.metrics import HttpMetrics
 from structgen.server.responses import as_engine_error, error_reply
 from structgen.server.transfer import Transfer
 
-__all__ = ["Gate", "GateState"]
-
 logger = logging.getLogger(__name__)
 
 PROBE_PATHS = frozenset({"/health", "/health_generate", "/ready", "/metrics"})

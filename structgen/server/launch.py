@@ -16,8 +16,6 @@ from structgen.server.backend import Backend
 from structgen.server.config import ServerConfig
 from structgen.server.lifecycle import Server
 
-__all__ = ["serve"]
-
 # The event loop gives up the GIL at every write, and would wait 5 ms to get it back from a busy text thread.
 _SWITCH_INTERVAL_S = 0.0002
 

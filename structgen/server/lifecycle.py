@@ -15,8 +15,6 @@ from structgen.server.backend import Backend
 from structgen.server.config import ServerConfig
 from structgen.server.connections import bounded_protocol, listen
 
-__all__ = ["Server"]
-
 logger = logging.getLogger(__name__)
 
 _POLL_S = 0.05

@@ -4,8 +4,6 @@ from collections.abc import Iterable
 
 from prometheus_client import CollectorRegistry, Counter, Metric, generate_latest
 
-__all__ = ["HttpMetrics"]
-
 
 class HttpMetrics:
     """Counts replies by route and status, and writes them out with the backend's metrics."""

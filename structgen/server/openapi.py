@@ -9,8 +9,6 @@ from typing_extensions import TypedDict
 
 from structgen.server.gate import OPEN_PATHS
 
-__all__ = ["describe", "documented"]
-
 _ERRORS = {
     "400": "The request is at fault. The message names the field and the cause.",
     "401": "The API key is missing or wrong.",

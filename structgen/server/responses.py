@@ -11,8 +11,6 @@ from starlette.types import Receive, Scope, Send
 
 from structgen.engine.errors import EngineError
 
-__all__ = ["EventStream", "JsonReply", "as_engine_error", "error_reply", "event_bytes", "json_bytes"]
-
 logger = logging.getLogger(__name__)
 
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}

@@ -17,8 +17,6 @@ from structgen.server.exchange import exchange_of
 from structgen.server.openapi import documented
 from structgen.server.responses import EventStream, JsonReply
 
-__all__ = ["native_router"]
-
 _EXAMPLE = {
     "messages": [{"role": "user", "content": "What is the capital of France?"}],
     "sampling_params": {

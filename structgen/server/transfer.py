@@ -7,8 +7,6 @@ from starlette.types import Message, Receive, Send
 
 from structgen.engine.errors import RequestError
 
-__all__ = ["Transfer"]
-
 _SENDS_BETWEEN_YIELDS = 16
 
 

@@ -5,8 +5,6 @@ If those are full while others wait, it is stopped, and begins again when a slow
 waits for a slice, and not a whole timeout, for each hostile one ahead of it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import socket

@@ -14,8 +14,6 @@ from structgen.engine.metrics import EngineMetrics
 from structgen.engine.wire.requests import CheckRequest
 from structgen_grammars import Constraint, GrammarCompiler, GrammarError, Lowered
 
-__all__ = ["GrammarService"]
-
 T = TypeVar("T")
 
 

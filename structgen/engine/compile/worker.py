@@ -4,8 +4,6 @@ It starts as the nursery, which loads the vocabulary once and then forks a worke
 worker that is killed is replaced in milliseconds.
 """
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import os

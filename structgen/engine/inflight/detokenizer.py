@@ -4,16 +4,10 @@ The text is the tokens' bytes and nothing else: no space is tidied away, so it c
 exactly what a grammar's matcher saw.
 """
 
-from __future__ import annotations
-
 from codecs import utf_8_decode
 from collections.abc import Container
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from structgen_grammars import Vocabulary
-
-__all__ = ["Detokenizer"]
+from structgen_grammars import Vocabulary
 
 
 class Detokenizer:

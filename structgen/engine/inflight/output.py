@@ -1,19 +1,13 @@
 """One sample's output: the core's tokens in, text that is safe to send out."""
 
-from __future__ import annotations
-
 from collections.abc import Container
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from structgen.engine.inflight.detokenizer import Detokenizer
 from structgen.engine.inflight.fields import OutputToken
 from structgen.engine.intake.prepare import PreparedPrompt
 from structgen.engine.ipc.messages import TokenLogprobs, Update
-
-if TYPE_CHECKING:
-    from structgen_grammars import Vocabulary
-
-__all__ = ["Output"]
+from structgen_grammars import Vocabulary
 
 
 class Output:

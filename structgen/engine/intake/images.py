@@ -1,23 +1,17 @@
 """Reading the images that a request names. Files and URLs are opened only where the operator allows them."""
 
-from __future__ import annotations
-
 import base64
 import binascii
 import io
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 import httpx
+import PIL.Image
+from PIL.Image import Image
 
 from structgen.engine.config import EngineConfig
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
-__all__ = ["read_image"]
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow hands some others to outside programs.
 _FETCH_TIMEOUT_S = 10.0
@@ -85,8 +79,6 @@ def _fetch(address: str, config: EngineConfig) -> bytes:
 
 
 def _decode(data: bytes, max_pixels: int) -> Image:
-    import PIL.Image
-
     too_large = ValueError(f"the image has more pixels than --max-image-pixels ({max_pixels})")
     try:
         image = PIL.Image.open(io.BytesIO(data), formats=_FORMATS)

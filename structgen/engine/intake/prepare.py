@@ -1,11 +1,9 @@
 """Checking a prompt against the loaded model, and turning it into specs for the core."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from structgen.engine.config import EngineConfig
 from structgen.engine.errors import RequestError
@@ -17,12 +15,8 @@ from structgen.engine.ipc.messages import CoreInfo, SampleSpec, Sampling
 from structgen.engine.wire.requests import ChatOptions
 from structgen.engine.wire.sampling_params import SamplingParams
 from structgen.engine.wire.validation import quote
-
-if TYPE_CHECKING:
-    from structgen.models.images import PromptImage
-    from structgen_grammars import Lowered
-
-__all__ = ["PreparedPrompt", "Preparer", "check_token_ids", "sample_seed"]
+from structgen.models.images import PromptImage
+from structgen_grammars import Lowered
 
 DEFAULT_NEW_TOKENS = 128
 

@@ -16,8 +16,6 @@ from structgen.engine.errors import ConfigError, RequestError
 from structgen.engine.wire.requests import ChatOptions, Message, TextPart
 from structgen.models.images import ImageEncoder
 
-__all__ = ["PromptEncoder", "check_length", "is_long", "read_chat_template"]
-
 # Arguments of `apply_chat_template` itself, which a request's template variables must not reach.
 _RESERVED = frozenset(
     "add_generation_prompt chat_template continue_final_message conversation conversations documents max_length "

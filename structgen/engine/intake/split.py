@@ -11,8 +11,6 @@ from structgen.engine.wire.sampling_params import CONSTRAINT_FIELDS, SamplingPar
 from structgen_grammars import Constraint, GrammarError
 from structgen_grammars.constraint import json_text
 
-__all__ = ["Batch", "Item", "constraint_text", "split_request"]
-
 
 @dataclass(frozen=True, slots=True)
 class Item:

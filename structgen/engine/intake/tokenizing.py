@@ -7,8 +7,6 @@ from structgen.engine.intake.prompts import PromptEncoder, check_length
 from structgen.engine.ipc.messages import CoreInfo
 from structgen.engine.wire.requests import ChatOptions, DetokenizeRequest, TokenizeRequest
 
-__all__ = ["detokenize", "tokenize"]
-
 
 def tokenize(request: TokenizeRequest, encoder: PromptEncoder, info: CoreInfo, max_chars: int) -> dict[str, Any]:
     """The tokens that /generate would make of the same input. One longer than the context is counted too."""

@@ -14,22 +14,6 @@ from structgen.engine.wire.sampling_params import JsonText, SamplingParams, Toke
 from structgen.engine.wire.validation import Items, Text, WireModel, parse, quote, suggest
 from structgen_grammars import Constraint
 
-__all__ = [
-    "AbortRequest",
-    "ChatOptions",
-    "CheckRequest",
-    "DetokenizeRequest",
-    "EncodeRequest",
-    "GenerateOptions",
-    "GenerateRequest",
-    "ImagePart",
-    "Message",
-    "PromptRequest",
-    "TextPart",
-    "TokenizeRequest",
-    "parse_prompt_request",
-]
-
 logger = logging.getLogger(__name__)
 
 MAX_ALTERNATIVES = 1024

@@ -7,8 +7,6 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from structgen.engine.wire.validation import Items, Text, WireModel, quote, suggest
 
-__all__ = ["CONSTRAINT_FIELDS", "JsonText", "SamplingParams", "TokenId"]
-
 CONSTRAINT_FIELDS = ("json_schema", "regex", "ebnf", "structural_tag")
 MAX_STOPS = 32
 MAX_STOP_CHARS = 4096

@@ -11,8 +11,6 @@ from pydantic_core import ErrorDetails
 
 from structgen.engine.errors import RequestError
 
-__all__ = ["Items", "Text", "WireModel", "explain", "parse", "quote", "suggest"]
-
 T = TypeVar("T")
 Model = TypeVar("Model", bound=BaseModel)
 

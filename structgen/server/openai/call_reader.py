@@ -7,8 +7,6 @@ from structgen.server.openai.call_syntax import CallSyntax
 from structgen.server.openai.pieces import Piece, unsettled_start
 from structgen_grammars.jsontext.lexer import START, one_byte_each
 
-__all__ = ["CallReader"]
-
 
 class _ObjectEnd:
     """Finds where a JSON object closes, whatever its strings hold."""

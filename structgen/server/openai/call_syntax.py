@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-__all__ = ["BY_FLAG", "HERMES", "LLAMA3", "MISTRAL", "MISTRAL_LIST", "MISTRAL_SPACED_LIST", "CallSyntax"]
-
 
 @dataclass(frozen=True)
 class CallSyntax:

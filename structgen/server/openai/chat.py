@@ -16,8 +16,6 @@ from structgen.server.openai.served_model import ServedModel
 from structgen.server.openai.thinking import Thinking, ThinkingStyle, expected_thinking
 from structgen.server.openai.tools import ToolUse, tool_use
 
-__all__ = ["answer_chat"]
-
 
 async def answer_chat(exchange: Exchange, served: ServedModel) -> dict[str, Any] | AsyncIterator[dict[str, Any]]:
     """The reply, or its chunks."""

@@ -11,8 +11,6 @@ from structgen.server.openai.output_grammar import OutputGrammar
 from structgen.server.openai.pieces import Piece
 from structgen.server.openai.thinking import ThinkingReader
 
-__all__ = ["ChatChoiceWriter"]
-
 
 class ChatChoiceWriter:
     """Streamed or not, the text passes through the same readers, so the deltas add up to the message."""

@@ -13,8 +13,6 @@ from structgen.server.openai.output_grammar import OutputGrammar
 from structgen.server.openai.requests import CompletionRequest
 from structgen.server.openai.served_model import ServedModel
 
-__all__ = ["answer_completion"]
-
 _DEFAULT_MAX_TOKENS = 16
 
 

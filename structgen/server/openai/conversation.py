@@ -10,8 +10,6 @@ from structgen.server.openai.requests import ChatMessage, PastToolCall
 from structgen.server.openai.template_probe import TemplateSkills
 from structgen.server.openai.tools import ToolUse
 
-__all__ = ["Turn", "fit_conversation"]
-
 _SYSTEM_ROLES = ("system", "developer")
 
 

@@ -13,8 +13,6 @@ from structgen.server.openai.native_call import prompt_field, renamed
 from structgen.server.openai.requests import EmbeddingRequest
 from structgen.server.openai.served_model import ServedModel
 
-__all__ = ["answer_embeddings"]
-
 
 async def answer_embeddings(exchange: Exchange, served: ServedModel) -> dict[str, Any]:
     """One vector for each input, in their order."""

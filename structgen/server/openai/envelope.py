@@ -7,8 +7,6 @@ from typing import Any
 
 from structgen.server.openai.requests import GenerationRequest
 
-__all__ = ["Choice", "Envelope", "Event", "ending", "usage"]
-
 Event = dict[str, Any]
 Choice = dict[str, Any]
 

@@ -10,8 +10,6 @@ from structgen.engine.wire.requests import GenerateRequest
 from structgen.engine.wire.validation import WireModel, parse, quote, suggest
 from structgen.server.openai.requests import ChatRequest, CompletionRequest, EmbeddingRequest
 
-__all__ = ["is_neutral", "parse_request"]
-
 logger = logging.getLogger(__name__)
 
 Body = TypeVar("Body", ChatRequest, CompletionRequest, EmbeddingRequest)

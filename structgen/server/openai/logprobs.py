@@ -4,8 +4,6 @@ import codecs
 from collections.abc import Iterator
 from typing import Any
 
-__all__ = ["CompletionLogprobsWriter", "chat_logprobs"]
-
 
 def chat_logprobs(meta: dict[str, Any]) -> dict[str, Any]:
     """The `logprobs` of a chat choice."""

@@ -14,8 +14,6 @@ from structgen.server.openai.requests import GenerationRequest
 from structgen.server.openai.served_model import ServedModel
 from structgen.server.openai.stated_constraint import stated_constraint
 
-__all__ = ["NativeCall", "prompt_field", "renamed"]
-
 # Each sampling parameter's names in a request. The first that is given counts.
 _NAMES = {
     **{name: (name,) for name in SamplingParams.model_fields if name not in CONSTRAINT_FIELDS},

@@ -13,8 +13,6 @@ from structgen.server.openai.thinking import Thinking
 from structgen.server.openai.tools import ToolUse
 from structgen_grammars import Constraint
 
-__all__ = ["OutputGrammar"]
-
 _JSON_OPTIONS = ("whitespace", "key_order", "extra_keys")
 # An object whose schema has no other keywords gets no key that the schema does not spell.
 _CLOSED_KEYWORDS = frozenset(("$defs", "$schema", "description", "properties", "required", "title", "type"))

@@ -2,8 +2,6 @@
 
 from typing import Literal, NamedTuple
 
-__all__ = ["Piece", "unsettled_start"]
-
 
 class Piece(NamedTuple):
     """A "call" holds a function's name, and the "arguments" after it belong to that call."""

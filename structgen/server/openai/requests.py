@@ -8,18 +8,6 @@ from structgen.engine.wire.requests import MAX_ALTERNATIVES, Message
 from structgen.engine.wire.sampling_params import JsonText, SamplingParams, TokenId
 from structgen.engine.wire.validation import Items, Text, WireModel, quote
 
-__all__ = [
-    "ChatMessage",
-    "ChatRequest",
-    "CompletionRequest",
-    "EmbeddingRequest",
-    "GenerationRequest",
-    "NamedToolChoice",
-    "PastToolCall",
-    "ResponseFormat",
-    "StructuredOutputs",
-]
-
 _Count = Annotated[int, Field(ge=0)]
 _Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 _Prompts = Text | Items[Text] | Items[TokenId] | Items[Items[TokenId]]

@@ -17,8 +17,6 @@ from structgen.server.openai.served_model import ServedModel
 from structgen.server.openapi import documented
 from structgen.server.responses import EventStream, JsonReply
 
-__all__ = ["openai_router"]
-
 logger = logging.getLogger(__name__)
 
 _CHAT_EXAMPLE = {

@@ -12,8 +12,6 @@ from structgen.server.config import ServerConfig
 from structgen.server.openai.template_probe import TemplateSkills, probe_template
 from structgen.server.openai.thinking import ThinkingStyle, thinking_style
 
-__all__ = ["ServedModel"]
-
 
 @dataclass(frozen=True)
 class ServedModel:

@@ -10,8 +10,6 @@ from structgen.engine.wire.sampling_params import CONSTRAINT_FIELDS
 from structgen.server.openai.foreign_fields import is_neutral
 from structgen.server.openai.requests import GenerationRequest, ResponseFormat, StructuredOutputs
 
-__all__ = ["StatedConstraint", "stated_constraint"]
-
 _ANY_OBJECT = {"type": "object"}
 _KINDS = {
     **{kind: kind for kind in CONSTRAINT_FIELDS},

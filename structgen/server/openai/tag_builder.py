@@ -7,8 +7,6 @@ from structgen.server.openai.stated_constraint import StatedConstraint
 from structgen.server.openai.thinking import EXACT_GAP, Thinking
 from structgen.server.openai.tools import ToolUse
 
-__all__ = ["Format", "TagBuilder"]
-
 Format = dict[str, Any]
 
 _LEAVES = {"json_schema": ("json_schema", "json_schema"), "regex": ("regex", "pattern"), "ebnf": ("grammar", "grammar")}

@@ -9,8 +9,6 @@ from structgen.engine.wire.requests import ChatOptions
 from structgen.server.backend import Backend
 from structgen.server.openai.call_syntax import BY_FLAG, HERMES, MISTRAL, CallSyntax
 
-__all__ = ["TemplateSkills", "probe_template"]
-
 _ID = "probe0001"
 _SYSTEM = {"role": "system", "content": "probe_rules"}
 _USER = {"role": "user", "content": "probe_question"}

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from structgen.server.openai.pieces import unsettled_start
 
-__all__ = ["EXACT_GAP", "Thinking", "ThinkingReader", "ThinkingStyle", "expected_thinking", "thinking_style"]
-
 EXACT_GAP = "\n\n"  # All that may stand between the thinking and an answer whose own whitespace counts.
 
 

@@ -8,8 +8,6 @@ from structgen.engine.wire.validation import quote
 from structgen.server.openai.call_syntax import CallSyntax
 from structgen.server.openai.requests import ChatRequest, NamedToolChoice
 
-__all__ = ["Function", "ToolUse", "tool_use"]
-
 _LISTED = ("name", "description", "parameters")
 
 

@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from structgen.engine.wire.requests import GenerateOptions, GenerateRequest
 from structgen.engine.wire.sampling_params import CONSTRAINT_FIELDS
 
-__all__ = ["NUM_GROUPS", "Affinity", "group_of"]
-
 # Serve tells the whole cluster of each new id and remembers it, so schemas share a fixed number of them.
 NUM_GROUPS = 256
 MOST_PINNED = 8

@@ -13,8 +13,6 @@ from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from structgen.engine.errors import UnavailableError
 from structgen.server.replicas.replica import EVENTS_PER_RECEIPT, Answer, MethodCall
 
-__all__ = ["Calls", "ReplicaDiedError"]
-
 _NO_REPLICA = "no replica is running"
 
 

@@ -22,8 +22,6 @@ from structgen.ray_cluster import gpus_for, ray_cluster
 from structgen.server.config import ServerConfig
 from structgen.server.replicas.replica import Replica
 
-__all__ = ["Deployment"]
-
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")

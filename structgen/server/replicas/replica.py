@@ -18,8 +18,6 @@ from structgen.host.logs import log_to_stderr
 from structgen.ray_cluster import keep_replica_on_loopback
 from structgen.server.replicas.affinity import NUM_GROUPS
 
-__all__ = ["EVENTS_PER_RECEIPT", "Answer", "MethodCall", "Replica"]
-
 logger = logging.getLogger(__name__)
 
 # Serve's streams have no back-pressure. So the reader confirms each time it has read this many events, and the replica

@@ -23,8 +23,6 @@ from structgen.server.replicas.deployment import Deployment
 from structgen.server.replicas.replica import Answer, MethodCall
 from structgen.server.replicas.request_ids import RequestIds
 
-__all__ = ["ReplicaSet"]
-
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")

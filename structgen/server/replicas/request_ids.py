@@ -9,8 +9,6 @@ from structgen.engine.intake.split import Batch
 from structgen.engine.wire.requests import GenerateRequest, PromptRequest
 from structgen.engine.wire.validation import quote
 
-__all__ = ["RequestIds"]
-
 
 class RequestIds:
     """Lives on the event loop."""

@@ -3,8 +3,6 @@
 A set of (before, after) contexts is an integer with one bit for each pair.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from structgen_grammars.regex.tree import Anchor

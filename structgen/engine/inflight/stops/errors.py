@@ -1,7 +1,5 @@
 """The refusal of a stop string or pattern."""
 
-from __future__ import annotations
-
 
 class StopPatternError(ValueError):
     """`param` is the parameter at fault: "stop" or "stop_regex"."""

@@ -4,8 +4,6 @@ A state lists the attempts still alive, oldest first, each with the automaton ve
 attempts meet at a vertex the older keeps it, since the leftmost start wins. Steps between states are remembered.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from weakref import WeakValueDictionary

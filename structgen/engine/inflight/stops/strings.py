@@ -1,7 +1,5 @@
 """Looks for stop strings in a growing text."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from structgen.engine.inflight.stops.patterns import Found
