@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
+from jsonpointer import escape
+
 
 def child(pointer: str, key: str | int) -> str:
     """The pointer of a member or item of the value at `pointer`."""
-    return f"{pointer}/{str(key).replace('~', '~0').replace('/', '~1')}"
+    return f"{pointer}/{escape(str(key))}"
 
 
 def children(value: Any) -> Iterator[tuple[str | int, Any]]:

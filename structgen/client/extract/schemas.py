@@ -56,7 +56,8 @@ class Schema:
 
         The server tolerates some schemas that the validator does not, and against those nothing is a violation.
         """
-        return list(self._validator.iter_errors(data)) if self._validator else []
+        # Listing errors visits a shared `$ref` once for each way to it, which `is_valid` does not.
+        return [] if not self._validator or self._validator.is_valid(data) else list(self._validator.iter_errors(data))
 
     def resolve(self, node: Any) -> dict[str, Any]:
         """A subschema with its local `$ref`s followed. Keywords beside a `$ref` win."""
