@@ -8,23 +8,6 @@ from structgen.server.openai.pieces import Piece, unsettled_start
 from structgen_grammars.jsontext.lexer import START, one_byte_each
 
 
-class _ObjectEnd:
-    """Finds where a JSON object closes, whatever its strings hold."""
-
-    def __init__(self) -> None:
-        self._depth = 0
-        self._lexer = START
-
-    def find(self, text: str) -> int | None:
-        """The position just past the closing brace, if this text has it."""
-        lexemes, self._lexer = self._lexer.feed(one_byte_each(text))
-        for lexeme, _, end in lexemes:
-            self._depth += (lexeme == b"{") - (lexeme == b"}")
-            if lexeme == b"}" and self._depth == 0:
-                return end
-        return None
-
-
 class CallReader:
     """A state machine. Each `_read_*` state takes what it can from `_held`, and returns the next state or None."""
 
@@ -35,7 +18,8 @@ class CallReader:
         self._among_text = among_text
         self._held = ""
         self._pieces: list[Piece] = []
-        self._object_end: _ObjectEnd | None = None  # Set from the first call on.
+        self._has_called = False
+        self._lexer, self._depth = START, 0  # How far the arguments have been read, and how many objects are open
         self._state: Callable[[], Callable | None] = self._read_start
 
     def push(self, text: str) -> list[Piece]:
@@ -48,7 +32,7 @@ class CallReader:
 
     def flush(self) -> list[Piece]:
         """Text that was held back in case it became a call. The markup of a call that was cut short is dropped."""
-        if self._object_end is not None:
+        if self._has_called:
             is_text = self._state == self._read_text and bool(self._held.strip())
         else:
             is_text = self._state != self._read_first_head or not self._among_text
@@ -80,15 +64,20 @@ class CallReader:
         for head, function in self._heads.items():
             if self._held.startswith(prefix + head):
                 self._pieces.append(Piece("call", function))
-                self._held, self._object_end = self._held[len(prefix + head) :], _ObjectEnd()
+                self._held, self._has_called = self._held[len(prefix + head) :], True
                 return self._read_arguments
         return None if any((prefix + head).startswith(self._held) for head in self._heads) else otherwise
 
     def _read_arguments(self) -> Callable | None:
-        assert self._object_end is not None
-        end = self._object_end.find(self._held)
-        self._give("arguments", len(self._held) if end is None else end)
-        return None if end is None else self._read_tail
+        lexemes, self._lexer = self._lexer.feed(one_byte_each(self._held))
+        for lexeme, _, end in lexemes:
+            self._depth += (lexeme == b"{") - (lexeme == b"}")
+            if lexeme == b"}" and self._depth == 0:
+                self._give("arguments", end)
+                self._lexer = START  # It has run on into the markup after the arguments.
+                return self._read_tail
+        self._give("arguments", len(self._held))
+        return None
 
     def _read_tail(self) -> Callable | None:
         length = len(self._syntax.after_arguments)

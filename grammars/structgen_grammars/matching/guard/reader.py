@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -47,6 +48,7 @@ def load_plan(plan: GuardPlan) -> GuardedPlace:
     return places.get(0, _NOWHERE)
 
 
+@dataclass(eq=False, slots=True)
 class Frame:
     """An open object or array, at one moment.
 
@@ -54,38 +56,28 @@ class Frame:
     now being read is compared with: the entries that it must not repeat, and those that the twins have in its place.
     """
 
-    __slots__ = ("is_object", "is_waiting", "key", "keys", "parent", "place", "records", "rivals", "twins", "values")
+    parent: Frame | None
+    place: GuardedPlace
+    is_object: bool
+    records: bool  # Whether values are kept, to be compared. An array counts them in any case.
+    twins: Sequence[Any]
+    keys: tuple[bytes, ...] = ()
+    values: tuple[Hashable, ...] = ()
+    key: bytes | None = None  # The key whose value is being read
+    is_waiting: bool = True  # For a key or value, as against a comma or the end
+    rivals: Sequence[Hashable] = field(init=False)
 
-    def __init__(
-        self,
-        parent: Frame | None,
-        place: GuardedPlace,
-        is_object: bool,
-        records: bool,
-        twins: Sequence[Any],
-        keys: tuple[bytes, ...] = (),
-        values: tuple[Hashable, ...] = (),
-        key: bytes | None = None,
-        is_waiting: bool = True,
-    ) -> None:
-        self.parent = parent
-        self.place = place
-        self.is_object = is_object
-        self.records = records  # Whether values are kept, to be compared. An array counts them in any case.
-        self.twins = twins
-        self.keys = keys
-        self.values = values
-        self.key = key  # The key whose value is being read
-        self.is_waiting = is_waiting  # For a key or value, as against a comma or the end
-        self.rivals: Sequence[Hashable] = self._rivals() if is_waiting else ()
-
-    def _rivals(self) -> Sequence[Hashable]:
-        if not self.is_object:
+    def __post_init__(self) -> None:
+        twins = self.twins
+        if not self.is_waiting:
+            self.rivals = ()
+        elif not self.is_object:
             index, own = len(self.values), self.values if self.place.unique else ()
-            return (*own, *(twin[index] for twin in self.twins if index < len(twin))) if self.twins else own
-        if self.key is not None:
-            return [twin[self.key] for twin in self.twins] if self.twins else ()
-        return list({*self.keys, *(key for twin in self.twins for key in twin)}) if self.twins else self.keys
+            self.rivals = (*own, *(twin[index] for twin in twins if index < len(twin))) if twins else own
+        elif self.key is not None:
+            self.rivals = [twin[self.key] for twin in twins] if twins else ()
+        else:
+            self.rivals = list({*self.keys, *(key for twin in twins for key in twin)}) if twins else self.keys
 
     @property
     def supply(self) -> int | None:
