@@ -21,7 +21,7 @@ import numpy as np
 
 from benchmarks.grammars.cases import Case, read_cases
 from benchmarks.grammars.walks import judge_for
-from structgen_grammars import Grammar, GrammarCompiler, GrammarError
+from structgen_grammars import Constraint, Grammar, GrammarCompiler, GrammarError
 from structgen_grammars.constraint import KEY_ORDERS, WHITESPACE
 from structgen_grammars.matching.budget import BudgetTooSmallError
 from tests.grammars.matching.budget.drawing import RandomModel, ScriptedModel, least_budget, write
@@ -44,7 +44,8 @@ class Bench:
         """Try one schema at each of its limits."""
         self.counts["schemas"] += 1
         try:
-            grammar = self._compiler.json_schema(json.dumps(case["schema"]), **self._options)
+            constraint = Constraint("json_schema", json.dumps(case["schema"]), **self._options)
+            grammar = self._compiler.bind(self._compiler.lower(constraint, for_budget=True))
         except GrammarError:
             self.counts["schemas that do not compile"] += 1
             return

@@ -15,12 +15,11 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from structgen_grammars.backends import Importing, select
+from structgen_grammars.backends import Importing, Program, select
 from structgen_grammars.constraint import Constraint, Lowered, json_text
 from structgen_grammars.disk_cache import DiskCache
 from structgen_grammars.errors import GrammarError, GrammarLimitError
 from structgen_grammars.grammar import Grammar
-from structgen_grammars.matching.matcher import Matcher
 from structgen_grammars.vocabulary import Vocabulary
 
 DEFAULT_CACHE_BYTES = 256 << 20
@@ -133,7 +132,8 @@ class GrammarCompiler:
         key = ("checker", lowered.key)
         grammar = self._cached(key)
         if grammar is None:
-            grammar = Grammar(lowered, _BoundOnUse(self, lowered), self.vocabulary)
+            bound_on_use = Program(0, lambda: self.bind(lowered).unsourced_matcher())
+            grammar = Grammar(lowered, bound_on_use, self.vocabulary)
             self._keep(key, grammar, lowered.size_bytes + _VALIDATOR_BYTES * len(lowered.constraint.text))
         return grammar
 
@@ -161,13 +161,3 @@ class GrammarCompiler:
     def _key(self, constraint: Constraint, for_budget: bool = False) -> str:
         identity = [self.vocabulary.fingerprint, self.backend, for_budget, *dataclasses.astuple(constraint)]
         return hashlib.sha256(json.dumps(identity).encode()).hexdigest()
-
-
-@dataclasses.dataclass
-class _BoundOnUse:
-    compiler: GrammarCompiler
-    lowered: Lowered
-    size_bytes: int = 0
-
-    def matcher(self) -> Matcher:
-        return self.compiler.bind(self.lowered).unsourced_matcher()

@@ -1,6 +1,6 @@
 """Keeps lowered constraints across restarts.
 
-An entry is one file: a line naming the format, a line with the SHA-256 of the rest, a line of JSON, the program.
+An entry is one file: a checksum, a line of JSON, and the program. The checksum also covers the key and our own code.
 Value spaces are pickles, which must not be loaded from a folder, so a constraint that comes with them is not kept.
 """
 
@@ -18,7 +18,6 @@ from pathlib import Path
 from structgen_grammars.constraint import Constraint, Lowered
 
 MAX_DISK_BYTES = 1 << 30
-_FORMAT = b"structgen-grammar 2"
 _SUFFIX = ".structgen-grammar"  # Trimming deletes no file of another name.
 _BLOCK_BYTES = 4096  # What even a small file takes.
 _log = logging.getLogger(__name__)
@@ -41,8 +40,8 @@ class DiskCache:
         """The entry, or None."""
         path = self._folder / (key + _SUFFIX)
         try:
-            format_line, checksum, body = path.read_bytes().split(b"\n", 2)
-            if format_line != _FORMAT or checksum != self._checksum(key, body):
+            checksum, body = path.read_bytes().split(b"\n", 1)
+            if checksum != self._checksum(key, body):
                 return None
             fields, program = body.split(b"\n", 1)
         except (OSError, ValueError):
@@ -60,7 +59,7 @@ class DiskCache:
         try:
             # A file left by a killed writer has the same suffix, so that it is trimmed in its turn.
             with tempfile.NamedTemporaryFile(dir=self._folder, suffix=_SUFFIX, delete=False) as file:
-                file.write(b"\n".join((_FORMAT, self._checksum(lowered.key, body), body)))
+                file.write(self._checksum(lowered.key, body) + b"\n" + body)
             os.replace(file.name, self._folder / (lowered.key + _SUFFIX))
             self._bytes_until_trim -= len(body) + _BLOCK_BYTES
             if self._bytes_until_trim <= 0:

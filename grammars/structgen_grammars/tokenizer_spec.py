@@ -65,14 +65,10 @@ def byte_tokenizer(size: int = 257) -> TokenizerSpec:
     spare = iter(range(256, 512))
     vocab = {chr(byte if byte in printable else next(spare)): byte for byte in range(256)}
     model = {"type": "BPE", "vocab": vocab, "merges": []}
-    config: dict[str, Any] = {
-        "version": "1.0",
-        "added_tokens": [],
-        "pre_tokenizer": _BYTE_LEVEL,
-        "decoder": None,
-        "model": model,
-    }
-    return rewrite_tokenizer(json.dumps(config), size, [256], [])
+    text = json.dumps(
+        {"version": "1.0", "added_tokens": [], "pre_tokenizer": _BYTE_LEVEL, "decoder": None, "model": model}
+    )
+    return rewrite_tokenizer(text, size, [256], [])
 
 
 def _pieces(model: dict[str, Any]) -> dict[int, str]:

@@ -7,20 +7,18 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
-from typing import Protocol
+from typing import NamedTuple
 
 from structgen_grammars.matching.matcher import Matcher
 
 Importing = Callable[[], AbstractContextManager[object]]
 
 
-class Program(Protocol):
+class Program(NamedTuple):
     """A loaded program. It holds no output's state, and threads may share it."""
 
     size_bytes: int  # About how much memory it holds.
-
-    def matcher(self) -> Matcher:
-        """A matcher at the start of the output."""
+    matcher: Callable[[], Matcher]  # Gives a matcher at the start of the output.
 
 
 def load_xgrammar(importing: Importing = nullcontext) -> ModuleType:

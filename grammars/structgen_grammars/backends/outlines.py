@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
 import outlines_core
 
+from structgen_grammars.backends import Program
 from structgen_grammars.backends.dfa_size import has_small_dfa
 from structgen_grammars.backends.notation import char_class, counts, escape
-from structgen_grammars.backends.spelling import SpellingMatcher
+from structgen_grammars.backends.spelling import MAX_FORCED_BYTES, SpellingMatcher
 from structgen_grammars.errors import GrammarLimitError, UnsupportedSchemaError
-from structgen_grammars.matching.matcher import Mask, Matcher
+from structgen_grammars.matching.matcher import Mask
 from structgen_grammars.regex.tree import Chars, Choice, Node, Repeat, Text, walk
 from structgen_grammars.syntax.nodes import FreeText
 from structgen_grammars.vocabulary import Vocabulary
@@ -20,7 +22,6 @@ from structgen_grammars.vocabulary import Vocabulary
 MAX_PATTERN_CHARS = 1_000_000
 _MAX_KNOWN_STATES = 256
 _MAX_KNOWN_SPELLINGS = 128  # For each state.
-_MAX_FORCED_BYTES = 1024  # The rest is forced at the next step.
 _HINT = 'Use the back end "auto".'
 
 
@@ -84,7 +85,7 @@ def _usable_tokens(root: Node, vocabulary: Vocabulary) -> dict[bytes, list[int]]
 
 
 @dataclass(slots=True)
-class _State:
+class _TableState:
     """What has been worked out about one state of the table."""
 
     mask: Mask
@@ -93,42 +94,37 @@ class _State:
     forced: dict[int, list[int]] = field(default_factory=dict)  # By the token before.
 
 
-def _study(index: outlines_core.Index, vocabulary: Vocabulary, number: int) -> _State:
+def _study(index: outlines_core.Index, vocabulary: Vocabulary, number: int) -> _TableState:
     is_final = index.is_final_state(number)
     tokens = set(index.get_allowed_tokens(number) or ()) - {*vocabulary.eos_token_ids, vocabulary.size}
     mask = vocabulary.mask_of(tokens) | (vocabulary.eos_mask if is_final else 0)
     firsts = {vocabulary.text_bytes[token][:1] for token in tokens}
-    return _State(mask, is_final and not tokens, firsts.pop() if len(firsts) == 1 and not is_final else b"")
+    return _TableState(mask, is_final and not tokens, firsts.pop() if len(firsts) == 1 and not is_final else b"")
 
 
-class TableProgram:
-    """A table, ready to give out matchers."""
-
-    def __init__(self, program: bytes, vocabulary: Vocabulary) -> None:
-        self.vocabulary = vocabulary
-        self.index = outlines_core.Index.from_binary(program)
-        self.state = lru_cache(_MAX_KNOWN_STATES)(partial(_study, self.index, vocabulary))
-        most_states = min(_MAX_KNOWN_STATES, len(program) // 4)
-        self.size_bytes = 8 * len(program) + most_states * (4 * vocabulary.num_words + 1024)
-
-    def matcher(self) -> Matcher:
-        """A matcher at the start of the output."""
-        return TableMatcher(self)
+def load(program: bytes, vocabulary: Vocabulary) -> Program:
+    """Make what `build` gave ready to give out matchers, which share what is known of its states."""
+    index = outlines_core.Index.from_binary(program)
+    state = lru_cache(_MAX_KNOWN_STATES)(partial(_study, index, vocabulary))
+    most_states = min(_MAX_KNOWN_STATES, len(program) // 4)
+    size_bytes = 8 * len(program) + most_states * (4 * vocabulary.num_words + 1024)
+    return Program(size_bytes, partial(TableMatcher, index, state, vocabulary))
 
 
 class TableMatcher(SpellingMatcher):
     """Keeps the states that it has passed."""
 
-    def __init__(self, program: TableProgram) -> None:
-        super().__init__(program.vocabulary)
-        self._program = program
-        self._path = [program.index.get_next_state(program.index.get_initial_state(), program.vocabulary.size)]
+    def __init__(self, index: outlines_core.Index, state: Callable[[int], _TableState], vocabulary: Vocabulary) -> None:
+        super().__init__(vocabulary)
+        self._index = index
+        self._state = state
+        self._path = [index.get_next_state(index.get_initial_state(), vocabulary.size)]
 
     def is_complete(self) -> bool:
-        return self._program.index.is_final_state(self._path[-1])
+        return self._index.is_final_state(self._path[-1])
 
     def forced_tokens(self) -> list[int]:
-        state, last = self._program.state(self._path[-1]), self._tokens[-1] if self._tokens else -1
+        state, last = self._state(self._path[-1]), self._tokens[-1] if self._tokens else -1
         if not state.only_byte:
             return []
         tokens = state.forced.get(last)
@@ -140,25 +136,25 @@ class TableMatcher(SpellingMatcher):
 
     def _forced_bytes(self) -> bytes:
         forced, number = b"", self._path[-1]
-        while number is not None and len(forced) < _MAX_FORCED_BYTES:
-            byte = self._program.state(number).only_byte
+        while number is not None and len(forced) < MAX_FORCED_BYTES:
+            byte = self._state(number).only_byte
             if byte not in self._vocabulary.byte_tokens:
                 break
             forced += byte
-            number = self._program.index.get_next_state(number, self._vocabulary.byte_tokens[byte])
+            number = self._index.get_next_state(number, self._vocabulary.byte_tokens[byte])
         return forced
 
     def _allowed(self) -> Mask:
-        return self._program.state(self._path[-1]).mask
+        return self._state(self._path[-1]).mask
 
     def _advance(self, token: int) -> bool:
-        number = self._program.index.get_next_state(self._path[-1], token)
+        number = self._index.get_next_state(self._path[-1], token)
         if number is not None:
             self._path.append(number)
         return number is not None
 
     def _is_exhausted(self) -> bool:
-        return self._program.state(self._path[-1]).is_last
+        return self._state(self._path[-1]).is_last
 
     def _retreat(self, num_tokens: int) -> None:
         del self._path[-num_tokens:]

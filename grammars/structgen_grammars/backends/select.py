@@ -11,23 +11,9 @@ from structgen_grammars.backends.llguidance import branches
 from structgen_grammars.constraint import Constraint, Lowered
 from structgen_grammars.errors import GrammarError, GrammarLimitError, UnsatisfiableSchemaError, UnsupportedSchemaError
 from structgen_grammars.matching.memo.sites import write_sites
+from structgen_grammars.regex import tree
 from structgen_grammars.regex.python import parse_regex
-from structgen_grammars.regex.tree import (
-    EMPTY,
-    Choice,
-    Node,
-    Repeat,
-    Sequence,
-    Text,
-    choice,
-    depth,
-    is_recursive,
-    one_of,
-    repeat,
-    sequence,
-    shortest_lengths,
-    walk,
-)
+from structgen_grammars.regex.tree import EMPTY, Choice, Node, Repeat, Sequence, Text, choice, repeat, sequence, walk
 from structgen_grammars.schema.compile import Blueprint, SchemaRules, lower_schema
 from structgen_grammars.schema.handover import pack
 from structgen_grammars.schema.layout.layouts import Options
@@ -95,9 +81,7 @@ def load(lowered: Lowered, vocabulary: Vocabulary) -> Program:
     """Hand the program to its back end."""
     if lowered.backend == "llguidance":
         return branches.load(lowered, vocabulary)
-    if lowered.backend == "outlines":
-        return outlines.TableProgram(lowered.program, vocabulary)
-    return load_xgrammar().EarleyProgram(lowered.program, vocabulary)
+    return (outlines if lowered.backend == "outlines" else load_xgrammar()).load(lowered.program, vocabulary)
 
 
 def whole_expression(constraint: Constraint) -> Node:
@@ -142,14 +126,14 @@ def _json_value(constraint: Constraint) -> Any:
 def _prefix(marker: str | None) -> Node:
     if marker is None:
         return EMPTY
-    space = repeat(one_of(" \t\r\n"), 0, MAX_SPACE_AFTER_MARKER)
+    space = repeat(tree.one_of(" \t\r\n"), 0, MAX_SPACE_AFTER_MARKER)
     return sequence(FreeText((marker,), (marker,)), Text(marker, marker=True), space)
 
 
 def _check_size(root: Node) -> None:
-    if depth(root) > MAX_DEPTH:
+    if tree.depth(root) > MAX_DEPTH:
         raise GrammarLimitError(f"the constraint's rules and groups are nested deeper than the limit of {MAX_DEPTH}")
-    lengths = shortest_lengths(root)
+    lengths = tree.shortest_lengths(root)
     if lengths[root] == math.inf:
         raise UnsatisfiableSchemaError("no text satisfies the constraint")
     longest = max(lengths.values())
@@ -165,7 +149,7 @@ def _best_backend(constraint: Constraint, root: Node, vocabulary: Vocabulary) ->
     """Only llguidance can take a control token for a marker, and only it runs our schema compiler's rules."""
     if constraint.after or constraint.kind in KINDS_WITH_SCHEMAS:
         return "llguidance"
-    if is_recursive(root):  # Any other grammar is a regex, and need not wait for xgrammar to be imported.
+    if tree.is_recursive(root):  # Any other grammar is a regex, and need not wait for xgrammar to be imported.
         return "xgrammar"
     return "outlines" if outlines.is_small(root, vocabulary) else "llguidance"
 

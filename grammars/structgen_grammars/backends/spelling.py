@@ -7,6 +7,8 @@ from abc import abstractmethod
 from structgen_grammars.errors import GrammarLimitError
 from structgen_grammars.matching.matcher import Mask, Matcher
 
+MAX_FORCED_BYTES = 1024  # The rest is forced at the next step.
+
 
 class SpellingMatcher(Matcher):
     """Spells forced bytes as the tokenizer would, up to where an allowed token could reach beyond them."""

@@ -11,20 +11,19 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import xgrammar
+from cachetools import cached
 
+from structgen_grammars.backends import Program
 from structgen_grammars.backends.notation import char_class, counts, escape
-from structgen_grammars.backends.spelling import SpellingMatcher
+from structgen_grammars.backends.spelling import MAX_FORCED_BYTES, SpellingMatcher
 from structgen_grammars.errors import GrammarLimitError, UnsupportedSchemaError
-from structgen_grammars.matching.matcher import Mask, Matcher
+from structgen_grammars.matching.matcher import Mask
 from structgen_grammars.regex.tree import Chars, Choice, Node, Repeat, Text, walk
 from structgen_grammars.syntax.nodes import FreeText, GrammarRule
 from structgen_grammars.vocabulary import Vocabulary
 
 # xgrammar counts no work, and an ambiguous grammar makes each mask dearer than the last.
 MAX_MASK_CPU_S = 0.5
-_MAX_FORCED_BYTES = 1024  # The rest is forced at the next step.
-
-_tokenizer_infos: WeakKeyDictionary[Vocabulary, xgrammar.TokenizerInfo] = WeakKeyDictionary()
 
 
 def build(root: Node, vocabulary: Vocabulary) -> bytes:
@@ -36,11 +35,16 @@ def build(root: Node, vocabulary: Vocabulary) -> bytes:
         raise UnsupportedSchemaError(f"xgrammar cannot enforce this: {str(error).strip()[-200:]}") from None
 
 
+def load(program: bytes, vocabulary: Vocabulary) -> Program:
+    """Make what `build` gave ready to give out matchers."""
+    compiled = xgrammar.CompiledGrammar.deserialize_json(program.decode(), _tokenizer_info(vocabulary))
+    size_bytes = 16_384 + 2 * compiled.memory_size_bytes
+    return Program(size_bytes, lambda: EarleyMatcher(xgrammar.GrammarMatcher(compiled), vocabulary))
+
+
+@cached(WeakKeyDictionary(), key=lambda vocabulary: vocabulary)
 def _tokenizer_info(vocabulary: Vocabulary) -> xgrammar.TokenizerInfo:
-    if vocabulary not in _tokenizer_infos:
-        stops = list(vocabulary.eos_token_ids)
-        _tokenizer_infos[vocabulary] = xgrammar.TokenizerInfo(vocabulary.text_bytes, stop_token_ids=stops)
-    return _tokenizer_infos[vocabulary]
+    return xgrammar.TokenizerInfo(vocabulary.text_bytes, stop_token_ids=list(vocabulary.eos_token_ids))
 
 
 def _ebnf(root: Node) -> str:
@@ -75,19 +79,6 @@ def _string(text: str) -> str:
     return f'"{"".join(escape(ord(char)) for char in text)}"'
 
 
-class EarleyProgram:
-    """A compiled grammar, ready to give out matchers."""
-
-    def __init__(self, program: bytes, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
-        self._compiled = xgrammar.CompiledGrammar.deserialize_json(program.decode(), _tokenizer_info(vocabulary))
-        self.size_bytes = 16_384 + 2 * self._compiled.memory_size_bytes
-
-    def matcher(self) -> Matcher:
-        """A matcher at the start of the output."""
-        return EarleyMatcher(xgrammar.GrammarMatcher(self._compiled), self._vocabulary)
-
-
 class EarleyMatcher(SpellingMatcher):
     """Keeps the mask of the current position, which several questions need."""
 
@@ -100,7 +91,7 @@ class EarleyMatcher(SpellingMatcher):
         return self._native.is_completed()
 
     def _forced_bytes(self) -> bytes:
-        return self._native.find_jump_forward_string().encode()[:_MAX_FORCED_BYTES]
+        return self._native.find_jump_forward_string().encode()[:MAX_FORCED_BYTES]
 
     def _allowed(self) -> Mask:
         if self._mask is None:

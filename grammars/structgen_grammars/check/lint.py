@@ -163,15 +163,12 @@ def _type_mismatches(schema: _Object) -> Iterator[Finding]:
     if not isinstance(declared, str | list):
         return
     names = [declared] if isinstance(declared, str) else list(map(str, declared))
-    types = {"number" if name == "integer" else name for name in names} | (
-        {"null"} if schema.get("nullable") else set()
-    )
+    types = {"number" if name == "integer" else name for name in names}
+    if schema.get("nullable"):
+        types.add("null")
     for keyword in schema:
-        if keyword in _TYPE_OF_KEYWORD and _TYPE_OF_KEYWORD[keyword] not in types:
-            yield (
-                keyword,
-                f"{keyword!r} is for {_TYPE_OF_KEYWORD[keyword]}s, so it has no effect on {' or '.join(names)}",
-            )
+        if (kind := _TYPE_OF_KEYWORD.get(keyword)) and kind not in types:
+            yield keyword, f"{keyword!r} is for {kind}s, so it has no effect on {' or '.join(names)}"
     for value in schema["enum"] if isinstance(schema.get("enum"), list) else ():
         if _TYPE_OF_VALUE.get(dict if isinstance(value, dict) else type(value), "null") not in types:
             yield "enum", f"{json.dumps(value)[:60]} is not of type {' or '.join(names)}, so it can never be chosen"

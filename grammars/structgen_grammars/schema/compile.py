@@ -29,7 +29,7 @@ class SchemaRules(TypedDict):
 
 
 class Blueprint(NamedTuple):
-    """What a schema's rules were written from. They hold for a source that has a piece for each verbatim string."""
+    """What a schema's rules were written from, so that they can be written again for one source."""
 
     space: ValueSpace
     name: str

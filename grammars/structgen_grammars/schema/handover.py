@@ -52,6 +52,7 @@ class PackedSchema:
         return write_rules(blueprint.space, blueprint.name, blueprint.padded)[0]
 
     def _holds_for(self, source: Source) -> bool:
+        """Whether the source has a piece for every verbatim string, so that it closes off no branch."""
         shapes, counts_pieces = self._demands
         automata = Automata(Budget())
         return not counts_pieces and all(source.pieces(shape.verbatim).count(shape, 1, automata) for shape in shapes)

@@ -11,6 +11,7 @@ from itertools import accumulate
 
 import regex
 
+from structgen_grammars.jsontext.strings import spelt
 from structgen_grammars.regex import expressions as rx
 from structgen_grammars.regex.automata import Automata
 from structgen_grammars.regex.expressions import Regex
@@ -56,6 +57,13 @@ class Pieces:
     def chunks(self) -> list[str]:
         return _CHUNK.findall(self.text)
 
+    @cached_property
+    def spelling(self) -> tuple[bytes, list[int]]:
+        """The text as JSON spells it, and where each chunk begins in that."""
+        spellings = {chunk: spelt(chunk) for chunk in set(self.chunks)}
+        parts = [spellings[chunk] for chunk in self.chunks]
+        return b"".join(parts), list(accumulate(map(len, parts), initial=0))
+
     def __contains__(self, piece: str) -> bool:
         return any(self.spans(piece))
 
@@ -71,11 +79,8 @@ class Pieces:
     def terminal(self) -> str:
         """The body of a Lark terminal for the pieces as JSON spells them, and for the empty string."""
         # Half a surrogate pair cannot be written. A raw NUL stands in for it, since no JSON string matches that.
-        spelt = {
-            chunk: "\0" if _SURROGATE.search(chunk) else json.dumps(chunk, ensure_ascii=False)[1:-1]
-            for chunk in set(self.chunks)
-        }
-        return "%regex " + json.dumps({"substring_chunks": [spelt[chunk] for chunk in self.chunks] or ["\0"]})
+        texts = {chunk: "\0" if _SURROGATE.search(chunk) else spelt(chunk).decode() for chunk in set(self.chunks)}
+        return "%regex " + json.dumps({"substring_chunks": [texts[chunk] for chunk in self.chunks] or ["\0"]})
 
     def count(self, shape: Strings, limit: int, automata: Automata) -> int:
         """How many different pieces surely have the shape, counted up to `limit`."""

@@ -10,15 +10,15 @@ from contextvars import ContextVar
 from typing import Any
 
 import jsonschema_rs
-from jsonpointer import escape
 
 from structgen_grammars.errors import InvalidSchemaError
 from structgen_grammars.regex import ecma
 from structgen_grammars.schema.ir.formats import FORMATS
 from structgen_grammars.schema.ir.shapes import Quoting
 from structgen_grammars.schema.mentions import place_quotes
-from structgen_grammars.schema.read import keywords
+from structgen_grammars.schema.read.atoms import Keywords
 from structgen_grammars.schema.read.document import Document, Place
+from structgen_grammars.schema.read.keywords import REFERENCES, SCHEMA_LISTS, SCHEMA_MAPS, SCHEMA_VALUES
 from structgen_grammars.schema.source import Source, Span
 
 _VERBATIM = "x-verbatim"
@@ -29,7 +29,7 @@ _source: ContextVar[Source] = ContextVar("source")
 
 
 class Validator:
-    """Checks texts against one schema. Thread-safe."""
+    """Checks texts against one schema, which the compiler must have found well formed. Thread-safe."""
 
     def __init__(self, schema_text: str) -> None:
         schema = _Rewriter(Document(schema_text)).schema()
@@ -120,42 +120,30 @@ class _Rewriter:
     def _rewrite(self, place: Place) -> Any:
         if not isinstance(place.schema, dict):
             return place.schema
-        values, old_names = place.keywords()
-        schema = {
-            keyword: self._value(place, keyword, value, old_names.get(keyword, keyword))
-            for keyword, value in values.items()
-            if keyword not in keywords.REFERENCES
-        }
-        if followed := [self._document.follow(place, keyword) for keyword in keywords.REFERENCES if keyword in values]:
+        keywords = Keywords(place, self._document)
+        schema = {keyword: self._value(keywords, keyword) for keyword in keywords.values if keyword not in REFERENCES}
+        if followed := [keywords.followed(keyword) for keyword in REFERENCES if keyword in keywords.values]:
             schema["allOf"] = [*schema.get("allOf", ()), *map(self._reference, followed)]
-        if verbatim := schema.pop(_VERBATIM, False):
-            quoting: Quoting = "words" if verbatim == "words" else True
+        if quoting := schema.pop(_VERBATIM, False):
             schema |= {_VERBATIM: quoting, "title": _TITLES[quoting]}
-        if isinstance(schema.get("format"), str) and schema["format"] not in FORMATS:
-            del schema["format"]
+        if schema.get("format") not in FORMATS:
+            schema.pop("format", None)
         return schema
 
-    def _value(self, place: Place, keyword: str, value: Any, path: str) -> Any:
-        def child(schema: Any, step: str = "") -> Any:
-            return self._rewrite(self._document.child(place, schema, path + step))
-
-        if keyword in keywords.SCHEMA_VALUES:
-            return child(value)
-        if keyword in keywords.SCHEMA_LISTS and isinstance(value, list):
-            return [child(schema, f"/{index}") for index, schema in enumerate(value)]
-        if keyword in keywords.SCHEMA_MAPS and isinstance(value, dict):
+    def _value(self, keywords: Keywords, keyword: str) -> Any:
+        value = keywords.values[keyword]
+        if keyword in SCHEMA_VALUES:
+            return self._rewrite(keywords.child(keyword))
+        if keyword in SCHEMA_LISTS:
+            return list(map(self._rewrite, keywords.children(keyword)))
+        if keyword in SCHEMA_MAPS:
             spell = _portable if keyword == "patternProperties" else str
-            return {spell(name): child(schema, f"/{escape(name)}") for name, schema in value.items()}
-        if keyword == "dependentRequired" and isinstance(value, dict):
-            return {name: _once_each(names) for name, names in value.items()}
-        if keyword in ("required", "type"):
-            return _once_each(value)
-        return _portable(value) if keyword == "pattern" and isinstance(value, str) else value
-
-
-def _once_each(names: Any) -> Any:
-    is_names = isinstance(names, list) and all(isinstance(name, str) for name in names)
-    return list(dict.fromkeys(names)) if is_names else names
+            return {spell(name): self._rewrite(place) for name, place in keywords.named_children(keyword).items()}
+        if keyword == "dependentRequired":  # jsonschema-rs refuses a name that is listed twice.
+            return {name: list(dict.fromkeys(names)) for name, names in value.items()}
+        if keyword in ("required", "type") and isinstance(value, list):
+            return list(dict.fromkeys(value))
+        return _portable(value) if keyword == "pattern" else value
 
 
 def _portable(pattern: str) -> str:

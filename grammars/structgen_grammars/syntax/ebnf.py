@@ -6,17 +6,8 @@ import math
 import re
 
 from structgen_grammars.errors import GrammarError, UnsatisfiableSchemaError
-from structgen_grammars.regex.tree import (
-    NOTHING,
-    REPEAT_SIGNS,
-    Node,
-    Text,
-    chars,
-    choice,
-    repeat,
-    sequence,
-    shortest_lengths,
-)
+from structgen_grammars.regex import tree
+from structgen_grammars.regex.tree import NOTHING, REPEAT_SIGNS, Node, Text, chars, choice, repeat, sequence
 from structgen_grammars.syntax.nodes import GrammarRule
 
 _NAME = r"[A-Za-z_][\w.-]*"
@@ -34,7 +25,7 @@ _CONTROLS = dict(zip("abefnrtv0", "\a\b\x1b\f\n\r\t\v\0", strict=True))
 def parse_ebnf(text: str) -> Node:
     """The texts that derive from the rule `root`."""
     root = _EbnfReader(text).grammar()
-    lengths = shortest_lengths(root)
+    lengths = tree.shortest_lengths(root)
     endless = [node.name for node, length in lengths.items() if isinstance(node, GrammarRule) and length == math.inf]
     if endless:  # An output that entered such a rule could never be completed.
         kind = UnsatisfiableSchemaError if lengths[root] == math.inf else GrammarError

@@ -14,7 +14,8 @@ from jsonpointer import escape
 from structgen_grammars.constraint import Constraint
 from structgen_grammars.errors import GrammarError, UnsupportedSchemaError
 from structgen_grammars.regex.python import parse_regex
-from structgen_grammars.regex.tree import EMPTY, NOTHING, Node, Text, chars, choice, one_of, repeat, sequence
+from structgen_grammars.regex.tree import EMPTY, NOTHING, Node, Text, choice, one_of, repeat, sequence
+from structgen_grammars.schema.emit import digit_ranges
 from structgen_grammars.schema.read.document import Document, Place
 from structgen_grammars.schema.validator import Validator
 from structgen_grammars.syntax.nodes import GrammarRule
@@ -142,18 +143,8 @@ def _counts(schema: dict[str, Any], noun: str) -> tuple[int, int | None]:
 
 
 def _naturals(low: int, high: int) -> Node:
-    """The decimal numerals from `low` to `high`, as runs that share all but their last few digits."""
-    runs = []
-    while low <= high:
-        free = 0
-        while low and low % 10 ** (free + 1) == 0 and low + 10 ** (free + 1) - 1 <= high:
-            free += 1
-        prefix, digit = divmod(low // 10**free, 10)
-        count = min(10 - digit, (high - low + 1) // 10**free)
-        varying, any_digit = chars([(48 + digit, 47 + digit + count)]), chars([(48, 57)])
-        runs.append(sequence(Text(str(prefix or "")), varying, repeat(any_digit, free, free)))
-        low += count * 10**free
-    return choice(*runs)
+    pattern = digit_ranges.integers(low, high)
+    return parse_regex(pattern) if pattern else NOTHING
 
 
 def _allow_only(allowed: set[str], keywords: list[str], pointer: str) -> None:

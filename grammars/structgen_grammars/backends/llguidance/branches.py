@@ -17,7 +17,7 @@ from structgen_grammars.backends.llguidance.lark import print_lark
 from structgen_grammars.backends.llguidance.locator import print_locator
 from structgen_grammars.backends.llguidance.program import LarkProgram, try_out
 from structgen_grammars.backends.llguidance.spans import find_spans, split_branches
-from structgen_grammars.backends.llguidance.union import UnionProgram
+from structgen_grammars.backends.llguidance.union import union
 from structgen_grammars.constraint import Constraint, Lowered
 from structgen_grammars.regex.tree import Node, sequence
 from structgen_grammars.schema.compile import SchemaRules
@@ -27,7 +27,7 @@ from structgen_grammars.schema.source import Source
 from structgen_grammars.syntax.nodes import Json
 from structgen_grammars.vocabulary import Vocabulary
 
-# What some source could offer, as JSON spells it. For "words", that has no whitespace but single spaces.
+# Stands in for the pieces of a source when there is none: any text, or for "words" any with only single spaces.
 _ANY_PIECE: dict[Quoting, str] = {
     True: "/(?s:.*)/",
     "words": r'/( ?([^\s\\]|\\["\\b]|\\u00(0[0-7ef]|1[0-9ab])))* ?/',
@@ -70,7 +70,7 @@ def load(
     for branch in json.loads(lowered.program):
         branch["schemas"] = [replacements.get(rules["start"], rules) for rules in branch["schemas"]]
         branches.append(_load_branch(branch, lowered.constraint, vocabulary, source))
-    return branches[0] if len(branches) == 1 else UnionProgram(branches, vocabulary)
+    return branches[0] if len(branches) == 1 else union(branches, vocabulary)
 
 
 def is_partial(program: bytes) -> bool:
@@ -86,16 +86,18 @@ def _load_branch(
     for rules in schemas:
         if rules["guard"] is not None:
             alone = _lark(f"start: {rules['start']}\n", [rules], source)
-            openers = [opener.encode() for start, opener in branch["spans"] if start == rules["start"]]
-            is_whole = constraint.kind == "json_schema"
             spans += (
-                GuardedSpan(None if is_whole else opener, rules["start"], rules["guard"], alone) for opener in openers
+                GuardedSpan(None if constraint.kind == "json_schema" else opener.encode(), start, rules["guard"], alone)
+                for start, opener in branch["spans"]
+                if start == rules["start"]
             )
     lark = _lark(branch["lark"], schemas, source)
-    if not spans:
-        return LarkProgram(lark, vocabulary)
-    locator = _lark(branch["locator"], schemas, source) if "locator" in branch else ""
-    return GuardedProgram(lark, vocabulary, spans, constraint.after, locator)
+    if spans:
+        locator = _lark(branch["locator"], schemas, source) if "locator" in branch else ""
+        program: LarkProgram = GuardedProgram(lark, vocabulary, spans, constraint.after, locator)
+    else:
+        program = LarkProgram(lark, vocabulary)
+    return Program(program.size_bytes, program.matcher)
 
 
 def _lark(head: str, schemas: list[SchemaRules], source: Source | None) -> str:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cached_property
 
 from llguidance import LLMatcher
 
-from structgen_grammars.backends.llguidance.locator import load_locator, may_begin
+from structgen_grammars.backends.llguidance.locator import may_begin, probe_vocabulary
 from structgen_grammars.backends.llguidance.program import LarkMatcher, LarkProgram
 from structgen_grammars.matching.guard import reader
 from structgen_grammars.matching.guard.plan import GuardPlan
@@ -21,7 +21,6 @@ from structgen_grammars.matching.matcher import Mask, Matcher
 from structgen_grammars.vocabulary import Vocabulary
 
 _OPENING = re.compile(rb"[{\[]")
-_byte_vocabulary = cache(Vocabulary.of_bytes)
 
 _Reading = tuple[int, int, State]  # Which span, where in the output its value starts, and how far it has been read
 
@@ -39,12 +38,9 @@ class GuardedSpan:
     def start(self) -> State:
         return reader.start(reader.load_plan(self.plan))
 
-    def byte_matcher(self) -> LLMatcher:
-        return self._byte_program.copy()[0]
-
     @cached_property
-    def _byte_program(self) -> LarkProgram:
-        return LarkProgram(self.lark, _byte_vocabulary())
+    def byte_program(self) -> LarkProgram:
+        return LarkProgram(self.lark, probe_vocabulary())
 
 
 class GuardedProgram(LarkProgram):
@@ -61,19 +57,16 @@ class GuardedProgram(LarkProgram):
         self.index = token_index(vocabulary)
         self._locator_lark = locator
 
-    def locator(self) -> LLMatcher:
-        return self._locator.copy()[0]
-
     @cached_property
-    def _locator(self) -> LarkProgram:
-        return load_locator(self._locator_lark)
+    def locator(self) -> LarkProgram:
+        return LarkProgram(self._locator_lark, probe_vocabulary())
 
     def matcher(self) -> Matcher:
         return GuardedMatcher(self, *self.copy())
 
 
 class GuardedMatcher(LarkMatcher):
-    """Forced tokens need no check: the guard only lets the output go where some way on is left."""
+    """Forced tokens are not checked for repeats: the guard has already made sure that a valid way on exists."""
 
     _program: GuardedProgram
 
@@ -81,7 +74,7 @@ class GuardedMatcher(LarkMatcher):
         super().__init__(program, native, lock_key)
         self._text = bytearray()
         self._watches: dict[tuple[int, int], Watch] = {}
-        self._locator = Probe(program.locator)
+        self._locator = Probe(lambda: program.locator.copy()[0])
         first = program.spans[0]
         self._is_whole = first.opener is None and not program.marker
         # The readings, and the length of the text, before each token and after the last.
@@ -118,7 +111,7 @@ class GuardedMatcher(LarkMatcher):
     def _detach(self) -> None:
         super()._detach()
         self._text, self._history, self._watches = self._text.copy(), self._history.copy(), {}
-        self._locator = Probe(self._program.locator)
+        self._locator = Probe(self._locator.load)
 
     def _pass_over(self, token: int) -> None:
         data = self._vocabulary.token_bytes(token)
@@ -144,7 +137,7 @@ class GuardedMatcher(LarkMatcher):
         for found in _OPENING.finditer(data):
             before = bytes(self._text) + data[: found.start()]
             spans = self._spans_after(before)
-            if spans and self._is_outside_values(readings):
+            if spans and not any(self._watch(span, offset).fits() for span, offset, _ in readings):
                 spans = [span for span in spans if self._may_begin(self._program.spans[span], before)]
                 states = ((span, reader.feed(self._program.spans[span].start, data[found.start() :])) for span in spans)
                 readings = [
@@ -157,9 +150,6 @@ class GuardedMatcher(LarkMatcher):
 
     def _may_begin(self, span: GuardedSpan, before: bytes) -> bool:
         return span.opener is None or may_begin(self._locator, before, span.rule)
-
-    def _is_outside_values(self, readings: list[_Reading]) -> bool:
-        return not any(self._watch(span, offset).fits() for span, offset, _ in readings)
 
     def _spans_after(self, before: bytes) -> list[int]:
         marker = self._program.marker
@@ -175,14 +165,9 @@ class GuardedMatcher(LarkMatcher):
 
     def _watch(self, index: int, offset: int) -> Watch:
         if (index, offset) not in self._watches:
-            span = self._program.spans[index]
-            written: Callable[[], bytes] = partial(_tail, self._text, offset)
-            probe = Probe(span.byte_matcher)
+            span, text = self._program.spans[index], self._text
+            probe = Probe(lambda: span.byte_program.copy()[0])
             self._watches[index, offset] = Watch(
-                self._program.index, probe, written, bool(span.plan), span.opener is None
+                self._program.index, probe, lambda: bytes(text[offset:]), bool(span.plan), span.opener is None
             )
         return self._watches[index, offset]
-
-
-def _tail(text: bytearray, offset: int) -> bytes:
-    return bytes(text[offset:])

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from functools import cache
 
 from structgen_grammars.backends.llguidance.lark import print_lark
-from structgen_grammars.backends.llguidance.program import LarkProgram
 from structgen_grammars.matching.guard.probe import Probe
 from structgen_grammars.regex.tree import Node, walk
 from structgen_grammars.syntax.nodes import Json
@@ -21,7 +20,8 @@ _QUESTION = 257
 
 
 @cache
-def _vocabulary() -> Vocabulary:
+def probe_vocabulary() -> Vocabulary:
+    """The bytes, the end of the sequence, and the token that asks."""
     return Vocabulary(byte_tokenizer(_QUESTION + 1))
 
 
@@ -29,12 +29,7 @@ def print_locator(root: Node, json_rule: Callable[[Json], str]) -> str:
     """The grammar to ask, but for the rules of its schemas."""
     rules = dict.fromkeys(json_rule(node) for node in walk(root) if isinstance(node, Json))
     places = [f'at_{rule}: {rule} | <[{_QUESTION}]> "{rule};"\n' for rule in rules]
-    return print_lark(root, _vocabulary(), lambda node: f"at_{json_rule(node)}") + "".join(places)
-
-
-def load_locator(lark: str) -> LarkProgram:
-    """Make that grammar, with its schemas' rules, ready for probes."""
-    return LarkProgram(lark, _vocabulary())
+    return print_lark(root, probe_vocabulary(), lambda node: f"at_{json_rule(node)}") + "".join(places)
 
 
 def may_begin(probe: Probe, text: bytes, rule: str) -> bool:

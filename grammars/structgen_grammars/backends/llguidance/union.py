@@ -11,16 +11,10 @@ from structgen_grammars.matching.matcher import Mask, Matcher
 from structgen_grammars.vocabulary import Vocabulary
 
 
-class UnionProgram:
-    """Admits what any of its branches does."""
-
-    def __init__(self, branches: list[Program], vocabulary: Vocabulary) -> None:
-        self.size_bytes = sum(branch.size_bytes for branch in branches)
-        self._branches, self._vocabulary = branches, vocabulary
-
-    def matcher(self) -> Matcher:
-        """A matcher at the start of the output."""
-        return UnionMatcher([branch.matcher() for branch in self._branches], self._vocabulary)
+def union(branches: list[Program], vocabulary: Vocabulary) -> Program:
+    """Admits what any of the branches does."""
+    size_bytes = sum(branch.size_bytes for branch in branches)
+    return Program(size_bytes, lambda: UnionMatcher([branch.matcher() for branch in branches], vocabulary))
 
 
 class UnionMatcher(Matcher):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Any, Protocol
 
 from structgen_grammars.backends.select import schemas_in, whole_expression
 from structgen_grammars.constraint import Constraint
@@ -11,28 +10,17 @@ from structgen_grammars.errors import GrammarError, GrammarLimitError
 from structgen_grammars.matching.budget.expression_closer import ExpressionCloser
 from structgen_grammars.matching.budget.json_closer import JsonCloser
 from structgen_grammars.matching.budget.prices import Prices
-from structgen_grammars.matching.budget.string_endings import Quotes
 from structgen_grammars.matching.budget.values import Values
 from structgen_grammars.matching.budget.work import OPENING_STEPS, OutOfWorkError, Work
-from structgen_grammars.schema.emit.string_lexemes import SOURCE_TERMINALS
 from structgen_grammars.schema.handover import PackedSchema
 from structgen_grammars.schema.source import Source
 from structgen_grammars.syntax.nodes import Json
 from structgen_grammars.vocabulary import Vocabulary
 
-
-class Closer(Protocol):
-    """Proposes endings for a text. Its states are immutable, and threads may share it."""
-
-    @property
-    def start(self) -> Any:
-        """The state before any text."""
-
-    def read(self, state: Any, more: bytes, work: Work) -> Any:
-        """The state after more text, or None if the closer cannot follow it."""
-
-    def endings(self, state: Any, variety: int, work: Work) -> list[bytes]:
-        """Short texts that should complete the output. A greater `variety` adds ones that are not the shortest."""
+# A closer has a `start` state. `read` gives the state after more text, or None if it cannot follow that. `endings`
+# gives short texts that should complete the output, and with a greater `variety` also ones that are not the shortest.
+# States are immutable, and threads may share a closer.
+Closer = JsonCloser | ExpressionCloser
 
 
 def no_ending() -> GrammarError:
@@ -48,11 +36,10 @@ def make_closer(
     work, root = Work(OPENING_STEPS), whole_expression(constraint)
     by_text = dict(zip(schemas_in(root), schemas, strict=True))
     quoted = None if source is None else Source(source)
-    quotes = {quoting: Quotes(quoted.pieces(quoting)) for quoting in SOURCE_TERMINALS} if quoted else {}
 
     @cache
     def of_schema(text: str) -> JsonCloser:
-        closer = JsonCloser(Values(by_text[text].space(quoted), vocabulary, quotes, work))
+        closer = JsonCloser(Values(by_text[text].space(quoted), vocabulary, quoted, work))
         if not closer.endings(closer.start, 1, work):
             raise no_ending()
         return closer

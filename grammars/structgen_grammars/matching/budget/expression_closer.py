@@ -55,12 +55,12 @@ class ExpressionCloser:
         self._fill(self.start, [_Item(self._begin(root, None), self._root, self.start)], work)
 
     def read(self, state: Column, more: bytes, work: Work) -> Column | None:
-        for byte in more:
+        for code in more:
             work.spend(len(state.scanning))
-            moved = []
+            byte, moved = bytes([code]), []
             for todo, rule, origin in state.scanning:
                 assert todo
-                progress = self._leaves[todo.node].step(todo.progress, byte, work)
+                progress = self._leaves[todo.node].read(todo.progress, byte, work)
                 if progress is not None:
                     moved.append(_Item(_Todo(todo.node, progress, todo.then), rule, origin))
             if not moved:

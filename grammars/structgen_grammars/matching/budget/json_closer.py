@@ -8,7 +8,6 @@ from itertools import islice
 
 from structgen_grammars.jsontext.strings import quoted
 from structgen_grammars.matching.budget.json_reader import JsonReader, LayoutFrame, Phase, Reading
-from structgen_grammars.matching.budget.values import Values
 from structgen_grammars.matching.budget.ways import RecordWay, after_value
 from structgen_grammars.matching.budget.work import Work
 from structgen_grammars.schema.ir.terms import Term
@@ -16,15 +15,7 @@ from structgen_grammars.schema.ir.terms import Term
 _COMPARED_KEYS = 3  # Optional members that are tried for each unit of variety
 
 
-class JsonCloser:
-    def __init__(self, values: Values) -> None:
-        self._values = values
-        self._reader = JsonReader(values)
-        self.start = self._reader.start
-
-    def read(self, state: Reading, more: bytes, work: Work) -> Reading | None:
-        return self._reader.read(state, more, work)
-
+class JsonCloser(JsonReader):
     def endings(self, state: Reading, variety: int, work: Work) -> list[bytes]:
         try:
             return [text for text in dict.fromkeys(self._endings(state, variety, work)) if text is not None]
@@ -48,12 +39,12 @@ class JsonCloser:
                     yield self._outwards(frame.parent, way.plan.term, text, frame.start, rest, work)
         elif frame.awaits_key:
             for ending in dict.fromkeys(self._key_endings(frame, begun, variety, work)):
-                keyed = self._reader.after_key(frame, begun + ending, work)
+                keyed = self.after_key(frame, begun + ending, work)
                 yield from self._with_value(keyed, text, gap + ending + values.colon, variety, work)
         elif not begun:
             yield from self._with_value(frame, text, values.colon if frame.phase is Phase.KEY else gap, variety, work)
         else:
-            for term in self._reader.awaited(frame):
+            for term in self.awaited(frame):
                 for shape in values.shapes[term]:
                     for ending in islice(values.scalars.endings(shape, begun, work), variety):
                         yield self._outwards(frame, term, text, len(text) - len(begun), ending, work)
@@ -83,7 +74,7 @@ class JsonCloser:
     def _with_value(
         self, frame: LayoutFrame, text: bytes, lead: bytes, variety: int, work: Work
     ) -> Iterator[bytes | None]:
-        for term in self._reader.awaited(frame):
+        for term in self.awaited(frame):
             for value in self._values.examples(term, variety, work):
                 yield self._outwards(frame, term, text, len(text) + len(lead), lead + value, work)
 

@@ -49,7 +49,7 @@ class Reading:
 
 
 class JsonReader:
-    """It leaves the finer points of syntax to the matcher."""
+    """It does not check syntax in full, since the matcher judges every ending."""
 
     def __init__(self, values: Values) -> None:
         self._values = values

@@ -8,7 +8,6 @@ from typing import Any, Protocol
 from structgen_grammars.jsontext.strings import open_utf8
 from structgen_grammars.matching.budget.characters import finishes, some_of
 from structgen_grammars.matching.budget.json_closer import JsonCloser
-from structgen_grammars.matching.budget.json_reader import Reading
 from structgen_grammars.matching.budget.work import Work
 from structgen_grammars.regex import charsets
 from structgen_grammars.regex.tree import Chars, Node, Text
@@ -18,12 +17,12 @@ _LONGEST_CHAR = 4
 
 
 class Leaf(Protocol):
-    """Its states are hashable and never None."""
+    """A closer for one node, which is fed a byte at a time. Its states are hashable and never None."""
 
     start: Any
 
-    def step(self, state: Any, byte: int, work: Work) -> Any:
-        """The state after the byte, or None if it does not fit."""
+    def read(self, state: Any, more: bytes, work: Work) -> Any:
+        """The state after one more byte, or None if it does not fit."""
 
     def is_whole(self, state: Any, work: Work) -> bool:
         """Whether the leaf may end here."""
@@ -42,7 +41,7 @@ def make_leaf(node: Node, closer_of: Callable[[Json], JsonCloser]) -> Leaf | Non
         case FreeText(excludes):
             return _FreeLeaf(tuple(text.encode() for text in excludes))
         case Json():
-            return _JsonLeaf(closer_of(node))
+            return closer_of(node)
     return None
 
 
@@ -52,8 +51,8 @@ class _TextLeaf:
     def __init__(self, text: bytes) -> None:
         self._text = text
 
-    def step(self, state: int, byte: int, work: Work) -> int | None:
-        return state + 1 if state < len(self._text) and self._text[state] == byte else None
+    def read(self, state: int, more: bytes, work: Work) -> int | None:
+        return state + 1 if self._text.startswith(more, state) else None
 
     def is_whole(self, state: int, work: Work) -> bool:
         return state == len(self._text)
@@ -69,10 +68,10 @@ class _CharLeaf:
         self._ranges = chars.ranges
         self._example = some_of(chars.ranges, 1)[0].encode()
 
-    def step(self, state: bytes | bool, byte: int, work: Work) -> bytes | bool | None:
+    def read(self, state: bytes | bool, more: bytes, work: Work) -> bytes | bool | None:
         if isinstance(state, bool):
             return None
-        state += bytes([byte])
+        state += more
         if open_utf8(state) == state:
             return state
         char = state.decode(errors="ignore")
@@ -94,8 +93,8 @@ class _FreeLeaf:
         self._excludes = excludes
         self._kept = max([_LONGEST_CHAR, *map(len, excludes)])
 
-    def step(self, state: bytes, byte: int, work: Work) -> bytes | None:
-        state = (state + bytes([byte]))[-self._kept :]
+    def read(self, state: bytes, more: bytes, work: Work) -> bytes | None:
+        state = (state + more)[-self._kept :]
         return None if state.endswith(self._excludes) else state
 
     def is_whole(self, state: bytes, work: Work) -> bool:
@@ -104,18 +103,3 @@ class _FreeLeaf:
     def endings(self, state: bytes, variety: int, work: Work) -> list[bytes]:
         begun = open_utf8(state)
         return [rest for _, rest in finishes(begun, charsets.ANY)][:variety] if begun else [b""]
-
-
-class _JsonLeaf:
-    def __init__(self, closer: JsonCloser) -> None:
-        self._closer = closer
-        self.start = closer.start
-
-    def step(self, state: Reading, byte: int, work: Work) -> Reading | None:
-        return self._closer.read(state, bytes([byte]), work)
-
-    def is_whole(self, state: Reading, work: Work) -> bool:
-        return self._closer.is_whole(state, work)
-
-    def endings(self, state: Reading, variety: int, work: Work) -> list[bytes]:
-        return self._closer.endings(state, variety, work)

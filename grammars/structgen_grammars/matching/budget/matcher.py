@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import math
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from llguidance import LLMatcher
 
 from structgen_grammars.errors import GrammarError
 from structgen_grammars.matching.budget.closers import Closer, no_ending
 from structgen_grammars.matching.budget.json_closer import JsonCloser
-from structgen_grammars.matching.budget.scout import Scout
-from structgen_grammars.matching.budget.search import Search
+from structgen_grammars.matching.budget.search import Scout, Search
 from structgen_grammars.matching.budget.work import OPENING_STEPS, QUICK_STEPS, THOROUGH_STEPS, OutOfWorkError, Work
 from structgen_grammars.matching.matcher import Mask, Matcher
 from structgen_grammars.vocabulary import Vocabulary
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
 
 MAX_DOUBTS = 4  # At one position. After that the mask allows only the known ending.
 
@@ -43,8 +40,8 @@ class BudgetMatcher(Matcher):
         self._max_tokens = max_tokens
         self._work = Work(OPENING_STEPS)
         self._reading: tuple[int, Any] = (0, closer.start)  # The closer's state after so many tokens
-        self._doubted: list[int] = []  # At this position, as is the next
-        self._barred: list[int] = []
+        self._doubted: list[int] = []  # Tokens drawn at this position after which a quick search found no ending
+        self._barred: list[int] = []  # Those of them after which a thorough search found none either
         self._has_barred = False
         self._path = self._shortest_output()  # The accepted tokens, and then the known ending
         if (needed := len(self._path)) > max_tokens:
@@ -84,7 +81,7 @@ class BudgetMatcher(Matcher):
         self._narrow(mask)
 
     def _narrow(self, mask: Mask) -> None:
-        """Settle the last doubt, and take out what does not fit. The known ending is let in, however it is spelt."""
+        """Search thoroughly after the last doubted token, and bar it if that fails. The known ending stays allowed."""
         for token in self._doubted[-1:]:
             if token not in self._barred and not self._plan([token], thorough=True):
                 self._barred.append(token)

@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import islice
 
 from structgen_grammars.matching.budget.number_endings import number_endings, number_value
 from structgen_grammars.matching.budget.prices import Prices
-from structgen_grammars.matching.budget.string_endings import Quotes, free_endings
+from structgen_grammars.matching.budget.string_endings import free_endings, verbatim_endings
 from structgen_grammars.matching.budget.work import Work
 from structgen_grammars.schema.ir import numbers, strings
-from structgen_grammars.schema.ir.shapes import Constants, Numbers, Quoting, Strings
-
-Scalar = Constants | Numbers | Strings
+from structgen_grammars.schema.ir.shapes import Constants, Numbers, Scalar, Strings
+from structgen_grammars.schema.source import Source
 
 _COMPARED = 16  # Listed values, or pieces of the source, that are priced against each other
 
 
 class Scalars:
-    """Serves the shapes of one schema, which must outlive it."""
+    """For the shapes of one schema. They are remembered by id, so they must outlive it."""
 
-    def __init__(self, prices: Prices, quotes: Mapping[Quoting, Quotes]) -> None:
+    def __init__(self, prices: Prices, source: Source | None) -> None:
         self._prices = prices
-        self._quotes = quotes
+        self._source = source
         self._listings: dict[int, dict[bytes, None]] = {}  # By the shape's id, since a long list is slow to hash
 
     def admits(self, shape: Scalar, text: bytes, work: Work) -> bool:
@@ -38,7 +37,7 @@ class Scalars:
         if not (isinstance(shape, Strings) and text.startswith(b'"')):
             return False
         value = json.loads(text)
-        if shape.verbatim and not (self._quotes and value in self._quotes[shape.verbatim].pieces):
+        if shape.verbatim and not (self._source and value in self._source.pieces(shape.verbatim)):
             return False
         if not shape.patterns and not shape.barred:
             return shape.min_length <= len(value) <= shape.max_length and value not in shape.excluded
@@ -54,8 +53,8 @@ class Scalars:
         if begun[:1] not in b'"':
             return iter(())
         opening = b"" if begun else b'"'
-        if shape.verbatim and self._quotes:
-            endings = self._quotes[shape.verbatim].endings(shape, begun[1:], work)
+        if shape.verbatim and self._source:
+            endings = verbatim_endings(shape, self._source.pieces(shape.verbatim), begun[1:], work)
             return self._best_first(opening + ending for ending in endings)
         return (opening + ending for ending in free_endings(shape, begun[1:], work))
 

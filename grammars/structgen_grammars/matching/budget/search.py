@@ -4,16 +4,49 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from typing import Any
 
+from structgen_grammars.errors import GrammarLimitError
 from structgen_grammars.matching.budget.closers import Closer
-from structgen_grammars.matching.budget.scout import Scout
 from structgen_grammars.matching.budget.work import Work
+from structgen_grammars.matching.matcher import Matcher
 from structgen_grammars.vocabulary import Vocabulary
 
 _VARIETY = 12
 _DETOUR_VARIETY = 2
 _DETOUR_BYTES = bytes(range(0x21, 0x7F)) + b" \n"
+_STEPS_PER_TOKEN = 6
+_STEPS_PER_REFUSAL = 100
+
+
+class Scout:
+    """Tries tokens ahead of an output. It keeps one fork of the matcher, since forking costs more than going back."""
+
+    def __init__(self, matcher: Matcher) -> None:
+        self._matcher = matcher
+        self._fork: Matcher | None = None
+        self._behind: list[int] = []
+
+    def follow(self, token: int) -> None:
+        """Note a token that the matcher has accepted."""
+        self._behind.append(token)
+
+    def takes(self, tokens: list[int], work: Work, *, whole: bool) -> bool:
+        """Whether the matcher would take the tokens and, with `whole`, could end after them."""
+        work.spend(_STEPS_PER_TOKEN * (1 + len(tokens)))
+        try:
+            if self._fork is None or not all(map(self._fork.accept, self._behind)):
+                self._fork = self._matcher.fork()
+            self._behind = []
+            num_taken = len(list(takewhile(self._fork.accept, tokens)))
+            fits = num_taken == len(tokens) and (not whole or self._fork.is_complete())
+            self._fork.rollback(num_taken)
+        except GrammarLimitError:
+            self._fork, fits = None, False
+        if not fits:
+            work.spend(_STEPS_PER_REFUSAL)
+        return fits
 
 
 class Search:
@@ -54,7 +87,8 @@ class Search:
         while pending:
             detour, state = pending.popleft()
             for byte in self._next_bytes(lead + self._vocabulary.encode(detour)):
-                if (after := self._closer.read(state, byte, self._work)) is None:
+                after: Any = self._closer.read(state, byte, self._work)
+                if after is None:
                     continue
                 endings = [detour + byte + end for end in self._closer.endings(after, _DETOUR_VARIETY, self._work)]
                 self._was_misled = False

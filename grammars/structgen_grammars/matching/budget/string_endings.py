@@ -5,8 +5,6 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable, Iterator
-from functools import cached_property
-from itertools import accumulate
 
 from structgen_grammars.jsontext.strings import spelt, split_string
 from structgen_grammars.matching.budget.characters import finishes, some_of
@@ -60,41 +58,32 @@ def _example(state: Regex, work: Work) -> str | None:
     return work.automata.example(state)
 
 
-class Quotes:
-    """Finishes verbatim strings. It searches the source as JSON spells it, so an open escape is no special case."""
+def verbatim_endings(shape: Strings, pieces: Pieces, inside: bytes, work: Work) -> Iterator[bytes]:
+    """For each place in the source that begins with `inside`, the shortest piece there that has the shape.
 
-    def __init__(self, pieces: Pieces) -> None:
-        self.pieces = pieces
+    The source is searched as JSON spells it, so an open escape is no special case.
+    """
+    text, offsets = pieces.spelling
+    chunk = 0
+    while chunk < len(offsets) - 1 and (start := text.find(inside, offsets[chunk])) >= 0:
+        work.spend(2)
+        chunk = bisect_left(offsets, start)
+        if offsets[chunk] == start:
+            if (end := _first_end(shape, pieces, chunk, start + len(inside), work)) is not None:
+                yield text[start + len(inside) : end] + b'"'
+            chunk += 1
 
-    def endings(self, shape: Strings, inside: bytes, work: Work) -> Iterator[bytes]:
-        """For each place in the source that begins with `inside`, the shortest piece there that has the shape."""
-        text, offsets = self._spelling
-        chunk = 0
-        while chunk < len(offsets) - 1 and (start := text.find(inside, offsets[chunk])) >= 0:
-            work.spend(2)
-            chunk = bisect_left(offsets, start)
-            if offsets[chunk] == start:
-                if (end := self._first_end(shape, chunk, start + len(inside), work)) is not None:
-                    yield text[start + len(inside) : end] + b'"'
-                chunk += 1
 
-    def _first_end(self, shape: Strings, first: int, least_end: int, work: Work) -> int | None:
-        chunks, offsets = self.pieces.chunks, self._spelling[1]
-        last = max(first + 1, bisect_left(offsets, least_end))
-        piece = "".join(chunks[first:last])
-        state = _after(shape, piece, work)
-        while state is not rx.NOTHING:
-            work.spend(5)
-            if state.nullable and piece not in shape.excluded:
-                return offsets[last]
-            if last >= len(chunks):
-                break
-            piece, state, last = piece + chunks[last], work.automata.after_text(state, chunks[last]), last + 1
-        return None
-
-    @cached_property
-    def _spelling(self) -> tuple[bytes, list[int]]:
-        """The source, and where each chunk begins in it."""
-        spellings = {chunk: spelt(chunk) for chunk in set(self.pieces.chunks)}
-        parts = [spellings[chunk] for chunk in self.pieces.chunks]
-        return b"".join(parts), list(accumulate(map(len, parts), initial=0))
+def _first_end(shape: Strings, pieces: Pieces, first: int, least_end: int, work: Work) -> int | None:
+    chunks, offsets = pieces.chunks, pieces.spelling[1]
+    last = max(first + 1, bisect_left(offsets, least_end))
+    piece = "".join(chunks[first:last])
+    state = _after(shape, piece, work)
+    while state is not rx.NOTHING:
+        work.spend(5)
+        if state.nullable and piece not in shape.excluded:
+            return offsets[last]
+        if last >= len(chunks):
+            break
+        piece, state, last = piece + chunks[last], work.automata.after_text(state, chunks[last]), last + 1
+    return None

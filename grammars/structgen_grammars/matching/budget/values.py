@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import chain, islice, product, zip_longest
 
@@ -12,14 +12,14 @@ from cachetools import FIFOCache
 
 from structgen_grammars.jsontext.strings import quoted
 from structgen_grammars.matching.budget.prices import Prices
-from structgen_grammars.matching.budget.scalars import Scalar, Scalars
-from structgen_grammars.matching.budget.string_endings import Quotes
+from structgen_grammars.matching.budget.scalars import Scalars
 from structgen_grammars.matching.budget.ways import RecordPlan, RecordWay, SeriesPlan, SeriesWay, Way, after_value
 from structgen_grammars.matching.budget.work import Work
-from structgen_grammars.schema.ir.shapes import Quoting
+from structgen_grammars.schema.ir.shapes import Scalar
 from structgen_grammars.schema.ir.terms import Term, followed
 from structgen_grammars.schema.layout.layouts import Extra, Record, Series
 from structgen_grammars.schema.layout.space import ValueSpace
+from structgen_grammars.schema.source import Source
 from structgen_grammars.vocabulary import Vocabulary
 
 _MAX_REMEMBERED = 512
@@ -29,11 +29,11 @@ _VARIED_DEPTH = 3  # Below this, values that must differ are all alike.
 class Values:
     """Does all that needs the value space at the start, so that threads may share it afterwards."""
 
-    def __init__(self, space: ValueSpace, vocabulary: Vocabulary, quotes: Mapping[Quoting, Quotes], work: Work) -> None:
+    def __init__(self, space: ValueSpace, vocabulary: Vocabulary, source: Source | None, work: Work) -> None:
         self.gap = b" " * (space.options.whitespace == "standard")
         self.comma, self.colon = b"," + self.gap, b":" + self.gap
         self.prices = Prices(vocabulary, b'"' + self.colon, self.comma + b'"')
-        self.scalars = Scalars(self.prices, quotes)
+        self.scalars = Scalars(self.prices, source)
         self.root = followed(space.root)
         self.shapes: dict[Term, list[Scalar]] = {}
         self.openings: dict[Term, list[Way]] = {}
@@ -82,8 +82,7 @@ class Values:
                 inner: list[Term] = []
                 if isinstance(layout, Record):
                     self.openings[term].append(RecordWay(RecordPlan(term, layout)))
-                    extras = chain(layout.extras, layout.joint_witnesses, *layout.witnesses)
-                    inner = [part.value for part in (*layout.ordered, *layout.unordered)] + [e.value for e in extras]
+                    inner = layout.values()
                 elif isinstance(layout, Series):
                     self.openings[term].append(SeriesWay(SeriesPlan(term, layout)))
                     staged = [item for stage in layout.stages for item, _ in stage.moves]

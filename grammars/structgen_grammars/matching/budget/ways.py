@@ -37,7 +37,7 @@ class RecordWay(NamedTuple):
     keys: frozenset[str] = frozenset()
     position: int = 0  # The ordered members before this one are written or passed over.
     num_optional: int = 0
-    served: frozenset[int] = frozenset()  # Of the witnesses
+    served: frozenset[int] = frozenset()  # The indices of the record's witnesses that a member has satisfied
 
     def unwritten(self) -> list[Member]:
         """The named members that may still come, in order."""

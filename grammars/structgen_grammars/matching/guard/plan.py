@@ -37,9 +37,7 @@ def make_plan(space: ValueSpace, writer: Writer) -> GuardPlan | None:
 
 def _is_endless(layout: Layout) -> bool:
     """Whether every beginning of the string has more endings than could ever have been used."""
-    if not isinstance(layout, Strings) or layout.verbatim:
-        return False
-    return rx.is_open_ended(strings.language(layout))
+    return isinstance(layout, Strings) and not layout.verbatim and rx.is_open_ended(strings.language(layout))
 
 
 class _Planner:
@@ -96,8 +94,8 @@ class _Planner:
         layouts = [layout for term in terms for layout in self._space.choices(term)]
         records = [layout for layout in layouts if isinstance(layout, Record)]
         series = [layout for layout in layouts if isinstance(layout, Series)]
-        named = [{member.name: member.value for member in (*r.ordered, *r.unordered)} for r in records]
-        others = list(map(_extra_values, records))
+        named = [{member.name: member.value for member in record.members} for record in records]
+        others = [record.extra_values() for record in records]
 
         def values(name: str) -> Iterable[Term]:
             for members, extras in zip(named, others, strict=True):
@@ -144,7 +142,7 @@ def _split_all_keys(keys: list[Any]) -> bool:
 
 def _children(layout: Layout) -> list[Term]:
     if isinstance(layout, Record):
-        return [member.value for member in (*layout.ordered, *layout.unordered)] + _extra_values(layout)
+        return layout.values()
     if isinstance(layout, Series):
         return [*layout.shape.prefix, layout.shape.rest, *(item for stage in layout.stages for item, _ in stage.moves)]
     return []
@@ -154,7 +152,3 @@ def _items(series: list[Series], index: int) -> Iterable[Term]:
     for found in series:
         yield found.shape.item(index)
         yield from (item for stage in found.stages for item, _ in stage.moves)
-
-
-def _extra_values(record: Record) -> list[Term]:
-    return [extra.value for extras in (record.extras, record.joint_witnesses, *record.witnesses) for extra in extras]

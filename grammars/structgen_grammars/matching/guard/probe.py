@@ -14,7 +14,7 @@ class Probe:
     """`load` gives a matcher of the schema over a vocabulary of bytes. It is not called until there is a question."""
 
     def __init__(self, load: Callable[[], LLMatcher]) -> None:
-        self._load = load
+        self.load = load
         self._native: LLMatcher | None = None
         self._text = b""
 
@@ -37,7 +37,7 @@ class Probe:
         return None if native is None else native.validate_tokens(tokens) == len(tokens)
 
     def _move_to(self, text: bytes) -> LLMatcher | None:
-        native = self._native = self._native or self._load()
+        native = self._native = self._native or self.load()
         kept = len(self._text)
         while not text.startswith(self._text[:kept]):  # Successive questions differ only near their ends.
             kept = max(0, 2 * kept - len(self._text) - 4)

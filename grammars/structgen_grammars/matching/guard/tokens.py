@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_left
+from os.path import commonprefix
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from cachetools import cached
 
 from structgen_grammars.matching.matcher import Mask
 from structgen_grammars.vocabulary import Vocabulary
@@ -42,7 +44,7 @@ class TokenIndex:
             for in_string in (False, True)
             for begins in (False, True)
         }
-        # Tokens that could make a repeat of something that is not complete until they come.
+        # Tokens long enough to finish one entry and then repeat it, so the text before them shows no risk.
         self.sweeping = Tokens([(token, text) for token, text in commas if _LEAVES_AN_ENTRY.search(text)])
         self.sweeping_keys = Tokens(
             [pair for pair in self.sweeping.pairs if re.search(rb':.*,.*".*"', pair[1], re.DOTALL)]
@@ -54,7 +56,7 @@ class TokenIndex:
     def longest_beginning(self, text: bytes) -> int:
         """How much of the text some token begins with."""
         at = bisect_left(self._texts, text)
-        return max(_shared_length(text, near) for near in self._texts[max(0, at - 1) : at + 1])
+        return max(len(commonprefix([text, near])) for near in self._texts[max(0, at - 1) : at + 1])  # noqa: RUF071
 
     def next_bytes(self, beginning: bytes) -> list[bytes]:
         """The bytes that follow `beginning` in tokens that are not all whitespace."""
@@ -82,12 +84,6 @@ class Tokens:
         return [self.pairs[index][1] for index in (mask[self._words] & self._bits).nonzero()[0].tolist()]
 
 
-def _shared_length(first: bytes, second: bytes) -> int:
-    return next(
-        (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
-    )
-
-
 def _range(texts: list[bytes], beginning: bytes) -> tuple[int, int]:
     return bisect_left(texts, beginning), bisect_left(texts, beginning + b"\xff\xff")
 
@@ -97,11 +93,7 @@ def _quoted_parts(text: bytes) -> list[bytes]:
     return [text[start : end + 1] for start in quotes for end in quotes if start < end]
 
 
-_indices: WeakKeyDictionary[Vocabulary, TokenIndex] = WeakKeyDictionary()
-
-
+@cached(WeakKeyDictionary(), key=lambda vocabulary: vocabulary)
 def token_index(vocabulary: Vocabulary) -> TokenIndex:
     """The vocabulary's index, built once."""
-    if vocabulary not in _indices:
-        _indices[vocabulary] = TokenIndex(vocabulary)
-    return _indices[vocabulary]
+    return TokenIndex(vocabulary)

@@ -39,7 +39,7 @@ def write_sites(space: ValueSpace) -> str:
 
     sites = [Site()]
     for length, record, series in found:  # The list grows as it is read.
-        members = record and {m.name: index for m in record.ordered + record.unordered if (index := index_of(m.value))}
+        members = record and {m.name: index for m in record.members if (index := index_of(m.value))}
         items = series and (OPAQUE if series.shape.prefix else index_of(series.shape.rest))
         sites.append(Site(length, members, items))
     is_open = any(isinstance(layout, Record | Series | Strings) for layout in space.choices(space.root))
@@ -52,7 +52,10 @@ def read_sites(text: str) -> list[Site]:
 
 
 def _independent(space: ValueSpace, term: Term) -> tuple[int | None, Record | None, Series | None]:
-    """A type with several layouts never counts, since what was written decides which of them still apply."""
+    """The term's `Site.length`, and its object and array layouts if their entries are independent.
+
+    A type with several layouts gives None, since what was written decides which of them still apply.
+    """
     only: dict[str, Layout | None] = {}
     for layout in space.choices(term):
         only[layout.kind] = None if layout.kind in only else layout

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from fractions import Fraction
+from os.path import commonprefix
 
 from structgen_grammars.schema.ir.shapes import Exact
 
@@ -88,7 +89,7 @@ def _digits(low: int, high: int) -> str:
 
 
 def _same_width(low: str, high: str) -> str:
-    shared = next((i for i, (a, b) in enumerate(zip(low, high, strict=True)) if a != b), len(low))
+    shared = len(commonprefix([low, high]))  # noqa: RUF071 - these are digits, not paths
     if shared == len(low):
         return low
     first, last, width = int(low[shared]), int(high[shared]), len(low) - shared - 1

@@ -17,13 +17,9 @@ def multiples_of(step: Exact, width: int, lark: Lark, pointer: str) -> str:
     """A terminal for all multiples with up to `width` digits before the point. It also matches ill-formed numbers."""
     places = numbers.places(step)
     divisor = int(step * 10**places)
-    if not str(divisor)[1:].strip("0") and str(divisor)[0] == "1":
-        zeros = len(str(divisor)) - 1
-        return lark.terminal(
-            rf"/-?(0|[0-9]+0{{{zeros}}})(\.[0-9]{{0,{places}}}0*)?/"
-            if zeros
-            else rf"/-?[0-9]+(\.[0-9]{{0,{places}}}0*)?/"
-        )
+    if divisor == 10 ** (zeros := len(str(divisor)) - 1):
+        whole = f"(0|[0-9]+0{{{zeros}}})" if zeros else "[0-9]+"
+        return lark.terminal(rf"/-?{whole}(\.[0-9]{{0,{places}}}0*)?/")
     graphs = (_Graph(factor, places, lark, pointer).start(width) for factor in _coprime_factors(divisor))
     return lark.terminal(" & ".join(graphs))
 
@@ -77,18 +73,19 @@ class _Graph:
 
     def _open_body(self, room: int, remainder: int) -> str:
         ending = self._state(self._places, -remainder * 10**self._places % self._divisor)
-        targets = (
-            self._open_state(room - 1, (10 * remainder + digit) % self._divisor) for digit in range(10 * (room > 0))
-        )
-        return " | ".join(
-            filter(None, [ending, *(target and f'"{digit}" {target}' for digit, target in enumerate(targets))])
-        )
+        digits = range(10) if room > 0 else ()
+        targets = (self._open_state(room - 1, (10 * remainder + digit) % self._divisor) for digit in digits)
+        return " | ".join(filter(None, [ending, _by_digit(targets)]))
 
     def _body(self, left: int, wanted: int) -> str:
         if left == 0:
             return "/0*/" if self._places else r"/(\.0+)?/"
         targets = (self._state(left - 1, (wanted - digit * 10 ** (left - 1)) % self._divisor) for digit in range(10))
-        body = " | ".join(f'"{digit}" {target}' for digit, target in enumerate(targets) if target)
+        body = _by_digit(targets)
         if left == self._places:
             body = f'"." ({body})'
         return f"({body})?" if left <= self._places and wanted == 0 else body
+
+
+def _by_digit(targets: Iterator[str]) -> str:
+    return " | ".join(f'"{digit}" {target}' for digit, target in enumerate(targets) if target)

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from structgen_grammars.schema import limits
 from structgen_grammars.schema.ir import strings
-from structgen_grammars.schema.ir.shapes import Constants, Numbers, Strings
+from structgen_grammars.schema.ir.shapes import Constants, Numbers, Scalar
 from structgen_grammars.schema.ir.terms import Term
 from structgen_grammars.schema.layout.layouts import Layout, Record, Series
 from structgen_grammars.schema.layout.space import ValueSpace
 
 
 class _Size(NamedTuple):
-    chars: float  # No more than the shortest text has
+    chars: float  # A lower bound on the length of the text
     forced_values: int  # How many values in it have no alternative
 
 
@@ -45,7 +45,7 @@ def check_lengths(space: ValueSpace, terms: Iterable[Term]) -> None:
 
 def _required_parts(layout: Record | Series) -> list[tuple[Term, int]]:
     if isinstance(layout, Record):
-        return [(member.value, 1) for member in layout.ordered + layout.unordered if member.required]
+        return [(member.value, 1) for member in layout.members if member.required]
     shape = layout.shape
     more = shape.min_items - len(shape.prefix)
     return [(item, 1) for item in shape.prefix[: shape.min_items]] + [(shape.rest, more)] * (more > 0)
@@ -54,10 +54,10 @@ def _required_parts(layout: Record | Series) -> list[tuple[Term, int]]:
 def _is_empty(layout: Record | Series) -> bool:
     if isinstance(layout, Series):
         return layout.shape.max_items == 0
-    return not (layout.ordered or layout.unordered or layout.extras)
+    return not (layout.members or layout.extras)
 
 
-def _of_scalar(shape: Constants | Numbers | Strings, pointer: str) -> _Size:
+def _of_scalar(shape: Scalar, pointer: str) -> _Size:
     if isinstance(shape, Constants):
         return _Size(min(map(len, shape.values)) if shape.kind == "string" else 1, len(shape.values) == 1)
     if isinstance(shape, Numbers):

@@ -91,9 +91,8 @@ def _plain(regex: Regex, canonical: bool) -> str:
         return spellings(regex.chars, canonical)
     parts = [_plain(part, canonical) for part in regex.parts]
     if regex.op is Op.REPEAT:
-        return (parts[0] if regex.parts[0].op in (Op.CHARS, Op.EITHER) else f"({parts[0]})") + times(
-            regex.low, regex.high
-        )
+        item = parts[0] if regex.parts[0].op in (Op.CHARS, Op.EITHER) else f"({parts[0]})"
+        return item + times(regex.low, regex.high)
     return "".join(parts) if regex.op is Op.SEQUENCE else f"({'|'.join(parts)})"
 
 

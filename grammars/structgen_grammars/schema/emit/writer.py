@@ -12,7 +12,7 @@ from structgen_grammars.schema.emit.punctuation import Brackets, punctuation
 from structgen_grammars.schema.emit.string_lexemes import StringLexemes, quoted
 from structgen_grammars.schema.emit.unordered import MAX_BITS, Entries, Entry, UnorderedWriter
 from structgen_grammars.schema.ir import numbers
-from structgen_grammars.schema.ir.shapes import Arrays, Constants, Numbers, Strings
+from structgen_grammars.schema.ir.shapes import Arrays, Constants, Numbers, Scalar, Strings
 from structgen_grammars.schema.ir.terms import NEVER, Term, followed
 from structgen_grammars.schema.layout.layouts import Extra, Layout, Member, Record, Series
 from structgen_grammars.schema.layout.space import ValueSpace
@@ -64,7 +64,7 @@ class Writer:
             return self._series(layout)
         return self._scalar(layout, self._canonical, term.pointer)
 
-    def _scalar(self, shape: Constants | Numbers | Strings, canonical: bool, pointer: str = "#") -> str:
+    def _scalar(self, shape: Scalar, canonical: bool, pointer: str = "#") -> str:
         if isinstance(shape, Constants):
             if shape.kind == "number":
                 texts = listed_numbers(shape, self._flexible)

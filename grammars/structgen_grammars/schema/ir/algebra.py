@@ -24,7 +24,6 @@ from structgen_grammars.schema.ir.shapes import (
     Tally,
 )
 from structgen_grammars.schema.ir.terms import ALWAYS, NEVER, Term, Terms, conjuncts
-from structgen_grammars.schema.limits import Budget
 
 T = TypeVar("T")
 
@@ -36,10 +35,10 @@ def _joined(first: tuple[T, ...], second: tuple[T, ...]) -> tuple[T, ...]:
 class Algebra:
     """`admits(term, key)` says whether a string satisfies a term."""
 
-    def __init__(self, terms: Terms, automata: Automata, budget: Budget, admits: Callable[[Term, str], bool]) -> None:
+    def __init__(self, terms: Terms, automata: Automata, admits: Callable[[Term, str], bool]) -> None:
         self._terms = terms
         self._automata = automata
-        self._budget = budget
+        self._budget = automata.budget
         self._admits = admits
         self._name_sets: dict[tuple[str, ...], Term] = {}
 
@@ -129,10 +128,9 @@ class Algebra:
         self._budget.spend(4 + 2 * len(affected) + len(properties) // 32)
         for name in affected:
             properties[name] = self._terms.both(self.value_of(first, name), self.value_of(second, name))
-        required = {
-            **first.required,
-            **{name: asked or first.required.get(name, False) for name, asked in second.required.items()},
-        }
+        required = dict(first.required)
+        for name, asked in second.required.items():
+            required[name] = asked or required.get(name, False)
         declared = first.declared
         if rank is not None and second.declared:
             declared += tuple((rank + place, names) for place, names in second.declared)

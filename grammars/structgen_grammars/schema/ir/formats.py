@@ -11,7 +11,7 @@ from functools import cache
 import jsonschema_rs
 
 from structgen_grammars.regex.assertions import language
-from structgen_grammars.regex.expressions import Regex
+from structgen_grammars.schema.ir.shapes import Pattern
 
 _HEX = "[0-9a-fA-F]"
 
@@ -110,15 +110,10 @@ FORMATS = frozenset(_PATTERNS)
 
 
 @cache
-def written(name: str) -> Regex:
-    """Strings that are surely of the format."""
-    return language(f"^(?:{_PATTERNS[name][0]})$")
-
-
-@cache
-def conceivable(name: str) -> Regex:
-    """Every string of the format, and some more."""
-    return language(f"^(?:{_PATTERNS[name][1]})$")
+def pattern(name: str) -> Pattern:
+    """The strings that are surely of the format, and those that possibly are."""
+    surely, possibly = (language(f"^(?:{text})$") for text in _PATTERNS[name])
+    return Pattern(surely, possibly, name)
 
 
 def is_valid(name: str, text: str) -> bool:

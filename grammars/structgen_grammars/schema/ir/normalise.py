@@ -52,12 +52,12 @@ class Normaliser:
 
     def __init__(self, terms: Terms, budget: Budget, is_partial: bool = False) -> None:
         self.is_partial = is_partial
-        self._num_cuts = 0  # Nothing is proved impossible by work during which this grew.
-        self._cut: set[Term] = set()
+        self._num_cuts = 0  # How often `_plainest` has dropped shapes. After a drop, an empty union proves nothing.
+        self._cut: set[Term] = set()  # The terms whose unions lost shapes in that way
         self.terms = terms
         self.budget = budget
         self.automata = Automata(budget)
-        self.algebra = Algebra(terms, self.automata, budget, self.admits)
+        self.algebra = Algebra(terms, self.automata, self.admits)
         self._shapes: dict[Term, Shapes] = {ALWAYS: EVERYTHING, NEVER: ()}
         self._possible: dict[Term, bool] = {ALWAYS: True, NEVER: False}
         self._admitted: dict[tuple[Term, str], bool] = {}

@@ -103,7 +103,8 @@ class Objects(NamedTuple):
         return list(dict.fromkeys(name for _, names in sorted(self.declared) for name in names))
 
 
-Shape = Constants | Numbers | Strings | Arrays | Objects
+Scalar = Constants | Numbers | Strings
+Shape = Scalar | Arrays | Objects
 
 
 @dataclass(eq=False, slots=True, repr=False)

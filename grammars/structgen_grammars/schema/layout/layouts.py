@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from structgen_grammars.schema.ir.shapes import Arrays, Constants, Numbers, Strings
+from structgen_grammars.schema.ir.shapes import Arrays, Constants, Scalar, Strings
 from structgen_grammars.schema.ir.terms import Term
 
 
@@ -47,6 +47,17 @@ class Record(NamedTuple):
     max_optional: float
     kind: str = "object"
 
+    @property
+    def members(self) -> tuple[Member, ...]:
+        return self.ordered + self.unordered
+
+    def extra_values(self) -> list[Term]:
+        return [extra.value for extras in (self.extras, self.joint_witnesses, *self.witnesses) for extra in extras]
+
+    def values(self) -> list[Term]:
+        """The terms of all members, named or not."""
+        return [member.value for member in self.members] + self.extra_values()
+
 
 class Stage(NamedTuple):
     """A state of the automaton that counts an array's items for `contains`."""
@@ -64,7 +75,7 @@ class Series(NamedTuple):
     kind: str = "array"
 
 
-Layout = Constants | Numbers | Strings | Series | Record
+Layout = Scalar | Series | Record
 
 
 class Fault(NamedTuple):

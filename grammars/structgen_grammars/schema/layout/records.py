@@ -25,15 +25,11 @@ class RecordPlanner:
     def settle(self, shape: Objects, term: Term) -> Sequence[Shape]:
         """The shape as `extra_keys` narrows it, split so that only keys without a name are left to witnesses."""
         if not shape.witnesses:
-            return [self._name_keys(shape if self._options.extra_keys or not shape.declared else self._narrow(shape))]
+            return [self._name_keys(self._narrow(shape))]
         shapes: Sequence[Shape] = [self._name_keys(shape)._replace(witnesses=())]
         for witness in shape.witnesses:
             shapes = self._normaliser.tidy((way for found in shapes for way in self._ways(found, witness)), term)
-        if self._options.extra_keys or not shape.declared:
-            return shapes
-        return [
-            self._narrow(found) if isinstance(found, Objects) and not found.witnesses else found for found in shapes
-        ]
+        return [self._narrow(found) if isinstance(found, Objects) else found for found in shapes]
 
     def fault(self, shape: Objects) -> Fault | None:
         """Why a settled shape has no value, if it has none."""
@@ -81,8 +77,8 @@ class RecordPlanner:
         return min(limit, sum(len(self._listing(extra.keys, limit) or range(limit)) for extra in extras))
 
     def _narrow(self, shape: Objects) -> Objects:
-        """Keep only the keys that the schema asks for."""
-        if ALWAYS in shape.invited:
+        """Unless `extra_keys` is set or a witness may need others, keep only the keys that the schema asks for."""
+        if self._options.extra_keys or shape.witnesses or not shape.declared or ALWAYS in shape.invited:
             return shape
         invited = self._terms.any_of(shape.invited)
         wanted = {name for _, names in shape.declared for name in names}.union(shape.required)
@@ -148,12 +144,9 @@ class RecordPlanner:
 
     def _listing(self, keys: tuple[Constants | Strings, ...], limit: int) -> list[str] | None:
         names: dict[str, None] = {}
+        automata = self._normaliser.automata
         for shape in keys:
-            found = (
-                shape.values
-                if isinstance(shape, Constants)
-                else strings.listing(shape, limit, self._normaliser.automata)
-            )
+            found = shape.values if isinstance(shape, Constants) else strings.listing(shape, limit, automata)
             if found is None:
                 return None
             names.update(dict.fromkeys(found))

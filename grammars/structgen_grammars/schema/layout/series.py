@@ -11,7 +11,7 @@ from structgen_grammars.schema.ir.shapes import Arrays, Tally
 from structgen_grammars.schema.ir.terms import ALWAYS, NEVER, Term
 from structgen_grammars.schema.layout.layouts import Fault, Series, Stage
 
-_State = tuple[int, tuple[int, ...]]  # The index, until all items are alike, and each tally's count
+_Counts = tuple[int, tuple[int, ...]]  # The index, until all items are alike, and each tally's count
 
 
 class SeriesPlanner:
@@ -37,12 +37,8 @@ class SeriesPlanner:
         if shape.tallies and not self._stages(shape):
             return Fault("no array has as many matching items as contains asks for", "contains")
         if shape.unique and not self.can_be_distinct(shape):
-            cause = "too few different items are known to exist for uniqueItems"
-            return Fault(
-                cause,
-                "uniqueItems",
-                is_gap=bool(shape.prefix or shape.tallies) or not self._is_counted_exactly(shape.rest),
-            )
+            is_gap = bool(shape.prefix or shape.tallies) or not self._is_counted_exactly(shape.rest)
+            return Fault("too few different items are known to exist for uniqueItems", "uniqueItems", is_gap=is_gap)
         return None
 
     def layout(self, shape: Arrays) -> Series:
@@ -83,14 +79,14 @@ class SeriesPlanner:
     def _stages(self, shape: Arrays) -> tuple[Stage, ...]:
         """The stages from which the tallies can be met, or none if they cannot be from the start."""
         tallies = [tally._replace(high=math.inf) if tally.high >= shape.max_items else tally for tally in shape.tallies]
-        start: _State = (0, (0,) * len(tallies))
-        moves: dict[_State, list[tuple[Term, _State]]] = {}
+        start: _Counts = (0, (0,) * len(tallies))
+        moves: dict[_Counts, list[tuple[Term, _Counts]]] = {}
         pending = [start]
         while pending:
             if (state := pending.pop()) not in moves:
                 moves[state] = list(self._moves(shape, tallies, state))
                 pending += (target for _, target in moves[state])
-        spans: dict[_State, tuple[int, float]] = {}
+        spans: dict[_Counts, tuple[int, float]] = {}
         for state in sorted(moves, reverse=True):  # A move leads to the same state or a greater one.
             onward = [(spans[target][0] + 1, spans[target][1] + 1) for _, target in moves[state] if target in spans]
             if all(count >= tally.low for count, tally in zip(state[1], tallies, strict=True)):
@@ -104,7 +100,7 @@ class SeriesPlanner:
         live = {state: tuple((item, index[to]) for item, to in moves[state] if to in index) for state in index}
         return tuple(Stage(live[state], *spans[state]) for state in index)
 
-    def _moves(self, shape: Arrays, tallies: list[Tally], state: _State) -> Iterator[tuple[Term, _State]]:
+    def _moves(self, shape: Arrays, tallies: list[Tally], state: _Counts) -> Iterator[tuple[Term, _Counts]]:
         position, counts = state
         alike_from = max(len(shape.prefix), *(tally.start for tally in tallies))
         ways = (self._ways(tally, position, count) for tally, count in zip(tallies, counts, strict=True))

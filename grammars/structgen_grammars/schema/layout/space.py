@@ -182,12 +182,11 @@ class ValueSpace:
             visited.add(term)
             faults = [fault for shape in self._settle(term) or self._last_shapes(term) if (fault := self._fault(shape))]
             fault = max(faults, key=lambda fault: fault.is_gap, default=None)
-            if fault is None or fault.part is None or fault.part is NEVER:
+            if fault is None or (part := fault.part) is None or part is NEVER:
                 break
-            if (part := fault.part) in visited:
+            if part in visited:
                 fault = Fault("every value must hold another like it, without end", fault.keyword)
                 break
-            assert part is not None
             term = part
         term = followed(term)
         if fault is None:

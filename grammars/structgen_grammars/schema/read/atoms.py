@@ -28,6 +28,7 @@ from structgen_grammars.schema.ir.shapes import (
 )
 from structgen_grammars.schema.ir.terms import NEVER, Term
 from structgen_grammars.schema.read.document import Document, Place
+from structgen_grammars.schema.read.keywords import current_keywords
 
 _KINDS = {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string"}
 _TYPE_NAMES = {dict: "an object", list: "an array", str: "a string", bool: "true or false"}
@@ -41,7 +42,7 @@ class Keywords:
 
     def __init__(self, place: Place, document: Document) -> None:
         self.place, self.document = place, document
-        self.values, self._old_names = place.keywords()
+        self.values, self._old_names = current_keywords(place.schema, place.draft, place.pointer)
 
     def spelt(self, keyword: str) -> str:
         """The keyword as the schema's text has it."""
@@ -131,7 +132,7 @@ def string_shape(keywords: Keywords) -> Strings:
     if "pattern" in keywords.values:
         patterns.append(pattern(keywords.get("pattern", str), keywords.pointer("pattern"), "pattern"))
     if (name := keywords.get("format", str)) in formats.FORMATS:
-        patterns.append(Pattern(formats.written(name), formats.conceivable(name), name))
+        patterns.append(formats.pattern(name))
     verbatim = keywords.values.get("x-verbatim", False)
     if not isinstance(verbatim, bool) and verbatim != "words":
         raise keywords.invalid("x-verbatim", 'true, false or "words"')

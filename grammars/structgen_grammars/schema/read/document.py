@@ -13,7 +13,7 @@ from jsonpointer import escape, unescape
 
 from structgen_grammars.errors import InvalidSchemaError, UnsupportedSchemaError
 from structgen_grammars.schema import limits
-from structgen_grammars.schema.read.keywords import UNDECLARED, current_keywords, draft_of
+from structgen_grammars.schema.read.keywords import UNDECLARED, draft_of
 
 _ROOT_URI = "https://structgen.invalid/root"
 _ESCAPED_ASCII = re.compile(r"\\u00[2-7]")
@@ -33,9 +33,6 @@ class Place(NamedTuple):
     @property
     def identity(self) -> tuple[str, tuple[str, ...]]:
         return self.pointer, self.scope
-
-    def keywords(self) -> tuple[dict[str, Any], dict[str, str]]:
-        return current_keywords(self.schema, self.draft, self.pointer)
 
 
 class Document:

@@ -8,18 +8,7 @@ from typing import Any
 from structgen_grammars.errors import InvalidSchemaError
 from structgen_grammars.schema import limits
 from structgen_grammars.schema.ir import numbers
-from structgen_grammars.schema.ir.shapes import (
-    WHOLE,
-    Arrays,
-    Atom,
-    Numbers,
-    Objects,
-    Rule,
-    Shape,
-    Tally,
-    having,
-    when,
-)
+from structgen_grammars.schema.ir.shapes import WHOLE, Arrays, Atom, Numbers, Objects, Rule, Shape, Tally, having, when
 from structgen_grammars.schema.ir.terms import ALWAYS, NEVER, Condition, OneOf, Term, Terms
 from structgen_grammars.schema.limits import Budget
 from structgen_grammars.schema.read import atoms, unevaluated
@@ -33,9 +22,9 @@ _STEPS_PER_SUBSCHEMA = 40
 
 class Reader:
     def __init__(self, document: Document, terms: Terms, budget: Budget) -> None:
-        self.document = document
-        self.terms = terms
-        self.budget = budget
+        self._document = document
+        self._terms = terms
+        self._budget = budget
         self._read: dict[Any, Term] = {}
         self._links = Links()
         self._depth = 0
@@ -43,7 +32,7 @@ class Reader:
 
     def read(self) -> Term:
         """The root's term, with every reference linked."""
-        root = self.term(self.document.root)
+        root = self.term(self._document.root)
         while self._links.unread:
             link, place = self._links.unread.pop()
             link.target = self.term(place)
@@ -61,7 +50,7 @@ class Reader:
                 raise limits.exceeded("the schema is nested too deeply", "MAX_NESTING", place.pointer)
             self._count_part(place.pointer)
             self._depth += 1
-            self._read[identity] = self._combine(Keywords(place, self.document))
+            self._read[identity] = self._combine(Keywords(place, self._document))
             self._depth -= 1
         return self._read[identity]
 
@@ -69,7 +58,7 @@ class Reader:
         self._num_parts += 1
         if self._num_parts > limits.MAX_SUBSCHEMAS:
             raise limits.exceeded("the schema has too many parts", "MAX_SUBSCHEMAS", pointer)
-        self.budget.grant(_STEPS_PER_SUBSCHEMA)
+        self._budget.grant(_STEPS_PER_SUBSCHEMA)
 
     def _subterm(self, keywords: Keywords, keyword: str) -> Term:
         return self.term(keywords.child(keyword)) if keyword in keywords.values else ALWAYS
@@ -91,7 +80,7 @@ class Reader:
             declared = keywords.get("properties", dict)
             if undeclared := [name for name in keywords.values["required"] if name not in declared]:
                 parts.append(Atom(keywords.pointer("required"), when(having(undeclared))))
-        return parts[0] if len(parts) == 1 else self.terms.all_of(parts, keywords.place.pointer)
+        return parts[0] if len(parts) == 1 else self._terms.all_of(parts, keywords.place.pointer)
 
     def _own_shapes(self, keywords: Keywords, kinds: set[str]) -> tuple[Shape, ...]:
         shapes = {kind: self._shape(keywords, kind) for kind in WHOLE if kind in kinds} if kinds else {}
@@ -129,18 +118,18 @@ class Reader:
         invited = (ALWAYS,) if "additionalProperties" in keywords.values and additional is not NEVER else ()
         rules: tuple[Rule, ...] = ()
         if additional is not ALWAYS:
-            rules = (Rule(self.terms.all_of(map(self.terms.negate, self._links.key_patterns(keywords))), additional),)
+            rules = (Rule(self._terms.all_of(map(self._terms.negate, self._links.key_patterns(keywords))), additional),)
         low, high = keywords.counts("minProperties", "maxProperties")
         own = {name: True for name in required if name in properties}  # The others are subject to the rules.
         return Objects("object", properties, own, rules, (), low, high, declared, invited)
 
     def _applicator(self, keywords: Keywords, keyword: str) -> Iterator[Term]:
-        terms, pointer = self.terms, keywords.pointer(keyword)
+        terms, pointer = self._terms, keywords.pointer(keyword)
         if keyword in REFERENCES:
             yield self._links.to(keywords.followed(keyword), pointer)
         elif keyword in ("enum", "const"):
             values = keywords.get("enum", list) if keyword == "enum" else [keywords.values["const"]]
-            self.budget.grant(_STEPS_PER_SUBSCHEMA * len(values) // 8)
+            self._budget.grant(_STEPS_PER_SUBSCHEMA * len(values) // 8)
             yield Atom(pointer, atoms.constant_shapes(values, pointer, self._count_part))
         elif keyword in ("allOf", "anyOf", "oneOf"):
             parts = tuple(map(self.term, keywords.children(keyword)))
@@ -156,7 +145,7 @@ class Reader:
             test, then, otherwise = (self._subterm(keywords, name) for name in ("if", "then", "else"))
             yield self._choice(test, then, otherwise, pointer)
         elif keyword in ("unevaluatedItems", "unevaluatedProperties"):
-            yield unevaluated.term(keywords, keyword, self._links, terms, self.budget)
+            yield unevaluated.term(keywords, keyword, self._links, terms, self._budget)
         else:
             yield from self._object_applicator(keywords, keyword, pointer)
 
@@ -165,7 +154,7 @@ class Reader:
             rules = tuple(Rule(keys, self.term(place)) for keys, place in self._links.key_patterns(keywords).items())
             yield Atom(pointer, when(Objects(rules=rules, invited=tuple(rule.keys for rule in rules))))
         elif keyword == "propertyNames":
-            other_keys = self.terms.negate(self._subterm(keywords, keyword))
+            other_keys = self._terms.negate(self._subterm(keywords, keyword))
             yield Atom(pointer, when(Objects(rules=(Rule(other_keys, NEVER),))))
         elif keyword == "dependentRequired":
             for name, needs in keywords.get(keyword, dict).items():
@@ -176,7 +165,7 @@ class Reader:
                 yield self._choice(Atom(pointer, (having([name]),)), self.term(place), ALWAYS, pointer)
 
     def _choice(self, test: Term, then: Term, otherwise: Term, pointer: str) -> Term:
-        terms = self.terms
+        terms = self._terms
         if then is otherwise:
             return then
         return terms.any_of(
