@@ -10,12 +10,12 @@ from structgen_grammars.matching.guard.plan import GuardPlan, make_plan
 from structgen_grammars.schema import limits
 from structgen_grammars.schema.emit.lengths import check_lengths
 from structgen_grammars.schema.emit.punctuation import WHITESPACE
-from structgen_grammars.schema.emit.writer import Writer
+from structgen_grammars.schema.emit.writer import RuleWriter
 from structgen_grammars.schema.ir.shapes import Quoting, Strings
 from structgen_grammars.schema.layout.layouts import Options
 from structgen_grammars.schema.layout.space import ValueSpace
 from structgen_grammars.schema.limits import Budget
-from structgen_grammars.schema.read.document import Document
+from structgen_grammars.schema.read.document import SchemaDocument
 
 
 class SchemaRules(TypedDict):
@@ -40,7 +40,7 @@ class Blueprint(NamedTuple):
 
 def lower_schema(text: str, options: Options, name: str, *, padded: bool) -> tuple[SchemaRules, Blueprint]:
     """Lower a schema, or refuse it. If negations multiply out past a limit, only their plainest cases are kept."""
-    document, first = Document(text), Budget()
+    document, first = SchemaDocument(text), Budget()
 
     def attempt(budget: Budget, is_partial: bool) -> tuple[SchemaRules, Blueprint]:
         try:
@@ -59,10 +59,10 @@ def lower_schema(text: str, options: Options, name: str, *, padded: bool) -> tup
 
 def write_rules(space: ValueSpace, name: str, padded: bool) -> tuple[SchemaRules, Blueprint]:
     """With `padded`, flexible whitespace may also stand before and after the value."""
-    writer = Writer(space, name, canonical=False)
+    writer = RuleWriter(space, name, canonical=False)
     value = writer.write()
     if writer.unique_series:
-        writer = Writer(space, name, canonical=True)
+        writer = RuleWriter(space, name, canonical=True)
         value = writer.write()
     check_lengths(space, writer.terms)
     if padded and space.options.whitespace == "flexible":

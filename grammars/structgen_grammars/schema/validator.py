@@ -17,7 +17,7 @@ from structgen_grammars.schema.ir.formats import FORMATS
 from structgen_grammars.schema.ir.shapes import Quoting
 from structgen_grammars.schema.mentions import place_quotes
 from structgen_grammars.schema.read.atoms import Keywords
-from structgen_grammars.schema.read.document import Document, Place
+from structgen_grammars.schema.read.document import Place, SchemaDocument
 from structgen_grammars.schema.read.keywords import REFERENCES, SCHEMA_LISTS, SCHEMA_MAPS, SCHEMA_VALUES
 from structgen_grammars.schema.source import Source, Span
 
@@ -32,7 +32,7 @@ class Validator:
     """Checks texts against one schema, which the compiler must have found well formed. Thread-safe."""
 
     def __init__(self, schema_text: str) -> None:
-        schema = _Rewriter(Document(schema_text)).schema()
+        schema = _Rewriter(SchemaDocument(schema_text)).schema()
         try:
             self._native = jsonschema_rs.Draft202012Validator(
                 schema, validate_formats=True, keywords={_VERBATIM: _VerbatimKeyword}
@@ -102,7 +102,7 @@ def _finite(text: str) -> float:
 class _Rewriter:
     """Restates a document in draft 2020-12, with each reference's target under $defs and no annotations."""
 
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: SchemaDocument) -> None:
         self._document = document
         self._names: dict[object, str] = {}
         self._targets: list[Place] = []

@@ -16,7 +16,7 @@ from structgen_grammars.errors import GrammarError, UnsupportedSchemaError
 from structgen_grammars.regex.python import parse_regex
 from structgen_grammars.regex.tree import EMPTY, NOTHING, Node, Text, choice, one_of, repeat, sequence
 from structgen_grammars.schema.emit import digit_ranges
-from structgen_grammars.schema.read.document import Document, Place
+from structgen_grammars.schema.read.document import Place, SchemaDocument
 from structgen_grammars.schema.validator import Validator
 from structgen_grammars.syntax.nodes import GrammarRule
 
@@ -42,12 +42,12 @@ _MAX_GAP = 16
 
 def plain_schema(schema_text: str, options: Constraint) -> Node:
     """The JSON values under the schema, written as `options` asks. `lower_schema` must have passed it."""
-    document = Document(schema_text)
+    document = SchemaDocument(schema_text)
     return _Speller(document, options).rule(document.root)
 
 
 class _Speller:
-    def __init__(self, document: Document, options: Constraint) -> None:
+    def __init__(self, document: SchemaDocument, options: Constraint) -> None:
         self._document, self._options = document, options
         self._rules: dict[str, GrammarRule] = {}
         self._character = parse_regex(_CHARACTER)

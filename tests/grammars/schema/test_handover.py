@@ -7,8 +7,8 @@ import pytest
 
 from structgen_grammars import Constraint, GrammarCompiler, UnsatisfiableSchemaError
 from structgen_grammars.matching.memo.matcher import MaskMemo, MemoMatcher
-from structgen_grammars.schema.read.document import Document
-from structgen_grammars.schema.read.reader import Reader
+from structgen_grammars.schema.read.document import SchemaDocument
+from structgen_grammars.schema.read.reader import SchemaReader
 from tests.grammars.matching.budget.drawing import least_budget
 from tests.grammars.schema.texts import array_of, object_of, takes
 
@@ -26,7 +26,7 @@ def handed_over(byte_vocabulary, monkeypatch):
     def bind(value, kind="json_schema", backend="auto", **options):
         worker, core = (GrammarCompiler(byte_vocabulary, backend=backend) for _ in range(2))
         sent = pickle.dumps(worker.lower(Constraint(kind, json.dumps(value)), **options))
-        for reader in (Document, Reader):
+        for reader in (SchemaDocument, SchemaReader):
             monkeypatch.setattr(reader, "__init__", lambda *_: pytest.fail("the schema was read again"))
         return core.bind(pickle.loads(sent))
 

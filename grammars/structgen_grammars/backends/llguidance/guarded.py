@@ -22,7 +22,7 @@ from structgen_grammars.vocabulary import Vocabulary
 
 _OPENING = re.compile(rb"[{\[]")
 
-_Reading = tuple[int, int, State]  # Which span, where in the output its value starts, and how far it has been read
+_SpanReading = tuple[int, int, State]  # A span, where in the output its value starts, and how far that is read
 
 
 @dataclass
@@ -78,7 +78,7 @@ class GuardedMatcher(LarkMatcher):
         first = program.spans[0]
         self._is_whole = first.opener is None and not program.marker
         # The readings, and the length of the text, before each token and after the last.
-        self._history: list[tuple[tuple[_Reading, ...], int]] = [(((0, 0, first.start),) * self._is_whole, 0)]
+        self._history: list[tuple[tuple[_SpanReading, ...], int]] = [(((0, 0, first.start),) * self._is_whole, 0)]
 
     def accept_forced(self) -> list[int]:
         tokens = super().accept_forced()
@@ -117,7 +117,7 @@ class GuardedMatcher(LarkMatcher):
         data = self._vocabulary.token_bytes(token)
         self._record(self._read(data, check=False) or (), data)
 
-    def _read(self, data: bytes, check: bool) -> tuple[_Reading, ...] | None:
+    def _read(self, data: bytes, check: bool) -> tuple[_SpanReading, ...] | None:
         """The readings after more text, or None if one of them is doomed by it."""
         readings = []
         for span, offset, state in self._history[-1][0]:
@@ -132,7 +132,7 @@ class GuardedMatcher(LarkMatcher):
                 readings.append((span, offset, after))
         return tuple(readings) if self._is_whole else self._with_new_readings(readings, data)
 
-    def _with_new_readings(self, readings: list[_Reading], data: bytes) -> tuple[_Reading, ...]:
+    def _with_new_readings(self, readings: list[_SpanReading], data: bytes) -> tuple[_SpanReading, ...]:
         """Begin to read where an array or object follows a span's opener, unless that is inside another value."""
         for found in _OPENING.finditer(data):
             before = bytes(self._text) + data[: found.start()]
@@ -159,7 +159,7 @@ class GuardedMatcher(LarkMatcher):
         openers = enumerate(span.opener for span in self._program.spans)
         return [span for span, opener in openers if (not before.strip() if opener is None else before.endswith(opener))]
 
-    def _record(self, readings: tuple[_Reading, ...], data: bytes) -> None:
+    def _record(self, readings: tuple[_SpanReading, ...], data: bytes) -> None:
         self._text += data
         self._history.append((readings, len(self._text)))
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from structgen_grammars.matching.budget.json_closer import JsonCloser
-from structgen_grammars.matching.budget.leaves import Leaf, make_leaf
+from structgen_grammars.matching.budget.leaves import LeafCloser, make_leaf
 from structgen_grammars.matching.budget.prices import Prices
 from structgen_grammars.matching.budget.work import Work
 from structgen_grammars.regex.tree import Choice, Node, Repeat, Sequence, walk
@@ -26,7 +26,9 @@ class _Todo(NamedTuple):
     then: _Todo | None
 
 
-class _Item(NamedTuple):
+class _Parse(NamedTuple):
+    """An Earley item: what is left to match of a rule that began at `origin`."""
+
     todo: _Todo | None
     rule: GrammarRule
     origin: Column
@@ -36,8 +38,8 @@ class _Item(NamedTuple):
 class Column:
     """The parse after some bytes."""
 
-    scanning: list[_Item] = field(default_factory=list)  # Those at a leaf
-    waiting: dict[GrammarRule, list[_Item]] = field(default_factory=dict)  # What follows each rule that begins here
+    scanning: list[_Parse] = field(default_factory=list)  # Those at a leaf
+    waiting: dict[GrammarRule, list[_Parse]] = field(default_factory=dict)  # What follows each rule that begins here
     exits: dict[GrammarRule, bytes] = field(default_factory=dict)  # The shortest text that ends the output after each
     is_whole: bool = False
 
@@ -46,13 +48,13 @@ class ExpressionCloser:
     def __init__(self, root: Node, prices: Prices, closer_of: Callable[[Json], JsonCloser], work: Work) -> None:
         self._root = GrammarRule("", root)
         nodes = walk(self._root)
-        self._leaves: dict[Node, Leaf] = {n: leaf for n in nodes if (leaf := make_leaf(n, closer_of))}
+        self._leaves: dict[Node, LeafCloser] = {n: leaf for n in nodes if (leaf := make_leaf(n, closer_of))}
         self._shortest = {node: leaf.endings(leaf.start, 1, work)[0] for node, leaf in self._leaves.items()}
         inner = [node for node in nodes if node not in self._leaves]
         while sum(self._shorten(node, prices, work) for node in inner):
             pass
         self.start = Column(exits={self._root: b""})
-        self._fill(self.start, [_Item(self._begin(root, None), self._root, self.start)], work)
+        self._fill(self.start, [_Parse(self._begin(root, None), self._root, self.start)], work)
 
     def read(self, state: Column, more: bytes, work: Work) -> Column | None:
         for code in more:
@@ -62,7 +64,7 @@ class ExpressionCloser:
                 assert todo
                 progress = self._leaves[todo.node].read(todo.progress, byte, work)
                 if progress is not None:
-                    moved.append(_Item(_Todo(todo.node, progress, todo.then), rule, origin))
+                    moved.append(_Parse(_Todo(todo.node, progress, todo.then), rule, origin))
             if not moved:
                 return None
             state = Column()
@@ -91,7 +93,7 @@ class ExpressionCloser:
     def _begin(self, node: Node, then: _Todo | None) -> _Todo:
         return _Todo(node, self._leaves[node].start if node in self._leaves else 0, then)
 
-    def _fill(self, column: Column, pending: list[_Item], work: Work) -> None:
+    def _fill(self, column: Column, pending: list[_Parse], work: Work) -> None:
         seen = set()
         while pending:
             if (item := pending.pop()) not in seen:
@@ -101,7 +103,7 @@ class ExpressionCloser:
         while sum(self._shorten_exit(column, rule, work) for rule in column.waiting):
             pass
 
-    def _follow(self, column: Column, item: _Item, work: Work) -> Iterable[_Item]:
+    def _follow(self, column: Column, item: _Parse, work: Work) -> Iterable[_Parse]:
         """The items that this one leads to without another byte."""
         todo, rule, origin = item
         if todo is None:
@@ -110,9 +112,9 @@ class ExpressionCloser:
         node, progress, then = todo
         onward: list[_Todo | None]
         if isinstance(node, GrammarRule):
-            column.waiting.setdefault(node, []).append(_Item(then, rule, origin))
-            passed = [_Item(then, rule, origin)] * (not self._shortest[node])
-            return [_Item(self._begin(node.body, None), node, column), *passed]
+            column.waiting.setdefault(node, []).append(_Parse(then, rule, origin))
+            passed = [_Parse(then, rule, origin)] * (not self._shortest[node])
+            return [_Parse(self._begin(node.body, None), node, column), *passed]
         if isinstance(node, Choice):
             onward = [self._begin(option, then) for option in node.items]
         elif isinstance(node, Sequence):
@@ -125,7 +127,7 @@ class ExpressionCloser:
         else:
             column.scanning.append(item)
             onward = [then] * self._leaves[node].is_whole(progress, work)
-        return [_Item(following, rule, origin) for following in onward]
+        return [_Parse(following, rule, origin) for following in onward]
 
     def _shorten_exit(self, column: Column, rule: GrammarRule, work: Work) -> bool:
         known = column.exits.get(rule)

@@ -16,7 +16,7 @@ from structgen_grammars.syntax.nodes import FreeText, Json
 _LONGEST_CHAR = 4
 
 
-class Leaf(Protocol):
+class LeafCloser(Protocol):
     """A closer for one node, which is fed a byte at a time. Its states are hashable and never None."""
 
     start: Any
@@ -31,7 +31,7 @@ class Leaf(Protocol):
         """Short texts after which it may."""
 
 
-def make_leaf(node: Node, closer_of: Callable[[Json], JsonCloser]) -> Leaf | None:
+def make_leaf(node: Node, closer_of: Callable[[Json], JsonCloser]) -> LeafCloser | None:
     """None for a node that is made of others."""
     match node:
         case Text(value):

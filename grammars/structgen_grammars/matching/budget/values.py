@@ -17,7 +17,7 @@ from structgen_grammars.matching.budget.ways import RecordPlan, RecordWay, Serie
 from structgen_grammars.matching.budget.work import Work
 from structgen_grammars.schema.ir.shapes import Scalar
 from structgen_grammars.schema.ir.terms import Term, followed
-from structgen_grammars.schema.layout.layouts import Extra, Record, Series
+from structgen_grammars.schema.layout.layouts import Extra, RecordLayout, SeriesLayout
 from structgen_grammars.schema.layout.space import ValueSpace
 from structgen_grammars.schema.source import Source
 from structgen_grammars.vocabulary import Vocabulary
@@ -80,10 +80,10 @@ class Values:
             self.shapes[term], self.openings[term] = [], []
             for layout in space.choices(term):
                 inner: list[Term] = []
-                if isinstance(layout, Record):
+                if isinstance(layout, RecordLayout):
                     self.openings[term].append(RecordWay(RecordPlan(term, layout)))
                     inner = layout.values()
-                elif isinstance(layout, Series):
+                elif isinstance(layout, SeriesLayout):
                     self.openings[term].append(SeriesWay(SeriesPlan(term, layout)))
                     staged = [item for stage in layout.stages for item, _ in stage.moves]
                     inner = staged or [*layout.shape.prefix, layout.shape.rest]

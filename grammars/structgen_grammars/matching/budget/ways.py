@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from structgen_grammars.schema.ir.terms import Term, followed
-from structgen_grammars.schema.layout.layouts import Extra, Member, Record, Series
+from structgen_grammars.schema.layout.layouts import Extra, Member, RecordLayout, SeriesLayout
 
 
 @dataclass(eq=False)
@@ -17,7 +17,7 @@ class RecordPlan:
     """One of a term's layouts, compared by identity."""
 
     term: Term
-    record: Record
+    record: RecordLayout
 
     @cached_property
     def members(self) -> dict[str, tuple[int, Member]]:
@@ -29,7 +29,7 @@ class RecordPlan:
 @dataclass(eq=False)
 class SeriesPlan:
     term: Term
-    series: Series
+    series: SeriesLayout
 
 
 class RecordWay(NamedTuple):

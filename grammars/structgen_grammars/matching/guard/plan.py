@@ -16,11 +16,11 @@ from typing import Any
 
 from structgen_grammars.errors import UnsupportedSchemaError
 from structgen_grammars.regex import expressions as rx
-from structgen_grammars.schema.emit.writer import Writer
+from structgen_grammars.schema.emit.writer import RuleWriter
 from structgen_grammars.schema.ir import strings
 from structgen_grammars.schema.ir.shapes import Strings
 from structgen_grammars.schema.ir.terms import NEVER, Term, followed
-from structgen_grammars.schema.layout.layouts import Layout, Record, Series
+from structgen_grammars.schema.layout.layouts import Layout, RecordLayout, SeriesLayout
 from structgen_grammars.schema.layout.space import ValueSpace
 
 GuardPlan = list[dict[str, Any]]
@@ -28,7 +28,7 @@ GuardPlan = list[dict[str, Any]]
 _PLENTY = 64
 
 
-def make_plan(space: ValueSpace, writer: Writer) -> GuardPlan | None:
+def make_plan(space: ValueSpace, writer: RuleWriter) -> GuardPlan | None:
     """None if the grammar needs no guard, and an empty plan if only keys that cannot run out are to be compared."""
     if not writer.open_records and not writer.unique_series:
         return None
@@ -41,7 +41,7 @@ def _is_endless(layout: Layout) -> bool:
 
 
 class _Planner:
-    def __init__(self, space: ValueSpace, writer: Writer) -> None:
+    def __init__(self, space: ValueSpace, writer: RuleWriter) -> None:
         self._space = space
         self._writer = writer
         self._key_supplies = {key: self._key_supply(record) for key, record in writer.open_records.items()}
@@ -56,7 +56,7 @@ class _Planner:
         self._index([self._space.root])
         return [self._place(terms) for terms in self._places]  # The list grows as it is read.
 
-    def _key_supply(self, record: Record) -> int | None:
+    def _key_supply(self, record: RecordLayout) -> int | None:
         if id(record) in self._writer.crowded_records:
             return len(record.unordered)
         keys = [key for extra in record.extras for key in extra.keys]
@@ -92,8 +92,8 @@ class _Planner:
 
     def _place(self, terms: frozenset[Term]) -> dict[str, Any]:
         layouts = [layout for term in terms for layout in self._space.choices(term)]
-        records = [layout for layout in layouts if isinstance(layout, Record)]
-        series = [layout for layout in layouts if isinstance(layout, Series)]
+        records = [layout for layout in layouts if isinstance(layout, RecordLayout)]
+        series = [layout for layout in layouts if isinstance(layout, SeriesLayout)]
         named = [{member.name: member.value for member in record.members} for record in records]
         others = [record.extra_values() for record in records]
 
@@ -116,7 +116,7 @@ class _Planner:
             "items": self._item_supply(series, next(iter(terms)).pointer) if is_unique else None,
         }
 
-    def _item_supply(self, series: list[Series], pointer: str) -> int | None:
+    def _item_supply(self, series: list[SeriesLayout], pointer: str) -> int | None:
         """The guard cannot tell the branches of a union apart, so all arrays that may stand here are kept unique."""
         space = self._space
         if not all(found.shape.unique or space.series.can_be_distinct(found.shape) for found in series):
@@ -127,7 +127,9 @@ class _Planner:
         items = [layout for found in series for layout in space.choices(found.shape.rest)]
         if all(map(_is_endless, items)):
             return None
-        return min(0 if isinstance(item, Record | Series) else space.variety_of(item, _PLENTY) for item in items)
+        return min(
+            0 if isinstance(item, RecordLayout | SeriesLayout) else space.variety_of(item, _PLENTY) for item in items
+        )
 
 
 def _split_all_keys(keys: list[Any]) -> bool:
@@ -141,14 +143,14 @@ def _split_all_keys(keys: list[Any]) -> bool:
 
 
 def _children(layout: Layout) -> list[Term]:
-    if isinstance(layout, Record):
+    if isinstance(layout, RecordLayout):
         return layout.values()
-    if isinstance(layout, Series):
+    if isinstance(layout, SeriesLayout):
         return [*layout.shape.prefix, layout.shape.rest, *(item for stage in layout.stages for item, _ in stage.moves)]
     return []
 
 
-def _items(series: list[Series], index: int) -> Iterable[Term]:
+def _items(series: list[SeriesLayout], index: int) -> Iterable[Term]:
     for found in series:
         yield found.shape.item(index)
         yield from (item for stage in found.stages for item, _ in stage.moves)

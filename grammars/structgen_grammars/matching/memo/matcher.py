@@ -9,7 +9,7 @@ from cachetools import FIFOCache, LRUCache
 from structgen_grammars.constraint import Lowered
 from structgen_grammars.matching.matcher import Mask, Matcher
 from structgen_grammars.matching.memo.sites import read_sites
-from structgen_grammars.matching.memo.states import State, StateTable, plain_lengths
+from structgen_grammars.matching.memo.states import MemoState, StateTable, plain_lengths
 from structgen_grammars.vocabulary import Vocabulary
 
 _MAX_TABLES = 16
@@ -50,7 +50,7 @@ class MemoMatcher(Matcher):
         self._table = table
         self._inner = inner
         self._num_shown = 0
-        self._state: State | None = table.start
+        self._state: MemoState | None = table.start
         self._num_misses = 0
 
     def is_complete(self) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from structgen_grammars.schema.ir.shapes import Strings
 from structgen_grammars.schema.ir.terms import Term, followed
-from structgen_grammars.schema.layout.layouts import Layout, Record, Series
+from structgen_grammars.schema.layout.layouts import Layout, RecordLayout, SeriesLayout
 from structgen_grammars.schema.layout.space import ValueSpace
 
 
@@ -42,7 +42,7 @@ def write_sites(space: ValueSpace) -> str:
         members = record and {m.name: index for m in record.members if (index := index_of(m.value))}
         items = series and (OPAQUE if series.shape.prefix else index_of(series.shape.rest))
         sites.append(Site(length, members, items))
-    is_open = any(isinstance(layout, Record | Series | Strings) for layout in space.choices(space.root))
+    is_open = any(isinstance(layout, RecordLayout | SeriesLayout | Strings) for layout in space.choices(space.root))
     return "" if is_open and sites[ROOT] == Site() else json.dumps(sites)
 
 
@@ -51,7 +51,7 @@ def read_sites(text: str) -> list[Site]:
     return [Site(*fields) for fields in json.loads(text)]
 
 
-def _independent(space: ValueSpace, term: Term) -> tuple[int | None, Record | None, Series | None]:
+def _independent(space: ValueSpace, term: Term) -> tuple[int | None, RecordLayout | None, SeriesLayout | None]:
     """The term's `Site.length`, and its object and array layouts if their entries are independent.
 
     A type with several layouts gives None, since what was written decides which of them still apply.
@@ -65,6 +65,6 @@ def _independent(space: ValueSpace, term: Term) -> tuple[int | None, Record | No
         length = text.min_length if text.max_length == math.inf else int(text.max_length)
     return (
         length,
-        record if isinstance(record, Record) and not record.witnesses else None,
-        series if isinstance(series, Series) and not (series.stages or series.shape.unique) else None,
+        record if isinstance(record, RecordLayout) and not record.witnesses else None,
+        series if isinstance(series, SeriesLayout) and not (series.stages or series.shape.unique) else None,
     )

@@ -29,14 +29,14 @@ def plain_lengths(vocabulary: Vocabulary) -> list[int]:
 
 
 @dataclass(slots=True, eq=False)
-class State:
+class MemoState:
     """None marks an answer that no matcher has worked out yet. Threads that race store the same one."""
 
     outline: Outline
-    edges: dict[int, State] = field(default_factory=dict)  # By token, or by minus the length of a plain one.
+    edges: dict[int, MemoState] = field(default_factory=dict)  # By token, or by minus the length of a plain one.
     mask: bytes | None = None
     forced: list[int] | None = None
-    after_forced: State | None = None
+    after_forced: MemoState | None = None
     complete: bool | None = None
     finished: bool | None = None
 
@@ -50,7 +50,7 @@ class StateTable:
         self._lengths = lengths
         self._clear()
 
-    def after(self, state: State, token: int) -> State | None:
+    def after(self, state: MemoState, token: int) -> MemoState | None:
         """Where an allowed token leads; None where the outline has grown too long to be worth keeping."""
         edge = -length if state.outline.in_free_string and (length := self._lengths[token]) else token
         if (known := state.edges.get(edge)) is not None:
@@ -61,7 +61,7 @@ class StateTable:
         if len(self._states) >= _MAX_STATES or len(self._masks) >= _MAX_MASKS or self._num_edges >= _MAX_EDGES:
             self._clear()
         # How forced text is split into tokens depends on the token before it, unless it opens with a closing quote.
-        target = self._states.setdefault((outline.text, -1 if outline.in_free_string else token), State(outline))
+        target = self._states.setdefault((outline.text, -1 if outline.in_free_string else token), MemoState(outline))
         state.edges[edge] = target
         self._num_edges += 1
         return target
@@ -71,7 +71,7 @@ class StateTable:
         return self._masks.setdefault(mask, mask)
 
     def _clear(self) -> None:
-        self.start = State(Outline())
-        self._states: dict[tuple[bytes, int], State] = {}
+        self.start = MemoState(Outline())
+        self._states: dict[tuple[bytes, int], MemoState] = {}
         self._masks: dict[bytes, bytes] = {}
         self._num_edges = 0

@@ -9,7 +9,7 @@ from structgen_grammars.schema import limits
 from structgen_grammars.schema.ir import strings
 from structgen_grammars.schema.ir.shapes import Constants, Numbers, Scalar
 from structgen_grammars.schema.ir.terms import Term
-from structgen_grammars.schema.layout.layouts import Layout, Record, Series
+from structgen_grammars.schema.layout.layouts import Layout, RecordLayout, SeriesLayout
 from structgen_grammars.schema.layout.space import ValueSpace
 
 
@@ -33,7 +33,7 @@ def check_lengths(space: ValueSpace, terms: Iterable[Term]) -> None:
         return known[term]
 
     def of_layout(layout: Layout, pointer: str) -> _Size:
-        if not isinstance(layout, Record | Series):
+        if not isinstance(layout, RecordLayout | SeriesLayout):
             return _of_scalar(layout, pointer)
         parts = [(of_term(term), count) for term, count in _required_parts(layout)]
         chars = 1 + sum((size.chars + 1) * count for size, count in parts)
@@ -43,16 +43,16 @@ def check_lengths(space: ValueSpace, terms: Iterable[Term]) -> None:
         of_term(term)
 
 
-def _required_parts(layout: Record | Series) -> list[tuple[Term, int]]:
-    if isinstance(layout, Record):
+def _required_parts(layout: RecordLayout | SeriesLayout) -> list[tuple[Term, int]]:
+    if isinstance(layout, RecordLayout):
         return [(member.value, 1) for member in layout.members if member.required]
     shape = layout.shape
     more = shape.min_items - len(shape.prefix)
     return [(item, 1) for item in shape.prefix[: shape.min_items]] + [(shape.rest, more)] * (more > 0)
 
 
-def _is_empty(layout: Record | Series) -> bool:
-    if isinstance(layout, Series):
+def _is_empty(layout: RecordLayout | SeriesLayout) -> bool:
+    if isinstance(layout, SeriesLayout):
         return layout.shape.max_items == 0
     return not (layout.members or layout.extras)
 

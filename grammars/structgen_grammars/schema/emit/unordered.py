@@ -22,17 +22,17 @@ _PRELOAD_EVERY = 32
 _Condition = str | bool
 
 
-class Entry(NamedTuple):
+class ListEntry(NamedTuple):
     text: str
     required: bool
 
 
 @dataclass(frozen=True, slots=True)
-class Entries:
-    """The parts of a `Record`, as Lark text."""
+class ListEntries:
+    """The parts of a `RecordLayout`, as Lark text."""
 
-    ordered: Sequence[Entry] = ()
-    unordered: Sequence[Entry] = ()
+    ordered: Sequence[ListEntry] = ()
+    unordered: Sequence[ListEntry] = ()
     repeatable: str = ""
     witnesses: Sequence[str] = ()
     joint_witness: str = ""
@@ -69,7 +69,7 @@ def _ones(low: int, count: int) -> _Condition:
 class UnorderedWriter:
     """Each place in the list has a rule `pick` for an entry, and a rule `more` for a comma or the end."""
 
-    def __init__(self, entries: Entries, lark: Lark, comma: str, brackets: Brackets) -> None:
+    def __init__(self, entries: ListEntries, lark: Lark, comma: str, brackets: Brackets) -> None:
         self._entries = entries
         self._lark = lark
         self._comma = comma

@@ -10,22 +10,22 @@ from structgen_grammars.schema.emit.lark import Lark, literal, times
 from structgen_grammars.schema.emit.number_lexemes import listed_numbers, number_lexeme
 from structgen_grammars.schema.emit.punctuation import Brackets, punctuation
 from structgen_grammars.schema.emit.string_lexemes import StringLexemes, quoted
-from structgen_grammars.schema.emit.unordered import MAX_BITS, Entries, Entry, UnorderedWriter
+from structgen_grammars.schema.emit.unordered import MAX_BITS, ListEntries, ListEntry, UnorderedWriter
 from structgen_grammars.schema.ir import numbers
 from structgen_grammars.schema.ir.shapes import Arrays, Constants, Numbers, Scalar, Strings
 from structgen_grammars.schema.ir.terms import NEVER, Term, followed
-from structgen_grammars.schema.layout.layouts import Extra, Layout, Member, Record, Series
+from structgen_grammars.schema.layout.layouts import Extra, Layout, Member, RecordLayout, SeriesLayout
 from structgen_grammars.schema.layout.space import ValueSpace
 
 
-class Writer:
+class RuleWriter:
     """With `canonical`, every string has one spelling, so that the guard can compare strings by their bytes."""
 
     def __init__(self, space: ValueSpace, prefix: str, canonical: bool) -> None:
         self.lark = Lark(prefix)
         self.verbatim: list[Strings] = []
         # What the grammar leaves to the guard, by the id of the layout.
-        self.open_records: dict[int, Record] = {}
+        self.open_records: dict[int, RecordLayout] = {}
         self.crowded_records: set[int] = set()
         self.unique_series: set[int] = set()
         self._space = space
@@ -50,7 +50,7 @@ class Writer:
         term = followed(term)
         if term not in self.terms:
             choices = self._space.choices(term)
-            if len(choices) == 1 and not isinstance(choices[0], Record | Series):
+            if len(choices) == 1 and not isinstance(choices[0], RecordLayout | SeriesLayout):
                 self.terms[term] = self._layout(choices[0], term)
             else:
                 self.terms[term] = self.lark.reserve()
@@ -58,9 +58,9 @@ class Writer:
         return self.terms[term]
 
     def _layout(self, layout: Layout, term: Term) -> str:
-        if isinstance(layout, Record):
+        if isinstance(layout, RecordLayout):
             return self._record(layout)
-        if isinstance(layout, Series):
+        if isinstance(layout, SeriesLayout):
             return self._series(layout)
         return self._scalar(layout, self._canonical, term.pointer)
 
@@ -80,8 +80,8 @@ class Writer:
                     self.verbatim.append(shape)
         return self._lexemes[shape, canonical]
 
-    def _record(self, record: Record) -> str:
-        entries = Entries(
+    def _record(self, record: RecordLayout) -> str:
+        entries = ListEntries(
             ordered=list(map(self._member, record.ordered)),
             unordered=list(map(self._member, record.unordered)),
             repeatable=self._extras(record.extras),
@@ -100,11 +100,11 @@ class Writer:
             return UnorderedWriter(entries, self.lark, self._marks.comma, self._marks.braces).write()
         listed = list(entries.ordered)
         if entries.repeatable:
-            listed.append(Entry(f"{entries.repeatable} ({self._marks.comma} {entries.repeatable})*", False))
+            listed.append(ListEntry(f"{entries.repeatable} ({self._marks.comma} {entries.repeatable})*", False))
         return _enclose(self._marks.braces, self._in_order(listed), not has_required and not record.min_optional)
 
-    def _member(self, member: Member) -> Entry:
-        return Entry(f"{quoted(member.name)} {self._marks.colon} {self._value(member.value)}", member.required)
+    def _member(self, member: Member) -> ListEntry:
+        return ListEntry(f"{quoted(member.name)} {self._marks.colon} {self._value(member.value)}", member.required)
 
     def _extras(self, extras: Sequence[Extra]) -> str:
         options = [
@@ -114,7 +114,7 @@ class Writer:
         ]
         return self.lark.rule(" | ".join(options)) if options else ""
 
-    def _in_order(self, entries: Sequence[Entry]) -> str:
+    def _in_order(self, entries: Sequence[ListEntry]) -> str:
         """At least one of the entries. The rules nest only as deep as the logarithm of their number."""
         comma = self._marks.comma
         anchor = next((index for index, entry in enumerate(entries) if entry.required), None)
@@ -131,11 +131,11 @@ class Writer:
         second = self.lark.rule(second) if len(entries) - middle == 1 else second
         return self.lark.rule(f"{self._in_order(entries[:middle])} ({comma} {second})? | {second}")
 
-    def _series(self, series: Series) -> str:
+    def _series(self, series: SeriesLayout) -> str:
         shape, comma = series.shape, self._marks.comma
         if shape.unique and not shape.prefix and not series.stages and (listed := self._listed_items(shape.rest)):
             most = shape.max_items if shape.max_items < len(listed) else math.inf
-            entries = Entries(unordered=listed, min_optional=shape.min_items, max_optional=most)
+            entries = ListEntries(unordered=listed, min_optional=shape.min_items, max_optional=most)
             if not entries.is_crowded:
                 return UnorderedWriter(entries, self.lark, comma, self._marks.brackets).write()
         if shape.unique:
@@ -158,7 +158,7 @@ class Writer:
             tail = self.lark.rule(f"{comma} {self._value(item)} {tail}") + "?"
         return f" {comma} ".join(map(self._value, leading[:num_required])) + f" {tail}"
 
-    def _counted_series(self, series: Series) -> str:
+    def _counted_series(self, series: SeriesLayout) -> str:
         """A rule for each stage, whose parameter is the number of items so far."""
         shape, stages, brackets = series.shape, series.stages, self._marks.brackets
         names = [self.lark.reserve() for _ in stages]
@@ -182,7 +182,7 @@ class Writer:
         self.lark.define(alias, f"{name}::_ %if ge(_, 0)", parametric=True)
         return alias
 
-    def _listed_items(self, term: Term) -> list[Entry]:
+    def _listed_items(self, term: Term) -> list[ListEntry]:
         """An entry for each value of a term, if they are few and scalar."""
         texts = []
         for choice in self._space.choices(term):
@@ -191,7 +191,7 @@ class Writer:
             if not isinstance(choice, Constants) or len(choice.values) > MAX_BITS:
                 return []
             texts += [((choice.kind, value), choice._replace(values=(value,))) for value in choice.values]
-        return [Entry(self._scalar(single, canonical=True), False) for single in dict(texts).values()]
+        return [ListEntry(self._scalar(single, canonical=True), False) for single in dict(texts).values()]
 
 
 def _enclose(brackets: Brackets, inside: str, may_be_empty: bool) -> str:

@@ -35,7 +35,7 @@ class Extra(NamedTuple):
     value: Term
 
 
-class Record(NamedTuple):
+class RecordLayout(NamedTuple):
     """An object: the `ordered` members in that order, then `unordered` ones and `extras` in any. No key repeats."""
 
     ordered: tuple[Member, ...]
@@ -67,7 +67,7 @@ class Stage(NamedTuple):
     most: float
 
 
-class Series(NamedTuple):
+class SeriesLayout(NamedTuple):
     """An array. Items up to `shape.max_items` have values. With `stages`, the items are a path from the first."""
 
     shape: Arrays
@@ -75,7 +75,7 @@ class Series(NamedTuple):
     kind: str = "array"
 
 
-Layout = Scalar | Series | Record
+Layout = Scalar | SeriesLayout | RecordLayout
 
 
 class Fault(NamedTuple):

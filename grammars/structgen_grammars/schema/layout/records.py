@@ -9,7 +9,7 @@ from structgen_grammars.schema.ir import strings
 from structgen_grammars.schema.ir.normalise import Normaliser
 from structgen_grammars.schema.ir.shapes import NO_OTHER_KEY, Constants, Objects, Rule, Shape, Strings
 from structgen_grammars.schema.ir.terms import ALWAYS, NEVER, Term
-from structgen_grammars.schema.layout.layouts import Extra, Fault, Member, Options, Record
+from structgen_grammars.schema.layout.layouts import Extra, Fault, Member, Options, RecordLayout
 
 _MAX_LISTED_KEYS = 64  # A class with no more keys than this is treated as so many optional properties.
 _ANY_MEMBER = Rule(ALWAYS, ALWAYS)
@@ -47,7 +47,7 @@ class RecordPlanner:
                 return Fault("fewer properties are allowed than minProperties needs", "minProperties")
         return None
 
-    def layout(self, shape: Objects) -> Record:
+    def layout(self, shape: Objects) -> RecordLayout:
         """The record of a settled shape that has no fault."""
         declared = [name for name in shape.declared_names() if name in shape.properties]
         if not self._options.extra_keys:
@@ -62,7 +62,7 @@ class RecordPlanner:
         extras = self._extras(shape, _ANY_MEMBER)
         min_optional = max(0, shape.min_properties - len(shape.required) - len(shape.witnesses))
         max_optional = shape.max_properties - len(shape.required) - len(shape.witnesses)
-        return Record(
+        return RecordLayout(
             ordered=tuple(member for member in members if member.name in in_order),
             unordered=tuple(member for member in members if member.name not in in_order),
             extras=extras,

@@ -9,7 +9,7 @@ from itertools import product
 from structgen_grammars.schema.ir.normalise import Normaliser
 from structgen_grammars.schema.ir.shapes import Arrays, Tally
 from structgen_grammars.schema.ir.terms import ALWAYS, NEVER, Term
-from structgen_grammars.schema.layout.layouts import Fault, Series, Stage
+from structgen_grammars.schema.layout.layouts import Fault, SeriesLayout, Stage
 
 _Counts = tuple[int, tuple[int, ...]]  # The index, until all items are alike, and each tally's count
 
@@ -41,7 +41,7 @@ class SeriesPlanner:
             return Fault("too few different items are known to exist for uniqueItems", "uniqueItems", is_gap=is_gap)
         return None
 
-    def layout(self, shape: Arrays) -> Series:
+    def layout(self, shape: Arrays) -> SeriesLayout:
         """The series of a shape that has no fault."""
         items = (*shape.prefix, shape.rest)[: int(min(shape.max_items, len(shape.prefix) + 1))]
         end = min(shape.max_items, next((i for i, item in enumerate(items) if not self._has_value(item)), math.inf))
@@ -49,7 +49,7 @@ class SeriesPlanner:
             shape = shape._replace(
                 prefix=shape.prefix[: int(end)], rest=NEVER, max_items=end, unique=shape.unique and end > 1
             )
-        return Series(shape, self._stages(shape) if shape.tallies else ())
+        return SeriesLayout(shape, self._stages(shape) if shape.tallies else ())
 
     def can_be_distinct(self, shape: Arrays) -> bool:
         """Whether distinct items can be found for as long as the array may not end, whichever were chosen before."""

@@ -15,9 +15,9 @@ from structgen_grammars.schema.layout.layouts import Fault, Layout, Options
 from structgen_grammars.schema.layout.records import RecordPlanner, is_intrusive
 from structgen_grammars.schema.layout.series import SeriesPlanner
 from structgen_grammars.schema.limits import MAX_STEPS, Budget
-from structgen_grammars.schema.read.document import Document
+from structgen_grammars.schema.read.document import SchemaDocument
 from structgen_grammars.schema.read.keywords import KNOWN_KEYWORDS
-from structgen_grammars.schema.read.reader import Reader
+from structgen_grammars.schema.read.reader import SchemaReader
 from structgen_grammars.schema.source import Source
 
 
@@ -29,10 +29,10 @@ class ValueSpace:
     `is_partial` is the normaliser's.
     """
 
-    def __init__(self, document: Document, options: Options, *, is_partial: bool, budget: Budget) -> None:
+    def __init__(self, document: SchemaDocument, options: Options, *, is_partial: bool, budget: Budget) -> None:
         terms = Terms()
         self.options = options
-        self.root = Reader(document, terms, budget).read()
+        self.root = SchemaReader(document, terms, budget).read()
         self.normaliser = Normaliser(terms, budget, is_partial)
         self.records = RecordPlanner(self.normaliser, options, self.has_value)
         self.series = SeriesPlanner(self.normaliser, self.has_value, self.variety)

@@ -27,7 +27,7 @@ from structgen_grammars.schema.ir.shapes import (
     Strings,
 )
 from structgen_grammars.schema.ir.terms import NEVER, Term
-from structgen_grammars.schema.read.document import Document, Place
+from structgen_grammars.schema.read.document import Place, SchemaDocument
 from structgen_grammars.schema.read.keywords import current_keywords
 
 _KINDS = {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string"}
@@ -40,7 +40,7 @@ class Keywords:
 
     __slots__ = ("_old_names", "document", "place", "values")
 
-    def __init__(self, place: Place, document: Document) -> None:
+    def __init__(self, place: Place, document: SchemaDocument) -> None:
         self.place, self.document = place, document
         self.values, self._old_names = current_keywords(place.schema, place.draft, place.pointer)
 

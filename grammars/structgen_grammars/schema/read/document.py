@@ -35,7 +35,7 @@ class Place(NamedTuple):
         return self.pointer, self.scope
 
 
-class Document:
+class SchemaDocument:
     def __init__(self, text: str) -> None:
         try:
             schema = json.loads(text)

@@ -13,15 +13,15 @@ from structgen_grammars.schema.ir.terms import ALWAYS, NEVER, Condition, OneOf, 
 from structgen_grammars.schema.limits import Budget
 from structgen_grammars.schema.read import atoms, unevaluated
 from structgen_grammars.schema.read.atoms import Keywords
-from structgen_grammars.schema.read.document import Document, Place
+from structgen_grammars.schema.read.document import Place, SchemaDocument
 from structgen_grammars.schema.read.keywords import KIND_OF_KEYWORD, REFERENCES
 from structgen_grammars.schema.read.links import Links
 
 _STEPS_PER_SUBSCHEMA = 40
 
 
-class Reader:
-    def __init__(self, document: Document, terms: Terms, budget: Budget) -> None:
+class SchemaReader:
+    def __init__(self, document: SchemaDocument, terms: Terms, budget: Budget) -> None:
         self._document = document
         self._terms = terms
         self._budget = budget

@@ -16,7 +16,7 @@ from structgen_grammars.schema.ir.shapes import Arrays, Atom, Objects, Rule, hav
 from structgen_grammars.schema.ir.terms import ALWAYS, NEVER, Condition, Term, Terms
 from structgen_grammars.schema.limits import Budget
 from structgen_grammars.schema.read.atoms import Keywords
-from structgen_grammars.schema.read.document import Document, Place
+from structgen_grammars.schema.read.document import Place, SchemaDocument
 from structgen_grammars.schema.read.keywords import REFERENCES
 from structgen_grammars.schema.read.links import Links
 
@@ -51,7 +51,7 @@ def term(keywords: Keywords, keyword: str, links: Links, terms: Terms, budget: B
 
 @dataclass
 class _Cases:
-    _document: Document
+    _document: SchemaDocument
     _links: Links
     _terms: Terms
     _budget: Budget
