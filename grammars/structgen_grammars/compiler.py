@@ -1,7 +1,5 @@
 """The entry point: constraints in, grammars out."""
 
-from __future__ import annotations
-
 import dataclasses
 import hashlib
 import json

@@ -1,7 +1,5 @@
 """A constraint as the caller states it, and as it is after all the slow work. Both are plain data."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import dataclass, field
 from typing import Any

@@ -4,8 +4,6 @@ An entry is one file: a checksum, a line of JSON, and the program. The checksum 
 Value spaces are pickles, which must not be loaded from a folder, so a constraint that comes with them is not kept.
 """
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import json

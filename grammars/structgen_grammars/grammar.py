@@ -1,7 +1,5 @@
 """A compiled constraint."""
 
-from __future__ import annotations
-
 from functools import cached_property
 
 from structgen_grammars.backends import Program, select

@@ -4,8 +4,6 @@ A model's own tokenizer does not promise this: it may prepend a space, normalise
 "<|im_end|>" into a control token. Forced text is encoded in mid-output, where each of those would corrupt it.
 """
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator

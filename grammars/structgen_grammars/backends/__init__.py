@@ -1,7 +1,5 @@
 """The mask engines. Each module turns a constraint into a program (slow) and loads a program (quick)."""
 
-from __future__ import annotations
-
 import importlib
 import sys
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """The notation that Lark, xgrammar's EBNF and Rust's regexes have in common."""
 
-from __future__ import annotations
-
 from structgen_grammars.regex import charsets
 from structgen_grammars.regex.tree import REPEAT_SIGNS, Chars, Repeat
 

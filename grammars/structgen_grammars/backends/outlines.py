@@ -1,7 +1,5 @@
 """Masks by outlines-core: a table from state and token to state. Its programs are that table, serialised."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field

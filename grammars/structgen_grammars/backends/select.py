@@ -1,7 +1,5 @@
 """Reads a constraint, picks a back end for it and builds that back end's program."""
 
-from __future__ import annotations
-
 import json
 import math
 from typing import Any

@@ -1,7 +1,5 @@
 """Forced tokens for the engines that only know which bytes are forced."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 
 from structgen_grammars.errors import GrammarLimitError

@@ -3,8 +3,6 @@
 Importing this module imports torch and transformers.
 """
 
-from __future__ import annotations
-
 import time
 from collections import Counter
 from weakref import WeakKeyDictionary

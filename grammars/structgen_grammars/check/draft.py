@@ -1,7 +1,5 @@
 """An output that is written a byte at a time under a mask."""
 
-from __future__ import annotations
-
 import json
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Finds the character at which a mask rejects a JSON text."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Finds what is legal in a schema but probably not what its author meant."""
 
-from __future__ import annotations
-
 import difflib
 import json
 import re

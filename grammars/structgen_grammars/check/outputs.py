@@ -1,7 +1,5 @@
 """Writes outputs under a schema's mask: a tidy one as an example, and random ones to test the mask."""
 
-from __future__ import annotations
-
 import contextlib
 import random
 import string

@@ -1,7 +1,5 @@
 """The verdict on one schema."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 from dataclasses import dataclass, field

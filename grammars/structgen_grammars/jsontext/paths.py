@@ -1,7 +1,5 @@
 """Where in a JSON value a text stands, followed from lexeme to lexeme."""
 
-from __future__ import annotations
-
 import json
 
 from jsonpointer import escape

@@ -1,7 +1,5 @@
 """The inside of a JSON string: how a text is spelt there, and what an unfinished one holds."""
 
-from __future__ import annotations
-
 import json
 import re
 from json.encoder import encode_basestring

@@ -1,7 +1,5 @@
 """Questions about regular expressions, answered by derivatives: only the states that a question needs are built."""
 
-from __future__ import annotations
-
 import heapq
 from collections import defaultdict
 from itertools import count, pairwise

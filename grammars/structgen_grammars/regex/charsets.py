@@ -1,7 +1,5 @@
 """Sets of characters, as sorted tuples of inclusive code point ranges. Surrogates are in none of them."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, lru_cache

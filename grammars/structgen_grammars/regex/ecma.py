@@ -1,7 +1,5 @@
 """Reads ECMA-262 patterns. Characters are code points, and the lenient spellings of web browsers are read too."""
 
-from __future__ import annotations
-
 import re
 
 from structgen_grammars.errors import InvalidSchemaError, UnsupportedSchemaError

@@ -1,7 +1,5 @@
 """Thompson's construction: unrolls a tree into an automaton, whose vertices are the caller's own."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from typing import Generic, TypeVar
 

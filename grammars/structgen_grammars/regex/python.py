@@ -5,8 +5,6 @@ ways. `\\d` is 0 to 9 only, since nobody who asks for digits wants the model to 
 them all. And `\\p{...}` and `(?<name>...)`, which other engines accept, are understood.
 """
 
-from __future__ import annotations
-
 import itertools
 import re
 from dataclasses import dataclass

@@ -4,8 +4,6 @@ Two things cannot be settled before a request's own text is known: which branche
 end its output within a budget. Both work on the value space, so neither reads the schema again.
 """
 
-from __future__ import annotations
-
 import io
 import pickle
 from functools import cached_property

@@ -1,7 +1,5 @@
 """The named budgets of the schema compiler. They count work, not seconds, so that a refusal repeats."""
 
-from __future__ import annotations
-
 from structgen_grammars.errors import GrammarLimitError
 
 MAX_NESTING = 100  # Subschemas inside subschemas, and groups inside groups of a pattern

@@ -4,8 +4,6 @@ An output says what was quoted and not from where, so this goes by how documents
 come in reading order, each from a mention of its own, and the strings of one item stand close together.
 """
 
-from __future__ import annotations
-
 import re
 from bisect import bisect_left
 from collections import Counter, defaultdict

@@ -1,7 +1,5 @@
 """The final check of a finished text, by jsonschema-rs, which shares no logic with the grammar or the guard."""
 
-from __future__ import annotations
-
 import json
 import math
 import re

@@ -1,7 +1,5 @@
 """Reads a grammar in the GBNF style of llama.cpp and xgrammar."""
 
-from __future__ import annotations
-
 import math
 import re
 

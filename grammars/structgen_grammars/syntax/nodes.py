@@ -1,7 +1,5 @@
 """What grammars and tags add to the tree of a regex."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from structgen_grammars.regex.tree import Node

@@ -3,8 +3,6 @@
 Those engines' own schema readers pass over keywords that they cannot enforce. This one refuses them.
 """
 
-from __future__ import annotations
-
 import json
 import math
 from typing import Any

@@ -4,8 +4,6 @@ Free text needs to know what ends it, so each format is read with `until`: the s
 the enclosing tag's ends or the next fixed text.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """A Lark matcher with the schemas' guard beside it, which keeps keys and unique items from repeating."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Hashable
 from dataclasses import dataclass

@@ -5,8 +5,6 @@ All the text between two anchors (a JSON value, a marker's token, a recursive gr
 whatever sequences, choices and loops it runs through. The grammar is built forwards, as a left-linear one.
 """
 
-from __future__ import annotations
-
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator

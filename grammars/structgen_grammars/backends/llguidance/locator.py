@@ -4,8 +4,6 @@ The tag's grammar is printed again over bytes, with one more way on wherever a v
 the name of the value's rule. No output holds that token, so it serves as a question.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import cache
 

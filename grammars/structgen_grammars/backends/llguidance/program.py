@@ -1,7 +1,5 @@
 """Masks by llguidance: an Earley parser over a lazily built lexer. Its grammars are Lark text."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Hashable

@@ -1,7 +1,5 @@
 """Where JSON values stand in an expression, which matters to llguidance's lexer and to a guard."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Matches several programs side by side, for an output that may satisfy any of them."""
 
-from __future__ import annotations
-
 import itertools
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Finishes a character that a token has ended in the middle of: in UTF-8, or in a JSON escape."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
 from itertools import chain, islice

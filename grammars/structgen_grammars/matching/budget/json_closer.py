@@ -1,7 +1,5 @@
 """Proposes endings for a JSON text: finish what is open, then write only what each enclosing value still needs."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice

@@ -1,7 +1,5 @@
 """The nodes of an expression that match bytes themselves."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, Protocol
 

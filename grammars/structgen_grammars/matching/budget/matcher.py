@@ -1,7 +1,5 @@
 """A matcher that completes its output within a number of tokens."""
 
-from __future__ import annotations
-
 import math
 from contextlib import suppress
 from typing import Any

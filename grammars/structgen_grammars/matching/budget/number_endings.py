@@ -1,7 +1,5 @@
 """Ways to finish a JSON number."""
 
-from __future__ import annotations
-
 import json
 import math
 import re

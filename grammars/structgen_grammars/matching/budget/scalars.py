@@ -1,7 +1,5 @@
 """Recognises and finishes the values that are not objects or arrays."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
 from itertools import islice

@@ -1,7 +1,5 @@
 """Turns a closer's proposals into tokens that the real matcher is known to take."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import takewhile

@@ -1,7 +1,5 @@
 """Ways to finish a JSON string. Each ending includes the closing quote."""
 
-from __future__ import annotations
-
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable, Iterator

@@ -1,7 +1,5 @@
 """Short texts for the values of a schema, and for what remains of an object or array."""
 
-from __future__ import annotations
-
 import json
 import threading
 from collections.abc import Iterable, Iterator

@@ -1,7 +1,5 @@
 """Bounds the search for an ending. Work is counted in steps of about a microsecond, so that a result repeats."""
 
-from __future__ import annotations
-
 from cachetools import FIFOCache
 
 from structgen_grammars.regex.automata import Automata

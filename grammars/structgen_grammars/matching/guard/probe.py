@@ -1,7 +1,5 @@
 """Asks the schema's own grammar which bytes may follow a text, without disturbing the output's matcher."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from itertools import compress
 

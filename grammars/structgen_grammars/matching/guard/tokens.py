@@ -1,7 +1,5 @@
 """A vocabulary, indexed for the guard's questions."""
 
-from __future__ import annotations
-
 import re
 from bisect import bisect_left
 from os.path import commonprefix

@@ -1,7 +1,5 @@
 """Finds the tokens that would make a repeat, or leave no way on but a repeat."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from structgen_grammars.errors import GrammarLimitError

@@ -1,7 +1,5 @@
 """A matcher that answers from a table of states, and asks the real one only what the table lacks."""
 
-from __future__ import annotations
-
 import threading
 
 from cachetools import FIFOCache, LRUCache

@@ -1,7 +1,5 @@
 """Regexes for the unsigned decimals between two bounds."""
 
-from __future__ import annotations
-
 import math
 from fractions import Fraction
 from os.path import commonprefix

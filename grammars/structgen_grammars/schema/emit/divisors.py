@@ -1,7 +1,5 @@
 """Terminals for the multiples of a number. Digits are bounded, so divisibility is a finite graph of terminals."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 

@@ -1,7 +1,5 @@
 """Collects the rules and terminals of a Lark grammar."""
 
-from __future__ import annotations
-
 import json
 import math
 import re

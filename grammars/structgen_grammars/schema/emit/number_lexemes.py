@@ -1,7 +1,5 @@
 """Terminals for JSON numbers. Whatever they match is finite, and is still in its set once parsed to a double."""
 
-from __future__ import annotations
-
 import json
 from fractions import Fraction
 from functools import lru_cache

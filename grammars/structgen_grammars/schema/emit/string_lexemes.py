@@ -1,7 +1,5 @@
 """Terminals for JSON strings."""
 
-from __future__ import annotations
-
 import json
 from functools import lru_cache
 

@@ -4,8 +4,6 @@ The parameter holds a count of the optional entries, and then a bit for each ent
 those do not fit, it holds a count of the required ones instead, and the guard keeps keys from repeating.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

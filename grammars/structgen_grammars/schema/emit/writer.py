@@ -1,7 +1,5 @@
 """Walks a value space and writes a rule for each term."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Sequence

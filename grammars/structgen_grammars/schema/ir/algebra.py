@@ -1,7 +1,5 @@
 """Intersection and complement of single shapes."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from itertools import pairwise

@@ -1,7 +1,5 @@
 """Multiplies a term out into a union of shapes, one level at a time and only where it is asked to."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import combinations

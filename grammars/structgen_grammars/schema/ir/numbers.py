@@ -1,7 +1,5 @@
 """Exact arithmetic on sets of numbers."""
 
-from __future__ import annotations
-
 import math
 import sys
 from collections.abc import Iterator

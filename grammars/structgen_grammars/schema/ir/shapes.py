@@ -1,7 +1,5 @@
 """Shapes: sets of JSON values of one type, with no combinator left at their top. The defaults admit the whole type."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass

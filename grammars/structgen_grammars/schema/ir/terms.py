@@ -5,8 +5,6 @@ identity, and `Terms` gives the same object for the same formula. That is what m
 come to an end on such a graph.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 

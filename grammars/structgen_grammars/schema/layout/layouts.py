@@ -4,8 +4,6 @@ In a layout every term has a value, and every choice that the layout allows can 
 shapes (`Constants`, `Numbers`, `Strings`), which are then known not to be empty.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import NamedTuple
 

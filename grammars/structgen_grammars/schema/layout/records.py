@@ -1,7 +1,5 @@
 """Lays out object shapes: which keys are written, in what order, and how many."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """Lays out array shapes: how long they can get, and the automaton that counts items for `contains`."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from itertools import product

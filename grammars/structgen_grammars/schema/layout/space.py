@@ -1,7 +1,5 @@
 """The values that are written for a schema: its normalised IR, with everything that cannot be completed cut away."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from typing import Any

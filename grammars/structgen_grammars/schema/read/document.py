@@ -1,7 +1,5 @@
 """A schema document: its subschemas, and where its references lead. Nothing outside it is ever fetched."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The one table of keywords, by draft, and the rewriting of older spellings into those of 2020-12."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

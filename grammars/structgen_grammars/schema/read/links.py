@@ -1,7 +1,5 @@
 """The terms that many places of a schema share: the targets of references, and the keys that a pattern is for."""
 
-from __future__ import annotations
-
 from structgen_grammars.errors import InvalidSchemaError
 from structgen_grammars.schema.ir.shapes import Atom, Strings
 from structgen_grammars.schema.ir.terms import ALWAYS, NEVER, Link, Term, operands

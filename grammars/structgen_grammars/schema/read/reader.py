@@ -1,7 +1,5 @@
 """Reads a schema document into terms. Only what the root can reach is read."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
