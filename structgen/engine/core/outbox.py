@@ -18,27 +18,23 @@ class Outbox:
         self._emit = emit
         self._ready: list[Event] = []
         self._changed: dict[CoreSample, None] = {}
-        self._quiet_until: dict[CoreSample, float] = {}
 
     def expect_news(self, sample: CoreSample) -> None:
-        """Call before a sample gets tokens. Forced tokens stand last in an update, so unsent ones close theirs."""
+        """Call before a sample changes. Forced tokens stand last in an update, so unsent ones close theirs."""
         if sample.num_forced and sample.finish is None:
             self._ready.append(sample.take_update())
         self._changed[sample] = None
 
-    def end(self, sample: CoreSample) -> None:
-        self._changed.pop(sample, None)
-        self._quiet_until.pop(sample, None)
-        self._ready.append(sample.take_update())
-
     def send(self) -> None:
-        now = time.perf_counter()
-        for sample in list(self._changed):
-            if sample.num_forced or now >= self._quiet_until.get(sample, 0):
+        now, changed = time.perf_counter(), self._changed
+        self._changed = {}
+        for sample in changed:
+            if sample.finish or sample.num_forced or now >= sample.quiet_until:
                 self._ready.append(sample.take_update())
-                del self._changed[sample]
                 if not sample.spec.each_step:
-                    self._quiet_until[sample] = now + QUIET_S
+                    sample.quiet_until = now + QUIET_S
+            else:
+                self._changed[sample] = None
         if self._ready:
             self._emit(self._ready)
             self._ready = []

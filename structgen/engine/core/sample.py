@@ -64,6 +64,7 @@ class CoreSample:
         self.num_preemptions = 0
 
         self.num_reported = self.num_prompt
+        self.quiet_until = 0.0  # Before this time, drawn tokens alone are not worth an update.
         self.num_forced = 0  # Of the unreported tokens; they are the last ones.
         self.logprobs: list[TokenLogprobs] = []  # Parallel to the unreported tokens, as is the next.
         self.confidence: list[TokenConfidence] = []
@@ -114,9 +115,9 @@ class CoreSample:
     def append_settled(self, settled: Settled) -> None:
         """Append as much of the forced text as there is room for, and end if the grammar or the length says so."""
         forced, finish = settled
-        if len(forced) > self.room:
-            forced, finish = forced[: self.room], None
         if forced:
+            if len(forced) > self.room:
+                forced, finish = forced[: self.room], None
             self.tokens += forced
             self.num_forced += len(forced)
             if options := self.spec.logprobs:

@@ -118,7 +118,7 @@ class Stepper:
                 sample.append_drawn(outcome)
                 outcome = guide.accept(outcome.token, self._timing)
             sample.append_settled(outcome)
-            sample.steered = guide.steered
+            sample.steered = guide.budget is not None and guide.budget.steered
             if sample.finish:
                 self._end(sample, sample.finish)
 
@@ -207,5 +207,5 @@ class Stepper:
         del self._live[sample.spec.id]
         if self._masks.guides.pop(sample, None):  # Or else it was still with the binder.
             self._scheduler.remove(sample)
-        self._outbox.end(sample)
+        self._outbox.expect_news(sample)
         self._binder.go_on_after([sample])

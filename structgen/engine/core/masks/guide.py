@@ -49,10 +49,6 @@ class Guide:
         self._kind = constraint.kind if constraint else None
         self._is_json = constraint is not None and constraint.kind == "json_schema" and constraint.after is None
 
-    @property
-    def steered(self) -> bool:
-        return self.budget is not None and self.budget.steered
-
     def vet(self, draw: Draw) -> Draw | Settled | None:
         """The draw, or None if `finish_within_budget` wants it repeated under another mask."""
         try:

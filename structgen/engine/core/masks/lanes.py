@@ -53,7 +53,8 @@ def note_time(lane: Lane, guides: list[Guide], seconds: float) -> None:
     Only the sample to blame is late again in that while, and so stays out.
     """
     is_late = seconds > _QUICK_TASK_S + _QUICK_MASK_S * len(guides)
-    masks_apart = max(_MIN_MASKS_APART, int(seconds / _QUICK_TASK_S)) if is_late else 0
+    least = 1 if lane == "shared" else _MIN_MASKS_APART  # Nearly all in the shared task are blameless.
+    masks_apart = max(least, int(seconds / _QUICK_TASK_S)) if is_late else 0
     for guide in guides:
         guide.is_slow = seconds > _SLOW_S and lane != "shared"
         guide.masks_apart = max(guide.masks_apart - 1, masks_apart)

@@ -28,11 +28,10 @@ class PrefixCache:
         requests that arrive together compute their common prefix once.
         """
         num_pages = sample.num_computed // self._page_size
-        if num_pages > sample.num_published:
-            self.extend_keys(sample, num_pages)
-            for index in range(sample.num_published, num_pages):
-                self._pool.publish(sample.pages[index], sample.page_keys[index])
-            sample.num_published = num_pages
+        self.extend_keys(sample, num_pages)
+        for index in range(sample.num_published, num_pages):
+            self._pool.publish(sample.pages[index], sample.page_keys[index])
+        sample.num_published = num_pages
 
     def extend_keys(self, sample: CoreSample, num_pages: int) -> None:
         keys, spec = sample.page_keys, sample.spec

@@ -119,7 +119,7 @@ class Scheduler:
         start = sample.num_computed
         end = sample.num_computed = min(len(sample.tokens), start + limit)
         chunks.append((sample, start, end))
-        if self._cache:
+        if self._cache and end // self._page_size > sample.num_published:
             self._cache.publish(sample)
         return end - start
 
