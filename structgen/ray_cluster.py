@@ -46,18 +46,15 @@ def ray_cluster(address: str | None = None) -> Iterator[None]:
     ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
     if ray.is_initialized():
         raise ConfigError("ray_address: this process is connected to Ray already")
-    roots: set[psutil.Process] = set()
+    ours: set[psutil.Process] = set()
     try:
         if address is None:
-            with _noting_children(roots):
-                _start()
+            _start(ours)
         else:
             _join(address)
         yield
     finally:
-        processes = _families(roots)
-        ray.shutdown()
-        _end(processes)
+        _shut_down(ours)
 
 
 def gpus_for(device: str | None, tp_size: int) -> int:
@@ -80,9 +77,11 @@ def keep_replica_on_loopback() -> None:
         replica.add_port_to_grpc_server = lambda server, _: add_port(server, address)
 
 
-def _start() -> None:
+def _start(started: set[psutil.Process]) -> None:
+    """Add Ray's processes to `started`, even if it fails."""
     import ray
 
+    before = set(psutil.Process().children())
     with (
         # Even with the dashboard and usage statistics off, the dashboard's process starts and asks the clouds'
         # metadata addresses where it runs. No option prevents that.
@@ -94,6 +93,8 @@ def _start() -> None:
             ray.init("local", include_dashboard=False, resources={"TPU": 0}, logging_level=logging.ERROR)
         except Exception as error:  # Ray raises plain ones.
             raise EngineError(f"Ray did not start: {error}") from error
+        finally:
+            started.update(set(psutil.Process().children()) - before)
 
 
 def _join(address: str) -> None:
@@ -112,25 +113,15 @@ def _join(address: str) -> None:
         raise ConfigError(f"ray_address: cannot join the cluster at {address!r}: {error}") from None
 
 
-@contextlib.contextmanager
-def _noting_children(started: set[psutil.Process]) -> Iterator[None]:
-    before = set(psutil.Process().children())
-    try:
-        yield
-    finally:
-        started.update(set(psutil.Process().children()) - before)
+def _shut_down(roots: set[psutil.Process]) -> None:
+    """Ray waits neither for its workers nor for their children."""
+    import ray
 
-
-def _families(roots: set[psutil.Process]) -> list[psutil.Process]:
     processes = list(roots)
     for root in roots:
         with contextlib.suppress(psutil.NoSuchProcess):
             processes += root.children(recursive=True)
-    return processes
-
-
-def _end(processes: list[psutil.Process]) -> None:
-    """Ray waits neither for its workers nor for their children."""
+    ray.shutdown()
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()

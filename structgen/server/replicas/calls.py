@@ -5,13 +5,14 @@ import contextlib
 import itertools
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator
+from operator import methodcaller
 from typing import Any
 
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
 from structgen.engine.errors import UnavailableError
-from structgen.server.replicas.replica import EVENTS_PER_RECEIPT, Answer, MethodCall
+from structgen.server.replicas.replica import EVENTS_PER_RECEIPT, Answer
 
 _NO_REPLICA = "no replica is running"
 
@@ -39,7 +40,7 @@ class Calls:
         while self._waits:
             await asyncio.sleep(0)
 
-    async def one(self, call: MethodCall, group: str = "") -> Any:
+    async def one(self, call: methodcaller, group: str = "") -> Any:
         """The result from the replica that Serve chooses."""
         async with self._waiting():
             response = self._handle.options(method_name="call", multiplexed_model_id=group).remote(call)
@@ -49,7 +50,7 @@ class Calls:
                 response.cancel()
                 raise
 
-    async def stream(self, call: MethodCall, group: str) -> AsyncGenerator[Any, None]:
+    async def stream(self, call: methodcaller, group: str) -> AsyncGenerator[Any, None]:
         """Yields None once a replica has accepted the request, and then the request's events."""
         stream_id = uuid.uuid4().hex
         async with self._waiting():
@@ -69,7 +70,7 @@ class Calls:
                 answers.cancel()
             raise
 
-    async def each(self, call: MethodCall, timeout_s: float) -> list[Answer]:
+    async def each(self, call: methodcaller, timeout_s: float) -> list[Answer]:
         """The answers of the living replicas, by their numbers. There is at least one."""
         async with self._waiting():
             try:

@@ -6,7 +6,8 @@ import gc
 import logging
 import os
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from operator import methodcaller
 from typing import Any
 
 from ray import serve
@@ -23,15 +24,6 @@ logger = logging.getLogger(__name__)
 # Serve's streams have no back-pressure. So the reader confirms each time it has read this many events, and the replica
 # sends at most twice as many unconfirmed.
 EVENTS_PER_RECEIPT = 64
-
-
-@dataclass(frozen=True)
-class MethodCall:
-    """A call of AsyncEngine. Ray pickles this class; bare arguments would go by msgpack, which fails on some JSON."""
-
-    method: str
-    arguments: tuple[Any, ...] = ()
-    keywords: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -72,14 +64,14 @@ class Replica:
         if self._engine is not None:
             await self._engine.close()
 
-    async def call(self, call: MethodCall) -> Answer:
-        """Run a method of the engine."""
+    async def call(self, call: methodcaller) -> Answer:
+        """Call the engine. Ray pickles `call`; bare arguments would go by msgpack, which fails on some JSON."""
         try:
             return self._answer(await self._run(call))
         except EngineError as error:
             return await self._failure(error)
 
-    async def stream(self, call: MethodCall, stream_id: str) -> AsyncIterator[Answer]:
+    async def stream(self, call: methodcaller, stream_id: str) -> AsyncIterator[Answer]:
         """An empty answer once the request has passed every check, and then its events."""
         window = self._windows[stream_id] = asyncio.Semaphore(2 * EVENTS_PER_RECEIPT)
         try:
@@ -104,10 +96,10 @@ class Replica:
         """Serve takes the group for a model that is loaded here, and sends its requests here from now on."""
         return group
 
-    async def _run(self, call: MethodCall) -> Any:
+    async def _run(self, call: methodcaller) -> Any:
         if group := serve.get_multiplexed_model_id():
             await self._adopt(group)
-        return await getattr(self._engine, call.method)(*call.arguments, **call.keywords)
+        return await call(self._engine)
 
     def _answer(self, value: Any = None, error: EngineError | None = None) -> Answer:
         return Answer(serve.get_replica_context().rank.rank, value, error)

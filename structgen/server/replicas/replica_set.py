@@ -5,22 +5,23 @@ import contextlib
 import logging
 import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from functools import partialmethod
+from operator import methodcaller
 from typing import Any, Self, TypeVar
 
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
 from structgen.engine import startup
-from structgen.engine.async_engine import ChatProfile
 from structgen.engine.config import EngineConfig
 from structgen.engine.errors import UnavailableError
-from structgen.engine.wire.requests import AbortRequest, ChatOptions, EncodeRequest, GenerateOptions, GenerateRequest
+from structgen.engine.wire.requests import AbortRequest, EncodeRequest, GenerateOptions, GenerateRequest
 from structgen.engine.wire.validation import parse
 from structgen.server.config import ServerConfig
 from structgen.server.replicas.affinity import Affinity, group_of
 from structgen.server.replicas.calls import Calls, ReplicaDiedError
 from structgen.server.replicas.deployment import Deployment
-from structgen.server.replicas.replica import Answer, MethodCall
+from structgen.server.replicas.replica import Answer
 from structgen.server.replicas.request_ids import RequestIds
 
 logger = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ class ReplicaSet:
 
     async def start(self) -> None:
         calls = Calls(await self._deployment.start(), self._config.request_timeout)
-        await calls.one(MethodCall("health"))  # Returns once the handle has heard of the replicas.
+        await calls.one(methodcaller("health"))  # Returns once the handle has heard of the replicas.
         self._open_calls = calls
 
     async def close(self) -> None:
@@ -59,7 +60,7 @@ class ReplicaSet:
     async def generate(self, body: Mapping[str, Any], options: GenerateOptions | None = None) -> Any:
         calls, body, options = self._calls, _with_rid(body), options or GenerateOptions()
         request = parse(GenerateRequest, body, self._config.preferred_sampling_params)
-        call = MethodCall("generate", (body, options))
+        call = methodcaller("generate", body, options)
         async with contextlib.AsyncExitStack() as held:
             held.enter_context(self._ids.claim(request))
             group = held.enter_context(self._affinity.pin(group_of(request, options)))
@@ -78,24 +79,6 @@ class ReplicaSet:
         with self._ids.claim(parse(EncodeRequest, body)):
             return await self._ask_one("encode", body)
 
-    async def tokenize(self, body: Mapping[str, Any]) -> dict[str, Any]:
-        return await self._ask_one("tokenize", body)
-
-    async def detokenize(self, body: Mapping[str, Any]) -> dict[str, Any]:
-        return await self._ask_one("detokenize", body)
-
-    async def check(self, body: Mapping[str, Any]) -> dict[str, Any]:
-        return await self._ask_one("check", body)
-
-    async def render_chat(self, messages: list[dict[str, Any]], chat: ChatOptions) -> str:
-        return await self._ask_one("render_chat", messages, chat)
-
-    async def model_info(self) -> dict[str, Any]:
-        return await self._ask_one("model_info")
-
-    async def chat_profile(self) -> ChatProfile:
-        return await self._ask_one("chat_profile")
-
     async def abort(self, body: Mapping[str, Any]) -> None:
         request = parse(AbortRequest, body)
         targets = self._ids.snapshot(None if request.abort_all else request.rid)
@@ -105,7 +88,7 @@ class ReplicaSet:
         await self._ask_each("abort", body)
 
     async def flush_cache(self, timeout_s: float = 0.0) -> None:
-        for answer in await self._calls.each(MethodCall("flush_cache", (timeout_s,)), timeout_s + _ANSWER_TIMEOUT_S):
+        for answer in await self._calls.each(methodcaller("flush_cache", timeout_s), timeout_s + _ANSWER_TIMEOUT_S):
             answer.unwrap()
 
     async def health(self, *, generate: bool = False) -> None:
@@ -130,11 +113,19 @@ class ReplicaSet:
         return self._open_calls
 
     async def _ask_one(self, method: str, *arguments: Any) -> Any:
-        return await _retried(lambda: self._calls.one(MethodCall(method, arguments)))
+        return await _retried(lambda: self._calls.one(methodcaller(method, *arguments)))
+
+    # Any one replica can answer these.
+    tokenize = partialmethod(_ask_one, "tokenize")
+    detokenize = partialmethod(_ask_one, "detokenize")
+    check = partialmethod(_ask_one, "check")
+    render_chat = partialmethod(_ask_one, "render_chat")
+    model_info = partialmethod(_ask_one, "model_info")
+    chat_profile = partialmethod(_ask_one, "chat_profile")
 
     async def _ask_each(self, method: str, *arguments: Any, **keywords: Any) -> list[Answer]:
         """The answers that are no errors. If all are, the first is raised."""
-        answers = await self._calls.each(MethodCall(method, arguments, keywords), _ANSWER_TIMEOUT_S)
+        answers = await self._calls.each(methodcaller(method, *arguments, **keywords), _ANSWER_TIMEOUT_S)
         good = [answer for answer in answers if answer.error is None]
         return good or answers[0].unwrap()
 
