@@ -55,7 +55,7 @@ def read_configs(args: argparse.Namespace) -> tuple[EngineConfig, ServerConfig]:
 def run(args: argparse.Namespace) -> int:
     """Serve until stopped. The status is 2 for a faulty setting, and 1 if the engine fails to start or dies."""
     from structgen.models.errors import ModelError
-    from structgen.server.launch import serve
+    from structgen.server.lifecycle import serve
 
     try:
         engine_config, server_config = read_configs(args)

@@ -1,19 +1,19 @@
 """What every HTTP request passes through: the key, the limits, the watch for a hang-up, and the log line."""
 
-import asyncio
 import hashlib
 import hmac
 import logging
 import time
 from urllib.parse import quote as url_quote
 
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from prometheus_client import Counter
+from starlette.requests import empty_receive
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from structgen.engine.errors import RequestError, UnavailableError
 from structgen.server.backend import Backend
 from structgen.server.config import ServerConfig
 from structgen.server.exchange import SCOPE_KEY, Exchange
-from structgen.server.metrics import HttpMetrics
 from structgen.server.responses import as_engine_error, error_reply
 from structgen.server.transfer import Transfer
 
@@ -31,7 +31,7 @@ class GateState:
     def __init__(self) -> None:
         self.draining = False
         self.in_flight = 0
-        self.metrics = HttpMetrics()
+        self.replies = Counter("http_requests", "HTTP requests.", ("route", "status"), registry=None)
 
     def check_open(self) -> None:
         """Raise UnavailableError once the server is stopping."""
@@ -69,11 +69,11 @@ class Gate:
             headers = dict(scope["headers"])
             self._admit(scope["path"], headers)
             exchange.raw_body = await transfer.read_body(headers.get(b"content-length"), self._config.max_body_bytes)
-            await self._app(scope, _replay(exchange.raw_body), transfer.send)
+            await self._app(scope, empty_receive, transfer.send)  # Routes get the body from the exchange.
         except Exception as error:
             exchange.error = as_engine_error(error)
             if not transfer.status:
-                await error_reply(exchange.error)(scope, _replay(b""), transfer.send)
+                await error_reply(exchange.error)(scope, empty_receive, transfer.send)
 
     def _admit(self, path: str, headers: dict[bytes, bytes]) -> None:
         if self._key is not None and path not in OPEN_PATHS:
@@ -86,8 +86,8 @@ class Gate:
             self._state.check_open()
 
     def _record(self, scope: Scope, exchange: Exchange, status: int, start: float) -> None:
-        route = getattr(scope.get("route"), "path", "other")
-        self._state.metrics.count(route, status)
+        route = getattr(scope.get("route"), "path", "other")  # Never the caller's own path, so the labels stay few.
+        self._state.replies.labels(route, status).inc()
         level = logging.DEBUG if scope["path"] in PROBE_PATHS else logging.INFO
         if logger.isEnabledFor(level):
             path = url_quote(scope["path"][:200], errors="replace")
@@ -95,13 +95,3 @@ class Gate:
             if key := self._config.api_key:
                 path, summary = path.replace(url_quote(key), "***"), summary.replace(key, "***")
             logger.log(level, "%s %s %d %.3fs%s", scope["method"], path, status, seconds, summary)
-
-
-def _replay(body: bytes) -> Receive:
-    """A `receive` that gives the body and then waits for ever, since the gate watches for the hang-up."""
-    messages = [{"type": "http.request", "body": body}]
-
-    async def receive() -> Message:
-        return messages.pop() if messages else await asyncio.Future()
-
-    return receive

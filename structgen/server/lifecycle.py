@@ -3,13 +3,20 @@
 import asyncio
 import contextlib
 import dataclasses
+import gc
 import logging
+import resource
+import signal
+import sys
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 import uvicorn
 
+from structgen.engine.async_engine import AsyncEngine
+from structgen.engine.config import EngineConfig
 from structgen.engine.errors import EngineError
+from structgen.ray_cluster import require_ray
 from structgen.server.app import create_app
 from structgen.server.backend import Backend
 from structgen.server.config import ServerConfig
@@ -17,9 +24,37 @@ from structgen.server.connections import bounded_protocol, listen
 
 logger = logging.getLogger(__name__)
 
+_READY = (
+    "Ready: %(served_model_name)s on %(device)s in %(dtype)s; context %(context_length)d tokens, KV cache "
+    "%(max_total_tokens)d tokens, %(max_running_requests)d requests at once. Serving at %(url)s"
+)
 _POLL_S = 0.05
 _DEATH_NOTICE_S = 1.0  # How long a dead engine's server still answers, so that callers learn why.
 _KEEP_ALIVE_S = 75  # Above clients' and proxies' idle limits, so that none reuses a connection as we close it.
+# The event loop gives up the GIL at every write, and would wait 5 ms to get it back from a busy text thread.
+_SWITCH_INTERVAL_S = 0.0002
+
+
+def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
+    """Serve as the whole process until SIGTERM or SIGINT, and drain. Raises ConfigError, ModelError or EngineError."""
+    server = Server(_backend(engine_config, config), config)
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    with contextlib.suppress(ValueError, OSError):  # The usual soft limit of 1,024 would cap the connections.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with asyncio.Runner(loop_factory=uvicorn.Config(app="", log_config=None).get_loop_factory()) as runner:
+        for signal_number in (signal.SIGINT, signal.SIGTERM):
+            runner.get_loop().add_signal_handler(signal_number, server.stop)
+        # A full collection over transformers' modules would stall every stream for a quarter of a second.
+        runner.run(server.run(on_ready=gc.freeze))
+
+
+def _backend(engine_config: EngineConfig, config: ServerConfig) -> Backend:
+    if config.dp_size == 1 and config.ray_address is None:
+        return AsyncEngine(engine_config)
+    require_ray("dp_size" if config.dp_size > 1 else "ray_address")
+    from structgen.server.replicas.replica_set import ReplicaSet
+
+    return ReplicaSet(engine_config, config)
 
 
 class _Uvicorn(uvicorn.Server):
@@ -74,7 +109,7 @@ class Server:
         await self._unless_stopped(self._backend.start())
         if self._stopping.is_set():
             return
-        await self._announce()
+        logger.info(_READY, {**await self._backend.server_info(), "url": self.url})
         on_ready()
         cause = await self._unless_stopped(self._backend.wait_ended())
         if cause is not None:
@@ -91,14 +126,6 @@ class Server:
             stopped.cancel()
             await asyncio.wait([task])
         return None if task.cancelled() else task.result()
-
-    async def _announce(self) -> None:
-        info = await self._backend.server_info()
-        message = (
-            "Ready: %(served_model_name)s on %(device)s in %(dtype)s; context %(context_length)d tokens, KV cache "
-            "%(max_total_tokens)d tokens, %(max_running_requests)d requests at once. Serving at %(url)s"
-        )
-        logger.info(message, {**info, "url": self.url})
 
     async def _drain(self) -> None:
         gate, loop = self._app.state.gate, asyncio.get_running_loop()

@@ -1,30 +1,13 @@
 """The text of /metrics."""
 
-from collections.abc import Iterable
+from types import SimpleNamespace
 
-from prometheus_client import CollectorRegistry, Counter, Metric, generate_latest
-
-
-class HttpMetrics:
-    """Counts replies by route and status, and writes them out with the backend's metrics."""
-
-    def __init__(self) -> None:
-        self._registry = CollectorRegistry()
-        self._replies = Counter("http_requests", "HTTP requests.", ("route", "status"), registry=self._registry)
-
-    def count(self, route: str, status: int) -> None:
-        """`route` is a route's pattern, never the caller's own path, so the labels stay few."""
-        self._replies.labels(route, status).inc()
-
-    def render(self, backend_metrics: Iterable[Metric], prefix: str) -> bytes:
-        """Prometheus text, with the prefix on every name."""
-        families = [_prefixed(family, f"{prefix}:") for family in (*self._registry.collect(), *backend_metrics)]
-        return generate_latest(_Collected(families))  # type: ignore[arg-type]
+from prometheus_client import Metric, generate_latest
 
 
-class _Collected:
-    def __init__(self, families: list[Metric]) -> None:
-        self.collect = lambda: families
+def metrics_text(families: list[Metric], prefix: str) -> bytes:
+    """Prometheus text, with the prefix on every name."""
+    return generate_latest(SimpleNamespace(collect=lambda: [_prefixed(family, f"{prefix}:") for family in families]))
 
 
 def _prefixed(family: Metric, prefix: str) -> Metric:

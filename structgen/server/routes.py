@@ -1,7 +1,8 @@
-"""The native routes."""
+"""The native routes, with the busiest first."""
 
 import contextlib
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ from structgen.engine.errors import RequestError, UnavailableError
 from structgen.engine.wire import replies, requests
 from structgen.engine.wire.validation import quote
 from structgen.server.exchange import exchange_of
+from structgen.server.metrics import metrics_text
 from structgen.server.openapi import documented
 from structgen.server.responses import EventStream, JsonReply
 
@@ -25,8 +27,25 @@ _EXAMPLE = {
         "json_schema": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
     },
 }
+_GENERATED = replies.GenerateReply | list[replies.GenerateReply]
+_PLAIN = {"responses": {"200": {"content": {"text/plain": {"schema": {"type": "string"}}}}}}
+_WAIT = {"name": "timeout", "in": "query", "schema": {"type": "number", "minimum": 0}}
+
+router = APIRouter(default_response_class=Response)
 
 
+def _route(methods: str, paths: str, extra: dict[str, Any] | None = None) -> Callable[[Any], Any]:
+    """Serve each method at each path. Every pair is a route of its own, so that OpenAPI gives it an id of its own."""
+
+    def add(endpoint: Any) -> Any:
+        for path, method in itertools.product(paths.split(), methods.split()):
+            router.api_route(path, methods=[method], openapi_extra=extra, include_in_schema=method != "HEAD")(endpoint)
+        return endpoint
+
+    return add
+
+
+@_route("POST PUT", "/generate", documented(requests.GenerateRequest, _GENERATED, streams=True, example=_EXAMPLE))
 async def generate(request: Request) -> Response:
     """Continue a prompt, or a batch of them, under an optional constraint."""
     exchange = exchange_of(request)
@@ -34,30 +53,35 @@ async def generate(request: Request) -> Response:
     return JsonReply(reply) if isinstance(reply, dict | list) else EventStream(reply)
 
 
+@_route("POST PUT", "/encode", documented(requests.EncodeRequest, replies.EncodeReply | list[replies.EncodeReply]))
 async def encode(request: Request) -> Response:
     """Embed texts. The server must have been started with --is-embedding."""
     exchange = exchange_of(request)
     return JsonReply(await exchange.encode(exchange.body()))
 
 
+@_route("POST", "/check", documented(requests.CheckRequest, replies.CheckReply))
 async def check(request: Request) -> Response:
     """Say whether a schema is enforced, without running the model."""
     exchange = exchange_of(request)
     return JsonReply(await exchange.backend.check(exchange.body()))
 
 
+@_route("POST", "/tokenize /v1/tokenize", documented(requests.TokenizeRequest, replies.TokenizeReply))
 async def tokenize(request: Request) -> Response:
     """The tokens of a prompt or of a conversation."""
     exchange = exchange_of(request)
     return JsonReply(await exchange.backend.tokenize(exchange.body()))
 
 
+@_route("POST", "/detokenize /v1/detokenize", documented(requests.DetokenizeRequest, replies.DetokenizeReply))
 async def detokenize(request: Request) -> Response:
     """The text of tokens."""
     exchange = exchange_of(request)
     return JsonReply(await exchange.backend.detokenize(exchange.body()))
 
 
+@_route("POST", "/abort_request", documented(requests.AbortRequest))
 async def abort_request(request: Request) -> Response:
     """End a request, which then returns the text that it has. An unknown id is no error."""
     exchange = exchange_of(request)
@@ -65,6 +89,7 @@ async def abort_request(request: Request) -> Response:
     return Response()
 
 
+@_route("GET POST", "/flush_cache", {**_PLAIN, "parameters": [_WAIT]})
 async def flush_cache(request: Request) -> Response:
     """Empty the prefix cache. It is refused while requests are active."""
     text, seconds = request.query_params.get("timeout", "0"), math.nan
@@ -76,6 +101,7 @@ async def flush_cache(request: Request) -> Response:
     return PlainTextResponse("Cache flushed.\n")
 
 
+@_route("GET HEAD", "/health /ready")
 async def health(request: Request) -> Response:
     """An empty 200, or 503 while the server is starting, stopping or stuck."""
     request.app.state.gate.check_open()
@@ -83,6 +109,7 @@ async def health(request: Request) -> Response:
     return Response()
 
 
+@_route("GET", "/health_generate")
 async def health_generate(request: Request) -> Response:
     """Like /health, but proves that the model runs."""
     request.app.state.gate.check_open()
@@ -90,11 +117,13 @@ async def health_generate(request: Request) -> Response:
     return Response()
 
 
+@_route("GET", "/model_info /get_model_info", documented(gives=replies.ModelInfo))
 async def model_info(request: Request) -> Response:
     """Which model is served, and what it can do."""
     return JsonReply(await exchange_of(request).backend.model_info())
 
 
+@_route("GET", "/server_info /get_server_info", documented(gives=dict[str, Any]))
 async def server_info(request: Request) -> Response:
     """The launch settings in force, and the state of each replica."""
     exchange = exchange_of(request)
@@ -103,49 +132,11 @@ async def server_info(request: Request) -> Response:
     return JsonReply({**settings, **await exchange.backend.server_info()})
 
 
+@_route("GET", "/metrics", _PLAIN)
 async def metrics(request: Request) -> Response:
     """Prometheus metrics."""
     exchange, families = exchange_of(request), []
     with contextlib.suppress(UnavailableError):
         families = await exchange.backend.metrics()
-    text = request.app.state.gate.metrics.render(families, exchange.config.metrics_prefix)
+    text = metrics_text([*request.app.state.gate.replies.collect(), *families], exchange.config.metrics_prefix)
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
-
-
-def native_router() -> APIRouter:
-    """Every native route, with the busiest first."""
-    router = APIRouter(default_response_class=Response)
-
-    def add(methods: str, paths: str, endpoint: Callable[..., Any], extra: dict[str, Any]) -> None:
-        for path in paths.split():
-            for method in methods.split():
-                listed = method != "HEAD"
-                router.add_api_route(path, endpoint, methods=[method], openapi_extra=extra, include_in_schema=listed)
-
-    generated = replies.GenerateReply | list[replies.GenerateReply]
-    add(
-        "POST PUT",
-        "/generate",
-        generate,
-        documented(requests.GenerateRequest, generated, streams=True, example=_EXAMPLE),
-    )
-    encoded = replies.EncodeReply | list[replies.EncodeReply]
-    add("POST PUT", "/encode", encode, documented(requests.EncodeRequest, encoded))
-    add("POST", "/check", check, documented(requests.CheckRequest, replies.CheckReply))
-    add("POST", "/tokenize /v1/tokenize", tokenize, documented(requests.TokenizeRequest, replies.TokenizeReply))
-    add(
-        "POST",
-        "/detokenize /v1/detokenize",
-        detokenize,
-        documented(requests.DetokenizeRequest, replies.DetokenizeReply),
-    )
-    add("POST", "/abort_request", abort_request, documented(requests.AbortRequest))
-    plain = {"responses": {"200": {"content": {"text/plain": {"schema": {"type": "string"}}}}}}
-    wait = {"name": "timeout", "in": "query", "schema": {"type": "number", "minimum": 0}}
-    add("GET POST", "/flush_cache", flush_cache, {**plain, "parameters": [wait]})
-    add("GET HEAD", "/health /ready", health, {})
-    add("GET", "/health_generate", health_generate, {})
-    add("GET", "/model_info /get_model_info", model_info, documented(gives=replies.ModelInfo))
-    add("GET", "/server_info /get_server_info", server_info, documented(gives=dict[str, Any]))
-    add("GET", "/metrics", metrics, plain)
-    return router

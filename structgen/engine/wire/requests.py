@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
 from structgen.engine.errors import RequestError
 from structgen.engine.wire.sampling_params import JsonText, SamplingParams, TokenId
@@ -18,8 +18,9 @@ logger = logging.getLogger(__name__)
 
 MAX_ALTERNATIVES = 1024
 
+Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
+PerPrompt = Text | Items[Text | None] | None
 _Rid = Annotated[Text, Field(max_length=256)]
-_Top = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 _Start = Annotated[int, Field(ge=-1)]
 _Chosen = Annotated[Items[TokenId], Field(max_length=MAX_ALTERNATIVES)]
 
@@ -42,21 +43,18 @@ _FOREIGN_SAMPLING = frozenset(
 )
 
 
-class TextPart(WireModel):
-    model_config = ConfigDict(extra="ignore")
+class TextPart(WireModel, extra="ignore"):
     type: Literal["text"]
     text: Text
 
 
-class ImageUrl(WireModel):
-    model_config = ConfigDict(extra="ignore")
+class ImageUrl(WireModel, extra="ignore"):
     url: Text
 
 
-class ImagePart(WireModel):
+class ImagePart(WireModel, extra="ignore"):
     """An image in its place. One without `image_url` stands for the next entry of `image_data`."""
 
-    model_config = ConfigDict(extra="ignore")
     type: Literal["image", "image_url"]
     image_url: ImageUrl | Text | None = None
 
@@ -66,10 +64,9 @@ class ImagePart(WireModel):
         return self.image_url.url if isinstance(self.image_url, ImageUrl) else self.image_url
 
 
-class Message(WireModel):
+class Message(WireModel, extra="allow"):
     """One turn of a conversation. Further keys, such as `tool_calls`, are handed to the chat template."""
 
-    model_config = ConfigDict(extra="allow")
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Text | Items[Annotated[TextPart | ImagePart, Field(discriminator="type")]] | None = None
 
@@ -83,10 +80,9 @@ class Message(WireModel):
 _Messages = Annotated[Items[Message], Field(min_length=1)]
 
 
-class PromptRequest(WireModel):
+class PromptRequest(WireModel, extra="allow"):
     """The fields of every request that runs the model. A list is a batch, with one value for each prompt."""
 
-    model_config = ConfigDict(extra="allow")
     exactly_one: ClassVar[tuple[str, ...]] = ("text", "input_ids")
     text: Text | Items[Text] | None = Field(default=None, description="The raw prompt, with no chat template.")
     input_ids: Items[TokenId] | Items[Items[TokenId]] | None = Field(default=None, description="The prompt's tokens.")
@@ -105,25 +101,25 @@ class GenerateRequest(PromptRequest):
     sampling_params: SamplingParams | Items[SamplingParams] = Field(default_factory=dict, validate_default=True)  # type: ignore[assignment]
     json_schema: JsonText | bool | None = Field(default=None, description="As in sampling_params, for every prompt.")
     structural_tag: JsonText | None = Field(default=None, description="As in sampling_params, for every prompt.")
-    source: Text | Items[Text | None] | None = Field(default=None, description="What x-verbatim strings come from.")
+    source: PerPrompt = Field(default=None, description="What x-verbatim strings come from.")
     return_fields: bool | Items[bool] = Field(default=False, description="Report each value's place and confidence.")
     stream: bool = Field(default=False, description="Reply with server-sent events.")
     return_logprob: bool | Items[bool] = False
-    top_logprobs_num: _Top | Items[_Top] = Field(default=0, description="Best alternatives to report a position.")
+    top_logprobs_num: Alternatives | Items[Alternatives] = Field(
+        default=0, description="Best alternatives to report a position."
+    )
     logprob_start_len: _Start | Items[_Start] = Field(default=-1, description="Where prompt logprobs begin.")
     token_ids_logprob: _Chosen | Items[_Chosen | None] | None = Field(
         default=None, description="Ids to report at every position."
     )
     return_text_in_logprobs: bool = False
-    custom_logit_processor: Text | Items[Text | None] | None = Field(
-        default=None, description="The name of a processor registered at start."
-    )
-    lora_path: Text | Items[Text | None] | None = Field(default=None, description="The name of a loaded adapter.")
+    custom_logit_processor: PerPrompt = Field(default=None, description="The name of a processor registered at start.")
+    lora_path: PerPrompt = Field(default=None, description="The name of a loaded adapter.")
     image_data: Text | Items[Text | Items[Text] | None] | None = Field(
         default=None, description="Base64 images: one, one for each prompt, or several for each."
     )
-    cache_salt: Text | Items[Text | None] | None = Field(default=None, description="Keeps cached prefixes apart.")
-    extra_key: Text | Items[Text | None] | None = Field(default=None, description="Like cache_salt.")
+    cache_salt: PerPrompt = Field(default=None, description="Keeps cached prefixes apart.")
+    extra_key: PerPrompt = Field(default=None, description="Like cache_salt.")
 
 
 class TokenizeRequest(WireModel):
@@ -147,8 +143,7 @@ class DetokenizeRequest(WireModel):
     skip_special_tokens: bool = True
 
 
-class AbortRequest(WireModel):
-    model_config = ConfigDict(extra="ignore")
+class AbortRequest(WireModel, extra="ignore"):
     rid: Text = ""
     abort_all: bool = False
 

@@ -3,7 +3,7 @@
 import difflib
 import json
 import reprlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -138,5 +138,5 @@ def quote(value: Any) -> str:
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """The tail of a message about a misspelt name."""
-    close: Sequence[str] = difflib.get_close_matches(name[:80], list(known), n=1, cutoff=0.75)
+    close = difflib.get_close_matches(name[:80], list(known), n=1, cutoff=0.75)
     return f"; did you mean {close[0]}?" if close else ""

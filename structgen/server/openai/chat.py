@@ -1,24 +1,27 @@
 """POST /v1/chat/completions."""
 
-from collections.abc import AsyncIterator
 from typing import Any
+
+from fastapi import Request, Response
 
 from structgen.engine.errors import EngineError, RequestError
 from structgen.engine.wire.requests import ChatOptions, TextPart
-from structgen.server.exchange import Exchange
+from structgen.server.exchange import Exchange, exchange_of
 from structgen.server.openai.chat_choice import ChatChoiceWriter
 from structgen.server.openai.conversation import fit_conversation
 from structgen.server.openai.foreign_fields import parse_request
 from structgen.server.openai.native_call import NativeCall, renamed
 from structgen.server.openai.output_grammar import OutputGrammar
 from structgen.server.openai.requests import ChatRequest
-from structgen.server.openai.served_model import ServedModel
-from structgen.server.openai.thinking import Thinking, ThinkingStyle, expected_thinking
+from structgen.server.openai.served_model import ServedModel, served_model
+from structgen.server.openai.thinking import Thinking, expected_thinking
 from structgen.server.openai.tools import ToolUse, tool_use
+from structgen.server.responses import EventStream, JsonReply
 
 
-async def answer_chat(exchange: Exchange, served: ServedModel) -> dict[str, Any] | AsyncIterator[dict[str, Any]]:
-    """The reply, or its chunks."""
+async def chat_completions(http: Request) -> Response:
+    """Answer a conversation, with text, constrained output or tool calls."""
+    exchange, served = exchange_of(http), await served_model(http)
     request = parse_request(ChatRequest, exchange.body())
     _check(request)
     tools = tool_use(request, served.template.syntax)
@@ -31,9 +34,10 @@ async def answer_chat(exchange: Exchange, served: ServedModel) -> dict[str, Any]
     reply = await call.send(exchange, grammar, chat, (thinking.opener, thinking.closer) if thinking else ())
     choices = [ChatChoiceWriter(i, grammar, with_logprobs=request.logprobs) for i in range(call.settings.get("n", 1))]
     if not request.stream:
-        return call.envelope.whole("chat.completion", reply, lambda index, one: choices[index].whole(one))
+        return JsonReply(call.envelope.whole("chat.completion", reply, lambda i, one: choices[i].whole(one)))
     first = [choice.opening_chunk() for choice in choices]
-    return call.envelope.stream("chat.completion.chunk", reply, lambda index, one: choices[index].chunks(one), first)
+    chunks = call.envelope.stream("chat.completion.chunk", reply, lambda i, one: choices[i].chunks(one), first)
+    return EventStream(chunks)
 
 
 def _check(request: ChatRequest) -> None:
@@ -66,7 +70,7 @@ def _chat_options(request: ChatRequest, served: ServedModel, tools: ToolUse | No
 
 
 async def _thinking(
-    exchange: Exchange, request: ChatRequest, call: NativeCall, chat: ChatOptions, style: ThinkingStyle
+    exchange: Exchange, request: ChatRequest, call: NativeCall, chat: ChatOptions, style: Thinking
 ) -> Thinking | None:
     try:
         prompt = await exchange.backend.render_chat(call.body["messages"], chat)

@@ -1,23 +1,27 @@
 """POST /v1/completions."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+from fastapi import Request, Response
+
 from structgen.engine.errors import RequestError
-from structgen.server.exchange import Exchange
+from structgen.server.exchange import Exchange, exchange_of
 from structgen.server.openai.envelope import Choice, Event, ending
 from structgen.server.openai.foreign_fields import parse_request
 from structgen.server.openai.logprobs import CompletionLogprobsWriter
 from structgen.server.openai.native_call import NativeCall, prompt_field
 from structgen.server.openai.output_grammar import OutputGrammar
 from structgen.server.openai.requests import CompletionRequest
-from structgen.server.openai.served_model import ServedModel
+from structgen.server.openai.served_model import served_model
+from structgen.server.responses import EventStream, JsonReply
 
 _DEFAULT_MAX_TOKENS = 16
 
 
-async def answer_completion(exchange: Exchange, served: ServedModel) -> dict[str, Any] | AsyncIterator[dict[str, Any]]:
-    """The reply, or its chunks."""
+async def completions(http: Request) -> Response:
+    """Continue a raw prompt, or a batch of them."""
+    exchange, served = exchange_of(http), await served_model(http)
     request = parse_request(CompletionRequest, exchange.body())
     call = NativeCall(request, served, "cmpl")
     n = call.settings.get("n", 1)
@@ -37,8 +41,8 @@ async def answer_completion(exchange: Exchange, served: ServedModel) -> dict[str
     reply = await call.send(exchange, grammar)
     choices = _Choices(await _prompt_texts(exchange, request.prompt) if request.echo else [], n, with_logprobs)
     if request.stream:
-        return call.envelope.stream("text_completion", reply, choices.chunks)
-    return call.envelope.whole("text_completion", reply, choices.choice)
+        return EventStream(call.envelope.stream("text_completion", reply, choices.chunks))
+    return JsonReply(call.envelope.whole("text_completion", reply, choices.choice))
 
 
 class _Choices:

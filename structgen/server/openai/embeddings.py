@@ -2,20 +2,23 @@
 
 import base64
 import struct
-from typing import Any
+
+from fastapi import Request, Response
 
 from structgen.engine.errors import EngineError, RequestError
 from structgen.engine.wire.validation import quote
-from structgen.server.exchange import Exchange
+from structgen.server.exchange import exchange_of
 from structgen.server.openai.envelope import usage
 from structgen.server.openai.foreign_fields import parse_request
 from structgen.server.openai.native_call import prompt_field, renamed
 from structgen.server.openai.requests import EmbeddingRequest
-from structgen.server.openai.served_model import ServedModel
+from structgen.server.openai.served_model import served_model
+from structgen.server.responses import JsonReply
 
 
-async def answer_embeddings(exchange: Exchange, served: ServedModel) -> dict[str, Any]:
-    """One vector for each input, in their order."""
+async def embeddings(http: Request) -> Response:
+    """Embed texts. The server must have been started with --is-embedding."""
+    exchange, served = exchange_of(http), await served_model(http)
     request = parse_request(EmbeddingRequest, exchange.body())
     if served.adapter_in(request.model):
         raise RequestError("adapters do not apply to embeddings", "model")
@@ -30,7 +33,9 @@ async def answer_embeddings(exchange: Exchange, served: ServedModel) -> dict[str
         raise RequestError(f"this model's embeddings have {size}, not {quote(request.dimensions)}", "dimensions")
     spell = _base64 if request.encoding_format == "base64" else list
     data = [{"object": "embedding", "index": i, "embedding": spell(one["embedding"])} for i, one in replies.items()]
-    return {"object": "list", "model": request.model or served.name, "data": data, "usage": usage(replies, 1)}
+    return JsonReply(
+        {"object": "list", "model": request.model or served.name, "data": data, "usage": usage(replies, 1)}
+    )
 
 
 def _base64(vector: list[float]) -> str:

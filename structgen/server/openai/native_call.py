@@ -71,7 +71,7 @@ class NativeCall:
         try:
             reply = await exchange.generate({**self.body, "sampling_params": self.params}, options)
         except EngineError as error:
-            raise renamed(grammar.located(error), self.fields) from None
+            raise renamed(grammar.builder.located(error), self.fields) from None
         return reply if isinstance(reply, dict | list) else self._follow(reply)
 
     async def _follow(self, events: AsyncIterator[dict[str, Any]]) -> AsyncIterator[dict[str, Any]]:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from structgen.engine.errors import EngineError, RequestError
+from structgen.engine.errors import RequestError
 from structgen.engine.intake.split import constraint_text
 from structgen.server.openai.stated_constraint import StatedConstraint
 from structgen.server.openai.tag_builder import Format, TagBuilder
@@ -30,17 +30,13 @@ class OutputGrammar:
     ) -> None:
         """`settings` are sampling parameters, of which those about the spelling of JSON count."""
         self._options = {name: settings[name] for name in _JSON_OPTIONS if name in settings}
-        self._builder = TagBuilder()
+        self.builder = TagBuilder()
         self.thinking = thinking
         self.tools = self._beside(answer, tools) if answer and tools else tools
         self.has_answer = answer is not None
         self.is_exact = answer is not None and answer.kind != "json_schema"  # Leading whitespace is a part of it.
         self.param = "tools" if tools or not answer else answer.param
         self.constraint = self._constraint(answer) if answer or tools else None
-
-    def located(self, error: EngineError) -> EngineError:
-        """The error, pointing into the caller's own schema and not into the tag that was built around it."""
-        return self._builder.located(error)
 
     def _beside(self, answer: StatedConstraint, tools: ToolUse) -> ToolUse:
         """A call must be told from an answer by its start, or an answer could pass for a call with any arguments."""
@@ -70,12 +66,12 @@ class OutputGrammar:
         if answer and not self.tools and not spelt_thinking:
             kind, value = answer.kind, answer.value
         else:
-            kind, value = "structural_tag", self._builder.finish(self._format(answer, spelt_thinking))
+            kind, value = "structural_tag", self.builder.finish(self._format(answer, spelt_thinking))
         options = self._options if kind in ("json_schema", "structural_tag") else {}
         return Constraint(kind, constraint_text(value, self.param), after=after, **options)
 
     def _format(self, answer: StatedConstraint | None, thinking: Thinking | None) -> Format:
-        builder, tools = self._builder, self.tools
+        builder, tools = self.builder, self.tools
         options = [builder.answer(answer)] if answer else []
         if tools:
             options.append(builder.calls(tools) if answer or tools.required else builder.text_and_calls(tools))

@@ -2,23 +2,19 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from structgen.engine.wire.requests import MAX_ALTERNATIVES, Message
+from structgen.engine.wire.requests import Alternatives, Message, PerPrompt
 from structgen.engine.wire.sampling_params import JsonText, SamplingParams, TokenId
 from structgen.engine.wire.validation import Items, Text, WireModel, quote
 
 _Count = Annotated[int, Field(ge=0)]
-_Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 _Prompts = Text | Items[Text] | Items[TokenId] | Items[Items[TokenId]]
 _Schema = JsonText | bool
-_PerPrompt = Text | Items[Text | None] | None
 
 
-class _Tolerant(WireModel):
+class _Tolerant(WireModel, extra="ignore"):
     """An object in which clients put keys of their own."""
-
-    model_config = ConfigDict(extra="ignore")
 
 
 class TextFormat(WireModel):
@@ -44,20 +40,18 @@ class JsonSchemaFormat(WireModel):
     json_schema: NamedSchema
 
 
-class StructuralTagFormat(WireModel):
+class StructuralTagFormat(WireModel, extra="allow"):
     """Either form of structural tag."""
 
-    model_config = ConfigDict(extra="allow")
     type: Literal["structural_tag"]
 
 
 ResponseFormat = TextFormat | JsonObjectFormat | JsonSchemaFormat | StructuralTagFormat
 
 
-class StructuredOutputs(WireModel):
+class StructuredOutputs(WireModel, extra="allow"):
     """vLLM's way to state a constraint: exactly one of these."""
 
-    model_config = ConfigDict(extra="allow")
     json_schema: _Schema | None = Field(default=None, alias="json")
     regex: Text | None = None
     choice: Items[Text] | None = None
@@ -71,10 +65,9 @@ class StreamOptions(_Tolerant):
     continuous_usage_stats: bool = Field(default=False, description="Put its choice's usage so far in every chunk.")
 
 
-class GenerationRequest(SamplingParams):
+class GenerationRequest(SamplingParams, extra="allow"):
     """What chat and completions share. Every native sampling parameter is a field of theirs."""
 
-    model_config = ConfigDict(extra="allow")
     null_is_a_value: ClassVar[frozenset[str]] = frozenset()
 
     model: Text = Field(default="", description="Any name. An adapter is chosen by `<base>:<adapter>` or by its name.")
@@ -97,11 +90,11 @@ class GenerationRequest(SamplingParams):
 
     rid: Text | Items[Text] | None = Field(default=None, description="The reply's id, which /abort_request takes.")
     request_id: Text | None = Field(default=None, description="The same as rid.")
-    source: _PerPrompt = Field(default=None, description="What x-verbatim strings come from.")
-    lora_path: _PerPrompt = Field(default=None, description="The name of a loaded adapter.")
-    custom_logit_processor: _PerPrompt = Field(default=None, description="A processor registered at start.")
-    cache_salt: _PerPrompt = Field(default=None, description="Keeps cached prefixes apart.")
-    extra_key: _PerPrompt = Field(default=None, description="Like cache_salt.")
+    source: PerPrompt = Field(default=None, description="What x-verbatim strings come from.")
+    lora_path: PerPrompt = Field(default=None, description="The name of a loaded adapter.")
+    custom_logit_processor: PerPrompt = Field(default=None, description="A processor registered at start.")
+    cache_salt: PerPrompt = Field(default=None, description="Keeps cached prefixes apart.")
+    extra_key: PerPrompt = Field(default=None, description="Like cache_salt.")
 
 
 class CompletionRequest(GenerationRequest):
@@ -109,7 +102,7 @@ class CompletionRequest(GenerationRequest):
 
     prompt: _Prompts
     echo: bool = Field(default=False, description="Put the prompt, and its logprobs, before the output.")
-    logprobs: _Alternatives | Literal[False] | None = Field(default=None, description="Alternatives at each position.")
+    logprobs: Alternatives | Literal[False] | None = Field(default=None, description="Alternatives at each position.")
     best_of: int = Field(default=1, ge=1, description="At most n.")
 
 
@@ -184,7 +177,7 @@ class ChatRequest(GenerationRequest):
     tool_choice: Literal["none", "auto", "required"] | NamedToolChoice = "auto"
     parallel_tool_calls: bool = Field(default=True, description="False allows at most one call.")
     logprobs: bool = False
-    top_logprobs: _Alternatives = Field(default=0, description="Alternatives at each position. Needs logprobs.")
+    top_logprobs: Alternatives = Field(default=0, description="Alternatives at each position. Needs logprobs.")
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict, description="Such as enable_thinking.")
     add_generation_prompt: bool = True
     continue_final_message: bool = Field(default=False, description="Carry on the last message, an assistant's.")
@@ -192,10 +185,9 @@ class ChatRequest(GenerationRequest):
     verbosity: Text | None = Field(default=None, description="For the chat template.")
 
 
-class EmbeddingRequest(WireModel):
+class EmbeddingRequest(WireModel, extra="allow"):
     """Texts to embed."""
 
-    model_config = ConfigDict(extra="allow")
     input: _Prompts
     model: Text = ""
     encoding_format: Literal["float", "base64"] = Field(default="float", description="base64 is little-endian float32.")

@@ -1,16 +1,22 @@
 """What the OpenAI routes know of the model. None of it changes while the server runs."""
 
+import logging
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
+
+from fastapi import Request
 
 from structgen.engine.errors import RequestError
 from structgen.engine.wire.validation import quote
 from structgen.server.backend import Backend
 from structgen.server.config import ServerConfig
+from structgen.server.exchange import exchange_of
 from structgen.server.openai.template_probe import TemplateSkills, probe_template
-from structgen.server.openai.thinking import ThinkingStyle, thinking_style
+from structgen.server.openai.thinking import Thinking, thinking_style
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -25,25 +31,7 @@ class ServedModel:
     chat_defaults: Mapping[str, Any]  # The model's own, where the operator prefers nothing else.
     allows_flexible: bool  # Whitespace in JSON.
     template: TemplateSkills
-    thinking: ThinkingStyle | None
-
-    @classmethod
-    async def ask(cls, backend: Backend, config: ServerConfig) -> Self:
-        """Raises UnavailableError while the model loads."""
-        info, profile = await backend.model_info(), await backend.chat_profile()
-        preferred = info["preferred_sampling_params"] or {}
-        defaults = profile.sampling_defaults if config.sampling_defaults == "model" else {}
-        return cls(
-            name=info["served_model_name"],
-            created=int(time.time()),
-            max_model_len=info["max_model_len"],
-            adapters=tuple(info["lora_adapters"]),
-            preferred_params=preferred,
-            chat_defaults={name: value for name, value in defaults.items() if name not in preferred},
-            allows_flexible=not (await backend.server_info())["constrained_json_disable_any_whitespace"],
-            template=await probe_template(backend, profile, config.tool_call_parser),
-            thinking=thinking_style(config.reasoning_parser, profile.template),
-        )
+    thinking: Thinking | None
 
     def summary(self) -> str:
         """What was found out about the chat template, for the log."""
@@ -72,3 +60,32 @@ class ServedModel:
             loaded = ", ".join(self.adapters) or "none"
             raise RequestError(f"{quote(model.rpartition(':')[2])} is not among the loaded adapters: {loaded}", "model")
         return None
+
+
+async def served_model(request: Request) -> ServedModel:
+    """The engine can be asked only once it has loaded, so the first request does it. Raises UnavailableError before."""
+    state = request.app.state
+    if not hasattr(state, "served_model"):
+        exchange = exchange_of(request)
+        served = await _ask(exchange.backend, exchange.config)
+        if not hasattr(state, "served_model"):  # Another request may have asked meanwhile.
+            state.served_model = served
+            logger.info("%s", served.summary())
+    return state.served_model
+
+
+async def _ask(backend: Backend, config: ServerConfig) -> ServedModel:
+    info, profile = await backend.model_info(), await backend.chat_profile()
+    preferred = info["preferred_sampling_params"] or {}
+    defaults = profile.sampling_defaults if config.sampling_defaults == "model" else {}
+    return ServedModel(
+        name=info["served_model_name"],
+        created=int(time.time()),
+        max_model_len=info["max_model_len"],
+        adapters=tuple(info["lora_adapters"]),
+        preferred_params=preferred,
+        chat_defaults={name: value for name, value in defaults.items() if name not in preferred},
+        allows_flexible=not (await backend.server_info())["constrained_json_disable_any_whitespace"],
+        template=await probe_template(backend, profile, config.tool_call_parser),
+        thinking=thinking_style(config.reasoning_parser, profile.template),
+    )

@@ -1,6 +1,6 @@
 """A reasoning model's thinking: its markers, whether a reply will have any, and parting it from the answer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from structgen.server.openai.pieces import unsettled_start
 
@@ -8,53 +8,43 @@ EXACT_GAP = "\n\n"  # All that may stand between the thinking and an answer whos
 
 
 @dataclass(frozen=True)
-class ThinkingStyle:
-    """How a family of models marks its thinking."""
-
-    opener: str
-    closer: str
-    always: bool = False  # The model thinks even where neither it nor its template writes the opener.
-
-
-@dataclass(frozen=True)
 class Thinking:
-    """The thinking of one reply. It has begun already, or else the model may open it with its first tokens."""
+    """The markers of a reply's thinking. It has begun already, or else the model may open it with its first tokens."""
 
     opener: str
     closer: str
-    begun: bool
+    begun: bool = False
 
 
-_THINK = ThinkingStyle("<think>", "</think>")
-_MISTRAL = ThinkingStyle("[THINK]", "[/THINK]")
+_THINK = Thinking("<think>", "</think>")
+_MISTRAL = Thinking("[THINK]", "[/THINK]")
 _BY_FLAG = {
-    **dict.fromkeys(
-        ("deepseek-r1", "deepseek_r1", "qwen3-thinking"), ThinkingStyle("<think>", "</think>", always=True)
-    ),
+    # These think even where neither they nor their templates write the opener.
+    **dict.fromkeys(("deepseek-r1", "deepseek_r1", "qwen3-thinking"), replace(_THINK, begun=True)),
     **dict.fromkeys(("deepseek-v3", "glm45", "qwen3"), _THINK),
     "mistral": _MISTRAL,
     "none": None,
 }
 
 
-def thinking_style(parser_flag: str, template: str) -> ThinkingStyle | None:
+def thinking_style(parser_flag: str, template: str) -> Thinking | None:
     """The style that --reasoning-parser names, or with "auto" the one whose markers the chat template has."""
     if parser_flag != "auto":
         return _BY_FLAG[parser_flag]
     return next((style for style in (_THINK, _MISTRAL) if style.opener in template or style.closer in template), None)
 
 
-def expected_thinking(style: ThinkingStyle, prompt: str, continued: str, *, switched_off: bool) -> Thinking | None:
+def expected_thinking(style: Thinking, prompt: str, continued: str, *, switched_off: bool) -> Thinking | None:
     """What the prompt leaves to come. `continued` is the text of the message that the reply carries on, if any.
 
     Only the prompt's end is read, since a user's text may hold the markers too.
     """
     ending = prompt.rstrip()
     if ending.endswith(style.opener) or continued.rfind(style.opener) > continued.rfind(style.closer):
-        return Thinking(style.opener, style.closer, begun=True)
+        return replace(style, begun=True)
     if continued or switched_off or ending.endswith(style.closer):
         return None
-    return Thinking(style.opener, style.closer, begun=style.always)
+    return style
 
 
 class ThinkingReader:

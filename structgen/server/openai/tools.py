@@ -38,7 +38,6 @@ def tool_use(request: ChatRequest, syntax: CallSyntax) -> ToolUse | None:
         return None
     if not functions:
         raise RequestError("forces a call, but there are no tools", "tool_choice")
-    named = isinstance(choice, NamedToolChoice)
     if isinstance(choice, NamedToolChoice):
         if choice.function.name not in functions:
             raise RequestError(f"{quote(choice.function.name)} is not among the tools", "tool_choice.function.name")
@@ -47,7 +46,7 @@ def tool_use(request: ChatRequest, syntax: CallSyntax) -> ToolUse | None:
         {"type": "function", "function": {key: getattr(tool.function, key) for key in _LISTED}}
         for tool in request.tools
     ]
-    parallel = request.parallel_tool_calls and not named
+    parallel = request.parallel_tool_calls and not isinstance(choice, NamedToolChoice)
     return ToolUse(syntax, listed, list(functions.values()), required=choice != "auto", parallel=parallel)
 
 
