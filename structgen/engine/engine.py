@@ -51,7 +51,7 @@ class Engine:
         """
         body = _known(GenerateRequest, {"text": text, "sampling_params": sampling_params, **fields})
         reply = self._loop.run(self._engine.generate(body))
-        return _Stream(self, self._loop, reply) if isinstance(reply, ReplyReader) else reply
+        return _BlockingEvents(self, self._loop, reply) if isinstance(reply, ReplyReader) else reply
 
     def encode(self, text: str | list[str] | None = None, **fields: Any) -> Any:
         """The reply of /encode. The engine needs `is_embedding=True`."""
@@ -169,7 +169,7 @@ class _LoopThread:
         self._loop.close()
 
 
-class _Stream(Iterator[dict[str, Any]]):
+class _BlockingEvents(Iterator[dict[str, Any]]):
     """A request's events. It keeps its engine alive."""
 
     def __init__(self, engine: Engine, loop: _LoopThread, reader: ReplyReader) -> None:

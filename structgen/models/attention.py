@@ -1,7 +1,7 @@
 """Paged attention, plugged into transformers' modules through its AttentionInterface."""
 
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,13 +19,6 @@ _IMPLEMENTATION = "structgen"
 _UNSUPPORTED_ARGUMENTS = {"s_aux": "attention sinks", "position_bias": "a learned position bias"}
 
 
-class Step(Protocol):
-    """Does each layer's attention. The model hands it on to its layers as the keyword argument `paged_step`."""
-
-    def attend(self, index: int, query: Tensor, key: Tensor, value: Tensor, settings: dict[str, Any]) -> Tensor:
-        """Take [T, heads, dim] tensors and the kernel's scale, window and soft cap; return [T, heads, v_dim]."""
-
-
 @dataclass(frozen=True)
 class PagedStep:
     """Attention of one batch over the pool."""
@@ -35,6 +28,7 @@ class PagedStep:
     kernel_options: dict[str, Any]  # The arguments of `paged_attention` that all layers share.
 
     def attend(self, index: int, query: Tensor, key: Tensor, value: Tensor, settings: dict[str, Any]) -> Tensor:
+        """Take [T, heads, dim] tensors and the kernel's scale, window and soft cap; return [T, heads, v_dim]."""
         keys, values = self.pool.layers[index]
         with torch._C.DisableTorchFunction():  # Bypass InvariantMode: our kernels have their own invariant form.
             store_kv(key, value, keys, values, self.batch.kv_rows)
@@ -57,6 +51,10 @@ class SurveyStep:
         self.settings[index] = settings
         self.query_heads = query.shape[1]
         return query.new_zeros(*query.shape[:2], value.shape[2])
+
+
+# Does each layer's attention. The model hands it on to its layers as the keyword argument `paged_step`.
+Step = PagedStep | SurveyStep
 
 
 class AttentionHook:

@@ -6,7 +6,6 @@ waits for a slice, and not a whole timeout, for each hostile one ahead of it.
 """
 
 import contextlib
-import logging
 import socket
 import threading
 import time
@@ -28,7 +27,7 @@ _SLICE_S = 0.25
 _TICK_S = 0.05
 _IMPORT_TIMEOUT_S = 300.0  # xgrammar brings in torch, which is no fault of the constraint that first needs it.
 _MAX_LOST_WORKERS = 3
-_log = logging.getLogger(__name__)
+_CACHE_BYTES = 64 << 20
 
 _Request = tuple[str, Constraint]
 
@@ -64,14 +63,11 @@ class CompilePool:
         timeout_s: float = 5.0,
         max_pending: int = 1024,
         memory_bytes: int = 1 << 30,
-        cache_bytes: int = 64 << 20,
-        on_compile: Callable[[float], None] | None = None,
+        on_compile: Callable[[float], None] = lambda seconds: None,
     ) -> None:
-        if workers < 1 or timeout_s <= 0 or max_pending < 1:
-            raise ValueError("workers, timeout_s and max_pending must be positive")
         self._num_lanes, self._timeout_s, self._max_pending = workers, timeout_s, max_pending
         self._memory_bytes, self._on_compile = memory_bytes, on_compile
-        self._cache: LRUCache[_Request, Lowered] = LRUCache(cache_bytes, getsizeof=lambda kept: kept.size_bytes)
+        self._cache: LRUCache[_Request, Lowered] = LRUCache(_CACHE_BYTES, getsizeof=lambda kept: kept.size_bytes)
         self._new_nursery = partial(Nursery, compiler, memory_bytes)
         self._nursery = self._new_nursery()
 
@@ -255,11 +251,7 @@ class CompilePool:
         if isinstance(outcome, Lowered):
             with self._lock, contextlib.suppress(ValueError):  # It is larger than the whole cache.
                 self._cache[task.request] = outcome
-        if self._on_compile:
-            try:
-                self._on_compile(time.monotonic() - task.start_time)
-            except Exception:
-                _log.exception("on_compile failed")
+        self._on_compile(time.monotonic() - task.start_time)
         self._answer(task, outcome)
 
     def _answer(self, task: _Task, outcome: Any) -> None:

@@ -1,9 +1,9 @@
 """Awaiting the compile pool, with its failures as request errors."""
 
 import asyncio
-import concurrent.futures
-from collections.abc import Callable
-from typing import Any, TypeVar
+import contextlib
+from collections.abc import Iterator
+from typing import Any
 
 from structgen.engine.compile.pool import CompilePool, PoolFullError
 from structgen.engine.config import EngineConfig
@@ -14,22 +14,19 @@ from structgen.engine.metrics import EngineMetrics
 from structgen.engine.wire.requests import CheckRequest
 from structgen_grammars import Constraint, GrammarCompiler, GrammarError, Lowered
 
-T = TypeVar("T")
-
 
 class GrammarService:
     """Lives on the event loop. Cancelling a wait cancels the compile, unless another request shares it."""
 
     def __init__(self, config: EngineConfig, compiler: GrammarCompiler, metrics: EngineMetrics) -> None:
         self.compiler = compiler
-        self._max_pending = config.max_pending_compiles
-        self._max_source_chars = config.max_source_chars
+        self._config = config
         self._metrics = metrics
         self._pool = CompilePool(
             compiler,
             workers=config.compile_workers,
             timeout_s=config.compile_timeout,
-            max_pending=self._max_pending,
+            max_pending=config.max_pending_compiles,
             on_compile=metrics.compile_seconds.observe,
         )
         self.close = self._pool.close
@@ -47,33 +44,31 @@ class GrammarService:
             prepared.lowered = lowered[wanted]
             if prepared.lowered.needs_source and item.source is None:
                 raise RequestError("is required, because the schema has x-verbatim strings", "source")
-            if (size := len(prepared.source or "")) > self._max_source_chars:
-                raise RequestError(
-                    f"has {size} characters; --max-source-chars allows {self._max_source_chars}", "source"
-                )
+            size, most = len(prepared.source or ""), self._config.max_source_chars
+            if size > most:
+                raise RequestError(f"has {size} characters; --max-source-chars allows {most}", "source")
 
     async def check(self, request: CheckRequest) -> dict[str, Any]:
         """The report of /check."""
         text = constraint_text(request.json_schema, "json_schema")
-        options = request.model_dump(exclude={"json_schema"})
-        return await self._wait(self._submit(lambda: self._pool.check(text, **options)), "json_schema")
+        with self._errors_of("json_schema"):
+            return await asyncio.wrap_future(self._pool.check(text, **request.model_dump(exclude={"json_schema"})))
 
     async def _lower(self, constraint: Constraint, for_budget: bool, param: str) -> Lowered:
-        future = self._submit(lambda: self._pool.lower(constraint, for_budget))
-        if future.done():
+        with self._errors_of(param):
+            future = self._pool.lower(constraint, for_budget)
+            if not future.done():
+                return await asyncio.wrap_future(future)
             self._metrics.grammar_hits.inc()
-        return await self._wait(future, param)
+            return future.result()
 
-    def _submit(self, submit: Callable[[], concurrent.futures.Future[T]]) -> concurrent.futures.Future[T]:
+    @contextlib.contextmanager
+    def _errors_of(self, param: str) -> Iterator[None]:
         try:
-            return submit()
+            yield
         except PoolFullError:
-            cause = f"too many grammars wait to be compiled (--max-pending-compiles {self._max_pending})"
-            raise UnavailableError(cause) from None
-
-    async def _wait(self, future: concurrent.futures.Future[T], param: str) -> T:
-        try:
-            return future.result() if future.done() else await asyncio.wrap_future(future)
+            limit = f"--max-pending-compiles {self._config.max_pending_compiles}"
+            raise UnavailableError(f"too many grammars wait to be compiled ({limit})") from None
         except GrammarError as error:
             details = {"kind": type(error).__name__, "pointer": error.pointer, "keyword": error.keyword}
             raise RequestError(str(error), param, details=details) from None

@@ -7,13 +7,13 @@ from typing import Any
 
 from structgen.engine.config import EngineConfig
 from structgen.engine.errors import RequestError
-from structgen.engine.inflight.stops import StopPatternError, StopSet
+from structgen.engine.inflight.stops.buffer import StopSet
+from structgen.engine.inflight.stops.nfa import StopPatternError
 from structgen.engine.intake.images import read_image
 from structgen.engine.intake.prompts import PromptEncoder, check_length
 from structgen.engine.intake.split import Item
 from structgen.engine.ipc.messages import CoreInfo, SampleSpec, Sampling
 from structgen.engine.wire.requests import ChatOptions
-from structgen.engine.wire.sampling_params import SamplingParams
 from structgen.engine.wire.validation import quote
 from structgen.models.images import PromptImage
 from structgen_grammars import Lowered
@@ -186,10 +186,8 @@ class Preparer:
         # An encoder was trained with its closing token, so that one stays.
         closed = self._config.is_embedding and prepared.prompt_ids[-1] in self._encoder.tokenizer.all_special_ids
         closing = prepared.prompt_ids[-1:] if closed else []
-        prepared.prompt_ids, prepared.dropped_tokens = (
-            prepared.prompt_ids[: most - len(closing)] + closing,
-            length - most,
-        )
+        prepared.prompt_ids = prepared.prompt_ids[: most - len(closing)] + closing
+        prepared.dropped_tokens = length - most
 
     def _set_limit(self, prepared: PreparedPrompt) -> None:
         item, length = prepared.item, len(prepared.prompt_ids)
@@ -235,7 +233,7 @@ def _check_name(name: str | None, known: Iterable[str], param: str, flag: str) -
 
 
 def _stop_set(item: Item) -> StopSet | None:
-    params: SamplingParams = item.params
+    params = item.params
     strings, patterns = ([s for s in ([v] if isinstance(v, str) else v) if s] for v in (params.stop, params.stop_regex))
     if not strings and not patterns:
         return None

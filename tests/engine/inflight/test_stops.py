@@ -4,7 +4,9 @@ import re
 
 import pytest
 
-from structgen.engine.inflight.stops import StopMatch, StopPatternError, StopSet, patterns
+from structgen.engine.inflight.stops import patterns
+from structgen.engine.inflight.stops.buffer import StopMatch, StopSet
+from structgen.engine.inflight.stops.nfa import StopPatternError
 
 
 def stream(tokens, strings=(), regexes=(), keep_match=False):

@@ -6,11 +6,10 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from structgen.engine.inflight.stops.errors import StopPatternError
+from structgen.engine.inflight.stops.nfa import StopPatternError
 from structgen.engine.inflight.stops.patterns import PatternScanner, PatternSet
 from structgen.engine.inflight.stops.strings import StringScanner
-
-MAX_STOPS = 32
+from structgen.engine.wire.sampling_params import MAX_STOPS
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,9 +32,6 @@ class StopSet:
         if "" in self.strings:
             raise StopPatternError("an empty string would stop every output at once", "stop")
         self._pattern_set = PatternSet(self.patterns) if self.patterns else None
-
-    def __bool__(self) -> bool:
-        return bool(self.strings or self.patterns)
 
     def buffer(self, keep_match: bool = False) -> StopBuffer:
         """A buffer for one output. With `keep_match`, the text is cut at a match's end and not at its start."""

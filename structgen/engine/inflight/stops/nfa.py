@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from structgen.engine.inflight.stops import context
-from structgen.engine.inflight.stops.errors import StopPatternError
 from structgen_grammars.regex import python, tree
 from structgen_grammars.regex.nfa import Unroller
 from structgen_grammars.regex.python import PythonChar
@@ -26,6 +25,14 @@ _RANGE_CHARS_PER_STATE = 512  # `re` compiles a range one character at a time, u
 _SAMPLES = "".join(map(chr, range(128))) + "é٣\u2003—\u212aſİ"
 _SAMPLES_BY_KIND = {kind: "".join(c for c in _SAMPLES if context.kind_of(c) == kind) for kind in context.KINDS}
 _SAMPLES_BY_KIND[context.LAST_NEWLINE] = "\n"
+
+
+class StopPatternError(ValueError):
+    """The refusal of a stop. `param` is the parameter at fault: "stop" or "stop_regex"."""
+
+    def __init__(self, message: str, param: str = "stop_regex") -> None:
+        super().__init__(message)
+        self.param = param
 
 
 @dataclass(frozen=True, slots=True)
