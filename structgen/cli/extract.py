@@ -113,7 +113,7 @@ def _load_job(args: argparse.Namespace, resources: ExitStack) -> Job:
     from structgen.client.batch.read.reading import Reader
     from structgen.client.batch.read.rows import Columns
     from structgen.client.batch.write.formats import format_for
-    from structgen.client.batch.write.output import Output, own_files
+    from structgen.client.batch.write.output import OutputFile, own_files
     from structgen.client.errors import InputError
     from structgen.client.extract.extraction import ExtractOptions
     from structgen.client.extract.schemas import Schema
@@ -136,7 +136,7 @@ def _load_job(args: argparse.Namespace, resources: ExitStack) -> Job:
     first = next(rows, None)  # Before any file is made, in case the input cannot be read at all.
     if first is None:
         raise InputError(f"{'standard input' if args.input == '-' else args.input} holds no documents")
-    output = resources.enter_context(closing(Output(args.output, output_format, overwrite=args.overwrite)))
+    output = resources.enter_context(closing(OutputFile(args.output, output_format, overwrite=args.overwrite)))
     job = Job(output, schema, options, _say)
     job.load(chain([first], rows))
     return job

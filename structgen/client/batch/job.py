@@ -19,7 +19,7 @@ from structgen.client.batch.journal import Entry, failed_record, text_digest
 from structgen.client.batch.read.rows import Row
 from structgen.client.batch.records import Record
 from structgen.client.batch.summary import Summary
-from structgen.client.batch.write.output import Output
+from structgen.client.batch.write.output import OutputFile
 from structgen.client.errors import (
     AuthenticationError,
     ClientError,
@@ -46,7 +46,7 @@ _MOST_OUTAGES = 16
 class Job:
     """One input, schema and output. Call `load`, `plan`, `run` if anything is left to do, and `finish`."""
 
-    def __init__(self, output: Output, schema: Any, options: ExtractOptions, notify: Callable[[str], None]) -> None:
+    def __init__(self, output: OutputFile, schema: Any, options: ExtractOptions, notify: Callable[[str], None]) -> None:
         self.total = self.reused = 0
         self._output = output
         self._journal = output.journal

@@ -3,7 +3,7 @@
 from structgen.engine.core.masks.table import MaskTable
 from structgen.engine.core.run.runner import Runner
 from structgen.engine.core.sample import CoreSample
-from structgen.engine.core.sampling.sampler import Row, Sampler
+from structgen.engine.core.sampling.sampler import DrawRow, Sampler
 from structgen.engine.core.schedule.pages import SCRATCH_PAGE
 from structgen.engine.core.schedule.scheduler import Plan
 from structgen.engine.core.sizing import Sizes
@@ -33,7 +33,7 @@ def warm_up(runner: Runner, sampler: Sampler, masks: MaskTable, sizes: Sizes) ->
             ):
                 samples = _samples(spec, num_sequences, sizes)
                 sampler.state.admit(samples)
-                rows = [Row.next_of(sample, sample.slot) for sample in samples]
+                rows = [DrawRow.next_of(sample, sample.slot) for sample in samples]
                 sampler.draw(sampler.prepare(hidden, rows), set(rows))
     runner.num_tokens = 0
 

@@ -16,7 +16,11 @@ _MAX_MISSES_IN_A_ROW = 24  # An output that keeps meeting new states is left to 
 
 
 class MaskMemo:
-    """Keeps a table for each of the latest schemas that were used more than once. Thread-safe."""
+    """Keeps a table for each of the latest schemas that were used more than once. Thread-safe.
+
+    A table holds masks and forced tokens by the state of the output, which `outline` defines. Where keywords tie
+    values together, as `oneOf` and `uniqueItems` do, the text itself is the state, so less is found again.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary

@@ -27,7 +27,7 @@ def own_files(output: str) -> list[Path]:
     return [_beside(path, suffix) for suffix in ("", ".state", ".state-wal", ".state-journal", ".tmp", ".edited")]
 
 
-class Output:
+class OutputFile:
     """Where records go. A regular file has a journal beside it; a pipe or a device does not, and cannot resume."""
 
     def __init__(self, name: str, output_format: Format, *, overwrite: bool) -> None:

@@ -7,7 +7,7 @@ from structgen.engine.core.masks.builder import MaskBuilder
 from structgen.engine.core.masks.table import MaskTable
 from structgen.engine.core.run.pass_clock import PassClock
 from structgen.engine.core.sample import CoreSample, Draw, Settled
-from structgen.engine.core.sampling.sampler import Row, Sampler
+from structgen.engine.core.sampling.sampler import DrawRow, Sampler
 
 
 class DrawQueue:
@@ -35,7 +35,7 @@ class DrawQueue:
         """What comes next for each sample whose mask is not late."""
         first_late = 0 if hidden is None else len(hidden)
         indices = self._due | {sample: index for index, sample in enumerate(self._late, first_late)}
-        rows = {sample: Row.next_of(sample, index) for sample, index in indices.items()}
+        rows = {sample: DrawRow.next_of(sample, index) for sample, index in indices.items()}
         if self._late:
             hidden = torch.cat([*([] if hidden is None else [hidden]), *self._late.values()])
         batches = [] if hidden is None else self._sampler.prepare(hidden, list(rows.values()))

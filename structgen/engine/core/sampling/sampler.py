@@ -25,7 +25,7 @@ _NOTHING_TO_DRAW = Finish("error", "no token can be drawn: every allowed logit i
 
 
 @dataclass(slots=True, eq=False)
-class Row:
+class DrawRow:
     """One draw to make. Its noise depends only on the sample's seed and on `position`."""
 
     sample: CoreSample
@@ -34,26 +34,26 @@ class Row:
     mask_row: int
 
     @classmethod
-    def next_of(cls, sample: CoreSample, index: int) -> "Row":
+    def next_of(cls, sample: CoreSample, index: int) -> "DrawRow":
         """The draw of a sample's next token, whose mask has the row of its slot."""
         return cls(sample, index, sample.num_output, sample.slot if sample.needs_mask else NO_MASK)
 
 
-Draws = dict[Row, Draw | Finish]  # The token, or why there is none.
+Draws = dict[DrawRow, Draw | Finish]  # The token, or why there is none.
 
 
 @dataclass(frozen=True)
 class DrawBatch:
     """Rows that are drawn alike, with their tensors."""
 
-    rows: list[Row]
+    rows: list[DrawRow]
     hidden: Tensor
     logits: Tensor | None
     slots: Tensor
     mask_rows: Tensor
     positions: Tensor
 
-    def only(self, wanted: Container[Row]) -> "DrawBatch":
+    def only(self, wanted: Container[DrawRow]) -> "DrawBatch":
         indices = [index for index, row in enumerate(self.rows) if row in wanted]
         if len(indices) == len(self.rows):
             return self
@@ -77,7 +77,7 @@ class Sampler:
         # The gathered columns depend on the batch, so their product could round differently.
         self._gathers_columns = not deterministic
 
-    def prepare(self, hidden: Tensor, rows: list[Row]) -> list[DrawBatch]:
+    def prepare(self, hidden: Tensor, rows: list[DrawRow]) -> list[DrawBatch]:
         """Start all that drawing these rows needs, short of the masks."""
         if not rows:
             return []
@@ -94,7 +94,7 @@ class Sampler:
         parts = (part for part in (slice(num_plain), slice(num_plain, None)) if rows[part])
         return [_batch(rows[part], hidden[part], None if logits is None else logits[part]) for part in parts]
 
-    def draw(self, batches: list[DrawBatch], ready: set[Row]) -> Draws:
+    def draw(self, batches: list[DrawBatch], ready: set[DrawRow]) -> Draws:
         """Draw the `ready` rows, whose masks are in the table."""
         draws: Draws = {}
         for batch in batches:
@@ -121,7 +121,7 @@ class Sampler:
     def _logits(self, hidden: Tensor) -> Tensor:
         return self._model.logits(hidden)[:, : self._vocab_size]  # Columns past the tokenizer's end spell nothing.
 
-    def _has_few_choices(self, row: Row) -> bool:
+    def _has_few_choices(self, row: DrawRow) -> bool:
         return row.mask_row != NO_MASK and 0 < self._masks.count_allowed(row.mask_row) <= _FEW_TOKENS
 
     def _draw_on_demand(self, batch: DrawBatch) -> Draws:
@@ -180,12 +180,12 @@ class Sampler:
         return {row: Draw(token) if token >= 0 else _NOTHING_TO_DRAW for row, token in pairs}
 
 
-def _batch(rows: list[Row], hidden: Tensor, logits: Tensor | None) -> DrawBatch:
+def _batch(rows: list[DrawRow], hidden: Tensor, logits: Tensor | None) -> DrawBatch:
     arguments = [[row.sample.slot for row in rows], [row.mask_row for row in rows], [row.position for row in rows]]
     return DrawBatch(rows, hidden, logits, *upload(arguments, np.int32, hidden.device))
 
 
-def _is_detailed(row: Row) -> bool:
+def _is_detailed(row: DrawRow) -> bool:
     """Whether it needs a processor, logprobs or confidence."""
     spec = row.sample.spec
     return bool(spec.logprobs or spec.confidence or spec.sampling.processor)
