@@ -76,7 +76,7 @@ class AsyncEngine:
             await self._core.close()
         front, self._front = self._front, None
         if front is not None:
-            await front.following_core
+            await asyncio.wait([front.following_core])
             await run_on_own_thread(front.close)
 
     async def wait_ended(self) -> str:

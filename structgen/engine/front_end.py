@@ -70,12 +70,14 @@ class FrontEnd:
         try:
             items = split_request(request, batch, options)
             seeds = self._draw_seeds(items)
+            if num_images := sum(len(item.images) for item in items):
+                self.registry.admit_images(inflight, num_images)
             if request.stream:
                 intervals = (item.params.stream_interval or self._config.stream_interval for item in items)
                 inflight.stream_intervals = [interval for interval in intervals for _ in range(n)]
-            if prompts := await inflight.unless_ended(self._prepare(inflight, items, options)):
+            if prompts := await inflight.unless_ended(self._prepare(items, options)):
                 self._submit(inflight, prompts, seeds, options)
-            else:
+            else:  # The request has ended already, unless a closing compile pool cancelled the work.
                 self.registry.abort(inflight)
             spell, is_batch = self._speller(request, options), batch.is_batch or n > 1
             delta = self._config.incremental_streaming_output if options.incremental is None else options.incremental
@@ -114,7 +116,7 @@ class FrontEnd:
 
     def _enter(self, request: PromptRequest, batch: Batch, n: int) -> InflightRequest:
         if request.rid:
-            batch.pick("rid", 0)
+            batch.pick("rid", 0)  # Refuses a list of ids that is not as long as the batch.
         self.registry.check_room(len(batch.prompts), n, batch.input_name if batch.is_batch else "sampling_params.n")
         return self.registry.enter(request.rid, len(batch.prompts), n, is_batch=batch.is_batch)
 
@@ -122,13 +124,9 @@ class FrontEnd:
         given = (item.params.sampling_seed for item in items)
         return [self._seeds.getrandbits(63) if seed is None else seed for seed in given]
 
-    async def _prepare(
-        self, inflight: InflightRequest, items: list[Item], options: GenerateOptions
-    ) -> list[PreparedPrompt]:
+    async def _prepare(self, items: list[Item], options: GenerateOptions) -> list[PreparedPrompt]:
         """Tokenize and check each prompt, then compile its constraint."""
-        if num_images := sum(len(item.images) for item in items):
-            self.registry.admit_images(inflight, num_images)
-        heavy = num_images > 0 or is_long([item.prompt for item in items])
+        heavy = any(item.images for item in items) or is_long([item.prompt for item in items])
         prompts = await self.threads.run(self._preparer.prepare, items, options.chat, heavy=heavy)
         await self.grammars.attach(prompts)
         return prompts

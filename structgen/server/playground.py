@@ -9,8 +9,6 @@ from importlib.resources import files
 from fastapi import APIRouter
 from fastapi.responses import HTMLResponse
 
-__all__ = ["router"]
-
 router = APIRouter()
 
 

@@ -64,7 +64,7 @@ class EmbeddingStepper:
     def report(self) -> None:
         """No update is held back."""
 
-    def rest(self) -> None:
+    def audit_if_idle(self) -> None:
         """There are no pages to audit."""
 
     def stats(self) -> CoreStats:

@@ -94,7 +94,7 @@ class EngineCore:
         while not (self._inbox.empty() and work.has_work):
             if self._inbox.empty():
                 work.report()
-                work.rest()
+                work.audit_if_idle()
             match self._next_command():
                 case Abort(ids):
                     for core_id in ids:

@@ -19,11 +19,12 @@ class Outbox:
         self._ready: list[Event] = []
         self._changed: dict[CoreSample, None] = {}
 
-    def expect_news(self, sample: CoreSample) -> None:
-        """Call before a sample changes. Forced tokens stand last in an update, so unsent ones close theirs."""
-        if sample.num_forced and sample.finish is None:
-            self._ready.append(sample.take_update())
+    def note_change(self, sample: CoreSample) -> None:
         self._changed[sample] = None
+
+    def note_opening(self, sample: CoreSample) -> None:
+        """The forced text that an output opens with gets an update of its own, as forced tokens stand last in one."""
+        self._ready.append(sample.take_update())
 
     def send(self) -> None:
         now, changed = time.perf_counter(), self._changed

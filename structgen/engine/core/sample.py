@@ -38,7 +38,7 @@ class Settled(NamedTuple):
 class CoreSample:
     """A sample's tokens, its place in the KV pool and what is still to be reported.
 
-    Preemption takes the slot and the pages. All else stays, so the spec goes on exactly where it was.
+    Preemption takes the slot and the pages. All else stays, so the sample goes on exactly where it was.
     """
 
     def __init__(self, spec: SampleSpec, eos_token_ids: frozenset[int] = frozenset()) -> None:

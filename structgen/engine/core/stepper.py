@@ -72,7 +72,7 @@ class Stepper:
         self._draws = DrawQueue(self._sampler, self._masks, table, self._runner.clock)
         self._timing = AcceptTiming(can_overlap=self._on_gpu)
         self._outbox = Outbox(emit)
-        self._live: dict[str, CoreSample] = {}  # With the binder, or else with the scheduler.
+        self._live: dict[str, CoreSample] = {}  # By id, from submission to the end.
         self._num_steps = self._num_audited_steps = 0
         self._step_seconds = self._stepped_at = 0.0
 
@@ -98,22 +98,26 @@ class Stepper:
     def _sample(self, plan: Plan, hidden: Tensor | None) -> dict[CoreSample, Draw | Settled]:
         """What comes next for each sample that is due a token. On a GPU, all before the draw overlaps the pass."""
         last_rows = plan.last_rows()
-        self._draws.request_masks({sample: row for sample, row in last_rows.items() if sample.finish is None})
+        due = {sample: row for sample, row in last_rows.items() if sample.finish is None}
+        self._draws.request_masks(due)
         self._outbox.send()
         self._sampler.state.admit(plan.admitted)
         self._binder.go_on_after(plan.admitted)
         if hidden is not None:
             self._sampler.score_prompts(plan, hidden)
+        for sample in due:
+            if sample.num_forced:
+                self._outbox.note_opening(sample)
         # An output that was whole from the start, being all forced or of no tokens, only waited for its prompt.
-        outcomes = self._draws.draw(hidden) | {sample: Settled() for sample in last_rows if sample.finish}
+        outcomes = self._draws.draw(hidden, due) | {sample: Settled() for sample in last_rows if sample.finish}
         self._runner.wait()  # The next step overwrites this one's inputs.
         return outcomes
 
     def _commit(self, outcomes: dict[CoreSample, Draw | Settled]) -> None:
-        """The one place where an output advances: by a drawn token, and by what its grammar then settles."""
+        """The one place where a drawn token is accepted. The output advances by it, and by what that settles."""
         for sample, outcome in outcomes.items():
             guide = self._masks.guides[sample]
-            self._outbox.expect_news(sample)
+            self._outbox.note_change(sample)
             if isinstance(outcome, Draw):
                 sample.append_drawn(outcome)
                 outcome = guide.accept(outcome.token, self._timing)
@@ -150,7 +154,7 @@ class Stepper:
         """Emit the updates that are due."""
         self._outbox.send()
 
-    def rest(self) -> None:
+    def audit_if_idle(self) -> None:
         """After a spell of work, check that it lost no slot or page. The engine ends if it did."""
         is_due = self._num_audited_steps < self._num_steps and time.perf_counter() > self._stepped_at + _AUDIT_AFTER_S
         if is_due and not self._live:
@@ -207,5 +211,5 @@ class Stepper:
         del self._live[sample.spec.id]
         if self._masks.guides.pop(sample, None):  # Or else it was still with the binder.
             self._scheduler.remove(sample)
-        self._outbox.expect_news(sample)
+        self._outbox.note_change(sample)
         self._binder.go_on_after([sample])

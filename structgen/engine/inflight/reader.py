@@ -13,7 +13,7 @@ from structgen.host.threads import TextThreads
 from structgen_grammars import GrammarCompiler
 
 
-@dataclass
+@dataclass(eq=False)
 class ReplyReader:
     """An async iterator over a request's events. Whoever holds one must exhaust it or call `aclose`."""
 

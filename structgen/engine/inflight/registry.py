@@ -89,6 +89,7 @@ class Registry:
                     self._apply(inflight, sample, update)
                 except Exception as error:  # The other updates must still arrive.
                     logger.exception("could not decode the output of request %s", quote(sample.rid))
+                    sample.output = None  # Or else ending the sample would ask its decoder again.
                     self._fail(inflight, EngineError(f"the output could not be decoded: {error}"))
         cause = await self._core.ended()
         for inflight in list(self._timeouts):

@@ -130,7 +130,7 @@ class Preparer:
         return prompts
 
     def prepare_embeddings(self, items: list[Item]) -> list[PreparedPrompt]:
-        """Prompts that only read their prompts."""
+        """Prompts that are to get no output."""
         return [self._prepare_prompt(item, ChatOptions()) for item in items]
 
     def _prepare_prompt(self, item: Item, chat: ChatOptions) -> PreparedPrompt:

@@ -10,7 +10,7 @@ from typing import Any
 from structgen.engine.config import EngineConfig
 from structgen.engine.errors import UnavailableError
 from structgen.engine.ipc.links import CoreLink, News, ProcessLink, ThreadLink
-from structgen.engine.ipc.messages import Call, CallResult, CoreInfo, CoreStats, Update
+from structgen.engine.ipc.messages import Call, CallResult, Command, CoreInfo, CoreStats, Update
 from structgen.host.threads import run_on_own_thread
 from structgen.models.errors import ModelError
 
@@ -36,7 +36,10 @@ class CoreClient:
         self._heard_at = time.monotonic()
         self._watchdog = asyncio.ensure_future(self._watch()) if own_process else None
         self._link: CoreLink = (ProcessLink if own_process else ThreadLink)(config, self._report)
-        self.send = self._link.send
+
+    def send(self, command: Command) -> None:
+        """Never blocks."""
+        self._link.send(command)
 
     async def started(self) -> CoreInfo:
         """Wait for the model to load, or raise a ModelError."""

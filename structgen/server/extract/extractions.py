@@ -13,8 +13,6 @@ from cachetools import LRUCache, cached
 from structgen.client.extract.extraction import Extraction
 from structgen.client.http.protocol import Api
 
-__all__ = ["BACKEND_URL", "Extractions"]
-
 BACKEND_URL = "http://backend.invalid"  # The transport reads only a request's path.
 
 _MOST_CHARS = 16 << 20  # Of all their schemas and options, as JSON.

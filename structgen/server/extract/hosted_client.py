@@ -20,8 +20,6 @@ from structgen.server.extract.extractions import BACKEND_URL, Extractions
 from structgen.server.extract.wire import ExtractRequest
 from structgen.server.responses import event_bytes, json_bytes
 
-__all__ = ["HostedClient", "off_loop"]
-
 T = TypeVar("T")
 
 _THREADS = ThreadPoolExecutor(4, "structgen-extract")  # None is started before it is needed.

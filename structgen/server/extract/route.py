@@ -17,8 +17,6 @@ from structgen.server.extract.wire import ExtractReply, ExtractRequest
 from structgen.server.openapi import documented
 from structgen.server.responses import EventStream, JsonReply
 
-__all__ = ["router"]
-
 _EXAMPLE = {
     "text": "Oakfield Cycles sold a folding bike.",
     "json_schema": {

@@ -11,8 +11,6 @@ from structgen.engine.wire.replies import FieldReport
 from structgen.engine.wire.sampling_params import JsonText, SamplingParams
 from structgen.engine.wire.validation import Items, Text, WireModel
 
-__all__ = ["ExtractReply", "ExtractRequest"]
-
 MAX_SHOTS = 64  # Each one that does not fit the context costs a count of the whole prompt.
 MAX_VALIDATION_RETRIES = 8
 

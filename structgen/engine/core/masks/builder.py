@@ -59,7 +59,7 @@ class MaskBuilder:
             self._tasks[lane].put(guides)
 
     def collect(self, clock: PassClock, num_unmasked: int) -> Built:
-        """The masks that are worth this step's wait, beside so many rows that need none. The rest come later."""
+        """The masks that are worth this step's wait; the rest come later. `num_unmasked` rows of it need no mask."""
         built: Built = {}
         num_rows = num_unmasked + len(self._fresh)
         while self._fresh and (left_s := clock.time_left(len(self._fresh) / num_rows)) > 0:
@@ -89,7 +89,7 @@ class MaskBuilder:
     def _work(self, lane: Lane) -> None:
         if lane == "slow":
             lower_thread_priority()
-        build = self._build_steady if lane == "shared" else self._build
+        build = self._build_shared if lane == "shared" else self._build
         filler = MaskFiller(self._num_native if lane == "shared" else 1)
         scratch = np.empty((0, self._num_words), np.int32)
         while (guides := self._tasks[lane].get()) is not None:
@@ -109,7 +109,7 @@ class MaskBuilder:
         built: Built = {guide.sample: settled for guide in behind if (settled := guide.catch_up()).is_news}
         return self._fill(built, guides, filler, scratch)
 
-    def _build_steady(self, guides: list[Guide], filler: MaskFiller, scratch: NDArray[np.int32]) -> Built:
+    def _build_shared(self, guides: list[Guide], filler: MaskFiller, scratch: NDArray[np.int32]) -> Built:
         """As `_build`, with the accepts in one native call. Only a mask that changed can hide forced text."""
         matchers = cast(list[Matcher], [guide.matcher for guide in guides])
         failures = filler.accept_allowed(matchers, cast(list[int], [guide.owed_token for guide in guides]))

@@ -40,8 +40,8 @@ class Guide:
         self.mask = b""  # The latest.
         self.mask_repeated = False  # Whether it equalled the one before.
         self.in_field = False  # Whether the last drawn token only went on with a string or a number.
-        self.is_slow = False  # This and the next say which of the builder's lanes may have it.
-        self.masks_apart = 0
+        self.is_slow = False  # Whether its next mask goes to the slow lane; see `lanes`.
+        self.masks_apart = 0  # How many more of its masks stay out of the shared lane.
         self._in_free_text = False  # Whether the latest mask allowed most of the vocabulary.
         self._text_bytes = vocabulary.text_bytes if vocabulary else []
         self._jumps_forward = jumps_forward

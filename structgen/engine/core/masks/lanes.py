@@ -34,7 +34,7 @@ def make_tasks(guides: Iterable[Guide], shared_is_free: bool) -> Iterator[tuple[
     quick: list[Guide] = []
     shared: list[Guide] = []
     for group in groups.values():
-        if shared_is_free and all(map(_is_steady, group)):
+        if shared_is_free and all(map(_may_share, group)):
             shared += group
         elif quick and len(quick) + len(group) > _TASK_SIZE:
             yield "quick", quick
@@ -60,7 +60,7 @@ def note_time(lane: Lane, guides: list[Guide], seconds: float) -> None:
         guide.masks_apart = max(guide.masks_apart - 1, masks_apart)
 
 
-def _is_steady(guide: Guide) -> bool:
+def _may_share(guide: Guide) -> bool:
     return (
         guide.owed_token is not None
         and guide.in_field

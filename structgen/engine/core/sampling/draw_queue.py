@@ -21,20 +21,18 @@ class DrawQueue:
         self._builder = builder
         self._table = table
         self._clock = clock
-        self._due: dict[CoreSample, int] = {}  # Each with its row of this step's hidden states.
         self._late: dict[CoreSample, Tensor] = {}  # [1, hidden]
 
     def request_masks(self, due: dict[CoreSample, int]) -> None:
-        """Start on the masks for the next `draw`."""
-        self._due = due
+        """Start on the masks for the next `draw`. `due` gives each sample's row of the step's hidden states."""
         # A late sample that was preempted meanwhile comes back by way of the model.
         self._late = {sample: kept for sample, kept in self._late.items() if sample.awaits_draw and sample not in due}
         self._builder.request([*due, *self._late])  # A late one's mask is under way, unless its draw was taken back.
 
-    def draw(self, hidden: Tensor | None) -> dict[CoreSample, Draw | Settled]:
+    def draw(self, hidden: Tensor | None, due: dict[CoreSample, int]) -> dict[CoreSample, Draw | Settled]:
         """What comes next for each sample whose mask is not late."""
         first_late = 0 if hidden is None else len(hidden)
-        indices = self._due | {sample: index for index, sample in enumerate(self._late, first_late)}
+        indices = due | {sample: index for index, sample in enumerate(self._late, first_late)}
         rows = {sample: DrawRow.next_of(sample, index) for sample, index in indices.items()}
         if self._late:
             hidden = torch.cat([*([] if hidden is None else [hidden]), *self._late.values()])
