@@ -4,9 +4,7 @@ import json
 import time
 
 import torch
-import xgrammar
 from transformers import AutoConfig, AutoModelForCausalLM
-from xgrammar.contrib.hf import LogitsProcessor
 
 from benchmarks.engine.servers import Endpoint, joined
 from benchmarks.engine.workloads import RECORD_TOKENS, count_valid, field_accuracy, require_valid
@@ -61,6 +59,9 @@ class _Transformers:
     """`generate` on left-padded batches, with xgrammar held to the same whitespace as ours."""
 
     def __init__(self, workloads, args):
+        import xgrammar  # No other measure needs it.
+        from xgrammar.contrib.hf import LogitsProcessor
+
         self._device = "cuda" if torch.cuda.is_available() else "cpu"
         with torch.device(self._device):
             if args.dummy:
@@ -74,7 +75,8 @@ class _Transformers:
             tokenizer, vocab_size=self._model.config.vocab_size, stop_token_ids=[tokenizer.eos_token_id]
         )
         compiler = xgrammar.GrammarCompiler(info)
-        self._grammar = compiler.compile_json_schema(json.dumps(workloads.schema), any_whitespace=False)
+        grammar = compiler.compile_json_schema(json.dumps(workloads.schema), any_whitespace=False)
+        self._new_processor = lambda: LogitsProcessor(grammar)
 
     def run(self, prompts, clients):
         started, outputs, eos = time.perf_counter(), [], self._tokenizer.eos_token_id
@@ -88,7 +90,7 @@ class _Transformers:
                 do_sample=False,
                 max_new_tokens=RECORD_TOKENS,
                 pad_token_id=eos,
-                logits_processor=[LogitsProcessor(self._grammar)],
+                logits_processor=[self._new_processor()],
             )
             outputs += [
                 [token for token in row if token != eos] for row in generated[:, batch.input_ids.shape[1] :].tolist()

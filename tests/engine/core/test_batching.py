@@ -1,6 +1,7 @@
 """Samples that share a batch do not disturb one another."""
 
 import threading
+from dataclasses import replace
 
 import pytest
 
@@ -14,7 +15,12 @@ from tests.engine.core.driver import Driver, spec
 
 PROMPT = [504, 2644, 2643, 335]
 TEXT = {"type": "object", "properties": {"text": {"type": "string", "minLength": 90}}, "required": ["text"]}
-TEXT["minProperties"] = 1  # Such a schema's masks are not remembered, so each step asks its matcher.
+
+
+@pytest.fixture(scope="module")
+def lower(lower):
+    """With no sites a schema's masks are not remembered, so each step asks its matcher."""
+    return lambda *arguments: replace(lower(*arguments), sites="")
 
 
 @pytest.fixture(scope="module")
