@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from structgen.client.errors import TruncatedError
+from structgen.client.errors import InvalidOutputError, RequestError, TruncatedError
+from structgen.client.extract import second_look
 from structgen.client.extract.confidence import weigh
 from structgen.client.extract.documents import Document
 from structgen.client.extract.evidence import Evidence
@@ -21,7 +22,7 @@ from structgen.client.extract.replies import PartialView, result_of
 from structgen.client.extract.result import Result
 from structgen.client.extract.spelling import Spelling
 from structgen.client.extract.splitting import Span
-from structgen.client.extract.tree import tree_of, written
+from structgen.client.extract.tree import Leaf, Tree, tree_of, written
 from structgen.client.http.protocol import Api, Json
 from structgen.client.http.steps import Flow
 
@@ -36,8 +37,9 @@ class Asking:
     spelling: Spelling
     prompt: Prompt
     request: Json  # The sampling parameters and the adapter.
-    narrows: bool
-    prunes: bool
+    image_prompt: Prompt
+    guesses: bool  # The model does, so its record is held to the text.
+    is_unguided: bool  # It also has no examples to go by.
     leanings: Leanings
 
     def read(
@@ -50,34 +52,59 @@ class Asking:
     ) -> Flow[Result]:
         """A chunk's record, converted but not yet finished or validated."""
         evidence = Evidence(document.text[slice(*chunk)], self.spelling.locale)
-        is_all_text = not (document.images or self.spelling.is_plain)  # An image may hold what the text does not.
+        may_help = not (document.images or self.spelling.is_plain)  # An image may hold what the text does not.
         schema, narrowing = self.spelling.request_schema(evidence), Narrowing(evidence)
-        if narrows := self.narrows and is_all_text:
+        if narrows := self.is_unguided and may_help:
             narrowing.apply(schema)
-        body = {
-            **self.request,
-            "messages": [*self.prompt.messages(evidence.text or IMAGE_TEXT, examples), *correction],
-            "sampling_params": {**self.request["sampling_params"], "json_schema": schema},
-            "return_fields": True,
-            **(ASK_FOR_ODDS if self.spelling.has_choices else {}),
-            **({"source": evidence.text} if self.spelling.schema.is_verbatim else {}),
-            **({"image_data": list(document.images)} if document.images else {}),
-        }
+        prompt = self.image_prompt if document.images else self.prompt
+        body = self._body([*prompt.messages(evidence.text or IMAGE_TEXT, examples), *correction], schema, evidence)
+        body |= ASK_FOR_ODDS if self.spelling.has_choices else {}
+        body |= {"image_data": list(document.images)} if document.images else {}
         for loops in range(_MOST_LOOPS + 1):
             reply = yield from self._generate(body, view)
             try:
                 result = result_of(reply, source_offset=chunk[0])
                 break
             except TruncatedError as error:
-                if loops == _MOST_LOOPS or not (is_all_text and bound_loop(error.text, schema, evidence)):
+                if loops == _MOST_LOOPS or not (may_help and bound_loop(error.text, schema, evidence)):
                     raise
         tree, root = tree_of(result, chunk), self.spelling.root
-        weigh(tree, root, Odds(reply), evidence if narrows else None, self.leanings)
+        weigh(
+            tree,
+            root,
+            Odds(reply, self.request["sampling_params"]),
+            evidence if narrows else None,
+            self.leanings if self.guesses else None,
+        )
         narrowing.restore(tree)
         self.spelling.convert(tree, evidence)
-        if self.prunes and is_all_text:
+        if narrows and not correction and isinstance(tree, dict):
+            for name in second_look.doubted(tree, root, evidence):
+                tree[name] = yield from self._look_again(name, tree[name], chunk, evidence)
+        if self.guesses and may_help:
             tree = prune(tree, root, evidence)
         return replace(written(tree), steered=result.steered)
+
+    def _look_again(self, name: str, first: Any, chunk: Span, evidence: Evidence) -> Flow[Tree]:
+        root = self.spelling.root
+        schema = second_look.schema_of_one(self.spelling.request_schema(evidence, dates_as_quotes=True), name)
+        if schema is None:
+            return first
+        messages = self.prompt.messages(evidence.text + second_look.question(name, root.inner(name)))
+        try:
+            reply = yield from self.api.generate(self._body(messages, schema, evidence))
+            tree = tree_of(result_of(reply, source_offset=chunk[0]), chunk)
+        except (TruncatedError, InvalidOutputError, RequestError):  # The question may not fit the context.
+            return first
+        weigh(tree, root, Odds(reply, self.request["sampling_params"]), None, None)
+        self.spelling.convert(tree, evidence)
+        second = tree.get(name) if isinstance(tree, dict) else None
+        return second_look.better(first, second, root.inner(name)) if isinstance(second, Leaf) else first
+
+    def _body(self, messages: list[Json], schema: Json, evidence: Evidence) -> Json:
+        parameters = {**self.request["sampling_params"], "json_schema": schema}
+        source = {"source": evidence.text} if self.spelling.schema.is_verbatim else {}
+        return {**self.request, "messages": messages, "sampling_params": parameters, "return_fields": True, **source}
 
     def _generate(self, body: Json, view: PartialView | None) -> Flow[Any]:
         if view is None:

@@ -16,26 +16,36 @@ _LEAST_ALTERNATIVE = 0.01
 _LEAST_LEANING = 0.02
 
 
-def weigh(tree: Tree, root: Slot, odds: Odds, narrowed_by: Evidence | None, leanings: Leanings) -> None:
-    """Revise each report of a reply, in place."""
+def weigh(tree: Tree, root: Slot, odds: Odds, narrowed_by: Evidence | None, leanings: Leanings | None) -> None:
+    """Revise each report of a reply, in place.
+
+    `leanings` is None unless the model guesses. A choice of such a model gives way to one that the odds favour.
+    """
     for column, slot, leaf in slotted(tree, root):
         if (report := leaf.report) is None:
             continue
         options = offered_options(slot, narrowed_by) if narrowed_by else slot.options
         chances = odds.of(report["span"], options)
         is_named = narrowed_by is not None and leaf.value in list(narrowed_by.named(slot.labels))
-        if chances and not is_named and (leaning := leanings.get(column)):
-            chances = _corrected(chances, leaning)
-            report["confidence"] = min(report["confidence"], chances.get(leaf.value, 1.0))
+        if chances and leanings is not None and not is_named:
+            if leaning := leanings.get(column):
+                chances = _corrected(chances, leaning, keeps_null=bool(slot.labels))
+            likeliest = max(chances, key=chances.__getitem__)
+            if chances[likeliest] > 0.5 and (leaning or not slot.labels):
+                leaf.value = likeliest
+            report["confidence"] = chances.get(leaf.value, 0.0)
         if not is_named:
             report["confidence"] *= report["allowed_mass"] ** 0.5
         if chances:
             _note_others(leaf, chances)
 
 
-def _corrected(chances: dict[Any, float], leaning: dict[Any, float]) -> dict[Any, float]:
-    lifts = {option: chance / max(leaning.get(option, 0.0), _LEAST_LEANING) for option, chance in chances.items()}
-    return {option: lift / sum(lifts.values()) for option, lift in lifts.items()}
+def _corrected(chances: dict[Any, float], leaning: dict[Any, float], keeps_null: bool) -> dict[Any, float]:
+    """Each chance divided by that for an empty text. Null beside labels keeps its own, since pruning decides on it."""
+    fixed = {None: chances[None]} if keeps_null and None in chances else {}
+    lifts = {o: chance / max(leaning.get(o, 0.0), _LEAST_LEANING) for o, chance in chances.items() if o not in fixed}
+    scale = (1 - sum(fixed.values())) / (sum(lifts.values()) or 1)
+    return {option: lift * scale for option, lift in lifts.items()} | fixed
 
 
 def _note_others(leaf: Leaf, chances: dict[Any, float]) -> None:

@@ -52,8 +52,11 @@ class Evidence:
         """The labels that the text names, with their places. "red peppers" does not name "peppers" as well."""
         if (key := tuple(labels)) not in self._named:
             found = {label: self.places(label) or self.places(_CAMEL_CASE.sub(" ", label)) for label in labels}
-            spans = {span for places in found.values() for span in places}
-            inner = {a for a in spans for b in spans if a != b and b[0] <= a[0] and a[1] <= b[1]}
+            inner, reached = set(), -1
+            for span in sorted({span for places in found.values() for span in places}, key=lambda s: (s[0], -s[1])):
+                if span[1] <= reached:
+                    inner.add(span)
+                reached = max(reached, span[1])
             own = {label: [span for span in places if span not in inner] for label, places in found.items()}
             self._named[key] = {label: places for label, places in own.items() if places}
         return self._named[key]

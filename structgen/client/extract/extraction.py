@@ -20,7 +20,7 @@ from structgen.client.extract.asking import Asking
 from structgen.client.extract.convert.locales import checked_locale
 from structgen.client.extract.documents import Document, as_document
 from structgen.client.extract.examples import Example, Examples
-from structgen.client.extract.guessing import guesses, leanings
+from structgen.client.extract.guessing import bias_against_null, guesses, leanings
 from structgen.client.extract.merging import merge
 from structgen.client.extract.prompt import Prompt
 from structgen.client.extract.replies import PartialView
@@ -116,16 +116,19 @@ class Extraction:
             return (yield from self._record(plain, document, spans, stream))
 
     def _fit_to_model(self) -> Flow[Asking]:
-        is_guesser = yield from guesses(self._api, self._lora_path)
+        api, spelling, parameters = self._api, self._spelling, self._sampling_params
+        request: Json = {"lora_path": self._lora_path} if self._lora_path else {}
+        is_guesser = yield from guesses(api, request)
         is_unguided = is_guesser and self._examples.is_empty
-        demonstrates = is_unguided and ((yield from self._context()) or sys.maxsize) >= _DEMONSTRATION_CONTEXT
-        spelling = self._spelling
+        has_room = ((yield from self._context()) or sys.maxsize) >= _DEMONSTRATION_CONTEXT
+        demonstrates = is_unguided and has_room and (spelling.has_nulls or spelling.has_lists)
         prompt = Prompt(spelling.schema, self._instructions, hides_long_lists=is_guesser, demonstrates=demonstrates)
-        leaning = (yield from leanings(self._api, spelling.root, prompt, self._lora_path)) if is_unguided else {}
-        request = {"sampling_params": self._sampling_params} | (
-            {"lora_path": self._lora_path} if self._lora_path else {}
-        )
-        return Asking(self._api, spelling, prompt, request, narrows=is_unguided, prunes=is_guesser, leanings=leaning)
+        if is_guesser and spelling.has_nulls and (bias := (yield from bias_against_null(api, request))):
+            request["sampling_params"] = {"logit_bias": bias}
+        leaning = (yield from leanings(api, request, spelling.root, prompt)) if is_unguided else {}
+        request["sampling_params"] = request.get("sampling_params", {}) | parameters
+        image_prompt = Prompt(self._schema, self._instructions, quotes=False)
+        return Asking(api, spelling, prompt, request, image_prompt, is_guesser, is_unguided, leaning)
 
     def _record(self, asking: Asking, document: Document, spans: list[Span], stream: bool) -> Flow[Result]:
         corrections: dict[Span, list[Json]] = {}

@@ -26,6 +26,7 @@ _TEST_FIELDS = {
 }
 _TEST_SCHEMA = {"type": "object", "properties": _TEST_FIELDS, "required": list(_TEST_FIELDS)}
 _SURE = 0.9
+_NULL_BIAS = -2.0
 EMPTY_TEXT = "There is nothing more to say about it."
 
 _DEEPEST = 3  # Levels of a record in which choices are looked for. A schema may be recursive.
@@ -33,9 +34,9 @@ _DEEPEST = 3  # Levels of a record in which choices are looked for. A schema may
 Leanings = dict[Column, dict[Any, float]]  # The probability of each option.
 
 
-def guesses(api: Api, lora_path: str | None) -> Flow[bool]:
+def guesses(api: Api, request: Json) -> Flow[bool]:
     """Whether the model fails to be sure of null for three fields that a text does not mention."""
-    reply = yield from _ask(api, Prompt(Schema(_TEST_SCHEMA)).messages(TEST_TEXT), _TEST_SCHEMA, lora_path, {})
+    reply = yield from _test(api, request)
     return any(
         reply["text"][slice(*report["span"])] != "null" or report["confidence"] < _SURE
         for report in reply["meta_info"].get("fields") or ()
@@ -43,14 +44,27 @@ def guesses(api: Api, lora_path: str | None) -> Flow[bool]:
     )
 
 
-def leanings(api: Api, root: Slot, prompt: Prompt, lora_path: str | None) -> Flow[Leanings]:
+def bias_against_null(api: Api, request: Json) -> Flow[dict[str, float]]:
+    """A `logit_bias` that makes a guessing model offer more values. A wrong one can be pruned, and a null cannot."""
+    tops = (yield from _test(api, request))["meta_info"].get("output_top_logprobs") or ()
+    return {str(token_id): _NULL_BIAS for top in tops for _, token_id, text in top if text == " null"}
+
+
+def _test(api: Api, request: Json) -> Flow[Json]:
+    return _ask(api, request, Prompt(Schema(_TEST_SCHEMA)).messages(TEST_TEXT), _TEST_SCHEMA)
+
+
+def leanings(api: Api, request: Json, root: Slot, prompt: Prompt) -> Flow[Leanings]:
     """The odds of each choice for a text that says nothing."""
     if (schema := _choices_only(root, _DEEPEST)) is None:
         return {}
-    reply = yield from _ask(api, prompt.messages(EMPTY_TEXT), schema, lora_path, ASK_FOR_ODDS)
+    reply = yield from _ask(api, request, prompt.messages(EMPTY_TEXT), schema)
     if not reply["meta_info"].get("valid"):
         return {}
-    odds, tree = Odds(reply), tree_of(Result(text=reply["text"], fields=reply["meta_info"]["fields"]), (0, 0))
+    odds, tree = (
+        Odds(reply, request.get("sampling_params", {})),
+        tree_of(Result(text=reply["text"], fields=reply["meta_info"]["fields"]), (0, 0)),
+    )
     return {
         column: odds.of(leaf.report["span"], slot.options) for column, slot, leaf in slotted(tree, root) if leaf.report
     }
@@ -69,11 +83,11 @@ def _choices_only(slot: Slot, depth: int) -> Node | None:
     return {"type": "object", "properties": members, "required": list(members)} if members else None
 
 
-def _ask(api: Api, messages: list[Json], schema: Node, lora_path: str | None, more: Json) -> Flow[Json]:
-    parameters = {"temperature": 0, "json_schema": schema}
-    body = {"messages": messages, "sampling_params": parameters, "return_fields": True, **more}
+def _ask(api: Api, request: Json, messages: list[Json], schema: Node) -> Flow[Json]:
+    parameters = {**request.get("sampling_params", {}), "temperature": 0, "json_schema": schema}
+    body = {**request, "messages": messages, "sampling_params": parameters, "return_fields": True, **ASK_FOR_ODDS}
     try:
-        reply = yield from api.generate_once(body | ({"lora_path": lora_path} if lora_path else {}))
+        reply = yield from api.generate_once(body)
     except AuthenticationError:
         raise
     except RequestError:  # The document's own request will say what is wrong, if anything is wrong for it.

@@ -17,9 +17,11 @@ LOGPROB_LISTS = ("output_token_logprobs", "output_top_logprobs")
 
 
 class Odds:
-    """The logprobs of one reply."""
+    """The logprobs of one reply, without the effect of the request's temperature and `logit_bias`."""
 
-    def __init__(self, reply: Json) -> None:
+    def __init__(self, reply: Json, parameters: Json) -> None:
+        self._temperature = parameters.get("temperature") or 1
+        self._bias = {int(token_id): bias for token_id, bias in parameters.get("logit_bias", {}).items()}
         self._text = reply["text"]
         self._chosen, self._tops = (reply["meta_info"].get(name) or [] for name in LOGPROB_LISTS)
         # A token may hold part of a character, so places are counted in ASCII characters alone.
@@ -40,17 +42,23 @@ class Odds:
         spellings = {option: lead + json.dumps(option, ensure_ascii=False) for option in options}
         odds = dict.fromkeys(options, 0.0)
         so_far, reach = "", 1.0
-        for (logprob, token_id, text), top in zip(self._chosen[first : last + 1], self._tops[first:], strict=False):
-            for other_logprob, other_id, other_text in top:
+        for (_, token_id, text), top in zip(self._chosen[first : last + 1], self._tops[first:], strict=False):
+            chances = self._chances(top)
+            for _, other_id, other_text in top:
                 begun = so_far + other_text
                 fitting = [o for o, spelt in spellings.items() if spelt.startswith(begun) or begun.startswith(spelt)]
                 for option in fitting if other_id != token_id else ():
-                    odds[option] += reach * math.exp(other_logprob) / len(fitting)
-            so_far, reach = so_far + text, reach * math.exp(logprob)
+                    odds[option] += reach * chances[other_id] / len(fitting)
+            so_far, reach = so_far + text, reach * chances.get(token_id, 0.0)
         if (value := json.loads(self._text[slice(*span)])) in odds:
             odds[value] += reach
         total = sum(odds.values())
         return {option: share / total for option, share in odds.items()} if total else {}
+
+    def _chances(self, top: list[Any]) -> dict[int, float]:
+        logits = {token_id: logprob * self._temperature - self._bias.get(token_id, 0) for logprob, token_id, _ in top}
+        weights = {token_id: math.exp(logit - max(logits.values())) for token_id, logit in logits.items()}
+        return {token_id: weight / sum(weights.values()) for token_id, weight in weights.items()}
 
 
 def _ascii(text: str) -> str:

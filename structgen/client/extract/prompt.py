@@ -25,10 +25,18 @@ class Prompt:
     """
 
     def __init__(
-        self, schema: Schema, instructions: str = "", *, hides_long_lists: bool = False, demonstrates: bool = False
+        self,
+        schema: Schema,
+        instructions: str = "",
+        *,
+        hides_long_lists: bool = False,
+        demonstrates: bool = False,
+        quotes: bool = True,
     ) -> None:
         self._is_verbatim = schema.is_verbatim
-        self._opening = _opening(outline(schema, _SHORT_CHOICE if hides_long_lists else LONGEST_CHOICE), instructions)
+        self._opening = _opening(
+            outline(schema, _SHORT_CHOICE if hides_long_lists else LONGEST_CHOICE, quotes=quotes), instructions
+        )
         self._before: list[Json] = []
         for fields, pairs in DEMONSTRATIONS if demonstrates else ():
             self._before += _turns(_opening(fields), [(text, json.dumps(record)) for text, record in pairs])

@@ -1,8 +1,13 @@
-"""Taking out of a guessing model's record the values that the text does not bear out."""
+"""Holding a guessing model's record to the text.
+
+A value that may be absent goes if the text does not hold it, if the mask forced it on the model, or if another field
+has a better claim to its mention. One that may not be absent stays, with a lower confidence.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from structgen.client.extract.evidence import Evidence
 from structgen.client.extract.result import FieldReport
@@ -11,8 +16,12 @@ from structgen.client.extract.splitting import Span
 from structgen.client.extract.tree import Column, Leaf, Tree, leaves
 
 _BELIEVED = 0.8  # The confidence from which a value stands although the text does not hold it.
+_BELIEVED_NUMBER = 0.3  # Numbers are often spelt in words or implied.
 _PARAPHRASE = 0.6  # The share of a string that must be the text's own words.
-_ABSENT = 0.9
+_OVERRULED = 0.1  # The `allowed_mass` below which the model meant to write something else.
+_ABSENT = 0.85  # The confidence that a field is empty, once a value of no probability was taken out of it.
+_SURE = 0.5
+_DOUBT = 0.6  # What one sign against a value leaves of its confidence.
 
 
 @dataclass(eq=False)
@@ -20,60 +29,44 @@ class _Claim:
     """A value, and the mentions that it may rest on."""
 
     leaf: Leaf
+    report: FieldReport
     column: Column
     slot: Slot
     places: list[Span]
-    may_go: bool
+    is_refuted: bool = False
+    is_founded: bool = False  # On a mention of its own.
+    rivals: list[_Claim] = field(default_factory=list)
 
     @property
-    def confidence(self) -> float:
-        return self.leaf.report["confidence"] if self.leaf.report else 1.0
+    def is_item(self) -> bool:
+        return self.column[-1:] == (None,)
+
+    @property
+    def may_go(self) -> bool:
+        return self.slot.is_nullable or self.is_item
 
 
 def prune(tree: Tree, root: Slot, evidence: Evidence) -> Tree:
-    """A value that may be absent goes if the text does not hold it, or if another field has a better claim to it."""
+    """The record without the values that the text does not bear out."""
     claims = [
-        _Claim(leaf, column, slot, _places(leaf, slot, evidence), slot.is_nullable or column[-1:] == (None,))
+        _Claim(leaf, leaf.report, column, slot, _places(leaf, slot, evidence))
         for column, slot, leaf in slotted(tree, root)
-        if leaf.value not in (None, [], {}) and not isinstance(leaf.value, bool)
+        if leaf.report and leaf.value not in (None, [], {}) and not isinstance(leaf.value, bool)
     ]
-    doubts: dict[Leaf, float] = {}
-    owners: dict[Span, _Claim] = {}
-    for claim in sorted(claims, key=_precedence):
-        if not claim.places:
-            if _is_invented(claim, evidence):
-                doubts[claim.leaf] = claim.confidence
-        elif isinstance(claim.leaf.value, str):
-            free = [place for place in claim.places if not _owner(place, claim, owners)]
-            if free:
-                owners[free[0]] = claim
-            elif claim.column[-1:] == (None,) or all(
-                _owner(p, claim, owners).column != claim.column for p in claim.places
-            ):
-                doubts[claim.leaf] = claim.confidence
+    _judge_alone(claims, evidence)
+    taken = _share_out([claim for claim in claims if claim.places and isinstance(claim.leaf.value, str)])
     for claim in claims:
-        if claim.leaf in doubts and claim.leaf.report:
-            claim.leaf.report["confidence"] *= 0.25
-    founded = {claim.leaf for claim in owners.values()}
-    founded |= {
-        c.leaf
-        for c in claims
-        if c.leaf not in doubts and isinstance(c.leaf.value, str) and (not c.slot.labels or c.column[-1:] == (None,))
-    }
-    founded |= {c.leaf for c in claims if c.leaf.places}
-    return _without(tree, root, set(doubts), founded)
-
-
-def _precedence(claim: _Claim) -> tuple[bool, bool, float]:
-    """Fields that need a value come first. A label is cheap to repeat, so of labels the first written counts."""
-    return claim.may_go, bool(claim.slot.labels), 0 if claim.slot.labels else -claim.confidence
-
-
-def _owner(place: Span, claim: _Claim, owners: dict[Span, _Claim]) -> _Claim | None:
-    """A string may be a part of another, as a town is of an address. A label inside a name is not meant."""
-    if place in owners or not claim.slot.labels:
-        return owners.get(place)
-    return next((owner for (start, end), owner in owners.items() if start <= place[0] and place[1] <= end), None)
+        is_unnamed = not claim.places and (claim.may_go or None in claim.column) and isinstance(claim.leaf.value, str)
+        if claim.is_refuted or claim.rivals or is_unnamed:
+            claim.report["confidence"] *= _DOUBT
+        elif claim.places and claim.slot.labels and claim.is_item:
+            # Much of an item's improbability is only that another might have come first.
+            claim.report["confidence"] **= 0.5
+    tree = _without(tree, root, {claim.leaf: claim for claim in claims})
+    for column, slot, leaf in slotted(tree, root):
+        if leaf.report and leaf.value in (None, []) and _may_be_missed(column, slot, evidence, taken):
+            leaf.report["confidence"] *= _DOUBT
+    return tree
 
 
 def _places(leaf: Leaf, slot: Slot, evidence: Evidence) -> list[Span]:
@@ -82,51 +75,109 @@ def _places(leaf: Leaf, slot: Slot, evidence: Evidence) -> list[Span]:
     return evidence.named(slot.labels).get(leaf.value, []) if slot.labels else evidence.places(leaf.value)
 
 
-def _is_invented(claim: _Claim, evidence: Evidence) -> bool:
-    if claim.confidence >= _BELIEVED:
-        return False
-    if claim.slot.labels:
-        return claim.may_go
-    if isinstance(claim.leaf.value, str) and not claim.slot.convertible:
-        return evidence.share_found(claim.leaf.value) < _PARAPHRASE
-    return isinstance(claim.leaf.value, str) or (claim.may_go and claim.confidence < 0.3)
+def _judge_alone(claims: list[_Claim], evidence: Evidence) -> None:
+    forced: set[str] = set()  # Once the mask has put a word in its mouth, the model repeats it with confidence.
+    for claim in claims:
+        value, confidence, is_label = claim.leaf.value, claim.report["confidence"], bool(claim.slot.labels)
+        is_text = isinstance(value, str) and not (is_label or claim.slot.convertible)
+        if is_text and claim.report["allowed_mass"] < _OVERRULED and len(value.split()) == 1:
+            forced.add(value)
+        if is_text and value in forced:
+            claim.is_refuted = True
+        elif claim.places:
+            claim.is_founded = not isinstance(value, str)  # Strings have yet to share out their mentions.
+        elif is_text:
+            claim.is_refuted = confidence < _BELIEVED and evidence.share_found(value) < _PARAPHRASE
+            claim.is_founded = not claim.is_refuted
+        elif isinstance(value, str):
+            claim.is_refuted = confidence < _BELIEVED and (claim.may_go or not is_label or None in claim.column)
+            claim.is_founded = claim.is_item and not claim.is_refuted
+        else:
+            claim.is_refuted = confidence < _BELIEVED_NUMBER
 
 
-def _without(tree: Tree, slot: Slot, doubted: set[Leaf], founded: set[Leaf]) -> Tree:
+def _share_out(claims: list[_Claim]) -> dict[Span, _Claim]:
+    """Give each mention to one field. The items of a list may share one, as they may a heading's date."""
+    taken: dict[Span, _Claim] = {}
+    for claim in sorted((claim for claim in claims if not claim.is_refuted), key=_precedence):
+        owners = [_owner(place, claim, taken) for place in claim.places]
+        if None in owners:
+            taken[claim.places[owners.index(None)]] = claim
+            claim.is_founded = True
+        elif claim.is_item or not any(owner and owner.column == claim.column for owner in owners):
+            claim.is_refuted = True
+            if owners[0] and owners[0].may_go and not claim.slot.labels:
+                owners[0].rivals.append(claim)
+    return taken
+
+
+def _precedence(claim: _Claim) -> tuple[bool, float]:
+    """Fields that need a value come first, then the surest. In a list the first written counts, as the rest echo it."""
+    return claim.may_go, 0 if None in claim.column else -claim.report["confidence"]
+
+
+def _owner(place: Span, claim: _Claim, taken: dict[Span, _Claim]) -> _Claim | None:
+    """A sure string may be part of another, as a town is of an address. A label inside a sure name is not meant."""
+    if place in taken:
+        return taken[place]
+    for (start, end), owner in taken.items():
+        if claim.slot.labels:
+            if start <= place[0] and place[1] <= end and owner.report["confidence"] >= _SURE:
+                return owner
+        elif (
+            start < place[1]
+            and place[0] < end
+            and claim.report["confidence"] < _SURE
+            and owner.column != claim.column
+            and claim.may_go
+        ):
+            return owner
+    return None
+
+
+def _may_be_missed(column: Column, slot: Slot, evidence: Evidence, taken: dict[Span, _Claim]) -> bool:
+    """Whether the text names an empty field, or one of its labels in a place that no value rests on."""
+    places = [place for found in evidence.named((slot.item if slot.items else slot).labels).values() for place in found]
+    places += evidence.places(column[-1] or "") if column else []
+    return any(not any(start <= place[0] and place[1] <= end for start, end in taken) for place in places)
+
+
+def _without(tree: Tree, slot: Slot, claims: dict[Leaf, _Claim]) -> Tree:
     if isinstance(tree, Leaf):
-        return _blank(None, tree) if tree in doubted and slot.is_nullable else tree
+        return _blank(None, tree) if tree in claims and claims[tree].is_refuted and slot.is_nullable else tree
     if isinstance(tree, dict):
-        return {key: _without(branch, slot.inner(key), doubted, founded) for key, branch in tree.items()}
-    kept = [
-        item
-        for index, item in enumerate(tree)
-        if index < slot.least_items or not _is_unfounded(item, slot.inner(index), doubted, founded)
-    ]
-    pruned = [_without(item, slot.inner(index), doubted, founded) for index, item in enumerate(kept)]
+        return {key: _without(branch, slot.inner(key), claims) for key, branch in tree.items()}
+    kept = [item for index, item in enumerate(tree) if index < slot.least_items or not _is_unfounded(item, claims)]
+    for item in kept:
+        own = list(_claims_in(item, claims))
+        if isinstance(item, dict) and own:  # An item that is mostly invented may be so altogether.
+            share = 1 - sum(claim.is_refuted for claim in own) / len(own) / 2
+            for _, leaf in leaves(item):
+                if leaf.report:
+                    leaf.report["confidence"] *= share
+    pruned = [_without(item, slot.inner(index), claims) for index, item in enumerate(kept)]
     return pruned or _blank([], next(leaves(tree))[1])
 
 
-def _is_unfounded(item: Tree, slot: Slot, doubted: set[Leaf], founded: set[Leaf]) -> bool:
-    found = [leaf for _, leaf in leaves(item)]
-    if isinstance(item, dict) and any(
-        isinstance(leaf, Leaf) and leaf in doubted and slot.inner(key).labels and not slot.inner(key).is_nullable
-        for key, leaf in item.items()
-    ):
-        return True
-    says_nothing = isinstance(item, dict) and any(leaf.value in (None, []) for leaf in found)
-    return not founded.intersection(found) and (says_nothing or any(isinstance(leaf.value, str) for leaf in found))
+def _claims_in(tree: Tree, claims: dict[Leaf, _Claim]) -> Iterator[_Claim]:
+    return (claims[leaf] for _, leaf in leaves(tree) if leaf in claims)
+
+
+def _is_unfounded(item: Tree, claims: dict[Leaf, _Claim]) -> bool:
+    """An item needs one value with a mention of its own. One of bare numbers and booleans is left alone."""
+    own = list(_claims_in(item, claims))
+    may_hold_text = any(isinstance(claim.leaf.value, str) for claim in own) or any(
+        leaf.value in (None, []) for _, leaf in leaves(item) if isinstance(item, dict)
+    )
+    return may_hold_text and not any(claim.is_founded for claim in own)
 
 
 def _blank(value: list[None] | None, removed: Leaf) -> Leaf:
     if removed.report is None:
         return Leaf(value, None, removed.chunk)
-    probability = removed.report["confidence"]
+    probability, mass = removed.report["confidence"], removed.report["allowed_mass"]
     report = FieldReport(
-        pointer="",
-        span=[],
-        confidence=_ABSENT * (1 - probability),
-        allowed_mass=removed.report["allowed_mass"],
-        forced=False,
+        pointer="", span=[], confidence=_ABSENT * (1 - probability / 2), allowed_mass=mass, forced=False
     )
     if value is None:
         report["alternatives"] = [{"value": removed.value, "probability": probability}]

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
-from jsonpointer import resolve_pointer
+from jsonpointer import JsonPointerException, resolve_pointer
 
 from structgen.client.errors import InputError, InvalidOutputError
 
@@ -65,8 +66,9 @@ class Schema:
         while isinstance(reference := node.get("$ref"), str) and reference not in followed:
             followed.add(reference)
             del node["$ref"]
-            target = resolve_pointer(self.json, unquote(reference[1:]), None) if reference[:2] in ("#", "#/") else None
-            node = {**target, **node} if isinstance(target, dict) else node
+            with suppress(JsonPointerException):  # The server reports a reference that leads nowhere.
+                target = resolve_pointer(self.json, unquote(reference.removeprefix("#")))
+                node = {**target, **node} if isinstance(target, dict) else node
         return node
 
     @cached_property

@@ -57,14 +57,14 @@ class Slot:
 
     @cached_property
     def _other_member(self) -> Slot:
-        patterned = [node for nodes in self.values("patternProperties") for node in dict(nodes).values()]
+        patterned = [node for nodes in self.values("patternProperties") for _, node in children(nodes)]
         return self.union([*self.values("additionalProperties"), *patterned])
 
     def inner(self, key: str | int) -> Slot:
         """The slot of a member or an item."""
         if isinstance(key, str):
             return self.members.get(key) or self._other_member
-        leading = [nodes[key] for nodes in self.values("prefixItems") if key < len(nodes)]
+        leading = [nodes[key] for nodes in map(listed, self.values("prefixItems")) if key < len(nodes)]
         return self.union(leading) if leading else self.item
 
     def union(self, nodes: list[Any]) -> Slot:

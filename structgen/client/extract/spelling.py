@@ -7,6 +7,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,7 +20,7 @@ from structgen.client.extract.convert.mention import Converted, TypedMention
 from structgen.client.extract.evidence import Evidence
 from structgen.client.extract.result import Result
 from structgen.client.extract.schemas import Schema
-from structgen.client.extract.slots import Node, Slot, slotted, subschemas
+from structgen.client.extract.slots import Node, Slot, slotted, subschemas, types_of
 from structgen.client.extract.tree import Column, Leaf, Tree, tree_of, written
 
 _LEFT_OUT = "x-structgen-left-out"  # Marks an optional field whose null means that the key is left out.
@@ -27,6 +28,7 @@ _LEFT_OUT = "x-structgen-left-out"  # Marks an optional field whose null means t
 _ABOUT_KEYS = frozenset(
     "$ref allOf anyOf oneOf not if minProperties maxProperties dependencies dependentRequired dependentSchemas".split()  # noqa: SIM905
 )
+_UNSURE = 0.5  # From this confidence on, a number that the text lacks is taken to have been worked out.
 _BOUNDS = (
     "minimum",
     "maximum",
@@ -53,7 +55,10 @@ class Spelling:
             _require_all(node, schema)
         self.schema = Schema(asked)  # Of a record once it is converted, and until it is finished.
         self.root = Slot(self.schema, self.schema.json)
-        self.has_choices = any(Slot(self.schema, node).options for node in subschemas(self.schema.json))
+        slots = [Slot(self.schema, node) for node in subschemas(self.schema.json)]
+        self.has_choices = any(slot.options for slot in slots)
+        self.has_nulls = any(slot.is_nullable for slot in slots)
+        self.has_lists = any("array" in slot.types for slot in slots)
         self._bounds: dict[str, Schema] = {}
 
     def spell(self, record: Any, text: str) -> Any:
@@ -64,8 +69,9 @@ class Spelling:
         if isinstance(value, list):
             return [self._spell(item, slot.inner(index), evidence) for index, item in enumerate(value)]
         if isinstance(value, dict):
-            branches = [keys for keys in slot.values("required") if isinstance(keys, list) and value.keys() <= {*keys}]
-            blank = {
+            declared = value.keys() & slot.members
+            branches = [keys for keys in slot.values("required") if isinstance(keys, list) and declared <= {*keys}]
+            blank: dict[str, Any] = {
                 key: [] if slot.inner(key).types == ["array"] else None for key in min(branches, key=len, default=[])
             }
             value = blank | value
@@ -75,12 +81,15 @@ class Spelling:
             for mention in self._offers(kind, node, evidence):
                 if _is_same(mention.value, value, kind):
                     return mention.spelling
-            if kind == "decimal" and isinstance(value, str):
+            if kind == "decimal" and _is_decimal(value):
                 return exact_json.SpeltNumber(f"{Decimal(value):f}")
         return value
 
-    def request_schema(self, evidence: Evidence) -> Node:
-        """The schema that is sent for a text: beside each plain spelling, the quotes that give an allowed value."""
+    def request_schema(self, evidence: Evidence, *, dates_as_quotes: bool = False) -> Node:
+        """The schema that is sent for a text: beside each plain spelling, the quotes that give an allowed value.
+
+        With `dates_as_quotes`, a date, time or duration that can be quoted must be.
+        """
         sent = json.loads(self.schema.text)
         for node in () if self.is_plain else list(subschemas(sent)):
             node.pop(_LEFT_OUT, None)
@@ -88,6 +97,8 @@ class Spelling:
                 quotes = list(dict.fromkeys(mention.spelling for mention in self._offers(kind, node, evidence)))
                 plain = plain_form(node, evidence.text)
                 shared = {key: plain.pop(key) for key in ("$schema", "$id", "$defs", "definitions") if key in plain}
+                if dates_as_quotes and quotes and kind not in NUMERIC:
+                    plain = {"type": "null"} if "null" in types_of(plain) else {"enum": quotes}
                 node.clear()
                 node.update(shared | ({"anyOf": [plain, {"enum": quotes}]} if quotes else plain))
         return sent
@@ -97,11 +108,11 @@ class Spelling:
         return (
             mention
             for mention in self._allowed(kind, node, evidence)
-            if kind != "integer" or not mention.spelling.strip("-$€£%ABCDEFGHIJKLMNOPQRSTUVWXYZ ").isdigit()
+            if kind != "integer" or re.search(r"\d\D\d", mention.spelling)
         )
 
     def _allowed(self, kind: str, node: Node, evidence: Evidence) -> Iterator[TypedMention]:
-        bounds = json.dumps({key: node[key] for key in (*_BOUNDS,) if key in node})
+        bounds = json.dumps({key: node[key] for key in _BOUNDS if key in node})
         if bounds not in self._bounds:
             self._bounds[bounds] = Schema(bounds)
         for mention in evidence.typed(kind):
@@ -113,9 +124,12 @@ class Spelling:
     def convert(self, tree: Tree, evidence: Evidence) -> None:
         """Turn the quotes in what the model wrote into values, and give each value that the text holds its place."""
         seen: Counter[tuple[Column, Any]] = Counter()
+        allowed: dict[tuple[Column, str], list[TypedMention]] = {}
         for column, slot, leaf in () if self.is_plain else slotted(tree, self.root):
             for kind, node in slot.convertible if leaf.value is not None else ():
-                if found := _meant(leaf.value, list(self._allowed(kind, node, evidence)), kind):
+                if (key := (column, json.dumps(node))) not in allowed:
+                    allowed[key] = list(self._allowed(kind, node, evidence))
+                if found := _meant(leaf, allowed[key], kind):
                     # Equal values in a list are successive mentions.
                     count = seen[column, found[0].value]
                     seen[column, found[0].value] += 1
@@ -130,7 +144,10 @@ class Spelling:
         tree = tree_of(result, (0, 0))
         for _, slot, leaf in slotted(tree, self.root):
             leaf.is_left_out = leaf.value in (None, []) and leaf.value in slot.values(_LEFT_OUT)
-            if "decimal" in slot.values(KIND) and type(leaf.value) in (int, exact_json.SpeltNumber):
+            if any(kind == "decimal" for kind, _ in slot.convertible) and type(leaf.value) in (
+                int,
+                exact_json.SpeltNumber,
+            ):
                 leaf.value = exact_json.dumps(leaf.value)
         return replace(written(tree), steered=result.steered)
 
@@ -149,17 +166,18 @@ def _require_all(node: Node, schema: Schema) -> None:
         node["required"] = required = [*required, name]
 
 
-def _meant(value: Any, mentions: list[TypedMention], kind: str) -> list[TypedMention]:
+def _meant(leaf: Leaf, mentions: list[TypedMention], kind: str) -> list[TypedMention]:
     """The mentions that a written value stands for: those that it quotes, or else those of the same value."""
+    value, is_unsure = leaf.value, leaf.report is not None and leaf.report["confidence"] < _UNSURE
     if found := [mention for mention in mentions if mention.spelling == value]:
         return found
     found = [mention for mention in mentions if _is_same(mention.value, value, kind)]
     found = found or [
         replace(m, value=m.rival, rival=m.value) for m in mentions if m.rival and _is_same(m.rival, value, kind)
     ]
-    if not found and kind in NUMERIC and len(figures := _figures(exact_json.dumps(value))) > 2:
+    if not found and is_unsure and kind in NUMERIC and len(figures := _figures(exact_json.dumps(value))) > 2:
         # JSON has no room for a number's own marks, so a model that copies `1.234,50` may write 123450.
-        found = [m for m in mentions if _figures(m.spelling) == figures and "," in m.spelling]
+        found = [m for m in mentions if _figures(m.spelling) == figures]
     # A number is offered with and without its currency, and those are one mention.
     return [
         m
@@ -192,9 +210,14 @@ def _plain(value: Converted, kind: str) -> Any:
 
 
 def _is_same(converted: Converted, value: Any, kind: str) -> bool:
-    if kind == "decimal" and isinstance(value, str) and value.lstrip("-").replace(".", "", 1).isdecimal():
+    if kind == "decimal" and _is_decimal(value):
         return converted == Decimal(value)
     return bool(converted == exact_json.identity(value))
+
+
+def _is_decimal(value: Any) -> bool:
+    """Whether this is a Decimal as Pydantic writes one."""
+    return isinstance(value, str) and bool(re.fullmatch(r"-?\d+(\.\d+)?(E[+-]?\d\d?)?", value))
 
 
 def _figures(spelling: str) -> str:

@@ -96,7 +96,7 @@ def test_a_zone_that_only_the_schema_demands_is_doubtful():
 @pytest.mark.parametrize(("written", "place"), [("1234.5", "1.234,50"), ("123450", "1.234,50")])
 def test_a_number_in_plain_figures_is_matched_to_its_mention(written, place):
     text = "Sum: 1.234,50 EUR"
-    result, _ = extract(text, holding(Decimal), f'{{"it": {written}}}')
+    result, _ = extract(text, holding(Decimal), writing(f'{{"it": {written}}}', confidence=0.4))
     assert (str(result.value.it), text[slice(*result.fields[0]["source_span"])]) == ("1234.50", place)
 
 

@@ -2,6 +2,7 @@
 
 import re
 import threading
+from bisect import bisect_left
 from datetime import datetime
 from functools import lru_cache
 
@@ -114,7 +115,8 @@ def find_datetimes(text: str, locale: str | None) -> list[TypedMention]:
     mentions = []
     times = find_times(text, locale)
     for day in find_dates(text, locale):
-        for time in times:
+        following = bisect_left(times, day.span, key=lambda time: time.span)
+        for time in times[max(0, following - 1) : following + 1]:
             (start, gap_start), (gap_end, end) = sorted([day.span, time.span])
             if gap_start <= gap_end and _JOINT.fullmatch(text, gap_start, gap_end):
                 rival = day.rival and f"{day.rival}T{time.value}"

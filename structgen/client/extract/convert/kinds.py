@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from decimal import Decimal
 from typing import Any
 
 from structgen.client.extract.convert.dates import find_dates, find_datetimes, find_times
@@ -22,6 +23,7 @@ _FINDERS = {
     "decimal": find_numbers,
 }
 NUMERIC = ("number", "integer", "decimal")
+_MARKS = ("decimal", "duration", "time:optional", "time:absent", "date-time:optional", "date-time:absent")
 
 _DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
 _CLOCK = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,6})?"
@@ -35,10 +37,12 @@ def kind_of(node: dict[str, Any]) -> str | None:
     """A key of _FINDERS. A time or date-time whose zone is "optional" or "absent" has that word after a colon."""
     if {"enum", "const", "x-verbatim"} & node.keys():
         return None
-    types = node.get("type") if isinstance(node.get("type"), list) else [node.get("type")]
-    if "string" in types:  # type: ignore[operator]
-        return node.get(KIND) or next((kind for kind in list(_FINDERS)[:4] if kind == node.get("format")), None)
-    return node.get(KIND) or next((kind for kind in NUMERIC[:2] if kind in types), None)  # type: ignore[operator]
+    if node.get(KIND) in _MARKS:
+        return str(node[KIND])
+    types = node["type"] if isinstance(node.get("type"), list) else [node.get("type")]
+    if "string" in types:
+        return next((kind for kind in _FINDERS if kind == node.get("format") and kind not in NUMERIC), None)
+    return next((kind for kind in ("number", "integer") if kind in types), None)
 
 
 def find(kind: str, text: str, locale: str | None) -> list[TypedMention]:
@@ -46,7 +50,7 @@ def find(kind: str, text: str, locale: str | None) -> list[TypedMention]:
     name, _, zone = kind.partition(":")
     mentions = _FINDERS[name](text, locale)
     if name == "integer":  # Of `1.200`, only one reading is whole.
-        mentions = [replace(m, value=v, rival=None) for m in mentions for v in (m.value, m.rival) if _is_whole(v)]
+        mentions = [replace(m, value=v, rival=None) for m in mentions for v in _whole_readings(m)]
     elif zone == "absent":
         mentions = [mention for mention in mentions if not has_zone(mention)]
     elif name in ("time", "date-time") and not zone:
@@ -62,7 +66,7 @@ def has_zone(mention: TypedMention) -> bool:
 
 def plain_form(node: dict[str, Any], text: str) -> dict[str, Any]:
     """The schema of a value that the model works out. Pydantic takes spellings that the standard's formats do not."""
-    name, _, zone = node.get(KIND, "").partition(":")
+    name, _, zone = str(node.get(KIND)).partition(":")
     plain = {key: value for key, value in node.items() if key != KIND}
     if name not in ("time", "date-time", "duration"):
         return plain
@@ -72,5 +76,6 @@ def plain_form(node: dict[str, Any], text: str) -> dict[str, Any]:
     return {key: value for key, value in plain.items() if key != "format"} | {"pattern": f"^{pattern}$"}
 
 
-def _is_whole(value: Any) -> bool:
-    return value is not None and value == value.to_integral_value()
+def _whole_readings(mention: TypedMention) -> list[Decimal]:
+    readings = (mention.value, mention.rival)
+    return [value for value in readings if isinstance(value, Decimal) and value == value.to_integral_value()]

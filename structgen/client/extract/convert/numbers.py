@@ -19,6 +19,7 @@ _FIGURES = (
 _SPACED = r"[1-9]\d{0,2}(?:[ \u00a0\u202f\u2009]\d{3}){1,9}(?:[.,]\d{1,30})?"
 _NUMBERS = [re.compile(form) for form in (*map(_ALONE.format, (_FIGURES, _SPACED)), _AFTER_A_WORD.format(_FIGURES))]
 _EITHER_MARK = re.compile(r"(?!0)\d{1,3}[.,]\d{3}")
+_CODE_BEFORE = re.compile(r"[A-Za-z][-/]?$")
 _CURRENCY = r"(?:[A-Z]{0,2}[$€£¥₹₩₽₺₪]|[A-Z]{2,3})"
 _BEFORE = re.compile(rf"(?<![\w.])(?P<sign>[-−])?(?:{_CURRENCY} ?(?P<inner_sign>[-−])?)?$")
 _AFTER = re.compile(rf" ?(?:%|{_CURRENCY}(?!\w))")
@@ -29,15 +30,24 @@ def find_numbers(text: str, locale: str | None) -> list[TypedMention]:
     spans = sorted({match.span("figures") for pattern in _NUMBERS for match in pattern.finditer(text)})
     shown = {_own_mark(text[slice(*span)]) for span in spans} - {None}
     settled = decimal_mark(locale) if locale else shown.pop() if len(shown) == 1 else None
-    mentions = []
+    mentions: list[TypedMention] = []
     for span in spans:
         figures = text[slice(*span)]
+        if figures.isdigit() and _is_code(text, *span):
+            continue
         if not _EITHER_MARK.fullmatch(figures):
             value, rival = _number(figures, _own_mark(figures) or "."), None
         else:
             value, rival = _number(figures, settled or "."), None if settled else _number(figures, ",")
         mentions += _with_signs(text, span, value, rival)
     return mentions
+
+
+def _is_code(text: str, start: int, end: int) -> bool:
+    """Whether bare digits are part of a reference or a telephone number."""
+    is_joined = bool(_CODE_BEFORE.search(text, max(0, start - 2), start))
+    is_joined |= end - start > 4 and bool(re.fullmatch(r"\d-", text[start - 2 : start]))
+    return is_joined or end - start > 9 or (end - start > 1 and text[start] == "0")
 
 
 def _own_mark(figures: str) -> str | None:
