@@ -33,7 +33,6 @@ OPTIONS = {
     "sampling_params": {"temperature": 0.5, "max_new_tokens": 99},
     "shots": 1,
     "locale": "en-GB",
-    "validation_retries": 0,
     "chunk_tokens": 40,
     "lora_path": "mine",
 }
@@ -90,7 +89,7 @@ def test_it_gives_what_the_client_gives_streamed_or_not(served, options):
 
 
 def test_every_option_of_the_client_is_taken_and_has_its_effect():
-    assert OPTIONS.keys() == ExtractOptions.__annotations__.keys()
+    assert OPTIONS.keys() == ExtractOptions.__annotations__.keys() - {"validation_retries"}
     backend, server, text = ScriptedBackend(), FakeServer(), TEXT * 20
     with Client("http://fake", transport=server.transport) as client:
         result = client.extract(text, ECHO, images=[], **OPTIONS)
@@ -127,7 +126,7 @@ def test_no_digit_is_lost_and_an_event_is_one_line(stream):
         ({"examples": [{"text": "a", "value": 1}]}, None, "example 1 does not fit"),
         ({"sampling_params": {"n": 2}}, None, "sampling_params.n cannot be set"),
         ({"sampling_params": {"top_p": 2}}, "sampling_params.top_p", "less than or equal to 1"),
-        ({"validation_retries": 1000}, "validation_retries", "less than or equal to 8"),
+        ({"validation_retries": 1}, "validation_retries", "has no effect here"),
         ({"shots": 1000}, "shots", "less than or equal to 64"),
         ({"locale": "nowhere"}, None, "locale"),
         ({"lora_path": "none"}, "lora_path", "none"),
@@ -229,7 +228,7 @@ def test_openapi_describes_it(served):
     takes, gives = (
         part["content"]["application/json"] for part in (operation["requestBody"], operation["responses"]["200"])
     )
-    assert ExtractOptions.__annotations__.keys() <= takes["schema"]["properties"].keys()
+    assert OPTIONS.keys() <= takes["schema"]["properties"].keys()
     assert (
         FieldReport.__annotations__.keys() == document["components"]["schemas"]["ExtractedField"]["properties"].keys()
     )

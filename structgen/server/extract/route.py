@@ -47,6 +47,9 @@ def _checked_body(exchange: Exchange) -> ExtractRequest:
     examples, most = body.get("examples"), exchange.config.max_extract_examples
     if isinstance(examples, list) and len(examples) > most:
         raise RequestError(f"holds {len(examples)}, more than --max-extract-examples ({most})", "examples")
+    if body.get("validation_retries") is not None:
+        cause = "has no effect here: only a Pydantic validator causes a retry, and a JSON schema has none"
+        raise RequestError(cause, "validation_retries")
     for name in (name for name, value in body.items() if name not in ExtractRequest.model_fields and value is not None):
         raise RequestError(f"is not a field of /extract{suggest(name, ExtractRequest.model_fields)}", name[:80])
     request = parse(ExtractRequest, body)

@@ -12,7 +12,6 @@ from structgen.engine.wire.sampling_params import JsonText, SamplingParams
 from structgen.engine.wire.validation import Items, Text, WireModel
 
 MAX_SHOTS = 64  # Each one that does not fit the context costs a count of the whole prompt.
-MAX_VALIDATION_RETRIES = 8
 
 
 class LabelledText(WireModel):
@@ -42,12 +41,6 @@ class ExtractRequest(WireModel):
     locale: Text | None = Field(default=None, description="How the text writes dates and numbers, such as en-GB.")
     sampling_params: SamplingParams | None = Field(
         default=None, description="As for /generate, with no constraint and no `n`. The temperature defaults to 0."
-    )
-    validation_retries: int = Field(
-        default=2,
-        ge=0,
-        le=MAX_VALIDATION_RETRIES,
-        description="For parity: JSON schemas have no validators to retry for.",
     )
     chunk_tokens: int | None = Field(default=None, ge=1, description="Split documents longer than this.")
     lora_path: Text | None = Field(default=None, description="The name of a loaded adapter.")
