@@ -51,7 +51,7 @@ class Asking:
         view: PartialView | None,
     ) -> Flow[Result]:
         """A chunk's record, converted but not yet finished or validated."""
-        evidence = Evidence(document.text[slice(*chunk)], self.spelling.locale)
+        evidence = Evidence(document.text[slice(*chunk)], self.spelling.locale, document)
         may_help = not (document.images or self.spelling.is_plain)  # An image may hold what the text does not.
         schema, narrowing = self.spelling.request_schema(evidence), Narrowing(evidence)
         if narrows := self.is_unguided and may_help:

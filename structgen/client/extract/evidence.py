@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from difflib import get_close_matches
 from functools import cached_property, lru_cache
 
-from structgen.client.extract.convert.kinds import find
+from structgen.client.extract.convert.kinds import find, shows_zone
 from structgen.client.extract.convert.mention import TypedMention
+from structgen.client.extract.documents import Document
 from structgen.client.extract.splitting import Span
 
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, Japanese and Chinese: each character is a word.
@@ -21,10 +22,11 @@ _ALIKE = 0.82  # "centre" is "center", and "pepper" is not "pepperoni".
 
 
 class Evidence:
-    """One text, searched on demand."""
+    """One text, searched on demand. `document` is the whole of which it is a chunk."""
 
-    def __init__(self, text: str, locale: str | None) -> None:
+    def __init__(self, text: str, locale: str | None, document: Document | None = None) -> None:
         self.text = text
+        self._document = document or Document(text)
         self._locale = locale
         self._typed: dict[str, list[TypedMention]] = {}
         self._named: dict[tuple[str, ...], dict[str, list[Span]]] = {}
@@ -32,8 +34,12 @@ class Evidence:
     def typed(self, kind: str) -> list[TypedMention]:
         """The mentions of a kind of value."""
         if kind not in self._typed:
-            self._typed[kind] = find(kind, self.text, self._locale)
+            self._typed[kind] = find(kind, self.text, self._locale, self._document.text)
         return self._typed[kind]
+
+    def may_have_zone(self) -> bool:
+        """Whether a time zone could come from the document, and need not be invented."""
+        return bool(self._document.images) or shows_zone(self.typed("time:optional"))
 
     def places(self, phrase: str) -> list[Span]:
         """Where a phrase's words follow one another, give or take case, accents, punctuation and endings."""

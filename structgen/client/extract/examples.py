@@ -96,6 +96,7 @@ def _checked(number: int, example: Any, schema: Schema, spelling: Spelling) -> E
     if not (isinstance(example, tuple | list) and len(example) == 2 and isinstance(example[0], str)):
         raise InputError(f"example {number} must be a pair of a text and its record")
     record = plain_data(example[1])
-    for path, message in schema.violations(record):
+    if violation := schema.violation(record):
+        path, message = violation
         raise InputError(f"example {number} does not fit the schema at /{'/'.join(map(str, path))}: {message}")
     return Example(example[0].strip(), record, spelling)

@@ -82,7 +82,7 @@ class Extraction:
             raise InputError(f"chunk_tokens must be 1 or more, got {chunk_tokens}")
         self._api = api
         self._schema = Schema(schema)
-        self._spelling = Spelling(self._schema, checked_locale(locale))
+        self._spelling = Spelling(self._schema, checked_locale(locale), extra_keys=bool(given.get("extra_keys")))
         self._instructions = instructions
         self._examples = Examples(examples, shots, self._schema, self._spelling)
         self._sampling_params = {"temperature": 0, **given}

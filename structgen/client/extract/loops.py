@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from structgen.client.extract.evidence import Evidence
 from structgen.client.extract.schemas import Schema
-from structgen.client.extract.slots import Node, Slot, subschemas
+from structgen.client.extract.slots import Node, Slot, listed, types_of
 from structgen.client.pointers import children
 
+_OF_A_ROOT = ("$schema", "$id", "$anchor", "$defs", "definitions")
 _LEAST_EXCESS = 2  # Items beyond what the text has mentions for.
 
 
@@ -26,16 +28,39 @@ def bound_loop(cut_text: str, sent: Node, evidence: Evidence) -> bool:
     except ValueError:
         return False
     whole = Schema(sent)
-    slot = Slot(whole, sent)
+    slot, nodes = Slot(whole, sent), _own_branches([sent], whole)
     while branches := list(children(value)):
         if isinstance(value, list) and (length := _before_the_loop(value[:-1], evidence)) is not None:
-            lists = [node for node in subschemas(sent) if node.get("items") in slot.items]
+            lists = [node for node in nodes if "array" in types_of(node)]
             for node in lists:
                 node["maxItems"] = max(length, slot.least_items)
             return bool(lists)
         key, value = branches[-1]
-        slot = slot.inner(key)
+        slot, nodes = slot.inner(key), _own_branches([_inner(node, key) for node in nodes], whole)
     return False
+
+
+def _own_branches(waiting: list[Any], whole: Schema) -> list[Node]:
+    """Subschemas and their branches. Each `$ref` is replaced by a copy, so that a change reaches no other field."""
+    found, followed = [], set()
+    while waiting:
+        if not isinstance(node := waiting.pop(), dict):
+            continue
+        if "$ref" in node and (reference := str(node["$ref"])) not in followed:
+            followed.add(reference)
+            target = {key: value for key, value in whole.resolve(node).items() if key in node or key not in _OF_A_ROOT}
+            node.clear()
+            node.update(json.loads(json.dumps(target)))
+        found.append(node)
+        waiting += [inner for key in ("allOf", "anyOf", "oneOf") for inner in listed(node.get(key))]
+    return found
+
+
+def _inner(node: Node, key: str | int) -> Any:
+    if isinstance(key, str):
+        return dict(children(node.get("properties"))).get(key, node.get("additionalProperties"))
+    leading = listed(node.get("prefixItems"))
+    return leading[key] if key < len(leading) else node.get("items")
 
 
 def _before_the_loop(items: list[Any], evidence: Evidence) -> int | None:

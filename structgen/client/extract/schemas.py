@@ -48,9 +48,21 @@ class Schema:
         except Exception as error:  # Pydantic lets a validator's KeyError or TypeError through.
             raise InvalidOutputError(_message_of(error), text=text) from error
 
-    def violations(self, data: Any) -> list[tuple[list[str | int], str]]:
-        """The path and message of each of `errors`."""
-        return [(error.instance_path, error.message) for error in self.errors(data)]
+    def violation(self, data: Any) -> tuple[list[str | int], str] | None:
+        """The path and message of the first way in which data breaks the schema. Unlike `errors`, it is never slow."""
+        import jsonschema_rs
+
+        if not self._validator or self._validator.is_valid(data):
+            return None
+        with suppress(ValueError, jsonschema_rs.ReferencingError):  # A `$ref` may lead into a union that was moved.
+            terse = json.loads(self.text, object_hook=_with_terse_unions)
+            try:
+                jsonschema_rs.validator_for(terse, retriever=_refuse_to_fetch).validate(data)
+            except jsonschema_rs.ValidationError as error:
+                if error.schema_path[-1:] != ["not"]:
+                    return error.instance_path, error.message
+                return error.instance_path, "it has none of the forms that the schema allows there"
+        return [], "it has none of the forms that the schema allows"
 
     def errors(self, data: Any) -> list[Any]:
         """Each way in which data breaks the JSON schema, as the validator reports it.
@@ -86,6 +98,14 @@ def plain_data(value: Any) -> Any:
     from pydantic_core import to_jsonable_python
 
     return to_jsonable_python(value, by_alias=True, inf_nan_mode="null")
+
+
+def _with_terse_unions(node: dict[str, Any]) -> dict[str, Any]:
+    """A union's error lists those of every branch, once for each way to a `$ref`. Under two `not`s it lists none."""
+    for key in ("anyOf", "oneOf"):
+        if isinstance(node.get(key), list) and isinstance(node.setdefault("allOf", []), list):
+            node["allOf"].append({"not": {"not": {key: node.pop(key)}}})
+    return node
 
 
 def _refuse_to_fetch(uri: str) -> Any:

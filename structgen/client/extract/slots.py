@@ -13,6 +13,8 @@ from structgen.client.extract.tree import Column, Leaf, Tree
 from structgen.client.pointers import children
 
 Node = dict[str, Any]
+_MORE_KEYS = ("additionalProperties", "patternProperties", "unevaluatedProperties", "minProperties")
+_MOST_SLOTS = 5000  # Unions of recursive schemas can combine in very many ways.
 
 
 class Slot:
@@ -66,6 +68,12 @@ class Slot:
             return self.members.get(key) or self._other_member
         leading = [nodes[key] for nodes in map(listed, self.values("prefixItems")) if key < len(nodes)]
         return self.union(leading) if leading else self.item
+
+    def asks_for(self, key: str) -> bool:
+        """Whether a server lets the model write this key, which for an undeclared one takes a keyword that asks."""
+        is_open = any(value is not False for keyword in _MORE_KEYS for value in self.values(keyword))
+        is_required = any(key in listed(keys) for keys in self.values("required"))
+        return key in self.members or is_open or is_required or not self.values("properties")
 
     def union(self, nodes: list[Any]) -> Slot:
         return Slot(self.schema, {"anyOf": nodes})
@@ -126,6 +134,22 @@ def subschemas(node: Any) -> Iterator[Node]:
         for key in ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf"):
             for inner in listed(node.get(key)):
                 yield from subschemas(inner)
+
+
+def shadowed(root: Node) -> list[Node]:
+    """The subschemas of a convertible kind whose quote would stay unconverted, since a string may stand there."""
+    nodes, copy = list(subschemas(root)), json.loads(json.dumps(root))
+    for number, node in enumerate(list(subschemas(copy))):
+        node[f"#{number}"] = True  # A slot's branches are copies, and this tells of what.
+    waiting, seen, found = [Slot(Schema(copy), copy)], set(), set()
+    while waiting and len(seen) < _MOST_SLOTS:
+        slot = waiting.pop()
+        if (keys := frozenset(key for branch in slot.branches for key in branch if key[:1] == "#")) not in seen:
+            seen.add(keys)
+            found |= set() if slot.convertible else keys
+            leading = max(map(len, map(listed, slot.values("prefixItems"))), default=0)
+            waiting += [*slot.members.values(), *map(slot.inner, range(leading + 1)), slot._other_member]
+    return [node for number, node in enumerate(nodes) if f"#{number}" in found and kind_of(node)]
 
 
 def types_of(node: Node) -> list[str]:

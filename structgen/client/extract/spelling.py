@@ -10,25 +10,28 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
-from decimal import Decimal
+from decimal import Decimal, InvalidOperation
 from typing import Any
 
 from structgen.client import exact_json
-from structgen.client.extract.convert.kinds import KIND, NUMERIC, kind_of, plain_form
+from structgen.client.extract.adopting import MentionIndex, adopt, spelt
+from structgen.client.extract.convert.kinds import KIND, NUMERIC, find, kind_of, plain_form
 from structgen.client.extract.convert.mention import Converted, TypedMention
 from structgen.client.extract.evidence import Evidence
 from structgen.client.extract.result import Result
 from structgen.client.extract.schemas import Schema
-from structgen.client.extract.slots import Node, Slot, slotted, subschemas, types_of
-from structgen.client.extract.tree import Column, Leaf, Tree, tree_of, written
+from structgen.client.extract.slots import Node, Slot, shadowed, slotted, subschemas, types_of
+from structgen.client.extract.tree import Column, Tree, tree_of, written
 
 _LEFT_OUT = "x-structgen-left-out"  # Marks an optional field whose null means that the key is left out.
+_UNQUOTED = "x-structgen-unquoted"  # Marks a date or number whose quote could not be told from a string beside it.
+_MOST_DIGITS = 100  # `1e999999` is not written out.
 # With one of these beside `properties`, it may matter which keys are present.
 _ABOUT_KEYS = frozenset(
     "$ref allOf anyOf oneOf not if minProperties maxProperties dependencies dependentRequired dependentSchemas".split()  # noqa: SIM905
 )
-_UNSURE = 0.5  # From this confidence on, a number that the text lacks is taken to have been worked out.
 _BOUNDS = (
     "minimum",
     "maximum",
@@ -47,12 +50,18 @@ class Spelling:
     With `is_plain` the two are the same. That is for the rare schema whose logic a translation breaks.
     """
 
-    def __init__(self, schema: Schema, locale: str | None = None, *, is_plain: bool = False) -> None:
+    def __init__(
+        self, schema: Schema, locale: str | None = None, *, is_plain: bool = False, extra_keys: bool = False
+    ) -> None:
+        self._extra_keys = extra_keys
         self.locale = locale
         self.is_plain = is_plain
         asked = schema.json if is_plain else schema.marked()
+        tags = _tags(asked)
         for node in () if is_plain else subschemas(asked):
-            _require_all(node, schema)
+            _require_all(node, schema, tags)
+        for node in () if is_plain else shadowed(asked):
+            node[_UNQUOTED] = True
         self.schema = Schema(asked)  # Of a record once it is converted, and until it is finished.
         self.root = Slot(self.schema, self.schema.json)
         slots = [Slot(self.schema, node) for node in subschemas(self.schema.json)]
@@ -71,18 +80,19 @@ class Spelling:
         if isinstance(value, dict):
             declared = value.keys() & slot.members
             branches = [keys for keys in slot.values("required") if isinstance(keys, list) and declared <= {*keys}]
-            blank: dict[str, Any] = {
-                key: [] if slot.inner(key).types == ["array"] else None for key in min(branches, key=len, default=[])
-            }
-            value = blank | value
+            value = {key: _blank(slot.inner(key)) for key in min(branches, key=len, default=[])} | value
             keys = [key for key in dict.fromkeys([*slot.members, *value]) if key in value]
+            keys = [key for key in keys if self._extra_keys or slot.asks_for(key)]
             return {key: self._spell(value[key], slot.inner(key), evidence) for key in keys}
         for kind, node in slot.convertible:
+            label = value
+            if kind == "decimal" and isinstance(value, str):
+                if (label := _decimal(value, self.locale)) is None:
+                    return None if slot.is_nullable and not value.strip() else value
+                value = exact_json.SpeltNumber(f"{label:f}")
             for mention in self._offers(kind, node, evidence):
-                if _is_same(mention.value, value, kind):
+                if mention.value == exact_json.identity(label):
                     return mention.spelling
-            if kind == "decimal" and _is_decimal(value):
-                return exact_json.SpeltNumber(f"{Decimal(value):f}")
         return value
 
     def request_schema(self, evidence: Evidence, *, dates_as_quotes: bool = False) -> Node:
@@ -95,7 +105,7 @@ class Spelling:
             node.pop(_LEFT_OUT, None)
             if kind := kind_of(node):
                 quotes = list(dict.fromkeys(mention.spelling for mention in self._offers(kind, node, evidence)))
-                plain = plain_form(node, evidence.text)
+                plain = plain_form(node, evidence.may_have_zone)
                 shared = {key: plain.pop(key) for key in ("$schema", "$id", "$defs", "definitions") if key in plain}
                 if dates_as_quotes and quotes and kind not in NUMERIC:
                     plain = {"type": "null"} if "null" in types_of(plain) else {"enum": quotes}
@@ -115,7 +125,7 @@ class Spelling:
         bounds = json.dumps({key: node[key] for key in _BOUNDS if key in node})
         if bounds not in self._bounds:
             self._bounds[bounds] = Schema(bounds)
-        for mention in evidence.typed(kind):
+        for mention in () if node.get(_UNQUOTED) else evidence.typed(kind):
             readings = [value for value in (mention.value, mention.rival) if value is not None]
             allowed = [value for value in readings if not self._bounds[bounds].errors(_plain(value, kind))]
             if allowed:
@@ -124,16 +134,16 @@ class Spelling:
     def convert(self, tree: Tree, evidence: Evidence) -> None:
         """Turn the quotes in what the model wrote into values, and give each value that the text holds its place."""
         seen: Counter[tuple[Column, Any]] = Counter()
-        allowed: dict[tuple[Column, str], list[TypedMention]] = {}
+        indexes: dict[str, MentionIndex] = {}
         for column, slot, leaf in () if self.is_plain else slotted(tree, self.root):
             for kind, node in slot.convertible if leaf.value is not None else ():
-                if (key := (column, json.dumps(node))) not in allowed:
-                    allowed[key] = list(self._allowed(kind, node, evidence))
-                if found := _meant(leaf, allowed[key], kind):
+                if (key := json.dumps(node)) not in indexes:
+                    indexes[key] = MentionIndex(self._allowed(kind, node, evidence), by_digits=kind in NUMERIC)
+                if found := indexes[key].meant(leaf.value):
                     # Equal values in a list are successive mentions.
                     count = seen[column, found[0].value]
                     seen[column, found[0].value] += 1
-                    _adopt(leaf, found[min(count, len(found) - 1)], kind)
+                    adopt(leaf, found[min(count, len(found) - 1)], kind)
                     leaf.places = [mention.span for mention in found]
                     break
 
@@ -152,73 +162,43 @@ class Spelling:
         return replace(written(tree), steered=result.steered)
 
 
-def _require_all(node: Node, schema: Schema) -> None:
+def _tags(root: Node) -> list[Any]:
+    """The names of the fields that tell the branches of a union apart."""
+    given = (node.get("discriminator") for node in subschemas(root))
+    return [one.get("propertyName") for one in given if isinstance(one, dict)]
+
+
+def _require_all(node: Node, schema: Schema, tags: list[Any]) -> None:
     properties, required = node.get("properties"), node.get("required", [])
     if not (isinstance(properties, dict) and isinstance(required, list)) or node.keys() & _ABOUT_KEYS:
         return
     for name in [name for name, inner in properties.items() if name not in required and isinstance(inner, dict)]:
         slot = Slot(schema, properties[name])
-        blank: Any = [] if slot.types == ["array"] and not slot.least_items else None
-        if blank is None and not slot.is_nullable:
+        defaults = slot.values("default")
+        # An empty list says "none of them", so beside a default that has items it cannot also say "not given".
+        blank: Any = [] if slot.types == ["array"] and not slot.least_items and not any(defaults) else None
+        is_tag = name in tags or (len(slot.types) == 1 and bool(slot.values("const") or slot.values("enum")))
+        if is_tag and any(default is not None for default in defaults):
+            pass  # It is always written, for null would fit every branch of a union.
+        elif blank is None and not slot.is_nullable:
             properties[name] = {"anyOf": [properties[name], {"type": "null"}], _LEFT_OUT: None}
-        elif any(default != blank for default in slot.values("default")):
+        elif any(default != blank for default in defaults):
             properties[name][_LEFT_OUT] = blank
         node["required"] = required = [*required, name]
 
 
-def _meant(leaf: Leaf, mentions: list[TypedMention], kind: str) -> list[TypedMention]:
-    """The mentions that a written value stands for: those that it quotes, or else those of the same value."""
-    value, is_unsure = leaf.value, leaf.report is not None and leaf.report["confidence"] < _UNSURE
-    if found := [mention for mention in mentions if mention.spelling == value]:
-        return found
-    found = [mention for mention in mentions if _is_same(mention.value, value, kind)]
-    found = found or [
-        replace(m, value=m.rival, rival=m.value) for m in mentions if m.rival and _is_same(m.rival, value, kind)
-    ]
-    if not found and is_unsure and kind in NUMERIC and len(figures := _figures(exact_json.dumps(value))) > 2:
-        # JSON has no room for a number's own marks, so a model that copies `1.234,50` may write 123450.
-        found = [m for m in mentions if _figures(m.spelling) == figures]
-    # A number is offered with and without its currency, and those are one mention.
-    return [
-        m
-        for index, m in enumerate(found)
-        if not any(m.span[0] < o.span[1] and o.span[0] < m.span[1] for o in found[max(0, index - 3) : index])
-    ]
+def _blank(slot: Slot) -> Any:
+    """What the model writes for a field that an example leaves out."""
+    return [] if slot.types == ["array"] else None if slot.is_nullable else next(iter(slot.values("default")), None)
 
 
-def _adopt(leaf: Leaf, mention: TypedMention, kind: str) -> None:
-    leaf.value = _spelt(mention.value, kind)
-    if leaf.report is None:
-        return
-    leaf.report["source_span"] = [leaf.chunk[0] + offset for offset in mention.span]
-    if mention.rival is not None:
-        leaf.report["confidence"] /= 2
-        if mention.value == f"{mention.rival}Z":
-            leaf.report["doubtful"] = f"the schema needs a time zone and {mention.spelling} has none, so it is in UTC"
-        else:
-            leaf.report["doubtful"] = f"{mention.spelling} may also mean {mention.rival}; a locale would settle it"
-
-
-def _spelt(value: Converted, kind: str) -> Any:
-    if isinstance(value, str):
-        return value
-    return int(value) if kind == "integer" else exact_json.loads(f"{value:f}")
+def _decimal(label: str, locale: str | None) -> Decimal | None:
+    """The number of an example's label, which may be spelt as a text would spell it."""
+    with suppress(InvalidOperation):
+        return number if (number := Decimal(label)).is_finite() and abs(number.adjusted()) < _MOST_DIGITS else None
+    mentions = find("decimal", label, locale)
+    return next((Decimal(mention.value) for mention in mentions if mention.spelling == label.strip()), None)
 
 
 def _plain(value: Converted, kind: str) -> Any:
-    return json.loads(exact_json.dumps(_spelt(value, kind)))
-
-
-def _is_same(converted: Converted, value: Any, kind: str) -> bool:
-    if kind == "decimal" and _is_decimal(value):
-        return converted == Decimal(value)
-    return bool(converted == exact_json.identity(value))
-
-
-def _is_decimal(value: Any) -> bool:
-    """Whether this is a Decimal as Pydantic writes one."""
-    return isinstance(value, str) and bool(re.fullmatch(r"-?\d+(\.\d+)?(E[+-]?\d\d?)?", value))
-
-
-def _figures(spelling: str) -> str:
-    return "".join(filter(str.isdigit, spelling))
+    return json.loads(exact_json.dumps(spelt(value, kind)))

@@ -1,12 +1,15 @@
 """Lengths of time, such as `90 minutes`, `1h 30m` or `three (3) years`."""
 
 import re
-from decimal import Decimal
+import unicodedata
+from fractions import Fraction
 
 from structgen.client.extract.convert.locales import time_units
 from structgen.client.extract.convert.mention import TypedMention, mention_at
 
-_PART = re.compile(r"(?<![\d.,:])\(?(?P<count>\d{1,9}(?:[.,]\d\d?)?)\)?[\s-]?(?P<unit>[^\W\d_]++)")
+_COUNT = r"(?:\d{1,9}[ -])?[1-9][/⁄][2-9]|(?:\d{1,9} ?)?[¼-¾⅓⅔]|\d{1,9}(?:[.,]\d\d?)?"
+_PART = re.compile(rf"(?<![\d.,:/⁄])\(?(?P<count>{_COUNT})\)?[\s-]?(?P<unit>[^\W\d_]++)")
+_BARE_MINUTES = re.compile(r"[0-5]\d(?!\w)| [0-5]\d(?![.,:/-]?\w| \w|%)")  # The end of `1h30`.
 _JOINT = re.compile(r"[\s,]{0,3}(?:(?:and|und|y|et|e|en|i|и|och|ve|dan)\s)?")
 _SIZES = {  # Months have no length in seconds, so the two are counted apart.
     "year": ("months", 12),
@@ -31,13 +34,22 @@ def find_durations(text: str, locale: str | None) -> list[TypedMention]:
             runs[-1].append((match, unit))
     mentions = []
     for run in runs:
-        totals = {"months": Decimal(0), "seconds": Decimal(0)}
+        totals = {"months": Fraction(0), "seconds": Fraction(0)}
         for match, unit in run:
             measure, size = _SIZES[unit]
-            totals[measure] += Decimal(match["count"].replace(",", ".")) * size
+            totals[measure] += _count(match["count"]) * size
+        end = match.end()
+        if unit == "hour" and (minutes := _BARE_MINUTES.match(text, end)):
+            totals["seconds"] += int(minutes[0]) * 60
+            end = minutes.end()
         if not any(total % 1 for total in totals.values()):
-            mentions.append(mention_at(text, (run[0][0].start(), run[-1][0].end()), _iso(*map(int, totals.values()))))
+            mentions.append(mention_at(text, (run[0][0].start(), end), _iso(*map(int, totals.values()))))
     return mentions
+
+
+def _count(figures: str) -> Fraction:
+    spaced = re.sub("[¼-¾⅓⅔]", lambda sign: " " + unicodedata.normalize("NFKD", sign[0]), figures)
+    return sum(map(Fraction, spaced.translate(str.maketrans("⁄,-", "/. ")).split()), Fraction(0))
 
 
 def _iso(months: int, seconds: int) -> str:

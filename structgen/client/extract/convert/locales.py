@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from datetime import datetime
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
@@ -12,6 +14,8 @@ if TYPE_CHECKING:
 
 # Months and units are recognised in these languages when no locale is given.
 _COMMON_LANGUAGES = ("en", "de", "es", "fr", "it", "nl", "pl", "pt", "ru", "sv", "tr", "id")
+_DAY_PERIOD_LANGUAGES = ("en", "ja", "ko", "zh", "zh_Hant")  # Likewise the words for morning and afternoon.
+AM, PM = 359.5, 1079.5  # The middle of each half of the day, in minutes.
 
 
 def checked_locale(name: str | None) -> str | None:
@@ -38,6 +42,68 @@ def date_order(locale: str) -> str:
 
     pattern = get_date_format("short", locale).pattern.upper()
     return "".join(sorted("DMY", key=pattern.find))
+
+
+def date_marks(locale: str) -> str:
+    """What stands between the parts of a date in figures."""
+    from babel.dates import get_date_format
+
+    return "".join(mark for mark in "./-" if mark in get_date_format("short", locale).pattern)
+
+
+def is_english_name(word: str) -> bool:
+    """Whether a word is an English month or day of the week."""
+    (english, *_) = _languages("en")
+    tables = (english.months["format"], english.days["format"])
+    return any(word in names.values() for widths in tables for names in widths.values())
+
+
+@lru_cache(maxsize=32)
+def day_periods(locale: str | None) -> tuple[dict[str, float], dict[str, float]]:
+    """The words for parts of the day that stand before a time, and those after it, each with its middle in minutes."""
+    from babel import Locale
+
+    before: dict[str, float] = {}
+    after: dict[str, float] = {}
+    for language in map(Locale.parse, (*_DAY_PERIOD_LANGUAGES, *filter(None, [locale]))):
+        middles = {"am": AM, "pm": PM}
+        for period, (rule, *_) in language.day_period_rules.get(None, {}).items():
+            if "from" in rule:
+                middles[period] = (rule["from"] + (rule["before"] - rule["from"]) % 86_400 / 2) / 60
+        words = after if language.datetime_skeletons["hm"].pattern.startswith("h") else before
+        for width in ("wide", "abbreviated"):
+            for period, word in language.day_periods["format"][width].items():
+                if period in middles and not (words is before and word.isascii()):
+                    words.setdefault(" ".join(word.lower().split()), middles[period])
+    return before, after
+
+
+def zone_offsets(name: str, locale: str | None) -> set[str]:
+    """What a time zone's abbreviation may mean: in the locale's country, or else in the US, or else anywhere."""
+    country = _languages(locale)[0].territory if locale else None
+    return next(filter(None, (_zones(place).get(name) for place in (country or "US", "US", None))), set())
+
+
+@lru_cache(maxsize=32)
+def _zones(country: str | None) -> dict[str, set[str]]:
+    from babel.core import get_global
+    from babel.dates import get_timezone
+
+    offsets: dict[str, set[str]] = {}
+    for zone, place in get_global("zone_territories").items():
+        for month in (1, 7) if country in (None, place) and "/" in zone and not zone.startswith("Etc") else ():
+            with suppress(LookupError):  # Babel may know of a newer zone than the time zone database does.
+                moment = datetime(datetime.now().year, month, 15).astimezone(get_timezone(zone))
+                offsets.setdefault(f"{moment:%Z}", set()).add(f"{moment:%z}")
+    return offsets
+
+
+@lru_cache(maxsize=32)
+def currency_signs(locale: str | None) -> frozenset[str]:
+    """Currencies' codes and symbols, without a full stop."""
+    languages = [*_languages(locale), *_languages("en_PK")]  # The last is for the rupee's `Rs`.
+    symbols = (symbol.rstrip(".") for language in languages for symbol in language.currency_symbols.values())
+    return frozenset((*symbols, *languages[-1].currencies))
 
 
 def decimal_mark(locale: str) -> str:

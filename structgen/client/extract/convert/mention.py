@@ -14,6 +14,7 @@ class TypedMention:
     span: tuple[int, int]
     value: Converted
     rival: Converted | None = None  # What it may mean instead, where neither the locale nor the text settles that.
+    doubt: str | None = None  # Why it may be wrong, where a locale would not help.
 
 
 def mention_at(text: str, span: tuple[int, int], value: Converted, rival: Converted | None = None) -> TypedMention:
