@@ -141,7 +141,9 @@ def shadowed(root: Node) -> list[Node]:
     nodes, copy = list(subschemas(root)), json.loads(json.dumps(root))
     for number, node in enumerate(list(subschemas(copy))):
         node[f"#{number}"] = True  # A slot's branches are copies, and this tells of what.
-    waiting, seen, found = [Slot(Schema(copy), copy)], set(), set()
+    waiting = [Slot(Schema(copy), copy)]
+    seen: set[frozenset[str]] = set()
+    found: set[str] = set()
     while waiting and len(seen) < _MOST_SLOTS:
         slot = waiting.pop()
         if (keys := frozenset(key for branch in slot.branches for key in branch if key[:1] == "#")) not in seen:

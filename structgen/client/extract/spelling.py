@@ -22,7 +22,7 @@ from structgen.client.extract.convert.mention import Converted, TypedMention
 from structgen.client.extract.evidence import Evidence
 from structgen.client.extract.result import Result
 from structgen.client.extract.schemas import Schema
-from structgen.client.extract.slots import Node, Slot, shadowed, slotted, subschemas, types_of
+from structgen.client.extract.slots import Node, Slot, listed, shadowed, slotted, subschemas, types_of
 from structgen.client.extract.tree import Column, Tree, tree_of, written
 
 _LEFT_OUT = "x-structgen-left-out"  # Marks an optional field whose null means that the key is left out.
@@ -78,9 +78,11 @@ class Spelling:
         if isinstance(value, list):
             return [self._spell(item, slot.inner(index), evidence) for index, item in enumerate(value)]
         if isinstance(value, dict):
+            slot = _branch_of(value, slot)
             declared = value.keys() & slot.members
-            branches = [keys for keys in slot.values("required") if isinstance(keys, list) and declared <= {*keys}]
-            value = {key: _blank(slot.inner(key)) for key in min(branches, key=len, default=[])} | value
+            lists = [keys for keys in slot.values("required") if isinstance(keys, list) and declared <= {*keys}]
+            required = min((keys for keys in lists if _can_fill(value, keys, slot)), key=len, default=[])
+            value = {key: _blank(slot.inner(key)) for key in required} | value
             keys = [key for key in dict.fromkeys([*slot.members, *value]) if key in value]
             keys = [key for key in keys if self._extra_keys or slot.asks_for(key)]
             return {key: self._spell(value[key], slot.inner(key), evidence) for key in keys}
@@ -185,6 +187,30 @@ def _require_all(node: Node, schema: Schema, tags: list[Any]) -> None:
         elif any(default != blank for default in defaults):
             properties[name][_LEFT_OUT] = blank
         node["required"] = required = [*required, name]
+
+
+def _branch_of(value: dict[str, Any], slot: Slot) -> Slot:
+    """The smallest branch of a union that has an object's keys and labels, or else the whole slot."""
+    objects = [Slot(slot.schema, branch) for branch in slot.branches if "properties" in branch]
+    fitting = [
+        one
+        for one in (objects if len(objects) > 1 and not slot.values("allOf") else ())
+        if value.keys() & slot.members <= one.members.keys()
+        and all(_can_fill(value, listed(keys), one) for keys in one.values("required"))
+        and not any(_is_other_label(item, one.inner(key)) for key, item in value.items())
+    ]
+    return min(fitting, key=lambda one: len(one.members), default=slot)
+
+
+def _is_other_label(value: Any, slot: Slot) -> bool:
+    is_listed = bool(slot.values("const") or slot.values("enum")) and "string" not in slot.types
+    return isinstance(value, str) and is_listed and exact_json.dumps(value) not in slot.types
+
+
+def _can_fill(value: dict[str, Any], keys: list[Any], slot: Slot) -> bool:
+    """Whether each of these keys that an object lacks has a blank that the model may write."""
+    lacking = (slot.inner(str(key)) for key in keys if key not in value)
+    return all(one.is_nullable or not one.types or _blank(one) is not None for one in lacking)
 
 
 def _blank(slot: Slot) -> Any:

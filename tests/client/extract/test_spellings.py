@@ -147,6 +147,17 @@ def test_an_example_has_only_keys_that_the_model_may_write(more, parameters, ext
     assert json.loads(body["messages"][1]["content"]) == {"a": "t", "b": None, **extra}
 
 
+@pytest.mark.parametrize(
+    ("given", "shown"), [({"t": "b"}, {"t": "b", "y": None, "z": None}), ({"en": "x"}, {"en": "x"})]
+)
+def test_an_example_is_filled_in_as_its_own_branch_of_a_union(given, shown):
+    a = record(t={"const": "a"}, x={"type": ["string", "null"]})
+    b = {"properties": {"t": {"const": "b"}, "y": STRING, "z": STRING}, "required": ["t"]}
+    schema = {"anyOf": [a, b, record(ref=STRING), {"additionalProperties": STRING}]}
+    _, (body,) = extract("a", schema, shown, examples=[("b", given)])
+    assert json.loads(body["messages"][1]["content"]) == shown
+
+
 class Cat(BaseModel):
     kind: Literal["cat", "kitten"] = "cat"
 
