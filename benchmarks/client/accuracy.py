@@ -22,7 +22,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from jsonpointer import escape
+from jsonpointer import escape, resolve_pointer
 from scipy.stats import mannwhitneyu
 
 Row = dict[str, Any]
@@ -81,7 +81,8 @@ def figures(rows: list[Row], records: list[Row], schema: dict[str, Any]) -> dict
         dates_right += [(value or {}).get(name) == expected[name] for name in dates if expected[name]]
         is_right = dict(verdicts(value, expected))
         for report in record["fields"]:
-            confidences[is_right[report["pointer"]]].append(report["confidence"])
+            is_rightly_left_out = resolve_pointer(expected, report["pointer"], None) in (None, [])
+            confidences[is_right.get(report["pointer"], is_rightly_left_out)].append(report["confidence"])
     result = {
         "rows": len(rows),
         "failed": sum(bool(record["error"]) for record in records),
