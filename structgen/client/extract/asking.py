@@ -76,13 +76,13 @@ class Asking:
             evidence if narrows else None,
             self.leanings if self.guesses else None,
         )
-        narrowing.restore(tree)
+        narrowing.restore(tree, root)
         self.spelling.convert(tree, evidence)
         if narrows and not correction and isinstance(tree, dict):
             for name in second_look.doubted(tree, root, evidence):
                 tree[name] = yield from self._look_again(name, tree[name], chunk, evidence)
         if self.guesses and may_help:
-            tree = prune(tree, root, evidence)
+            tree = prune(tree, root, evidence, examples)
         return replace(written(tree), steered=result.steered)
 
     def _look_again(self, name: str, first: Any, chunk: Span, evidence: Evidence) -> Flow[Tree]:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any
 
 from structgen.client.extract.evidence import Evidence
 from structgen.client.extract.guessing import Leanings
-from structgen.client.extract.narrowing import offered_options
 from structgen.client.extract.odds import Odds
 from structgen.client.extract.slots import Slot, slotted
 from structgen.client.extract.tree import Leaf, Tree
@@ -14,30 +14,43 @@ from structgen.client.extract.tree import Leaf, Tree
 _MOST_ALTERNATIVES = 3
 _LEAST_ALTERNATIVE = 0.01
 _LEAST_LEANING = 0.02
+_NAMED_ODDS = 10  # How much likelier a label is for being named in the text.
 
 
-def weigh(tree: Tree, root: Slot, odds: Odds, narrowed_by: Evidence | None, leanings: Leanings | None) -> None:
+def weigh(tree: Tree, root: Slot, odds: Odds, evidence: Evidence | None, leanings: Leanings | None) -> None:
     """Revise each report of a reply, in place.
 
     `leanings` is None unless the model guesses. A choice of such a model gives way to one that the odds favour.
+    With `evidence`, the labels that the text names count for more.
     """
     for column, slot, leaf in slotted(tree, root):
         if (report := leaf.report) is None:
             continue
-        options = offered_options(slot, narrowed_by) if narrowed_by else slot.options
-        chances = odds.of(report["span"], options)
-        is_named = narrowed_by is not None and leaf.value in list(narrowed_by.named(slot.labels))
-        if chances and leanings is not None and not is_named:
-            if leaning := leanings.get(column):
+        named = evidence.named(slot.labels) if evidence else {}
+        is_narrowed = bool(named) and column[-1:] == (None,)
+        chances = odds.of(report["span"], list(named) if is_narrowed else slot.options)
+        if chances and leanings is not None and not is_narrowed:
+            if named:
+                chances = _favouring(chances, named)
+            elif leaning := leanings.get(column):
                 chances = _corrected(chances, leaning, keeps_null=bool(slot.labels))
             likeliest = max(chances, key=chances.__getitem__)
-            if chances[likeliest] > 0.5 and (leaning or not slot.labels):
+            if chances[likeliest] > 0.5 and (named or leanings.get(column) or not slot.labels):
                 leaf.value = likeliest
             report["confidence"] = chances.get(leaf.value, 0.0)
-        if not is_named:
+        if leaf.value not in list(named):
             report["confidence"] *= report["allowed_mass"] ** 0.5
         if chances:
             _note_others(leaf, chances)
+
+
+def _favouring(chances: dict[Any, float], named: Container[str]) -> dict[Any, float]:
+    """A named label gains on the other options, but not on one that the model is sure of."""
+    weights = {
+        option: max(chance, _LEAST_ALTERNATIVE) * _NAMED_ODDS if option in named else chance
+        for option, chance in chances.items()
+    }
+    return {option: weight / sum(weights.values()) for option, weight in weights.items()}
 
 
 def _corrected(chances: dict[Any, float], leaning: dict[Any, float], keeps_null: bool) -> dict[Any, float]:

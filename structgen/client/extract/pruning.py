@@ -1,19 +1,22 @@
 """Holding a guessing model's record to the text.
 
 A value that may be absent goes if the text does not hold it, if the mask forced it on the model, or if another field
-has a better claim to its mention. One that may not be absent stays, with a lower confidence.
+has a better claim to its mention. One that may not be absent stays, with a lower confidence. So does one that the
+model is certain of, and any in a column where the caller's examples have such values.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from structgen.client.extract.evidence import Evidence
-from structgen.client.extract.result import FieldReport
+from structgen.client.extract.examples import Example
+from structgen.client.extract.result import FieldReport, Result
 from structgen.client.extract.slots import Slot, slotted
 from structgen.client.extract.splitting import Span
-from structgen.client.extract.tree import Column, Leaf, Tree, leaves
+from structgen.client.extract.tree import Column, Leaf, Tree, leaves, tree_of
 
 _BELIEVED = 0.8  # The confidence from which a value stands although the text does not hold it.
 _BELIEVED_NUMBER = 0.3  # Numbers are often spelt in words or implied.
@@ -21,6 +24,7 @@ _PARAPHRASE = 0.6  # The share of a string that must be the text's own words.
 _OVERRULED = 0.1  # The `allowed_mass` below which the model meant to write something else.
 _ABSENT = 0.85  # The confidence that a field is empty, once a value of no probability was taken out of it.
 _SURE = 0.5
+_CERTAIN = 0.95  # The confidence from which a value may share its mention with another field.
 _DOUBT = 0.6  # What one sign against a value leaves of its confidence.
 
 
@@ -35,18 +39,23 @@ class _Claim:
     places: list[Span]
     is_refuted: bool = False
     is_founded: bool = False  # On a mention of its own.
-    rivals: list[_Claim] = field(default_factory=list)
+    is_shared: bool = False  # It stays, on a mention that another value has.
+    has_rival: bool = False
 
     @property
     def is_item(self) -> bool:
         return self.column[-1:] == (None,)
 
     @property
+    def parent(self) -> str:
+        return self.report["pointer"].rpartition("/")[0]
+
+    @property
     def may_go(self) -> bool:
         return self.slot.is_nullable or self.is_item
 
 
-def prune(tree: Tree, root: Slot, evidence: Evidence) -> Tree:
+def prune(tree: Tree, root: Slot, evidence: Evidence, examples: Sequence[Example]) -> Tree:
     """The record without the values that the text does not bear out."""
     claims = [
         _Claim(leaf, leaf.report, column, slot, _places(leaf, slot, evidence))
@@ -55,9 +64,12 @@ def prune(tree: Tree, root: Slot, evidence: Evidence) -> Tree:
     ]
     _judge_alone(claims, evidence)
     taken = _share_out([claim for claim in claims if claim.places and isinstance(claim.leaf.value, str)])
+    exempt = {column for example in examples for column in _unborne_columns(example)}
     for claim in claims:
+        if claim.is_refuted and claim.column in exempt:
+            claim.is_refuted, claim.is_founded = False, True
         is_unnamed = not claim.places and (claim.may_go or None in claim.column) and isinstance(claim.leaf.value, str)
-        if claim.is_refuted or claim.rivals or is_unnamed:
+        if claim.is_refuted or claim.is_shared or claim.has_rival or is_unnamed:
             claim.report["confidence"] *= _DOUBT
         elif claim.places and claim.slot.labels and claim.is_item:
             # Much of an item's improbability is only that another might have come first.
@@ -72,7 +84,18 @@ def prune(tree: Tree, root: Slot, evidence: Evidence) -> Tree:
 def _places(leaf: Leaf, slot: Slot, evidence: Evidence) -> list[Span]:
     if slot.convertible or not isinstance(leaf.value, str):
         return leaf.places
-    return evidence.named(slot.labels).get(leaf.value, []) if slot.labels else evidence.places(leaf.value)
+    if slot.labels:
+        return evidence.named(slot.labels).get(leaf.value, [])
+    quoted = leaf.report and leaf.report.get("source_span")  # It may be part of a word.
+    return evidence.places(leaf.value) or ([(quoted[0] - leaf.chunk[0], quoted[1] - leaf.chunk[0])] if quoted else [])
+
+
+def _unborne_columns(example: Example) -> set[Column]:
+    """The columns in which an example has a string that its text lacks, or has less often than the record does."""
+    evidence, tree = Evidence(example.text, None), tree_of(Result(text=example.answer), (0, 0))
+    strings = [(column, leaf.value) for column, leaf in leaves(tree) if isinstance(leaf.value, str)]
+    uses = Counter(value for _, value in strings)
+    return {column for column, value in strings if len(evidence.places(value)) < uses[value]}
 
 
 def _judge_alone(claims: list[_Claim], evidence: Evidence) -> None:
@@ -105,10 +128,19 @@ def _share_out(claims: list[_Claim]) -> dict[Span, _Claim]:
             taken[claim.places[owners.index(None)]] = claim
             claim.is_founded = True
         elif claim.is_item or not any(owner and owner.column == claim.column for owner in owners):
-            claim.is_refuted = True
+            claim.is_refuted = not all(owner and _may_share(claim, owner) for owner in owners)
+            claim.is_shared = not claim.is_refuted
             if owners[0] and owners[0].may_go and not claim.slot.labels:
-                owners[0].rivals.append(claim)
+                owners[0].has_rival = True
     return taken
+
+
+def _may_share(claim: _Claim, owner: _Claim) -> bool:
+    """Two fields may have one value, and two items of a list the same list. Other repeats in lists are echoes."""
+    is_echo = (
+        None in claim.column and None in owner.column and (claim.column != owner.column or claim.parent == owner.parent)
+    )
+    return claim.report["confidence"] >= _CERTAIN and not is_echo
 
 
 def _precedence(claim: _Claim) -> tuple[bool, float]:
@@ -164,12 +196,11 @@ def _claims_in(tree: Tree, claims: dict[Leaf, _Claim]) -> Iterator[_Claim]:
 
 
 def _is_unfounded(item: Tree, claims: dict[Leaf, _Claim]) -> bool:
-    """An item needs one value with a mention of its own. One of bare numbers and booleans is left alone."""
+    """An item with strings needs one value with a mention of its own. One with none goes only if it is all empty."""
     own = list(_claims_in(item, claims))
-    may_hold_text = any(isinstance(claim.leaf.value, str) for claim in own) or any(
-        leaf.value in (None, []) for _, leaf in leaves(item) if isinstance(item, dict)
-    )
-    return may_hold_text and not any(claim.is_founded for claim in own)
+    if any(isinstance(claim.leaf.value, str) for claim in own):
+        return not any(claim.is_founded or (claim.is_shared and claim.leaf is item) for claim in own)
+    return isinstance(item, dict) and all(leaf.value in (None, []) for _, leaf in leaves(item))
 
 
 def _blank(value: list[None] | None, removed: Leaf) -> Leaf:

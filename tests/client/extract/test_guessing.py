@@ -9,6 +9,7 @@ from structgen import Client, TruncatedError
 from tests.client.fake_server import FakeServer, allows, failure, in_turn, reply, writing
 
 PARTS = ["bolt", "hex bolt", "nut", "spring", "washer"]
+COLOURS = ["red", "blue", "green", "black", "white", "grey", "pink", "brown", "yellow"]
 STRING = {"type": ["string", "null"]}
 
 
@@ -52,7 +53,7 @@ def test_a_test_that_fails_is_taken_again(connect):
 
 
 def test_a_list_holds_only_the_labels_that_the_text_names():
-    schema = record(parts=list_of({"enum": PARTS}), colours=list_of({"enum": ["red", "blue"]}))
+    schema = record(parts=list_of({"enum": PARTS}), colours=list_of({"enum": COLOURS}))
     result, (body,) = extract("Two Hex-Bolts and some washers.", schema, writing({"parts": ["hex bolt", "washer"]}))
     assert result.text == '{"parts": ["hex bolt", "washer"], "colours": []}'
     assert [report["pointer"] for report in result.fields] == ["/parts/0", "/parts/1", "/colours"]
@@ -83,7 +84,8 @@ def test_a_value_that_the_text_lacks_becomes_null_and_stays_in_sight():
 
 def test_a_mention_fills_one_field():
     schema = record(name={"type": "string"}, near=STRING, seen=list_of({"type": "string"}))
-    result, _ = extract("Kim, Lee, Lee.", schema, writing({"name": "Kim", "near": "Kim", "seen": ["Lee"] * 3}))
+    answer = writing({"name": "Kim", "near": "Kim", "seen": ["Lee"] * 3}, confidence=0.9)
+    result, _ = extract("Kim, Lee, Lee.", schema, answer)
     assert result.value == {"name": "Kim", "near": None, "seen": ["Lee", "Lee"]}
 
 
@@ -91,6 +93,61 @@ def test_items_may_share_a_mention_but_each_needs_one_of_its_own():
     rows = [{"city": "Oslo", "who": who} for who in ("Kim", "Lee", "Lee")]
     result, _ = extract("In Oslo: Kim and Lee.", list_of(record(city=STRING, who=STRING)), writing(rows))
     assert result.value == rows[:2]
+
+
+@pytest.mark.parametrize(
+    ("text", "schema", "value"),
+    [
+        ("I was charged twice.", record(tags=list_of({"enum": ["billing", "shipping"]})), {"tags": ["billing"]}),
+        ("Rot und blau.", list_of({"enum": COLOURS}), ["red", "blue"]),
+        ("Awful. Nothing positive to say.", record(mood={"enum": ["positive", "negative"]}), {"mood": "negative"}),
+        ("Send it to us in Berlin.", record(country={"enum": ["US", "IT", "DE"]}), {"country": "DE"}),
+        (
+            "Payments in EUR: 250, 310",
+            list_of(record(sum={"type": "integer"}, unit={"enum": ["EUR", "USD"]})),
+            [{"sum": 250, "unit": "EUR"}, {"sum": 310, "unit": "EUR"}],
+        ),
+        ("Bill and ship to Ann Lee.", record(bill=STRING, ship=STRING), {"bill": "Ann Lee", "ship": "Ann Lee"}),
+        (
+            "Ann and Bob both know Python.",
+            list_of(record(name=STRING, skills=list_of({"type": "string"}))),
+            [{"name": "Ann", "skills": ["Python"]}, {"name": "Bob", "skills": ["Python"]}],
+        ),
+        ("two teas and two cakes", list_of(record(n={"type": "integer"}, note=STRING)), [{"n": 2, "note": None}] * 2),
+        ("door open", list_of(record(open={"type": "boolean"}, note=STRING)), [{"open": True, "note": None}]),
+    ],
+)
+def test_a_value_that_the_model_is_certain_of_is_allowed_and_stays(text, schema, value):
+    assert extract(text, schema, writing(value, confidence=0.99))[0].value == value
+
+
+@pytest.mark.parametrize(("chance", "expected"), [(0.99, "high"), (0.6, "low")])
+def test_a_named_label_gains_on_the_model_s_choice_and_is_not_certain_for_that(chance, expected):
+    answer = choosing('"', {"high": chance, "low": 1 - chance}, '"')
+    result, _ = extract("Disk space is low.", {"enum": ["low", "high"]}, lambda body: answer)
+    assert result.value == expected and result.confidence < 0.95
+
+
+def test_what_the_examples_show_is_not_pruned():
+    schema = record(bill=STRING, ship=STRING, mood={"enum": ["glad", "sad", None]})
+    example = ("Vile. Bill and ship to Bo.", {"bill": "Bo", "ship": "Bo", "mood": "sad"})
+    value = {"bill": "Ann", "ship": "Ann", "mood": "glad"}
+    assert extract("Hooray, all to Ann.", schema, writing(value, confidence=0.6), examples=[example])[0].value == value
+
+
+def test_a_quote_from_inside_a_word_stays():
+    answer = reply({"city": "서울"}, 0.5)
+    answer["meta_info"]["fields"][0]["source_span"] = [0, 2]
+    schema = record(city=STRING | {"x-verbatim": "words"})
+    assert extract("서울에서 왔다", schema, in_turn(answer))[0].value == {"city": "서울"}
+
+
+def test_an_empty_list_is_put_back_into_its_own_object_alone():
+    schema = record(item=record(name=STRING, colours=list_of({"enum": COLOURS})), firm=record(name=STRING))
+    schema["properties"]["part"] = {"enum": PARTS}
+    answer = writing({"item": {"name": "Cap"}, "firm": {"name": "Acme"}, "part": "nut"})
+    value = extract("Cap nut by Acme", schema, answer)[0].value
+    assert value == {"item": {"name": "Cap", "colours": []}, "firm": {"name": "Acme"}, "part": "nut"}
 
 
 def test_nothing_is_pruned_beside_an_image():
