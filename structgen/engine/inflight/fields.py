@@ -22,8 +22,6 @@ from structgen.engine.ipc.messages import TokenConfidence
 from structgen_grammars.jsontext.lexer import lexemes_of
 from structgen_grammars.jsontext.paths import Steps, after_lexeme, awaits_key, pointer_of
 
-__all__ = ["OutputToken", "field_reports"]
-
 
 @dataclass(frozen=True, slots=True)
 class OutputToken:
