@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,12 +10,12 @@ from typing import Any
 
 from structgen.client import exact_json
 from structgen.client.errors import InputError
-from structgen.client.extract.evidence import words_of
+from structgen.client.extract.evidence import Evidence, words_of
 from structgen.client.extract.result import Result
 from structgen.client.extract.schemas import Schema, plain_data
 from structgen.client.extract.slots import slotted
 from structgen.client.extract.spelling import Spelling
-from structgen.client.extract.tree import tree_of, written
+from structgen.client.extract.tree import Column, leaves, tree_of, written
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,14 @@ class Example:
     def answer(self) -> str:
         """What the model should write."""
         return exact_json.dumps(self.spelling.spell(self.record, self.text))
+
+    @cached_property
+    def unfounded_columns(self) -> set[Column]:
+        """The columns with a string that the text lacks, or has less often than the record does."""
+        evidence, tree = Evidence(self.text, None), tree_of(Result(text=self.answer), (0, 0))
+        strings = [(column, leaf.value) for column, leaf in leaves(tree) if isinstance(leaf.value, str)]
+        uses = Counter(value for _, value in strings)
+        return {column for column, value in strings if len(evidence.places(value)) < uses[value]}
 
     def misquoted(self) -> list[str]:
         """The pointers of the verbatim values that are not in the text."""

@@ -35,13 +35,16 @@ class Narrowing:
         whole = Schema(sent)
         slots = [(node, Slot(whole, node)) for node in subschemas(sent)]
         self._names_labels = any(self.evidence.named(slot.labels) for _, slot in slots)
-        lists = [(node, slot, slot.item) for node, slot in slots if isinstance(node.get("items"), dict)]
-        for node, slot, item, most in [(*found, self._most_items(found[2])) for found in lists]:
+        # Lists may share a definition, so all are counted before any is changed.
+        lists = [
+            (node, slot, self._most_items(slot.item)) for node, slot in slots if isinstance(node.get("items"), dict)
+        ]
+        for node, slot, most in lists:
             if most is not None:
                 given = node.get("maxItems")
                 node["maxItems"] = max(slot.least_items, min(most, given) if isinstance(given, int) else most)
-            if named := self.evidence.named(item.labels):
-                offered = [option for option in item.options if option in named or not isinstance(option, str)]
+            if named := self.evidence.named(slot.item.labels):
+                offered = [option for option in slot.item.options if option in named or not isinstance(option, str)]
                 node["items"] = {"allOf": [node["items"], {"enum": offered}]}
         for node, _ in slots:
             if isinstance(properties := node.get("properties"), dict) and isinstance(node.get("required"), list):

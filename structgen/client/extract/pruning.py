@@ -1,22 +1,21 @@
 """Holding a guessing model's record to the text.
 
 A value that may be absent goes if the text does not hold it, if the mask forced it on the model, or if another field
-has a better claim to its mention. One that may not be absent stays, with a lower confidence. So does one that the
-model is certain of, and any in a column where the caller's examples have such values.
+has a better claim to its mention. One that may not be absent stays, with a lower confidence, and so does any in a
+column where the caller's examples have such values. Two fields keep one mention if the model is certain of the second.
 """
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from structgen.client.extract.evidence import Evidence
 from structgen.client.extract.examples import Example
-from structgen.client.extract.result import FieldReport, Result
+from structgen.client.extract.result import FieldReport
 from structgen.client.extract.slots import Slot, slotted
 from structgen.client.extract.splitting import Span
-from structgen.client.extract.tree import Column, Leaf, Tree, leaves, tree_of
+from structgen.client.extract.tree import Column, Leaf, Tree, leaves
 
 _BELIEVED = 0.8  # The confidence from which a value stands although the text does not hold it.
 _BELIEVED_NUMBER = 0.3  # Numbers are often spelt in words or implied.
@@ -64,7 +63,7 @@ def prune(tree: Tree, root: Slot, evidence: Evidence, examples: Sequence[Example
     ]
     _judge_alone(claims, evidence)
     taken = _share_out([claim for claim in claims if claim.places and isinstance(claim.leaf.value, str)])
-    exempt = {column for example in examples for column in _unborne_columns(example)}
+    exempt = {column for example in examples for column in example.unfounded_columns}
     for claim in claims:
         if claim.is_refuted and claim.column in exempt:
             claim.is_refuted, claim.is_founded = False, True
@@ -88,14 +87,6 @@ def _places(leaf: Leaf, slot: Slot, evidence: Evidence) -> list[Span]:
         return evidence.named(slot.labels).get(leaf.value, [])
     quoted = leaf.report and leaf.report.get("source_span")  # It may be part of a word.
     return evidence.places(leaf.value) or ([(quoted[0] - leaf.chunk[0], quoted[1] - leaf.chunk[0])] if quoted else [])
-
-
-def _unborne_columns(example: Example) -> set[Column]:
-    """The columns in which an example has a string that its text lacks, or has less often than the record does."""
-    evidence, tree = Evidence(example.text, None), tree_of(Result(text=example.answer), (0, 0))
-    strings = [(column, leaf.value) for column, leaf in leaves(tree) if isinstance(leaf.value, str)]
-    uses = Counter(value for _, value in strings)
-    return {column for column, value in strings if len(evidence.places(value)) < uses[value]}
 
 
 def _judge_alone(claims: list[_Claim], evidence: Evidence) -> None:
