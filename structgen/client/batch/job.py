@@ -78,6 +78,8 @@ class Job:
         if update or self._journal.setting("limits") != limits:
             self._journal.forget("failed")
             self._journal.set("limits", limits)
+        self._journal.adopt_input(Schema(self._schema))
+        self._tell_of_verdicts()
         self.reused = self.total - self._journal.plan()
         self._output.begin(self._records(), self._notify)
         has_work = any(not entry.row.problem for entry in self._journal.pending())
@@ -90,6 +92,12 @@ class Job:
         if has_work:
             self._journal.set("wording", self._wording)
         return has_work
+
+    def _tell_of_verdicts(self) -> None:
+        edited, unfit = self._journal.verdicts.set_aside()
+        for count, cause in ((edited, "the document was edited or removed"), (unfit, "the schema refuses the value")):
+            if count:
+                self._notify(f"{count} reviewed record{'s' * (count != 1)} set aside, since {cause}.")
 
     async def run(self, client: AsyncClient, concurrency: int) -> None:
         """Extract what is left. Raises where every further document would fail too."""
@@ -118,6 +126,7 @@ class Job:
             error = f"{entry.row.place}: {result.error}" if result.error else None
             record = Record(entry.row.id, self._data(result), result.fields, error)
             self._journal.save(entry, record, _status(result.error))
+            record = record.under(self._journal.judged_row(entry.number)[2])  # It may be from before --overwrite.
         self._reached = entry.number
         self._output.append(record)
 
@@ -137,7 +146,7 @@ class Job:
         return Summary(self._journal.records(self._reached), Schema(self._schema), min_confidence)
 
     def _records(self) -> Iterator[Record]:
-        return (record for _, record in self._journal.records(self._reached))
+        return (record.under(verdict) for _, record, verdict in self._journal.judged(self._reached))
 
 
 def _document(row: Row) -> Document:

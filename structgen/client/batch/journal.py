@@ -1,7 +1,8 @@
 """A job's progress, in an SQLite file beside its output.
 
-The journal is the truth and the output a view of it, so a torn or missing last line costs nothing. Rows live in a
-temporary table, which keeps memory level and means that the input is read once.
+The journal is the truth and the output a view of it, so a torn or missing last line costs nothing. A run's rows go
+into a temporary table, which keeps memory level and means that the input is read once. If the job accepts them, they
+become its `documents`, so that it can be reviewed without its input.
 """
 
 from __future__ import annotations
@@ -15,13 +16,15 @@ from pathlib import Path
 from typing import Any
 
 from structgen.client import exact_json
+from structgen.client.batch import verdicts
 from structgen.client.batch.read.rows import Row
-from structgen.client.batch.records import Record
+from structgen.client.batch.records import Record, Verdict
 from structgen.client.errors import InputError
+from structgen.client.extract.schemas import Schema
 
-VERSION = 2  # Of the tables below and the names in `settings`.
+VERSION = 3  # Of the tables below, those of the verdicts and the names in `settings`.
 
-_TABLES = """
+_TABLES = f"""
 BEGIN;
 CREATE TABLE IF NOT EXISTS settings (name TEXT PRIMARY KEY, value TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS results (
@@ -30,6 +33,14 @@ CREATE TABLE IF NOT EXISTS results (
     status TEXT NOT NULL,    -- 'done'; 'failed': it would fail again; 'retry': it may not
     record TEXT NOT NULL     -- JSON: value, fields, error
 );
+CREATE TABLE IF NOT EXISTS documents (
+    number INTEGER PRIMARY KEY,  -- the place in the input, from 1
+    id TEXT UNIQUE,
+    digest TEXT,
+    row TEXT NOT NULL            -- JSON: place, id, text, image, expected, problem
+);
+CREATE INDEX IF NOT EXISTS documents_by_digest ON documents (digest);
+{verdicts.TABLES}
 COMMIT;
 CREATE TEMP TABLE inputs (
     number INTEGER PRIMARY KEY, id TEXT UNIQUE, digest TEXT, pending INTEGER NOT NULL DEFAULT 1,
@@ -38,6 +49,10 @@ CREATE TEMP TABLE inputs (
 """
 _FORMAT_1_CHOICES = "name IN ('schema', 'prompt', 'model')"
 _STALE = "NOT EXISTS (SELECT 1 FROM inputs WHERE inputs.id = results.id AND inputs.digest = results.digest)"
+_JUDGED = f"""
+SELECT number, row, record, value
+FROM documents LEFT JOIN results USING (id, digest) LEFT JOIN {verdicts.IN_FORCE} USING (id, digest)
+"""
 
 
 @dataclass(frozen=True)
@@ -50,11 +65,12 @@ class Entry:
 
 
 class Journal:
-    """The results so far, and the rows of this run's input. Only one process can have a journal open."""
+    """A job's documents, results and verdicts. Only one process can have a journal open, and one thread use it."""
 
     def __init__(self, path: Path | None) -> None:
         """Open or create a journal. With no path it is temporary."""
-        self._db = sqlite3.connect(path or "", isolation_level=None, timeout=0)
+        self._db = sqlite3.connect(path or "", isolation_level=None, timeout=0, check_same_thread=False)
+        self.verdicts = verdicts.Verdicts(self._db)
         try:
             self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
             (version,) = self._db.execute("PRAGMA user_version").fetchone()
@@ -112,6 +128,7 @@ class Journal:
         key = None if row.id is None else json.dumps(row.id)
         if key and (first := self._value("SELECT json_extract(row, '$.place') FROM inputs WHERE id = ?", key)):
             key, row = None, replace(row, text="", problem=f"the id {key} is already that of {first}; see --id-column")
+        row = replace(row, image=row.image and str(Path(row.image).absolute()))  # Review may run in another folder.
         self._db.execute(
             "INSERT INTO inputs (number, id, digest, row) VALUES (?, ?, ?, ?)",
             (number, key, _digest(row), json.dumps(vars(row))),
@@ -120,6 +137,25 @@ class Journal:
     def outdated(self) -> tuple[int, str | None]:
         """How many finished records are of documents that have since been edited or removed, and the id of one."""
         return self._db.execute(f"SELECT count(*), min(id) FROM results WHERE status = 'done' AND {_STALE}").fetchone()
+
+    def adopt_input(self, schema: Schema) -> None:
+        """Make this run's rows and schema those of the job. Rows that are stored already are not written again."""
+        same = "SELECT 1 FROM inputs WHERE (number, digest, row) = (documents.number, documents.digest, documents.row)"
+        with self._db:
+            self._db.execute("BEGIN")
+            self._db.execute(f"DELETE FROM documents WHERE NOT EXISTS ({same})")
+            self._db.execute("INSERT OR IGNORE INTO documents SELECT number, id, digest, row FROM inputs")
+            self.verdicts.follow_documents()
+            if self.setting("json_schema") != (schema_text := json.dumps(schema.json)):
+                self.set("json_schema", schema_text)
+                self.verdicts.check(schema)
+            if self.setting("audit"):
+                self.verdicts.draw_lots()
+
+    def schema(self) -> Schema | None:
+        """The job's schema. None if no run of format 3 has stored it and the documents."""
+        stored = self.setting("json_schema")
+        return Schema(stored) if stored else None
 
     def plan(self) -> int:
         """Drop results that are outdated or worth another try, and return how many rows are left to do."""
@@ -138,25 +174,60 @@ class Journal:
 
     def save(self, entry: Entry, record: Record, status: str) -> None:
         """Keep a result. Once this returns, killing the process cannot lose it."""
-        content = exact_json.dumps({"value": record.value, "fields": record.fields, "error": record.error})
-        content = content.encode(errors="backslashreplace").decode()  # SQLite takes no half of a surrogate pair.
+        content = verdicts.storable({"value": record.value, "fields": record.fields, "error": record.error})
         self._db.execute(
             "INSERT INTO results SELECT id, digest, ?, ? FROM inputs WHERE number = ?", (status, content, entry.number)
         )
 
     def records(self, bad_rows_through: int = 0) -> Iterator[tuple[Row, Record]]:
-        """The rows that have a result, with it, in the input's order; and the bad rows up to a number."""
-        query = "SELECT number, row, record FROM inputs LEFT JOIN results USING (id) ORDER BY number"
-        for number, row_json, content in self._db.execute(query):
-            row = Row(**json.loads(row_json))
+        """What `judged` gives, without the verdicts."""
+        return ((row, record) for row, record, _ in self.judged(bad_rows_through))
+
+    def judged(self, bad_rows_through: int = 0) -> Iterator[tuple[Row, Record, Verdict | None]]:
+        """The rows that have a result, in the input's order, and the bad rows up to a number.
+
+        Each comes with the model's own record. `record.under(verdict)` is what the output shows.
+        """
+        audited = self.verdicts.audited(int(self.setting("audit") or 0))
+        for number, row_json, content, value in self._db.execute(f"{_JUDGED} ORDER BY number"):
             if content:
-                yield row, Record(row.id, **exact_json.loads(content))
-            elif row.problem and number <= bad_rows_through:
-                yield row, failed_record(row)
+                yield _parsed(row_json, content, value, is_audit=number in audited)
+            elif number <= bad_rows_through and (row := Row(**json.loads(row_json))).problem:
+                yield row, failed_record(row), None
+
+    def judged_row(self, number: int) -> tuple[Row, Record, Verdict | None]:
+        """One row that has a result. Its verdict does not say whether it is part of an audit."""
+        _, row_json, content, value = self._db.execute(f"{_JUDGED} WHERE number = ?", (number,)).fetchone()
+        return _parsed(row_json, content, value, is_audit=False)
+
+    def least_sure_first(self) -> list[int]:
+        """The numbers of the rows that have a result, with the failed ones first."""
+        confidence = "SELECT min(json_extract(value, '$.confidence')) FROM json_each(record, '$.fields')"
+        order = f"status = 'done', ({confidence}), number"
+        query = f"SELECT number FROM documents JOIN results USING (id, digest) ORDER BY {order}"
+        return [number for (number,) in self._db.execute(query)]
+
+    def reached(self) -> int:
+        """The number of the last row before the first one that the model has yet to read."""
+        is_left = "json_extract(row, '$.problem') IS NULL"
+        left = f"SELECT min(number) - 1 FROM documents WHERE id NOT IN (SELECT id FROM results) AND {is_left}"
+        return self._value(f"SELECT coalesce(({left}), max(number), 0) FROM documents")
+
+    def audit(self, size: int) -> list[int]:
+        """The numbers of a random sample's rows. The job's audit is the largest sample that was ever asked for."""
+        self.verdicts.draw_lots()
+        self.set("audit", str(max(size, int(self.setting("audit") or 0))))
+        return self.verdicts.drawn(size)
 
     def _value(self, query: str, *parameters: Any) -> Any:
         found = self._db.execute(query, parameters).fetchone()
         return found and found[0]
+
+
+def _parsed(row_json: str, content: str, value: str | None, *, is_audit: bool) -> tuple[Row, Record, Verdict | None]:
+    row = Row(**json.loads(row_json))
+    verdict = None if value is None else Verdict(exact_json.loads(value), is_audit)
+    return row, Record(row.id, **exact_json.loads(content)), verdict
 
 
 def failed_record(row: Row) -> Record:

@@ -215,6 +215,6 @@ def test_a_version_1_state_resumes_into_the_version_1_outputs(command, server, n
 
 
 def test_a_state_of_a_later_version_is_refused(command, capsys):
-    restore_state(command, "out.jsonl", version=3)
+    restore_state(command, "out.jsonl", version=4)
     assert command.run() == 2
     assert "newer structgen" in capsys.readouterr().err
