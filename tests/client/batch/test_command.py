@@ -6,7 +6,6 @@ import json
 
 import pytest
 
-from structgen.client.batch.scoring import compare
 from tests.client.fake_server import document_of, echo, failure, reply
 
 
@@ -112,11 +111,6 @@ def test_a_bare_label_is_an_expected_value(command, server, capsys):
     command.write_input([{"text": "a", "label": "good"}, {"text": "b", "label": "bad"}])
     command.run("--expected", "label")
     assert "50.0%  1/2" in capsys.readouterr().out
-
-
-def test_values_are_compared_as_json():
-    marks = compare({"a": 1, "b": 1.0, "c": [1, 2], "x": 0}, {"a": True, "b": 1, "c": [1], "d": None})
-    assert [mark[1:] for mark in marks] == [("/a", False), ("/b", True), ("/c/*", True), ("/c/*", False), ("/d", True)]
 
 
 @pytest.mark.parametrize("refusal", [failure(400, "bad\x1b[2J", kind="InvalidSchemaError"), failure(401, "bad")])

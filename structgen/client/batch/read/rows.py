@@ -58,7 +58,7 @@ class Columns:
             return Row(place, row_id, problem=f"{self.text!r} is {_kind(text)}; it must hold the document's text")
         if expected is not None and not isinstance(expected, str):
             expected = exact_json.dumps(expected)
-        return Row(place, row_id, text, expected=expected or None)
+        return Row(place, row_id, text, expected=expected if expected and expected.strip() else None)
 
 
 def parse_record(cell: str) -> Any:
