@@ -106,6 +106,22 @@ def currency_signs(locale: str | None) -> frozenset[str]:
     return frozenset((*symbols, *languages[-1].currencies))
 
 
+@lru_cache(maxsize=32)
+def scale_words(locale: str | None, of_money: bool) -> dict[str, int]:
+    """The power of ten of words such as "million". Only in a sum of money is `m` or `bin` likely to be one."""
+    languages = _languages(locale or "en")
+    if of_money:
+        languages += [*_languages("en_GB"), *_languages(locale)]  # British English has `k`, `m` and `bn`.
+    return {
+        form.pattern.replace("'.'", "").strip("0 \u00a0\u202f"): len(size) - 1
+        for language in reversed(languages)
+        for width in (("long", "short") if of_money else ("long",))
+        for forms in language.compact_decimal_formats.get(width, {}).values()
+        for size, form in forms.items()
+        if form.pattern.count("0") == 1
+    }
+
+
 def decimal_mark(locale: str) -> str:
     """The point or the comma."""
     from babel.numbers import get_decimal_symbol

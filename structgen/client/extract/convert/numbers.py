@@ -7,7 +7,7 @@ from dataclasses import replace
 from decimal import Decimal
 from functools import lru_cache
 
-from structgen.client.extract.convert.locales import currency_signs, decimal_mark
+from structgen.client.extract.convert.locales import currency_signs, decimal_mark, scale_words
 from structgen.client.extract.convert.mention import TypedMention, mention_at
 
 # Not a piece of a longer run of figures, such as a date, a time or a version. Long runs are codes.
@@ -27,6 +27,9 @@ _BEFORE = re.compile(rf"(?<![\w.%])(?P<sign>[-−–])?(?:(?P<currency>{_CURRENC
 _AFTER = re.compile(rf" ?(?:%|{_CURRENCY}(?!\w))")
 _SIGNED_WORD = re.compile(r"(?<![\w.%])[-−–](?P<word>[^\W\d_]{1,3})\.? ?$")  # `-Rs. 500`
 _MINUS_AFTER = re.compile(r"(?<=[.,]\d\d)[-−](?![\w$€£-])")
+# A single letter counts only right after the figures: the T of `$4.50 T` marks a tax.
+_SCALE = re.compile(r"(?:[ \u00a0](?=\w\w))?(?P<word>[^\W\d_]+)\b(?:\.(?= ?[$€£]| [A-Z]{3}\b))?")
+_CREDIT = re.compile(r"(?<=[.,]\d\d) ?CR\b")
 _TIME_OR_DAY = re.compile(r"(?:[01]?\d|2[0-4])\.[0-5]\d|(?:[0-2]?\d|3[01])\.(?:0?[1-9]|1[0-2])")
 _FOREIGN = re.compile(r"[^\D0-9]|[٫٬．－]|(?<=[０-９])，(?=[０-９])")
 _LATIN_MARKS = dict(zip("٫٬．－，", ".,.-,", strict=True))
@@ -51,7 +54,7 @@ def find_numbers(text: str, locale: str | None, document: str) -> list[TypedMent
                 value, rival = rival, value
         mentions += [
             replace(mention, spelling=" ".join(original[slice(*mention.span)].split()))
-            for mention in _with_signs(text, span, value, rival, locale)
+            for mention in _with_scale(text, span, value, rival, locale)
         ]
     return mentions
 
@@ -102,6 +105,22 @@ def _number(figures: str, mark: str) -> Decimal:
     from babel.numbers import parse_decimal
 
     return parse_decimal(re.sub(r"['’\s]", "", figures), locale="de" if mark == "," else "en")
+
+
+def _with_scale(
+    text: str, span: tuple[int, int], value: Decimal, rival: Decimal | None, locale: str | None
+) -> Iterator[TypedMention]:
+    """`$1.5M` is offered whole. Its 1.5 is too, with a doubt, since a field may count in millions."""
+    doubt = None
+    if after := _SCALE.match(text, span[1]):
+        words = scale_words(locale, _is_money(text, span[0], after.end()))
+        if power := words.get(after["word"]) or words.get(after["word"].lower()):
+            yield from _with_signs(text, (span[0], after.end()), value.scaleb(power), rival and rival.scaleb(power), locale)
+            doubt = f"the {after['word']} after {text[slice(*span)]} was not applied"
+    if _CREDIT.match(text, span[1]):
+        doubt = f"the CR after {text[slice(*span)]} may or may not mean a negative amount"
+    for mention in _with_signs(text, span, value, rival, locale):
+        yield replace(mention, doubt=mention.doubt or doubt)
 
 
 def _with_signs(
