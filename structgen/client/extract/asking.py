@@ -74,7 +74,7 @@ class Asking:
             root,
             Odds(reply, self.request["sampling_params"]),
             evidence if narrows else None,
-            self.leanings if self.guesses else None,
+            self.leanings if self.guesses and not self.spelling.is_plain else None,
         )
         narrowing.restore(tree, root)
         self.spelling.convert(tree, evidence)

@@ -29,7 +29,7 @@ def weigh(tree: Tree, root: Slot, odds: Odds, evidence: Evidence | None, leaning
         named = evidence.named(slot.labels) if evidence else {}
         is_narrowed = bool(named) and column[-1:] == (None,)
         chances = odds.of(report["span"], list(named) if is_narrowed else slot.options)
-        if chances and leanings is not None and not is_narrowed:
+        if chances and leanings is not None and not (is_narrowed or slot.may_be_tag):
             if named:
                 chances = _favouring(chances, named)
             elif leaning := leanings.get(column):

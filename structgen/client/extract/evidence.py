@@ -42,12 +42,28 @@ class Evidence:
         return bool(self._document.images) or shows_zone(self.typed("time:optional"))
 
     def places(self, phrase: str) -> list[Span]:
-        """Where a phrase's words follow one another, give or take case, accents, punctuation and endings."""
+        """Where a phrase's words follow one another, give or take accents and endings, or else where it is copied."""
         wanted = [self._positions(word) for word in words_of(phrase)]
-        starts = (
-            [at for at in sorted(wanted[0]) if all(at + n in found for n, found in enumerate(wanted))] if wanted else []
-        )
-        return [(self._words[at].start(), self._words[at + len(wanted) - 1].end()) for at in starts]
+        rarest = min(range(len(wanted)), key=lambda n: len(wanted[n]), default=0)
+        starts = sorted(at - rarest for at in wanted[rarest]) if wanted else []
+        return [
+            (self._words[at].start(), self._words[at + len(wanted) - 1].end())
+            for at in starts
+            if all(at + n in found for n, found in enumerate(wanted))
+        ] or self.copies(phrase)
+
+    def copies(self, phrase: str) -> list[Span]:
+        """Where a phrase stands in any case, spacing and punctuation, other than inside a word or a number."""
+        if not (wanted := _letters(phrase)):  # A sign, such as that of a currency.
+            return [match.span() for match in re.finditer(re.escape(phrase), self.text)] if phrase.strip() else []
+        letters, offsets = self._letters
+        spans, at = [], letters.find(wanted)
+        while at >= 0:
+            span = offsets[at], offsets[at + len(wanted) - 1] + 1
+            is_cut = any(0 < edge < len(self.text) and _is_joined(self.text[edge - 1 : edge + 1]) for edge in span)
+            spans += [] if is_cut else [span]
+            at = letters.find(wanted, at + (1 if is_cut else len(wanted)))
+        return spans
 
     def share_found(self, phrase: str) -> float:
         """The share of a phrase's letters that are in words which the text has somewhere."""
@@ -55,9 +71,17 @@ class Evidence:
         return sum(len(word) for word in words if self._positions(word)) / max(1, sum(map(len, words)))
 
     def named(self, labels: Sequence[str]) -> dict[str, list[Span]]:
-        """The labels that the text names, with their places. "red peppers" does not name "peppers" as well."""
+        """The labels that the text names, with their places.
+
+        "red peppers" does not name "peppers" as well, nor does "Australia" name "Austria".
+        """
         if (key := tuple(labels)) not in self._named:
-            found = {label: self.places(label) or self.places(_CAMEL_CASE.sub(" ", label)) for label in labels}
+            found = {label: self._label_places(label) for label in labels}
+            copied = {label: {*self.copies(label)} for label, places in found.items() if places}
+            claimed = set().union(*copied.values())
+            found = {
+                label: [at for at in found[label] if at in own or at not in claimed] for label, own in copied.items()
+            }
             inner, reached = set(), -1
             for span in sorted({span for places in found.values() for span in places}, key=lambda s: (s[0], -s[1])):
                 if span[1] <= reached:
@@ -66,6 +90,17 @@ class Evidence:
             own = {label: [span for span in places if span not in inner] for label, places in found.items()}
             self._named[key] = {label: places for label, places in own.items() if places}
         return self._named[key]
+
+    def _label_places(self, label: str) -> list[Span]:
+        places = self.places(label) or self.places(_CAMEL_CASE.sub(" ", label))
+        is_code = label.isupper() and len(label) <= 2  # "us" does not name "US", nor "it's" the size "S".
+        return [place for place in places if not (is_code and self.text[slice(*place)].islower())]
+
+    @cached_property
+    def _letters(self) -> tuple[str, list[int]]:
+        """The text's letters and digits, and the offset of each."""
+        pieces = list(map(_letters, self.text))
+        return "".join(pieces), [offset for offset, piece in enumerate(pieces) for _ in piece]
 
     @cached_property
     def _words(self) -> list[re.Match[str]]:
@@ -90,6 +125,15 @@ class Evidence:
 def words_of(text: str) -> list[str]:
     """The words of a text, without case, accents and plural endings."""
     return [_stem(word) for word in _WORD.findall(text)]
+
+
+def _letters(text: str) -> str:
+    return "".join(filter(str.isalnum, text.casefold()))
+
+
+def _is_joined(pair: str) -> bool:
+    """Scripts without letter case often lack spaces or attach particles, so any cut in them may be a word's edge."""
+    return pair.isdigit() or all(character.lower() != character.upper() for character in pair)
 
 
 @lru_cache(maxsize=65536)

@@ -9,6 +9,7 @@ from itertools import product
 from typing import Any
 
 from structgen.client import exact_json
+from structgen.client.extract.evidence import Evidence
 from structgen.client.extract.result import Result
 from structgen.client.extract.splitting import Span
 from structgen.client.extract.tree import Column, Leaf, Tree, leaves, tree_of
@@ -28,13 +29,13 @@ def placed_tree(part: Result, chunk: Span, document: str) -> Tree:
     for column, leaf in leaves(tree):
         span = leaf.report and leaf.report.get("source_span")
         claims[column, (span[0], span[1]) if span else None, exact_json.identity(leaf.value)].append(leaf)
-    numbers = _numbers(document, chunk)
+    numbers, evidence = _numbers(document, chunk), Evidence(document[slice(*chunk)], None)
     for (_, reported, value), claimants in claims.items():
         if reported:
-            later = _mentions(document[slice(*reported)], document, (reported[1], chunk[1])) if claimants[1:] else []
-            found = [reported, *later]
+            again = _copies(document[slice(*reported)], evidence, chunk) if claimants[1:] else []
+            found = [reported, *(place for place in again if place[0] >= reported[1])]
         elif isinstance(value, str):
-            found = _mentions(value, document, chunk)
+            found = _copies(value, evidence, chunk)
         else:
             found = numbers.get(value, [])
         for index, leaf in enumerate(claimants):
@@ -76,20 +77,8 @@ def _data(tree: Tree) -> Any:
     return {key: _data(branch) for key, branch in tree.items()} if isinstance(tree, dict) else list(map(_data, tree))
 
 
-def _mentions(value: str, document: str, within: Span) -> list[Span]:
-    """Where a string stands, in any letter case and spacing, other than inside a word or a number."""
-    if not value.strip():
-        return []
-    pattern = re.compile(r"\s+".join(map(re.escape, value.split())), re.IGNORECASE)
-    spans = (match.span() for match in pattern.finditer(document, *within))
-    return [
-        span for span in spans if not any(at not in within and _is_joined(document[at - 1 : at + 1]) for at in span)
-    ]
-
-
-def _is_joined(pair: str) -> bool:
-    """Scripts without letter case often have no spaces either, so any cut in them may be a word's edge."""
-    return pair.isdigit() or all(character.lower() != character.upper() for character in pair)
+def _copies(phrase: str, evidence: Evidence, chunk: Span) -> list[Span]:
+    return [(chunk[0] + start, chunk[0] + end) for start, end in evidence.copies(phrase)]
 
 
 def _numbers(document: str, chunk: Span) -> dict[Any, list[Span]]:

@@ -33,7 +33,7 @@ class Odds:
         Only the path that was taken is known beyond its first token. Options that begin with one token that was not
         taken share its probability equally.
         """
-        if not (self._tops and options):
+        if not (self._tops and options) or (value := json.loads(self._text[slice(*span)])) not in options:
             return {}
         before = _ascii(self._text[: span[0]])
         first = bisect_right(self._ends, len(before) - 1)
@@ -50,8 +50,7 @@ class Odds:
                 for option in fitting if other_id != token_id else ():
                     odds[option] += reach * chances[other_id] / len(fitting)
             so_far, reach = so_far + text, reach * chances.get(token_id, 0.0)
-        if (value := json.loads(self._text[slice(*span)])) in odds:
-            odds[value] += reach
+        odds[value] += reach
         total = sum(odds.values())
         return {option: share / total for option, share in odds.items()} if total else {}
 

@@ -81,8 +81,10 @@ def prune(tree: Tree, root: Slot, evidence: Evidence, examples: Sequence[Example
 
 
 def _places(leaf: Leaf, slot: Slot, evidence: Evidence) -> list[Span]:
-    if slot.convertible or not isinstance(leaf.value, str):
+    if slot.convertible:
         return leaf.places
+    if not isinstance(leaf.value, str):
+        return evidence.copies(str(leaf.value))
     if slot.labels:
         return evidence.named(slot.labels).get(leaf.value, [])
     quoted = leaf.report and leaf.report.get("source_span")  # It may be part of a word.

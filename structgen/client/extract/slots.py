@@ -84,6 +84,11 @@ class Slot:
         return list(dict.fromkeys(name for branch in self.branches for name in types_of(branch)))
 
     @property
+    def may_be_tag(self) -> bool:
+        """Whether several branches of a union have this member, so that its value may settle what stands beside it."""
+        return len(listed(self.branches[0].get("anyOf"))) > 1
+
+    @property
     def is_nullable(self) -> bool:
         return "null" in self.types
 

@@ -239,3 +239,47 @@ def test_a_value_that_the_mask_forced_is_flagged_for_review(command, server):
     command.write_input("a")
     assert command.run("--min-confidence", 0.1) == 0
     assert command.records()[0]["review"] is True
+
+
+@pytest.mark.parametrize(
+    ("text", "kind", "value"),
+    [
+        ("Total € 12", STRING, "€"),
+        ("Total € 12", {"enum": ["$", "€", None]}, "€"),
+        ("Tel (555) 123-4567", STRING, "5551234567"),
+        ("IBAN DE89 3704 0044", STRING, "DE8937040044"),
+        ("서울에서 왔다", STRING, "서울"),
+        ("يعيش بالقاهرة", STRING, "القاهرة"),
+        ("Priority 2", {"enum": [1, 2, None]}, 2),
+    ],
+)
+def test_an_unsure_value_stays_where_the_text_has_it_in_other_words(text, kind, value):
+    assert extract(text, record(it=kind), writing({"it": value}, confidence=0.25))[0].value == {"it": value}
+
+
+@pytest.mark.parametrize(
+    ("text", "right", "other"),
+    [("Ship to Australia.", "Australia", "Austria"), ("To us in Bonn.", "DE", "US"), ("It's big.", "L", "S")],
+)
+def test_a_word_that_only_looks_like_a_label_does_not_name_it(text, right, other):
+    answer = choosing('"', {right: 0.85, other: 0.15}, '"')
+    result, _ = extract(text, {"enum": [other, right]}, lambda body: answer)
+    assert result.value == right and result.confidence >= 0.85
+
+
+def test_the_tag_of_a_union_is_not_changed_under_its_record():
+    cat, dog = record(kind={"const": "cat"}, lives={"type": "integer"}), record(kind={"const": "dog"}, breed=STRING)
+    answer = choosing('{"kind":', ' "', {"cat": 0.8, "dog": 0.2}, '", "lives": 9}')
+    result, _ = extract("Tom chased a dog, with 9 lives.", {"oneOf": [cat, dog]}, in_turn(answer))
+    assert result.value == {"kind": "cat", "lives": 9}
+
+
+def test_a_choice_that_a_condition_rests_on_is_left_as_written():
+    schema = record(kind={"enum": ["cat", "dog"]}) | {"not": {"properties": {"kind": {"const": "dog"}}}}
+    answer, leaning = (choosing('{"kind":', ' "', {"cat": cat, "dog": 1 - cat}, '"}') for cat in (0.8, 0.95))
+    assert extract("Tom purrs.", schema, lambda body: answer, leaning=leaning)[0].value == {"kind": "cat"}
+
+
+def test_a_field_that_takes_labels_or_anything_may_hold_a_list():
+    schema = record(it={"anyOf": [{"enum": ["a", "b"]}, {}]})
+    assert extract("Hello.", schema, in_turn(choosing('{"it":', " [", "]}")))[0].value == {"it": []}

@@ -115,7 +115,9 @@ def _with_scale(
     if after := _SCALE.match(text, span[1]):
         words = scale_words(locale, _is_money(text, span[0], after.end()))
         if power := words.get(after["word"]) or words.get(after["word"].lower()):
-            yield from _with_signs(text, (span[0], after.end()), value.scaleb(power), rival and rival.scaleb(power), locale)
+            yield from _with_signs(
+                text, (span[0], after.end()), value.scaleb(power), rival and rival.scaleb(power), locale
+            )
             doubt = f"the {after['word']} after {text[slice(*span)]} was not applied"
     if _CREDIT.match(text, span[1]):
         doubt = f"the CR after {text[slice(*span)]} may or may not mean a negative amount"
