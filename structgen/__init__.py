@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from structgen.client.async_client import AsyncClient
+    from structgen.client.batch.error_bound import ErrorBound, bound_errors
     from structgen.client.errors import (
         AuthenticationError,
         ClientError,
@@ -43,6 +44,7 @@ __all__ = [
     "ClientError",
     "Document",
     "Engine",
+    "ErrorBound",
     "GrammarCompiler",
     "GrammarError",
     "GrammarLimitError",
@@ -60,6 +62,7 @@ __all__ = [
     "UnsupportedSchemaError",
     "Verbatim",
     "__version__",
+    "bound_errors",
 ]
 
 # Where the public names live. The other errors are in one of two modules.
@@ -70,11 +73,13 @@ _HOMES = {
     "Client": "structgen.client.sync_client",
     "Document": "structgen.client.extract.documents",
     "Engine": "structgen.engine.engine",
+    "ErrorBound": "structgen.client.batch.error_bound",
     "GrammarCompiler": "structgen_grammars",
     "Quote": "structgen.client.extract.verbatim",
     "Result": "structgen.client.extract.result",
     "StructgenError": "structgen.errors",
     "Verbatim": "structgen.client.extract.verbatim",
+    "bound_errors": "structgen.client.batch.error_bound",
 }
 
 

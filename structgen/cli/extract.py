@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from structgen.client.batch.job import Job
+    from structgen.client.batch.summary import Trust
 
 _SOME_FAILED, _COULD_NOT_RUN, _INTERRUPTED = 1, 2, 130
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
@@ -48,8 +49,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--encoding", type=_encoding, metavar="NAME", help="(default: UTF-8, UTF-16 or Windows-1252, by content)")
 
     add = parser.add_argument_group("trust").add_argument
-    add("--expected", metavar="COLUMN", help="score the records against the JSON in this column")
+    add("--expected", metavar="COLUMN|FILE", help="score against the JSON in a column, or a file of ids and records")
+    add("--ignore-case", action="store_true", help="a string that differs from its label only in letter case is right")
+    add("--ignore-order", action="store_true", help="a list's items may come in another order than in its label")
+    add("--mismatches", metavar="FILE", help="write the values that differ from their labels to a .jsonl, .csv or .tsv")
     add("--min-confidence", type=_share, metavar="P", help="flag records with a less certain field for review")
+    add("--max-error", type=_rate, metavar="P", help="flag records so that labels prove at most P of the rest wrong")
 
     add = parser.add_argument_group("running again").add_mutually_exclusive_group().add_argument
     add("--update", action="store_true", help="accept an edited input: redo edited and failed rows, drop removed ones")
@@ -81,7 +86,8 @@ def _extract(args: argparse.Namespace, resources: ExitStack) -> int:
 
     from structgen.client.errors import ClientError, InputError, RequestError
 
-    job = _load_job(args, resources)
+    trust = _trust(args)
+    job = _load_job(args, trust, resources)
     # A model loads only if there is work for it, but before anything is discarded in its favour.
     engine = _start_engine(args, resources) if args.overwrite else None
     has_work = job.plan(_model_name(args), update=args.update)
@@ -98,18 +104,35 @@ def _extract(args: argparse.Namespace, resources: ExitStack) -> int:
     except (KeyboardInterrupt, asyncio.CancelledError):
         status = _INTERRUPTED
         _say(f"Interrupted. {_how_to_resume(args)}")
-    summary = job.finish(args.min_confidence)
+    summary = job.finish(trust)
     _say("\n".join(summary.lines(job.total, job.reused)))
     if summary.scores.records:
         _say(f"Scored {summary.scores.records}:\n{summary.scores.report()}", to_stdout=args.output != "-")
+    if trust.mismatches:
+        trust.mismatches.write(summary.mismatches)
+        _say(f"Mismatches in {args.mismatches}: {len(summary.mismatches)}.")
     return status or (_SOME_FAILED if summary.failed else 0)
 
 
-def _load_job(args: argparse.Namespace, resources: ExitStack) -> Job:
+def _trust(args: argparse.Namespace) -> Trust:
+    from structgen.client.batch.summary import Trust
+    from structgen.client.batch.write.mismatches import MismatchFile
+    from structgen.client.errors import InputError
+
+    if args.mismatches and not args.expected:
+        raise InputError("--mismatches needs the labels of --expected")
+    if (args.ignore_case or args.ignore_order) and not (args.expected or args.max_error):
+        raise InputError("--ignore-case and --ignore-order apply only with --expected or --max-error")
+    mismatches = MismatchFile(args.mismatches) if args.mismatches else None
+    return Trust(args.min_confidence, args.max_error, args.ignore_case, args.ignore_order, mismatches)
+
+
+def _load_job(args: argparse.Namespace, trust: Trust, resources: ExitStack) -> Job:
     from itertools import chain
 
     from structgen.client.batch.job import Job
     from structgen.client.batch.read.definitions import load_examples, load_schema
+    from structgen.client.batch.read.labels import is_labels_file, load_labels, with_labels
     from structgen.client.batch.read.reading import Reader
     from structgen.client.batch.read.rows import Columns
     from structgen.client.batch.write.formats import format_for
@@ -118,12 +141,19 @@ def _load_job(args: argparse.Namespace, resources: ExitStack) -> Job:
     from structgen.client.extract.extraction import ExtractOptions
     from structgen.client.extract.schemas import Schema
 
-    read = [Path(name).resolve() for name in (args.input, args.schema, args.examples) if name and name != "-"]
+    labels_file = args.expected if args.expected and is_labels_file(args.expected, args.input) else None
+    sources = (args.input, args.schema, args.examples, labels_file)
+    read = [Path(name).resolve() for name in sources if name and name != "-"]
     if any(path in read for path in own_files(args.output)):
         raise InputError(f"writing {args.output} would destroy a file that this command reads; choose another output")
+    own = {*read, *own_files(args.output)}
+    if trust.mismatches:
+        if trust.mismatches.path.resolve() in own:
+            raise InputError(f"--mismatches {args.mismatches} is a file that this command reads or writes")
+        own.add(trust.mismatches.path.resolve())
     schema = load_schema(args.schema)
-    output_format = format_for(args.output, Schema(schema), args.min_confidence)
-    columns = Columns(args.text_column, args.id_column, args.expected)
+    output_format = format_for(args.output, Schema(schema), trust.first_threshold)
+    columns = Columns(args.text_column, args.id_column, None if labels_file else args.expected)
     options = ExtractOptions(
         instructions=args.instructions,
         examples=load_examples(args.examples, columns, _say) if args.examples else [],
@@ -132,7 +162,9 @@ def _load_job(args: argparse.Namespace, resources: ExitStack) -> Job:
         sampling_params={"max_new_tokens": args.max_new_tokens},
         chunk_tokens=args.chunk_tokens,
     )
-    rows = Reader(columns, _say, args.format, args.encoding, skip={*read, *own_files(args.output)}).rows(args.input)
+    rows = Reader(columns, _say, args.format, args.encoding, skip=own).rows(args.input)
+    if labels_file:
+        rows = with_labels(rows, load_labels(labels_file, args.id_column, _say), _say)
     first = next(rows, None)  # Before any file is made, in case the input cannot be read at all.
     if first is None:
         raise InputError(f"{'standard input' if args.input == '-' else args.input} holds no documents")
@@ -214,6 +246,12 @@ def _share(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"must be a number from 0 to 1, got {text!r}")
+
+
+def _rate(text: str) -> float:
+    if _share(text) in (0, 1):
+        raise argparse.ArgumentTypeError(f"must be above 0 and below 1, got {text!r}")
+    return float(text)
 
 
 def _locale(name: str) -> str | None:

@@ -32,11 +32,11 @@ class Mark:
 
 
 class Comparison:
-    """What counts as the same value."""
+    """What counts as the same value. Without a schema, no string is taken for a number."""
 
-    def __init__(self, schema: Schema, *, ignore_case: bool = False, ignore_order: bool = False) -> None:
+    def __init__(self, schema: Schema | None, *, ignore_case: bool = False, ignore_order: bool = False) -> None:
         self._schema = schema
-        self._root = Slot(schema, schema.json)
+        self._root = schema and Slot(schema, schema.json)
         self._ignore_case = ignore_case
         self._ignore_order = ignore_order
 
@@ -51,7 +51,7 @@ class Comparison:
 
     def unknown_fields(self, label: Any) -> set[str]:
         """The fields of a label that no record can have, since the schema lacks their key."""
-        return set(_unknown_fields(label, self._root, ""))
+        return set(_unknown_fields(label, self._root, "") if self._root else ())
 
     def _marks(self, whole: Any, value: Any, expected: Any, pointer: str, field: str) -> Iterator[Mark]:
         if not (isinstance(expected, dict | list) and expected):
@@ -105,7 +105,7 @@ class Comparison:
         spelling = expected if isinstance(expected, str) else exact_json.dumps(expected)
         if not (isinstance(value, str) and _DECIMAL.fullmatch(value) and _DECIMAL.fullmatch(spelling)):
             return False
-        if Decimal(value) != Decimal(spelling):
+        if self._schema is None or Decimal(value) != Decimal(spelling):
             return False
         record = json.loads(exact_json.dumps(whole))
         as_number = set_pointer(record, pointer, float(value), inplace=False) if pointer else float(value)

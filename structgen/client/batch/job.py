@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import aclosing
 from typing import Any
 
@@ -18,7 +18,7 @@ from structgen.client.batch.choices import Choices
 from structgen.client.batch.journal import Entry, failed_record, text_digest
 from structgen.client.batch.read.rows import Row
 from structgen.client.batch.records import Record
-from structgen.client.batch.summary import Summary
+from structgen.client.batch.summary import Summary, Trust
 from structgen.client.batch.write.output import OutputFile
 from structgen.client.errors import (
     AuthenticationError,
@@ -38,6 +38,7 @@ from structgen.client.extract.prompt import Prompt
 from structgen.client.extract.result import ChunkError, Result
 from structgen.client.extract.schemas import Schema, plain_data
 from structgen.client.extract.spelling import Spelling
+from structgen.client.seen import seen_digest
 
 # After this many documents in a row got no answer, or an error of the server's own, the server counts as gone.
 _MOST_OUTAGES = 16
@@ -46,7 +47,15 @@ _MOST_OUTAGES = 16
 class Job:
     """One input, schema and output. Call `load`, `plan`, `run` if anything is left to do, and `finish`."""
 
-    def __init__(self, output: OutputFile, schema: Any, options: ExtractOptions, notify: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        output: OutputFile,
+        schema: Any,
+        options: ExtractOptions,
+        notify: Callable[[str], None],
+        seen: Collection[str] = (),
+    ) -> None:
+        """`seen` has the `seen_digest` of each text that the model was tuned on. Those of the examples are added."""
         self.total = self.reused = 0
         self._output = output
         self._journal = output.journal
@@ -58,6 +67,7 @@ class Job:
         spelling = Spelling(described)
         for notice in Examples(options.get("examples", ()), options.get("shots"), described, spelling).notices:
             notify(notice)
+        self._seen = {*seen, *(seen_digest(text) for text, _ in options.get("examples", ()))}
         prompt = Prompt(spelling.schema, options.get("instructions", ""), demonstrates=True)
         self._wording = text_digest(json.dumps(prompt.messages("")))
 
@@ -135,15 +145,17 @@ class Job:
         is_plain = isinstance(self._schema, Mapping) and result.text
         return exact_json.loads(result.text) if is_plain else plain_data(result.value)
 
-    def finish(self, min_confidence: float | None) -> Summary:
+    def finish(self, trust: Trust) -> Summary:
         """Leave the output in order, whether the run came to its end or not."""
         for entry in self._journal.pending():
             if entry.number > self._reached:
                 if not entry.row.problem:
                     break
                 self._keep(entry, None)
+        summary = Summary(self._journal.judged(self._reached), Schema(self._schema), trust, self._seen)
+        self._output.flag_below(summary.threshold)
         self._output.finish(self._records())
-        return Summary(self._journal.records(self._reached), Schema(self._schema), min_confidence)
+        return summary
 
     def _records(self) -> Iterator[Record]:
         return (record.under(verdict) for _, record, verdict in self._journal.judged(self._reached))

@@ -16,7 +16,7 @@ from structgen.client.batch.read.reading import Reader
 from structgen.client.batch.read.rows import Columns, Row, parse_record
 from structgen.client.errors import InputError
 
-_RECORD_COLUMNS = ("value", "expected", "output")
+RECORD_COLUMNS = ("value", "expected", "output")
 _FAULTS_SHOWN = 5
 
 
@@ -50,10 +50,10 @@ def _import(module: str, attribute: str) -> Any:
 
 
 def load_examples(source: str, columns: Columns, notify: Callable[[str], None]) -> list[tuple[str, Any]]:
-    """The (text, record) pairs of a file that has the input's columns, or "text" and one of _RECORD_COLUMNS."""
+    """The (text, record) pairs of a file that has the input's columns, or "text" and one of RECORD_COLUMNS."""
     errors = []
     for text in dict.fromkeys(("text", columns.text)):
-        for record in filter(None, (*_RECORD_COLUMNS, columns.expected)):
+        for record in filter(None, (*RECORD_COLUMNS, columns.expected)):
             notices: list[str] = []
             try:
                 # An example needs no id, so its text stands in for one.

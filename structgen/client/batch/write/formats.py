@@ -26,54 +26,48 @@ class JsonLines:
 
     header = ""
 
-    def __init__(self, min_confidence: float | None) -> None:
-        self._min_confidence = min_confidence
+    def __init__(self, threshold: float | None) -> None:
+        self.threshold = threshold
 
     def line(self, record: Record) -> str:
         members = {"id": record.id, "value": record.value, "fields": record.fields, "error": record.error}
-        if self._min_confidence is not None:
-            members["review"] = record.needs_review(self._min_confidence)
-        text = exact_json.dumps(members)
-        # Many readers also end a line at these.
-        return re.sub("[\x85\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", text) + "\n"
+        if self.threshold is not None:
+            members["review"] = record.needs_review(self.threshold)
+        return json_line(members)
 
 
 class Table:
     """CSV or TSV: the id, a column for each property, their confidences, the review flag and the error."""
 
-    def __init__(self, schema: Schema, min_confidence: float | None, delimiter: str) -> None:
+    def __init__(self, schema: Schema, threshold: float | None, delimiter: str) -> None:
         self._properties = _closed_properties(schema)
-        self._min_confidence = min_confidence
+        self.threshold = threshold
         self._delimiter = delimiter
         names = [f"value.{name}" if name.lower() in _OWN_COLUMNS else name for name in self._properties]
-        review = [] if min_confidence is None else ["review"]
+        review = [] if threshold is None else ["review"]
         titles = ["id", *(names or ["value"]), "confidence", *(f"{name}.confidence" for name in names)]
-        self.header = "\ufeff" + self._join([*titles, *review, "error"])  # Without the mark, Excel misreads UTF-8.
+        # Without the mark, Excel misreads UTF-8.
+        self.header = "\ufeff" + table_line([*titles, *review, "error"], delimiter)
 
     def line(self, record: Record) -> str:
         members = record.value if isinstance(record.value, dict) else {}
         values = [members.get(name) for name in self._properties] or [record.value]
-        confidences = [_confidence(record, pointer) for pointer in ("", *(child("", n) for n in self._properties))]
-        review = [] if self._min_confidence is None else [record.needs_review(self._min_confidence)]
-        return self._join([record.id, *values, *confidences, *review, record.error])
-
-    def _join(self, values: list[Any]) -> str:
-        buffer = io.StringIO()
-        csv.writer(buffer, delimiter=self._delimiter).writerow(map(_cell, values))
-        return buffer.getvalue()
+        confidences = [confidence_at(record, pointer) for pointer in ("", *(child("", n) for n in self._properties))]
+        review = [] if self.threshold is None else [record.needs_review(self.threshold)]
+        return table_line([record.id, *values, *confidences, *review, record.error], self._delimiter)
 
 
 Format = JsonLines | Table
 
 
-def format_for(output: str, schema: Schema, min_confidence: float | None) -> Format:
-    """The format that an output's name asks for."""
+def format_for(output: str, schema: Schema, threshold: float | None) -> Format:
+    """The format that an output's name asks for. Records whose confidence is below `threshold` are flagged."""
     suffix = Path(output).suffix.lower()
     if suffix in (".xlsx", ".xls", ".ods", ".parquet", ".gz", ".xz", ".zip"):
         raise InputError(f"{output}: cannot write {suffix} files; name a .jsonl, .csv or .tsv file")
     if suffix in (".csv", ".tsv"):
-        return Table(schema, min_confidence, "," if suffix == ".csv" else "\t")
-    return JsonLines(min_confidence)
+        return Table(schema, threshold, "," if suffix == ".csv" else "\t")
+    return JsonLines(threshold)
 
 
 def _closed_properties(schema: Schema) -> list[str]:
@@ -90,7 +84,19 @@ def _closed_properties(schema: Schema) -> list[str]:
     return [] if is_open else names
 
 
-def _confidence(record: Record, pointer: str) -> float | None:
+def json_line(members: dict[str, Any]) -> str:
+    # Many readers also end a line at these.
+    return re.sub("[\x85\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", exact_json.dumps(members)) + "\n"
+
+
+def table_line(values: list[Any], delimiter: str) -> str:
+    buffer = io.StringIO()
+    csv.writer(buffer, delimiter=delimiter).writerow(map(_cell, values))
+    return buffer.getvalue()
+
+
+def confidence_at(record: Record, pointer: str) -> float | None:
+    """The confidence of the least certain value at or below a pointer."""
     reports = [report for report in record.fields if is_within(report["pointer"], pointer)]
     return round(least_confidence(reports), 4) if reports else None
 

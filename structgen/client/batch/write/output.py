@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
 import sqlite3
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from structgen.client.batch.choices import Choices
+from structgen.client.batch.error_bound import FLAG_ALL
 from structgen.client.batch.journal import Journal, file_digest
 from structgen.client.batch.records import Record
 from structgen.client.batch.write.formats import Format
@@ -40,6 +42,8 @@ class OutputFile:
             raise InputError(f"{name} is a folder; name a file for the output")
         is_stream = name in ("-", "/dev/stdout") or (path.exists() and not path.is_file())
         self._path = None if is_stream else path.resolve()
+        # A stream cannot be rewritten, so its records wait until their flags are known.
+        self._holds_back = is_stream and output_format.threshold == FLAG_ALL
         self.journal = self._open_journal(self._path) if self._path else Journal(None)
 
     def _open_journal(self, path: Path) -> Journal:
@@ -87,15 +91,20 @@ class OutputFile:
         self._file = self._path.open("ab")
 
     def append(self, record: Record) -> None:
-        assert self._file is not None
-        self._file.write(_encoded(self._format.line(record)))
-        self._file.flush()
+        if not self._holds_back:
+            self._write([record])
+
+    def flag_below(self, threshold: float | None) -> None:
+        """Set the threshold that the output is finished with. It is None only if the format was made with none."""
+        self._format.threshold = threshold
 
     def finish(self, records: Iterable[Record]) -> None:
         """Put the output in the input's order."""
         if self._path:
             self._rewrite(self._path, records)
             self.journal.set("output", file_digest(self._path))
+        elif self._holds_back:
+            self._write(records)
 
     def close(self) -> None:
         if self._file and self._file is not sys.stdout.buffer:
@@ -103,7 +112,13 @@ class OutputFile:
                 self._file.close()
         self.journal.close()
 
+    def _write(self, records: Iterable[Record]) -> None:
+        assert self._file is not None
+        self._file.writelines(_encoded(self._format.line(record)) for record in records)
+        self._file.flush()
+
     def _rewrite(self, path: Path, records: Iterable[Record]) -> None:
+        self.journal.set("threshold", json.dumps(self._format.threshold))  # So that a review keeps the flags.
         scratch = _beside(path, ".tmp")
         try:
             with scratch.open("wb") as file:
