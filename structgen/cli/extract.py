@@ -5,19 +5,18 @@ from __future__ import annotations
 import argparse
 import codecs
 import os
-import re
 import signal
-import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from structgen.cli.messages import positive, say
 
 if TYPE_CHECKING:
     from structgen.client.batch.job import Job
     from structgen.client.batch.summary import Trust
 
 _SOME_FAILED, _COULD_NOT_RUN, _INTERRUPTED = 1, 2, 130
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,14 +31,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", "--model-path", help="load this model here, and use no server")
     add = target.add_argument
     add("--api-key", help="the server's key (default: $STRUCTGEN_API_KEY)")
-    add("--concurrency", type=_positive, default=16, metavar="N", help="documents at a time (default: 16)")
-    add("--max-new-tokens", type=_positive, metavar="N", help="the longest record, in tokens (default: the server's)")
-    add("--chunk-tokens", type=_positive, metavar="N", help="split longer documents (default: what fits the context)")
+    add("--concurrency", type=positive, default=16, metavar="N", help="documents at a time (default: 16)")
+    add("--max-new-tokens", type=positive, metavar="N", help="the longest record, in tokens (default: the server's)")
+    add("--chunk-tokens", type=positive, metavar="N", help="split longer documents (default: what fits the context)")
 
     add = parser.add_argument_group("prompt").add_argument
     add("--instructions", default="", metavar="TEXT", help="added to the prompt")
     add("--examples", metavar="FILE", help='worked examples, each with a "text" and a "value"')
-    add("--shots", type=_positive, metavar="K", help="show each document only the K examples that are most like it")
+    add("--shots", type=positive, metavar="K", help="show each document only the K examples that are most like it")
     add("--locale", type=_locale, metavar="NAME", help="how the texts write dates and numbers, such as en-GB")
 
     add = parser.add_argument_group("input").add_argument
@@ -58,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("running again").add_mutually_exclusive_group().add_argument
     add("--update", action="store_true", help="accept an edited input: redo edited and failed rows, drop removed ones")
-    add("--overwrite", action="store_true", help="discard what the output holds and start again")
+    add("--overwrite", action="store_true", help="extract everything again; only what was reviewed is kept")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -70,13 +69,13 @@ def run(args: argparse.Namespace) -> int:
         with ExitStack() as resources:
             return _extract(args, resources)
     except ClientError as error:
-        _say(f"structgen extract: {error}")
+        say(f"structgen extract: {error}")
     except (OSError, sqlite3.Error) as error:
-        _say(
+        say(
             f"structgen extract: cannot write {args.output}: {error}. What was finished is kept. {_how_to_resume(args)}"
         )
     except KeyboardInterrupt:
-        _say(f"Interrupted. {_how_to_resume(args)}")
+        say(f"Interrupted. {_how_to_resume(args)}")
         return _INTERRUPTED
     return _COULD_NOT_RUN
 
@@ -97,20 +96,20 @@ def _extract(args: argparse.Namespace, resources: ExitStack) -> int:
             asyncio.run(_run_job(job, engine or _start_engine(args, resources) or args.url, args))
     except ClientError as error:
         status = _COULD_NOT_RUN
-        _say(
+        say(
             f"structgen extract: stopped: {error}"
             + ("" if isinstance(error, RequestError | InputError) else f"\n{_how_to_resume(args)}")
         )
     except (KeyboardInterrupt, asyncio.CancelledError):
         status = _INTERRUPTED
-        _say(f"Interrupted. {_how_to_resume(args)}")
+        say(f"Interrupted. {_how_to_resume(args)}")
     summary = job.finish(trust)
-    _say("\n".join(summary.lines(job.total, job.reused)))
+    say("\n".join(summary.lines(job.total, job.reused)))
     if summary.scores.records:
-        _say(f"Scored {summary.scores.records}:\n{summary.scores.report()}", to_stdout=args.output != "-")
+        say(f"Scored {summary.scores.records}:\n{summary.scores.report()}", to_stdout=args.output != "-")
     if trust.mismatches:
         trust.mismatches.write(summary.mismatches)
-        _say(f"Mismatches in {args.mismatches}: {len(summary.mismatches)}.")
+        say(f"Mismatches in {args.mismatches}: {len(summary.mismatches)}.")
     return status or (_SOME_FAILED if summary.failed else 0)
 
 
@@ -156,20 +155,20 @@ def _load_job(args: argparse.Namespace, trust: Trust, resources: ExitStack) -> J
     columns = Columns(args.text_column, args.id_column, None if labels_file else args.expected)
     options = ExtractOptions(
         instructions=args.instructions,
-        examples=load_examples(args.examples, columns, _say) if args.examples else [],
+        examples=load_examples(args.examples, columns, say) if args.examples else [],
         shots=args.shots,
         locale=args.locale,
         sampling_params={"max_new_tokens": args.max_new_tokens},
         chunk_tokens=args.chunk_tokens,
     )
-    rows = Reader(columns, _say, args.format, args.encoding, skip=own).rows(args.input)
+    rows = Reader(columns, say, args.format, args.encoding, skip=own).rows(args.input)
     if labels_file:
-        rows = with_labels(rows, load_labels(labels_file, args.id_column, _say), _say)
+        rows = with_labels(rows, load_labels(labels_file, args.id_column, say), say)
     first = next(rows, None)  # Before any file is made, in case the input cannot be read at all.
     if first is None:
         raise InputError(f"{'standard input' if args.input == '-' else args.input} holds no documents")
     output = resources.enter_context(closing(OutputFile(args.output, output_format, overwrite=args.overwrite)))
-    job = Job(output, schema, options, _say)
+    job = Job(output, schema, options, say)
     job.load(chain([first], rows))
     return job
 
@@ -198,7 +197,7 @@ def _start_engine(args: argparse.Namespace, resources: ExitStack) -> Any:
     from structgen.models.errors import ModelError
 
     os.environ.update(TORCH_DEFAULTS | dict(os.environ))
-    _say(f"Loading {args.model} ...")
+    say(f"Loading {args.model} ...")
     try:
         return resources.enter_context(Engine(args.model, max_running_requests=args.concurrency))
     except ModelError as error:
@@ -223,20 +222,6 @@ def _how_to_resume(args: argparse.Namespace) -> str:
     if args.overwrite:
         return "If any record was extracted, run the command again without --overwrite to go on."
     return "Run the same command again to go on."
-
-
-def _say(message: str, *, to_stdout: bool = False) -> None:
-    """Print a message. It may quote a file or a server, so control characters are shown and not obeyed."""
-    stream = sys.stdout if to_stdout else sys.stderr
-    shown = _CONTROL.sub(lambda match: repr(match[0])[1:-1], message)
-    encoding = stream.encoding or "utf-8"
-    print(shown.encode(encoding, errors="backslashreplace").decode(encoding), file=stream)
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number of 1 or more, got {text!r}")
-    return int(text)
 
 
 def _share(text: str) -> float:

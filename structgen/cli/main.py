@@ -10,6 +10,7 @@ from structgen import __version__
 _COMMANDS = {
     "serve": "serve a model over HTTP",
     "extract": "turn documents into records that fit a schema",
+    "review": "check and correct extracted records in a browser",
     "check": "say whether schemas are enforced, with no model",
 }
 _INTERRUPTED = 130

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import shutil
 
 import pytest
 
@@ -68,3 +69,15 @@ def server():
 def command(server, tmp_path):
     with server.serving() as url:
         yield Command(tmp_path, url)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Chromium, for one module: while Playwright runs, no test can start an event loop in this thread."""
+    sync_api = pytest.importorskip("playwright.sync_api", reason="the browser tests need the playwright package")
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if program is None:
+        pytest.skip("the browser tests need Chromium on the PATH")
+    sync_api.expect.set_options(timeout=60_000)
+    with sync_api.sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)

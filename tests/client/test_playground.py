@@ -25,16 +25,6 @@ expect = sync_api.expect
 
 
 @pytest.fixture(scope="module")
-def browser():
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if program is None:
-        pytest.skip("the browser tests need Chromium on the PATH")
-    expect.set_options(timeout=60_000)
-    with sync_api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
-
-
-@pytest.fixture(scope="module")
 def url(browser, tiny_model_dir):
     with live_server(tiny_model_dir, api_key=KEY) as server:
         yield server.url

@@ -146,14 +146,14 @@ class Journal:
             self._db.execute(f"DELETE FROM documents WHERE NOT EXISTS ({same})")
             self._db.execute("INSERT OR IGNORE INTO documents SELECT number, id, digest, row FROM inputs")
             self.verdicts.follow_documents()
-            if self.setting("json_schema") != (schema_text := json.dumps(schema.json)):
+            if self.setting("json_schema") != (schema_text := json.dumps(schema.marked())):
                 self.set("json_schema", schema_text)
                 self.verdicts.check(schema)
             if self.setting("audit"):
                 self.verdicts.draw_lots()
 
     def schema(self) -> Schema | None:
-        """The job's schema. None if no run of format 3 has stored it and the documents."""
+        """The job's schema, as `Schema.marked` gives it. None if no run of format 3 has stored it and the documents."""
         stored = self.setting("json_schema")
         return Schema(stored) if stored else None
 
@@ -178,10 +178,6 @@ class Journal:
         self._db.execute(
             "INSERT INTO results SELECT id, digest, ?, ? FROM inputs WHERE number = ?", (status, content, entry.number)
         )
-
-    def records(self, bad_rows_through: int = 0) -> Iterator[tuple[Row, Record]]:
-        """What `judged` gives, without the verdicts."""
-        return ((row, record) for row, record, _ in self.judged(bad_rows_through))
 
     def judged(self, bad_rows_through: int = 0) -> Iterator[tuple[Row, Record, Verdict | None]]:
         """The rows that have a result, in the input's order, and the bad rows up to a number.

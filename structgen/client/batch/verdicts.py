@@ -62,7 +62,9 @@ class Verdicts:
         has_none = "(id, digest) NOT IN (SELECT id, digest FROM verdicts)"
         is_astray = "NOT EXISTS (SELECT 1 FROM documents WHERE (id, digest) = (verdicts.id, verdicts.digest))"
         for key, digest in self._db.execute(f"SELECT id, digest FROM verdicts WHERE {is_astray}").fetchall():
-            query = f"SELECT id FROM documents WHERE digest = ? AND id NOT NULL AND {has_none} ORDER BY number"
+            query = (
+                f"SELECT id FROM documents WHERE digest = nullif(?, '') AND id NOT NULL AND {has_none} ORDER BY number"
+            )
             if found := self._db.execute(query, (digest,)).fetchone():
                 self._db.execute("UPDATE verdicts SET id = ? WHERE id = ? AND digest = ?", (*found, key, digest))
 

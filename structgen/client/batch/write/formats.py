@@ -22,39 +22,49 @@ _OPEN_KEYWORDS = ("allOf", "anyOf", "oneOf", "if", "patternProperties", "depende
 
 
 class JsonLines:
-    """{"id", "value", "fields", "error"} a line, and "review" where there is a threshold."""
-
-    header = ""
+    """{"id", "value", "fields", "error"} a line; "review" where there is a threshold, "reviewed" after a verdict."""
 
     def __init__(self, threshold: float | None) -> None:
         self.threshold = threshold
+
+    def start(self, *, has_verdicts: bool) -> str:
+        return ""
 
     def line(self, record: Record) -> str:
         members = {"id": record.id, "value": record.value, "fields": record.fields, "error": record.error}
         if self.threshold is not None:
             members["review"] = record.needs_review(self.threshold)
+        if record.reviewed:
+            members["reviewed"] = record.reviewed
         return json_line(members)
 
 
 class Table:
-    """CSV or TSV: the id, a column for each property, their confidences, the review flag and the error."""
+    """CSV or TSV: the id, a column for each property, their confidences, the review flag, the error and the verdict."""
 
     def __init__(self, schema: Schema, threshold: float | None, delimiter: str) -> None:
         self._properties = _closed_properties(schema)
         self.threshold = threshold
         self._delimiter = delimiter
+        self._has_verdicts = False
+
+    def start(self, *, has_verdicts: bool) -> str:
+        """Begin a file, and give its header. Only a job with verdicts has a column for them, and that is the last."""
+        self._has_verdicts = has_verdicts
         names = [f"value.{name}" if name.lower() in _OWN_COLUMNS else name for name in self._properties]
-        review = [] if threshold is None else ["review"]
+        review = [] if self.threshold is None else ["review"]
         titles = ["id", *(names or ["value"]), "confidence", *(f"{name}.confidence" for name in names)]
+        reviewed = ["record.reviewed" if "reviewed" in map(str.lower, names) else "reviewed"] * has_verdicts
         # Without the mark, Excel misreads UTF-8.
-        self.header = "\ufeff" + table_line([*titles, *review, "error"], delimiter)
+        return "\ufeff" + table_line([*titles, *review, "error", *reviewed], self._delimiter)
 
     def line(self, record: Record) -> str:
         members = record.value if isinstance(record.value, dict) else {}
         values = [members.get(name) for name in self._properties] or [record.value]
         confidences = [confidence_at(record, pointer) for pointer in ("", *(child("", n) for n in self._properties))]
         review = [] if self.threshold is None else [record.needs_review(self.threshold)]
-        return table_line([record.id, *values, *confidences, *review, record.error], self._delimiter)
+        reviewed = [record.reviewed] * self._has_verdicts
+        return table_line([record.id, *values, *confidences, *review, record.error, *reviewed], self._delimiter)
 
 
 Format = JsonLines | Table

@@ -17,7 +17,7 @@ from structgen.client.batch.choices import Choices
 from structgen.client.batch.error_bound import FLAG_ALL
 from structgen.client.batch.journal import Journal, file_digest
 from structgen.client.batch.records import Record
-from structgen.client.batch.write.formats import Format
+from structgen.client.batch.write.formats import Format, JsonLines, format_for
 from structgen.client.errors import InputError
 
 _START_AGAIN = "pass --overwrite to start again, or choose another output"
@@ -46,6 +46,23 @@ class OutputFile:
         self._holds_back = is_stream and output_format.threshold == FLAG_ALL
         self.journal = self._open_journal(self._path) if self._path else Journal(None)
 
+    @classmethod
+    def of_job(cls, name: str) -> OutputFile:
+        """The output of an earlier run, to be written as that run wrote it."""
+        if not Path(name).is_file():
+            raise InputError(f"there is no file {name}; name what `structgen extract` was given as -o")
+        if not _beside(Path(name).resolve(), ".state").is_file():
+            raise InputError(f"{name} has no .state file beside it; name what `structgen extract` was given as -o")
+        output = cls(name, JsonLines(None), overwrite=False)
+        if (schema := output.journal.schema()) is None:
+            output.close()
+            raise InputError(
+                f"the state of {name} does not hold the documents yet. Run the same `structgen extract` command once "
+                "more: it stores them, and asks the model nothing that it has answered."
+            )
+        output._format = format_for(name, schema, json.loads(output.journal.setting("threshold") or "null"))
+        return output
+
     def _open_journal(self, path: Path) -> Journal:
         state = _beside(path, ".state")
         if not state.exists():
@@ -55,7 +72,9 @@ class OutputFile:
             return Journal(state)
         except sqlite3.DatabaseError as error:
             if error.sqlite_errorname == "SQLITE_BUSY":
-                raise InputError(f"another run is writing {self._name}") from None
+                raise InputError(
+                    f"another run is writing {self._name}: end its `structgen extract` or `structgen review` first"
+                ) from None
             if error.sqlite_errorname not in ("SQLITE_NOTADB", "SQLITE_CORRUPT"):
                 raise
             if not self._overwrite and path.exists():
@@ -83,7 +102,7 @@ class OutputFile:
         """Make the output hold the records so far, and open it for more."""
         if self._path is None:
             self._file = sys.stdout.buffer if self._name in ("-", "/dev/stdout") else open(self._name, "wb")  # noqa: SIM115
-            self._file.write(_encoded(self._format.header))
+            self._file.write(_encoded(self._format.start(has_verdicts=False)))
             return
         self._keep_edits(self._path, notify)
         self.journal.set("output", "")
@@ -103,8 +122,20 @@ class OutputFile:
         if self._path:
             self._rewrite(self._path, records)
             self.journal.set("output", file_digest(self._path))
+            self.journal.set("is_behind", "")
         elif self._holds_back:
             self._write(records)
+
+    def fall_behind(self) -> None:
+        """Note that a verdict is about to change, so that `catch_up` has work to do, even after a kill."""
+        self.journal.set("is_behind", "yes")
+
+    def catch_up(self, notify: Callable[[str], None]) -> None:
+        """Write the output anew if it does not show every verdict."""
+        if self._path and self.journal.setting("is_behind"):
+            self._keep_edits(self._path, notify)
+            self.journal.set("output", "")
+            self.finish(record.under(verdict) for _, record, verdict in self.journal.judged(self.journal.reached()))
 
     def close(self) -> None:
         if self._file and self._file is not sys.stdout.buffer:
@@ -124,7 +155,7 @@ class OutputFile:
             with scratch.open("wb") as file:
                 if path.exists():
                     shutil.copymode(path, scratch)
-                file.write(_encoded(self._format.header))
+                file.write(_encoded(self._format.start(has_verdicts=bool(self.journal.verdicts.numbers()))))
                 file.writelines(_encoded(self._format.line(record)) for record in records)
                 file.flush()
                 os.fsync(file.fileno())

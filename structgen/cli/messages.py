@@ -1,0 +1,22 @@
+"""What the commands that handle documents share: their way of printing, and of reading a count."""
+
+import argparse
+import re
+import sys
+
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+
+
+def say(message: str, *, to_stdout: bool = False) -> None:
+    """Print a message. It may quote a file or a server, so control characters are shown and not obeyed."""
+    stream = sys.stdout if to_stdout else sys.stderr
+    shown = _CONTROL.sub(lambda match: repr(match[0])[1:-1], message)
+    encoding = stream.encoding or "utf-8"
+    print(shown.encode(encoding, errors="backslashreplace").decode(encoding), file=stream)
+
+
+def positive(text: str) -> int:
+    """The type of an argument that counts something."""
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of 1 or more, got {text!r}")
+    return int(text)

@@ -1,0 +1,1 @@
+"""`structgen review`: a page on which a person checks and corrects the records of a job."""
