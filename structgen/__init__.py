@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from structgen.client.sync_client import Client
     from structgen.engine.engine import Engine
     from structgen.errors import StructgenError
+    from structgen.training.tuner import tune
     from structgen_grammars import (
         GrammarCompiler,
         GrammarError,
@@ -63,6 +64,7 @@ __all__ = [
     "Verbatim",
     "__version__",
     "bound_errors",
+    "tune",
 ]
 
 # Where the public names live. The other errors are in one of two modules.
@@ -80,6 +82,7 @@ _HOMES = {
     "StructgenError": "structgen.errors",
     "Verbatim": "structgen.client.extract.verbatim",
     "bound_errors": "structgen.client.batch.error_bound",
+    "tune": "structgen.training.tuner",
 }
 
 

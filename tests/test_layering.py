@@ -9,13 +9,16 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
+SHARED = ("errors", "tuning")
 MAY_IMPORT = {
-    "structgen/cli": {"host", "server", "engine", "client", "models", "structgen_grammars"},
+    "structgen/cli": {*SHARED, "host", "server", "engine", "client", "models", "training", "structgen_grammars"},
+    "structgen/training": {"tuning", "client", "engine", "models", "structgen_grammars"},
     "structgen/server": {"host", "ray_cluster", "engine", "client", "structgen_grammars"},
-    "structgen/engine": {"errors", "host", "models", "structgen_grammars", "structgen_kernels"},
-    "structgen/models": {"errors", "host", "structgen_kernels"},
+    "structgen/engine": {*SHARED, "host", "models", "structgen_grammars", "structgen_kernels"},
+    "structgen/models": {*SHARED, "host", "structgen_kernels"},
     "structgen/host": set(),
-    "structgen/client": {"errors", "engine"},  # For an in-process Engine. A test below shows that this loads no torch.
+    # The engine is for an in-process Engine. A test below shows that this loads no torch.
+    "structgen/client": {*SHARED, "engine", "host"},
     "grammars/structgen_grammars": set(),
     "kernels/structgen_kernels": set(),
 }

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import codecs
-import os
 import signal
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from structgen.cli.messages import positive, say
+from structgen.cli.messages import encoding_name, locale_name, positive, say, share
 
 if TYPE_CHECKING:
+    from structgen.cli.extract_model import Model
     from structgen.client.batch.job import Job
     from structgen.client.batch.summary import Trust
 
@@ -22,14 +21,15 @@ _SOME_FAILED, _COULD_NOT_RUN, _INTERRUPTED = 1, 2, 130
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("input", metavar="INPUT", help="a JSON Lines, CSV or TSV file, a folder of texts or images, or - for stdin")
-    add("--schema", required=True, metavar="FILE|module:Class", help="a JSON schema file, or a Pydantic class")
+    add("--schema", metavar="FILE|module:Class", help="a JSON schema file or Pydantic class; a tuned model has its own")
     add("-o", "--output", required=True, metavar="OUT", help="a .jsonl, .csv or .tsv file, or - for stdout")
 
     target = parser.add_argument_group("model")
     add = target.add_mutually_exclusive_group().add_argument
     add("--url", help="the server (default: http://127.0.0.1:30000)")
-    add("--model", "--model-path", help="load this model here, and use no server")
+    add("--model", "--model-path", help="load this model, or what `structgen tune` made, and use no server")
     add = target.add_argument
+    add("--lora-path", metavar="NAME", help="an adapter that the server has, or with --model an adapter's folder")
     add("--api-key", help="the server's key (default: $STRUCTGEN_API_KEY)")
     add("--concurrency", type=positive, default=16, metavar="N", help="documents at a time (default: 16)")
     add("--max-new-tokens", type=positive, metavar="N", help="the longest record, in tokens (default: the server's)")
@@ -39,20 +39,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--instructions", default="", metavar="TEXT", help="added to the prompt")
     add("--examples", metavar="FILE", help='worked examples, each with a "text" and a "value"')
     add("--shots", type=positive, metavar="K", help="show each document only the K examples that are most like it")
-    add("--locale", type=_locale, metavar="NAME", help="how the texts write dates and numbers, such as en-GB")
+    add("--locale", type=locale_name, metavar="NAME", help="how the texts write dates and numbers, such as en-GB")
 
     add = parser.add_argument_group("input").add_argument
     add("--text-column", default="text", metavar="NAME", help="the column with the document (default: text)")
     add("--id-column", metavar="NAME", help="the column with a unique id (default: id, else the record's number)")
     add("--format", choices=("jsonl", "csv", "tsv", "text", "lines"), help="(default: by name and content)")
-    add("--encoding", type=_encoding, metavar="NAME", help="(default: UTF-8, UTF-16 or Windows-1252, by content)")
+    add("--encoding", type=encoding_name, metavar="NAME", help="(default: UTF-8, UTF-16 or Windows-1252, by content)")
 
     add = parser.add_argument_group("trust").add_argument
     add("--expected", metavar="COLUMN|FILE", help="score against the JSON in a column, or a file of ids and records")
     add("--ignore-case", action="store_true", help="a string that differs from its label only in letter case is right")
     add("--ignore-order", action="store_true", help="a list's items may come in another order than in its label")
     add("--mismatches", metavar="FILE", help="write the values that differ from their labels to a .jsonl, .csv or .tsv")
-    add("--min-confidence", type=_share, metavar="P", help="flag records with a less certain field for review")
+    add("--min-confidence", type=share, metavar="P", help="flag records with a less certain field for review")
     add("--max-error", type=_rate, metavar="P", help="flag records so that labels prove at most P of the rest wrong")
 
     add = parser.add_argument_group("running again").add_mutually_exclusive_group().add_argument
@@ -83,17 +83,20 @@ def run(args: argparse.Namespace) -> int:
 def _extract(args: argparse.Namespace, resources: ExitStack) -> int:
     import asyncio
 
+    from structgen.cli.extract_model import Model
     from structgen.client.errors import ClientError, InputError, RequestError
 
-    trust = _trust(args)
-    job = _load_job(args, trust, resources)
+    trust, model = _trust(args), Model(args, resources)
+    job = _load_job(args, trust, model, resources)
+    if model.tuning:
+        job.follow(model.tuning)
     # A model loads only if there is work for it, but before anything is discarded in its favour.
-    engine = _start_engine(args, resources) if args.overwrite else None
-    has_work = job.plan(_model_name(args), update=args.update)
+    target = model.target if args.overwrite else None
+    has_work = job.plan(model.name, update=args.update)
     status = 0
     try:
         if has_work:
-            asyncio.run(_run_job(job, engine or _start_engine(args, resources) or args.url, args))
+            asyncio.run(_run_job(job, target or model.target, args))
     except ClientError as error:
         status = _COULD_NOT_RUN
         say(
@@ -126,7 +129,7 @@ def _trust(args: argparse.Namespace) -> Trust:
     return Trust(args.min_confidence, args.max_error, args.ignore_case, args.ignore_order, mismatches)
 
 
-def _load_job(args: argparse.Namespace, trust: Trust, resources: ExitStack) -> Job:
+def _load_job(args: argparse.Namespace, trust: Trust, model: Model, resources: ExitStack) -> Job:
     from itertools import chain
 
     from structgen.client.batch.job import Job
@@ -150,7 +153,9 @@ def _load_job(args: argparse.Namespace, trust: Trust, resources: ExitStack) -> J
         if trust.mismatches.path.resolve() in own:
             raise InputError(f"--mismatches {args.mismatches} is a file that this command reads or writes")
         own.add(trust.mismatches.path.resolve())
-    schema = load_schema(args.schema)
+    if not (args.schema or model.tuning):
+        raise InputError("--schema is needed, unless the model is one that `structgen tune` made")
+    schema = model.tuning.schema if not args.schema and model.tuning else load_schema(args.schema)
     output_format = format_for(args.output, Schema(schema), trust.first_threshold)
     columns = Columns(args.text_column, args.id_column, None if labels_file else args.expected)
     options = ExtractOptions(
@@ -160,6 +165,7 @@ def _load_job(args: argparse.Namespace, trust: Trust, resources: ExitStack) -> J
         locale=args.locale,
         sampling_params={"max_new_tokens": args.max_new_tokens},
         chunk_tokens=args.chunk_tokens,
+        lora_path=args.lora_path,
     )
     rows = Reader(columns, say, args.format, args.encoding, skip=own).rows(args.input)
     if labels_file:
@@ -171,37 +177,6 @@ def _load_job(args: argparse.Namespace, trust: Trust, resources: ExitStack) -> J
     job = Job(output, schema, options, say)
     job.load(chain([first], rows))
     return job
-
-
-def _model_name(args: argparse.Namespace) -> str:
-    from structgen.client.errors import UnreachableError
-    from structgen.client.http.protocol import DEFAULT_URL
-    from structgen.client.sync_client import Client
-
-    if args.model:
-        return str(Path(args.model).resolve()) if Path(args.model).exists() else args.model
-    args.url = args.url or DEFAULT_URL
-    try:
-        with Client(args.url, api_key=args.api_key) as client:
-            return str(client.model_info().get("model_path", "unnamed"))
-    except UnreachableError as error:
-        raise UnreachableError(f"{error}. Start one with `structgen serve`, or pass --model to use none.") from None
-
-
-def _start_engine(args: argparse.Namespace, resources: ExitStack) -> Any:
-    if not args.model:
-        return None
-    from structgen.client.errors import InputError
-    from structgen.engine.engine import Engine
-    from structgen.host.torch_defaults import TORCH_DEFAULTS
-    from structgen.models.errors import ModelError
-
-    os.environ.update(TORCH_DEFAULTS | dict(os.environ))
-    say(f"Loading {args.model} ...")
-    try:
-        return resources.enter_context(Engine(args.model, max_running_requests=args.concurrency))
-    except ModelError as error:
-        raise InputError(str(error)) from None
 
 
 async def _run_job(job: Job, target: Any, args: argparse.Namespace) -> None:
@@ -224,33 +199,7 @@ def _how_to_resume(args: argparse.Namespace) -> str:
     return "Run the same command again to go on."
 
 
-def _share(text: str) -> float:
-    try:
-        if 0 <= float(text) <= 1:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"must be a number from 0 to 1, got {text!r}")
-
-
 def _rate(text: str) -> float:
-    if _share(text) in (0, 1):
+    if share(text) in (0, 1):
         raise argparse.ArgumentTypeError(f"must be above 0 and below 1, got {text!r}")
     return float(text)
-
-
-def _locale(name: str) -> str | None:
-    from structgen.client.extract.convert.locales import checked_locale
-
-    try:
-        return checked_locale(name)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error).removeprefix("locale ")) from None
-
-
-def _encoding(name: str) -> str:
-    try:
-        "a".encode(name)
-    except LookupError:
-        raise argparse.ArgumentTypeError(f"{name!r} is not a text encoding") from None
-    return codecs.lookup(name).name

@@ -11,6 +11,7 @@ _COMMANDS = {
     "serve": "serve a model over HTTP",
     "extract": "turn documents into records that fit a schema",
     "review": "check and correct extracted records in a browser",
+    "tune": "train a small model on your labelled documents",
     "check": "say whether schemas are enforced, with no model",
 }
 _INTERRUPTED = 130

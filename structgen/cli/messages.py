@@ -1,6 +1,7 @@
-"""What the commands that handle documents share: their way of printing, and of reading a count."""
+"""What the commands that handle documents share: their way of printing, and of reading their arguments."""
 
 import argparse
+import codecs
 import re
 import sys
 
@@ -20,3 +21,30 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number of 1 or more, got {text!r}")
     return int(text)
+
+
+def share(text: str) -> float:
+    """The type of an argument that is a probability or a part of a whole."""
+    try:
+        if 0 <= float(text) <= 1:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a number from 0 to 1, got {text!r}")
+
+
+def locale_name(name: str) -> str | None:
+    from structgen.client.extract.convert.locales import checked_locale
+
+    try:
+        return checked_locale(name)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error).removeprefix("locale ")) from None
+
+
+def encoding_name(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{name!r} is not a text encoding") from None
+    return codecs.lookup(name).name

@@ -8,7 +8,7 @@ from typing import Any
 from prometheus_client import Metric
 
 from structgen import __version__
-from structgen.engine import startup
+from structgen.engine import startup, tuned
 from structgen.engine.config import EngineConfig
 from structgen.engine.errors import EngineError, RequestError, UnavailableError
 from structgen.engine.front_end import FrontEnd
@@ -48,11 +48,12 @@ class AsyncEngine:
     def __init__(self, config: EngineConfig, *, own_process: bool = True) -> None:
         """The core runs in a process of its own, or else on a thread."""
         startup.check_config(config)
-        self._config = config
+        self._config, self._default_lora = tuned.with_base_model(config)
         self._own_process = own_process
         self._core: CoreClient | None = None
         self._front: FrontEnd | None = None
         self._sampling_defaults: dict[str, Any] = {}
+        self._tunings: dict[str, Any] = {}
 
     async def start(self) -> None:
         """Load the model, or raise a ModelError that says why it cannot be."""
@@ -62,6 +63,7 @@ class AsyncEngine:
             core = self._core = CoreClient(config, own_process=True) if self._own_process else None
             encoder = await run_on_own_thread(lambda: startup.load_encoder(config))
             self._sampling_defaults = await run_on_own_thread(lambda: startup.read_sampling_defaults(config))
+            self._tunings = await run_on_own_thread(lambda: tuned.tunings_of(config))
             core = self._core = core or CoreClient(config, own_process=False)
             info = await core.started()
             compiler = await run_on_own_thread(lambda: startup.load_compiler(config, encoder, info))
@@ -90,6 +92,8 @@ class AsyncEngine:
         With `stream`, an async iterator of dicts, returned once the request has passed every check. Exhaust it or
         call its `aclose`.
         """
+        if self._default_lora and not body.get("lora_path"):
+            body = {**body, "lora_path": self._default_lora}
         return await self._ready().generate(body, options or GenerateOptions())
 
     async def encode(self, body: Mapping[str, Any]) -> dict[str, Any] | list[dict[str, Any]]:
@@ -165,6 +169,8 @@ class AsyncEngine:
             "architectures": list(info.architectures),
             "max_model_len": info.context_length,
             "lora_adapters": list(config.lora_paths),
+            "default_lora": self._default_lora,
+            "tunings": self._tunings,
         }
 
     async def chat_profile(self) -> ChatProfile:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from structgen.models.errors import ModelError
+from structgen.tuning import FILE_NAME, Tuning
 
 
 @contextmanager
@@ -34,6 +35,13 @@ def read_json(path: str, name: str, revision: str | None = None) -> Any:
     """Return the content of one of the model's JSON files, or None if it has no such file."""
     file = find_file(path, name, revision)
     return json.loads(file.read_text(encoding="utf-8")) if file else None
+
+
+def read_tuning(name: str, path: str) -> Tuning | None:
+    """Return what `structgen tune` put beside an adapter, if it made it."""
+    with explained(f"the LoRA adapter {name!r}", path):
+        data = read_json(path, FILE_NAME)
+        return None if data is None else Tuning.from_json(data)
 
 
 def read_tensors(path: str, revision: str | None, *, folder: str = "", safe_only: bool = False) -> dict[str, Any]:

@@ -5,14 +5,17 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from structgen.models.hub import explained, find_file, read_json, read_tensor_file
+from structgen.tuning import Tuning
 
 _KEY = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_[AB]\.weight")
 _OTHER_METHODS = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication", "target_parameters")
 _REWRITE_BASE_WEIGHTS = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_SAMPLE_SIZE = 32
 
 
 @dataclass(frozen=True)
@@ -31,16 +34,40 @@ def read_adapter(name: str, path: str, model: Any, max_rank: int | None) -> dict
             raise ValueError("it has no adapter_config.json")
         _check_method(config)
         tensors = _read_tensors(path)
-        adapter = {}
+        adapter, layers = {}, adaptable_layers(model)
         for target in dict.fromkeys(map(_target, tensors)):
             down, up = (_factor(tensors, target, side) for side in "AB")
             if max_rank is not None and len(down) > max_rank:
                 raise ValueError(f"{target} has rank {len(down)}, above --max-lora-rank {max_rank}")
-            _check_target(model, target, down, up)
+            _check_target(model, layers, target, down, up)
             adapter[target] = Factors(down, up * _scale(config, target, len(down)))
         if not adapter:
             raise ValueError("it has no weights")
         return adapter
+
+
+def is_base_of(tuning: Tuning, model: Any) -> bool:
+    """Whether the model is the one that was tuned, in any number type."""
+    return all(
+        torch.allclose(torch.tensor(weight_sample(model, name)), torch.tensor(sample), rtol=2**-7, atol=1e-5)
+        for name, sample in tuning.base_sample.items()
+    )
+
+
+def weight_sample(model: Any, layer: str) -> list[float]:
+    """Return the first weights of a layer."""
+    return model.get_submodule(layer).weight.flatten()[:_SAMPLE_SIZE].tolist()
+
+
+def adaptable_layers(model: Any) -> dict[str, Any]:
+    """Return the layers that an adapter may change, by name."""
+    in_decoder = set(model.get_decoder().modules())
+    return {
+        name: module
+        for name, module in model.named_modules()
+        # Latent attention folds kv_b_proj into queries and outputs, and never calls it.
+        if module in in_decoder and isinstance(module, nn.Linear | Conv1D) and not name.endswith("kv_b_proj")
+    }
 
 
 def _check_method(config: dict[str, Any]) -> None:
@@ -77,14 +104,12 @@ def _factor(tensors: dict[str, Tensor], target: str, side: str) -> Tensor:
     return factor
 
 
-def _check_target(model: Any, target: str, down: Tensor, up: Tensor) -> None:
+def _check_target(model: Any, layers: dict[str, Any], target: str, down: Tensor, up: Tensor) -> None:
     try:
         module = model.get_submodule(target)
     except AttributeError:
         raise ValueError(f"the model has no {target}; the adapter was made for another model") from None
-    # Latent attention folds kv_b_proj into queries and outputs, and never calls it.
-    in_layers = any(module is other for other in model.get_decoder().modules()) and not target.endswith("kv_b_proj")
-    if not in_layers or not isinstance(module, nn.Linear | Conv1D):
+    if target not in layers:
         raise ValueError(f"{target} cannot be adapted for each request; merge the adapter into the model instead")
     shape = tuple(module.weight.shape if isinstance(module, nn.Linear) else module.weight.T.shape)
     if (len(up), down.shape[1]) != shape or up.shape[1] != len(down):

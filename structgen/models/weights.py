@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from structgen.models.checkpoint import Checkpoint
-from structgen.models.lora_files import Factors, read_adapter
+from structgen.models.errors import ModelError
+from structgen.models.hub import read_tuning
+from structgen.models.lora_files import Factors, is_base_of, read_adapter
 from structgen.models.options import ModelOptions
 from structgen.models.parallel.group import RankGroup
 from structgen.models.parallel.sharding import Shard
@@ -19,12 +21,23 @@ class Weights:
 
 def load_weights(checkpoint: Checkpoint, options: ModelOptions, group: RankGroup | None = None) -> Weights:
     """Load the model, keeping only this rank's share if there is a group. The group need not be connected yet."""
-    adapters = [
-        read_adapter(name, path, checkpoint.skeleton, options.max_lora_rank)
-        for name, path in options.lora_paths.items()
-    ]
+    tunings = {name: tuning for name, path in options.lora_paths.items() if (tuning := read_tuning(name, path))}
+    adapters = []
+    for name, path in options.lora_paths.items():
+        try:
+            adapters.append(read_adapter(name, path, checkpoint.skeleton, options.max_lora_rank))
+        except ModelError as error:
+            if name not in tunings or tunings[name].base_model == options.model_path:
+                raise
+            raise ModelError(f"{error}. It was tuned on {tunings[name].base_model!r}.") from None
     shard = Shard(checkpoint.skeleton, group) if group else None
     module = checkpoint.load()
+    for name, tuning in tunings.items() if options.load_format != "dummy" else ():
+        if not is_base_of(tuning, module):
+            raise ModelError(
+                f"The adapter {name!r} was tuned on {tuning.base_model!r}, and {options.model_path!r} now has other "
+                "weights than that had. Serve it on the model that it was tuned on, or tune it on this one."
+            )
     if shard:
         shard.split_model(module)
         adapters = [shard.split_adapter(adapter) for adapter in adapters]

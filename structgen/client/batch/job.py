@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import sys
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import aclosing
 from typing import Any
 
@@ -38,7 +38,9 @@ from structgen.client.extract.prompt import Prompt
 from structgen.client.extract.result import ChunkError, Result
 from structgen.client.extract.schemas import Schema, plain_data
 from structgen.client.extract.spelling import Spelling
+from structgen.client.extract.tuned import check_fit
 from structgen.client.seen import seen_digest
+from structgen.tuning import Tuning
 
 # After this many documents in a row got no answer, or an error of the server's own, the server counts as gone.
 _MOST_OUTAGES = 16
@@ -47,15 +49,7 @@ _MOST_OUTAGES = 16
 class Job:
     """One input, schema and output. Call `load`, `plan`, `run` if anything is left to do, and `finish`."""
 
-    def __init__(
-        self,
-        output: OutputFile,
-        schema: Any,
-        options: ExtractOptions,
-        notify: Callable[[str], None],
-        seen: Collection[str] = (),
-    ) -> None:
-        """`seen` has the `seen_digest` of each text that the model was tuned on. Those of the examples are added."""
+    def __init__(self, output: OutputFile, schema: Any, options: ExtractOptions, notify: Callable[[str], None]) -> None:
         self.total = self.reused = 0
         self._output = output
         self._journal = output.journal
@@ -67,9 +61,16 @@ class Job:
         spelling = Spelling(described)
         for notice in Examples(options.get("examples", ()), options.get("shots"), described, spelling).notices:
             notify(notice)
-        self._seen = {*seen, *(seen_digest(text) for text, _ in options.get("examples", ()))}
+        self._seen = {seen_digest(text) for text, _ in options.get("examples", ())}
         prompt = Prompt(spelling.schema, options.get("instructions", ""), demonstrates=True)
         self._wording = text_digest(json.dumps(prompt.messages("")))
+
+    def follow(self, tuning: Tuning) -> None:
+        """Call before `plan` if the model is a tuned one. The rows that it learnt from prove nothing about it."""
+        has_own_prompt = bool(self._options.get("instructions", "").strip() or self._options.get("examples"))
+        check_fit(tuning, Schema(self._schema), has_own_prompt=has_own_prompt)
+        self._seen.update(tuning.trained_on)
+        self._wording = text_digest(json.dumps(tuning.prompt))
 
     def load(self, rows: Iterable[Row]) -> None:
         """Read the whole input, so that its faults show before any work is done."""

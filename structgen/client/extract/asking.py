@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from structgen.client.errors import InvalidOutputError, RequestError, TruncatedError
@@ -38,9 +38,10 @@ class Asking:
     prompt: Prompt
     request: Json  # The sampling parameters and the adapter.
     image_prompt: Prompt
-    guesses: bool  # The model does, so its record is held to the text.
-    is_unguided: bool  # It also has no examples to go by.
-    leanings: Leanings
+    guesses: bool = False  # The model does, so its record is held to the text.
+    is_unguided: bool = False  # It also has no examples to go by.
+    leanings: Leanings = field(default_factory=dict)
+    is_tuned: bool = False  # It has learnt this schema under the mask.
 
     def read(
         self,
@@ -75,6 +76,7 @@ class Asking:
             Odds(reply, self.request["sampling_params"]),
             evidence if narrows else None,
             self.leanings if self.guesses and not self.spelling.is_plain else None,
+            is_tuned=self.is_tuned,
         )
         narrowing.restore(tree, root)
         self.spelling.convert(tree, evidence)

@@ -17,11 +17,14 @@ _LEAST_LEANING = 0.02
 _NAMED_ODDS = 10  # How much likelier a label is for being named in the text.
 
 
-def weigh(tree: Tree, root: Slot, odds: Odds, evidence: Evidence | None, leanings: Leanings | None) -> None:
+def weigh(
+    tree: Tree, root: Slot, odds: Odds, evidence: Evidence | None, leanings: Leanings | None, *, is_tuned: bool = False
+) -> None:
     """Revise each report of a reply, in place.
 
     `leanings` is None unless the model guesses. A choice of such a model gives way to one that the odds favour.
-    With `evidence`, the labels that the text names count for more.
+    With `evidence`, the labels that the text names count for more. A tuned model learnt only to choose among the
+    allowed tokens, so what it gives to the others says nothing.
     """
     for column, slot, leaf in slotted(tree, root):
         if (report := leaf.report) is None:
@@ -38,7 +41,7 @@ def weigh(tree: Tree, root: Slot, odds: Odds, evidence: Evidence | None, leaning
             if chances[likeliest] > 0.5 and (named or leanings.get(column) or not slot.labels):
                 leaf.value = likeliest
             report["confidence"] = chances.get(leaf.value, 0.0)
-        if leaf.value not in list(named):
+        if leaf.value not in list(named) and not is_tuned:
             report["confidence"] *= report["allowed_mass"] ** 0.5
         if chances:
             _note_others(leaf, chances)

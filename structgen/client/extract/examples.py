@@ -29,7 +29,7 @@ class Example:
     @cached_property
     def answer(self) -> str:
         """What the model should write."""
-        return exact_json.dumps(self.spelling.spell(self.record, self.text))
+        return exact_json.dumps(self.spelling.spell(self.record, Evidence(self.text, self.spelling.locale)))
 
     @cached_property
     def unfounded_columns(self) -> set[Column]:

@@ -28,8 +28,10 @@ from structgen.client.extract.result import ChunkError, Result
 from structgen.client.extract.schemas import Schema
 from structgen.client.extract.spelling import Spelling
 from structgen.client.extract.splitting import Span, split, trimmed
+from structgen.client.extract.tuned import TunedPrompt, check_fit, served_tuning
 from structgen.client.http.protocol import Api, Json
 from structgen.client.http.steps import Flow
+from structgen.tuning import Tuning
 
 _OUTPUT_ROOM_TOKENS = 1024  # Kept free for the output where no max_new_tokens is given; at most half of what is left.
 _TEMPLATE_TOKENS = 64  # More than a chat template spends on one message.
@@ -118,6 +120,8 @@ class Extraction:
     def _fit_to_model(self) -> Flow[Asking]:
         api, spelling, parameters = self._api, self._spelling, self._sampling_params
         request: Json = {"lora_path": self._lora_path} if self._lora_path else {}
+        if tuning := served_tuning((yield from api.model_info()), self._lora_path):
+            return self._fit_to_tuning(tuning, request | {"sampling_params": parameters})
         is_guesser = yield from guesses(api, request)
         is_unguided = is_guesser and self._examples.is_empty
         has_room = ((yield from self._context()) or sys.maxsize) >= _DEMONSTRATION_CONTEXT
@@ -127,8 +131,18 @@ class Extraction:
             request["sampling_params"] = {"logit_bias": bias}
         leaning = (yield from leanings(api, request, spelling.root, prompt)) if is_unguided else {}
         request["sampling_params"] = request.get("sampling_params", {}) | parameters
-        image_prompt = Prompt(self._schema, self._instructions, quotes=False)
-        return Asking(api, spelling, prompt, request, image_prompt, is_guesser, is_unguided, leaning)
+        return Asking(api, spelling, prompt, request, self._image_prompt(), is_guesser, is_unguided, leaning)
+
+    def _fit_to_tuning(self, tuning: Tuning, request: Json) -> Asking:
+        """The adapter's locale and size of chunks hold, unless the caller gave others."""
+        check_fit(tuning, self._schema, has_own_prompt=bool(self._instructions.strip()) or not self._examples.is_empty)
+        self._chunk_tokens = self._chunk_tokens or tuning.chunk_tokens
+        spelling = Spelling(self._schema, self._spelling.locale or tuning.locale)
+        prompt = TunedPrompt(self._schema, tuning.prompt)
+        return Asking(self._api, spelling, prompt, request, self._image_prompt(), is_tuned=True)
+
+    def _image_prompt(self) -> Prompt:
+        return Prompt(self._schema, self._instructions, quotes=False)
 
     def _record(self, asking: Asking, document: Document, spans: list[Span], stream: bool) -> Flow[Result]:
         corrections: dict[Span, list[Json]] = {}

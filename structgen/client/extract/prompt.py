@@ -43,10 +43,12 @@ class Prompt:
 
     def messages(self, text: str, examples: Sequence[Example] = ()) -> list[Json]:
         """The conversation for a document. It has no system turn, which some chat templates refuse."""
-        # Models read composed accents best, but a verbatim value must be spelt as its source is.
-        shown = text if self._is_verbatim else unicodedata.normalize("NFC", text)
-        pairs = [*((example.text, example.answer) for example in examples), (shown, "")]
+        pairs = [*((example.text, example.answer) for example in examples), (self._shown(text), "")]
         return [*self._before, *_turns(self._opening, pairs)[:-1]]
+
+    def _shown(self, text: str) -> str:
+        """Models read composed accents best, but a verbatim value must be spelt as its source is."""
+        return text if self._is_verbatim else unicodedata.normalize("NFC", text)
 
     @staticmethod
     def correction(answer: str, refusal: str) -> list[Json]:

@@ -70,9 +70,9 @@ class Spelling:
         self.has_lists = any("array" in slot.types for slot in slots)
         self._bounds: dict[str, Schema] = {}
 
-    def spell(self, record: Any, text: str) -> Any:
+    def spell(self, record: Any, evidence: Evidence) -> Any:
         """What the model should write for a text whose right record is this JSON data."""
-        return self._spell(record, self.root, Evidence(text, self.locale))
+        return self._spell(record, self.root, evidence)
 
     def _spell(self, value: Any, slot: Slot, evidence: Evidence) -> Any:
         if isinstance(value, list):

@@ -92,7 +92,7 @@ class BudgetMatcher(Matcher):
             mask &= self._vocabulary.eos_mask
         for token in self._barred:
             words[token >> 5] &= 0xFFFFFFFF ^ 1 << (token & 31)
-        for token in self._ending()[:1]:
+        for token in self.ending()[:1]:
             words[token >> 5] |= 1 << (token & 31)
 
     def _advance(self, token: int) -> bool:
@@ -115,7 +115,8 @@ class BudgetMatcher(Matcher):
         self._scout = Scout(self._inner)
         self._path, self._doubted, self._barred = self._path.copy(), self._doubted.copy(), self._barred.copy()
 
-    def _ending(self) -> list[int]:
+    def ending(self) -> list[int]:
+        """Tokens that complete the output from here."""
         return self._path[len(self._tokens) :]
 
     def _shortest_output(self) -> list[int]:
@@ -127,7 +128,7 @@ class BudgetMatcher(Matcher):
 
     def _plan(self, tokens: list[int], *, thorough: bool) -> bool:
         """Make the known ending one that begins with the tokens, if one is found."""
-        ending = self._ending()
+        ending = self.ending()
         if ending[: len(tokens)] == tokens:
             return True
         self._work.steps = THOROUGH_STEPS + 20 * len(ending) if thorough else QUICK_STEPS

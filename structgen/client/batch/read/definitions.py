@@ -1,11 +1,11 @@
-"""Loading the schema and the worked examples that a command line names."""
+"""Loading the schema, the worked examples and the labels that a command line names."""
 
 from __future__ import annotations
 
 import importlib
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -49,32 +49,50 @@ def _import(module: str, attribute: str) -> Any:
         raise InputError(f"--schema {module}:{attribute}: {type(error).__name__}: {error}") from None
 
 
-def load_examples(source: str, columns: Columns, notify: Callable[[str], None]) -> list[tuple[str, Any]]:
-    """The (text, record) pairs of a file that has the input's columns, or "text" and one of RECORD_COLUMNS."""
+def labelled_rows(
+    source: str,
+    texts: Sequence[str],
+    records: Sequence[str],
+    notify: Callable[[str], None],
+    encoding: str | None = None,
+) -> list[Row]:
+    """The rows of a file, under the first names for the text's and the record's column that it has."""
     errors = []
-    for text in dict.fromkeys(("text", columns.text)):
-        for record in filter(None, (*RECORD_COLUMNS, columns.expected)):
+    for text in texts:
+        for record in records:
             notices: list[str] = []
+            # A labelled row needs no id, so its text stands in for one.
+            reader = Reader(Columns(text, id=text, expected=record), notices.append, encoding=encoding)
             try:
-                # An example needs no id, so its text stands in for one.
-                rows = list(Reader(Columns(text, id=text, expected=record), notices.append).rows(source))
+                rows = list(reader.rows(source))
             except InputError as error:
                 errors.append(error)
                 continue
             for notice in notices:
                 notify(notice)
-            return _examples(rows, source)
-    cause = str(errors[0]).partition("; name the right one")[0]
-    raise InputError(f'--examples {cause}; each example needs a "text" and a "value"')
+            return rows
+    cause, is_column, _ = str(errors[0]).partition("; name the right one")
+    raise InputError(cause + '; each example needs a "text" and a "value"' * bool(is_column))
 
 
-def _examples(rows: list[Row], source: str) -> list[tuple[str, Any]]:
+def record_of(row: Row) -> Any:
+    """A labelled row's record, with plain floats. Raises ValueError with the cause."""
+    if row.problem or row.expected is None:
+        raise ValueError(row.problem or "it has no value")
+    return json.loads(exact_json.dumps(parse_record(row.expected)))
+
+
+def load_examples(source: str, columns: Columns, notify: Callable[[str], None]) -> list[tuple[str, Any]]:
+    """The (text, record) pairs of a file that has the input's columns, or "text" and one of RECORD_COLUMNS."""
+    try:
+        records = [*RECORD_COLUMNS, *filter(None, [columns.expected])]
+        rows = labelled_rows(source, list(dict.fromkeys(("text", columns.text))), records, notify)
+    except InputError as error:
+        raise InputError(f"--examples {error}") from None
     examples, faults = [], []
     for row in rows:
         try:
-            if row.problem or row.expected is None:
-                raise ValueError(row.problem or "it has no value")
-            examples.append((row.text, json.loads(exact_json.dumps(parse_record(row.expected)))))  # As plain floats.
+            examples.append((row.text, record_of(row)))
         except ValueError as error:
             faults.append(f"{row.place}: {error}")
     if faults:

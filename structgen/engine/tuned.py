@@ -1,0 +1,32 @@
+"""Serving what `structgen tune` made."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from structgen.engine.config import EngineConfig
+from structgen.models.hub import explained, read_tuning
+from structgen.tuning import FILE_NAME, Tuning
+
+
+def with_base_model(config: EngineConfig) -> tuple[EngineConfig, str | None]:
+    """Where the model is a tuned folder: its base model with that adapter, and the adapter's name."""
+    folder = config.model_path
+    if not Path(folder, FILE_NAME).exists():
+        return config, None
+    with explained("the tuned model", folder):
+        tuning = Tuning.read(folder)
+    assert tuning is not None
+    changes: dict[str, Any] = {
+        "model_path": tuning.base_model,
+        "revision": config.revision or tuning.base_revision,
+        "served_model_name": config.served_model_name or folder,
+        "lora_paths": {**config.lora_paths, folder: folder},
+    }
+    return dataclasses.replace(config, **changes), folder
+
+
+def tunings_of(config: EngineConfig) -> dict[str, Any]:
+    """The file of each adapter that has one, for clients to take their prompt from."""
+    found = {name: read_tuning(name, path) for name, path in config.lora_paths.items()}
+    return {name: tuning.to_json() for name, tuning in found.items() if tuning}
