@@ -26,9 +26,13 @@ Problem = tuple[str, str]  # A pointer into the record, and what is wrong there.
 
 def problems(schema: Schema, value: Any) -> list[Problem]:
     """Each way in which a record breaks the schema, at the innermost field that can be blamed."""
-    plain = json.loads(exact_json.dumps(value))
+    plain = json.loads(exact_json.dumps(value), parse_constant=_refuse_constant)
     found = [problem for error in schema.errors(plain) for problem in _placed(error)]
     return list(dict.fromkeys([*found, *_misspelt(Slot(schema, schema.json), plain, "")]))
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not JSON")
 
 
 def _placed(error: Any) -> Iterator[Problem]:
