@@ -42,8 +42,10 @@ def run(args: argparse.Namespace) -> int:
                 _export(output, args)
     except InputError as error:
         say(f"structgen review: {error}")
-    except (OSError, sqlite3.Error) as error:
+    except (OSError, sqlite3.OperationalError) as error:
         say(f"structgen review: cannot write: {error}. The verdicts so far are kept; run the command again.")
+    except sqlite3.Error as error:
+        say(f"structgen review: {args.output}.state is damaged: {error}")
     else:
         return 0
     return _COULD_NOT_RUN
@@ -55,7 +57,7 @@ def _export(output: OutputFile, args: argparse.Namespace) -> None:
         return
     if Path(args.export).resolve() in own_files(args.output):
         raise InputError(f"{args.export} is one of the job's own files; name another for the labels")
-    if Path(args.export).suffix.lower() in (".csv", ".tsv"):
+    if Path(args.export).suffix.lower() not in (".jsonl", ".ndjson", ""):
         raise InputError(f"{args.export}: labels are written as JSON Lines; name a .jsonl file")
     count = export(output.journal, args.export, say)
     say(f"Wrote {count} label{'s' * (count != 1)} to {args.export}, for `structgen tune` or `extract --examples`.")
@@ -72,6 +74,9 @@ def _review(output: OutputFile, args: argparse.Namespace) -> None:
             signal.signal(getattr(signal, name, signal.SIGTERM), signal.default_int_handler)
         order = "a random sample" if args.audit else "the least sure first"
         say(f"{len(desk)} record{'s' * (len(desk) != 1)} of {args.output}, {order}. Press Ctrl-C when you are done.")
+        if awaited := output.journal.verdicts.awaited():
+            advice = " Finish it first: they will join the sample, and leave gaps in the audit." * bool(args.audit)
+            say(f"The job is not finished; documents without a record are not shown ({awaited}).{advice}")
         print(server.url, flush=True)
         if not args.no_browser:  # With some browsers the call returns only when they end.
             threading.Thread(target=webbrowser.open, args=(server.url,), daemon=True).start()

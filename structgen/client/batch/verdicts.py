@@ -10,6 +10,7 @@ from typing import Any
 
 from structgen.client import exact_json
 from structgen.client.batch.read.rows import Row
+from structgen.client.batch.review.checking import fits
 from structgen.client.extract.schemas import Schema
 
 TABLES = """
@@ -70,9 +71,10 @@ class Verdicts:
 
     def check(self, schema: Schema) -> None:
         """Set aside the verdicts that a new schema refuses, and take back those that it allows."""
+        marked = Schema(schema.marked())
         for rowid, value in self._db.execute("SELECT rowid, value FROM verdicts").fetchall():
-            fits = schema.violation(json.loads(value)) is None
-            self._db.execute("UPDATE verdicts SET fits = ? WHERE rowid = ?", (fits, rowid))
+            is_allowed = fits(marked, exact_json.loads(value))
+            self._db.execute("UPDATE verdicts SET fits = ? WHERE rowid = ?", (is_allowed, rowid))
 
     def set_aside(self) -> tuple[int, int]:
         """How many rows have a verdict only on an earlier text of theirs, and how many one that breaks the schema."""
@@ -81,6 +83,11 @@ class Verdicts:
             "WITH current AS (SELECT id, fits FROM verdicts JOIN documents USING (id, digest)) "
             f"SELECT ({edited}), (SELECT count(*) FROM current WHERE NOT fits)"
         ).fetchone()
+
+    def awaited(self) -> int:
+        """How many documents cannot be judged or drawn yet, since the model has still to read them."""
+        is_left = "id NOT IN (SELECT id FROM results) AND json_extract(row, '$.problem') IS NULL"
+        return self._db.execute(f"SELECT count(*) FROM documents WHERE {is_left}").fetchone()[0]
 
     def draw_lots(self) -> None:
         """Give a lot to each row that has none. A row added later is thus as likely to be drawn as any other."""

@@ -16,8 +16,11 @@ from pathlib import Path
 import pytest
 from pydantic import BaseModel, Field
 
+from structgen.cli import review
 from structgen.client import exact_json
 from structgen.client.batch.journal import Journal
+from structgen.client.batch.review.checking import problems
+from structgen.client.extract.schemas import Schema
 from tests.client.fake_server import SCHEMA, document_of, failure, reply
 from tests.client.reviewing import api, run_review, serving, sitting
 
@@ -151,6 +154,21 @@ def test_a_class_keeps_its_decimals_as_strings_and_its_local_times(command, serv
     assert command.records()[0]["value"] == {"total": "2.50", "sent": "2024-03-03T15:00:00"}
 
 
+@pytest.mark.parametrize(
+    ("node", "entered", "words"),
+    [
+        ({"anyOf": [{"type": "integer"}, {"type": "null"}]}, '"1,200"', 'is not of type "integer"'),
+        ({"anyOf": [{"const": "yes"}, {"type": "null"}]}, '"no"', '"yes" was expected'),
+        ({"anyOf": [{"type": "integer", "minimum": 1}, {"type": "string"}]}, "0", "less than the minimum"),
+        ({"type": ["string", "null"], "format": "date"}, '"3 March"', "not a valid date"),
+        ({"type": "integer", "maximum": 10**30}, str(10**30 + 1), "greater than the maximum"),
+    ],
+)
+def test_a_refusal_names_the_field_and_the_cause(node, entered, words):
+    ((pointer, message),) = problems(Schema({"properties": {"a/b": node}}), {"a/b": exact_json.loads(entered)})
+    assert pointer == "/a~1b" and words in message
+
+
 @pytest.mark.parametrize("flags", [[], ["--update"], ["--overwrite"]])
 def test_verdicts_outlive_a_rerun(corrected, flags):
     assert corrected.run(*flags) == 0
@@ -177,6 +195,13 @@ def test_a_verdict_waits_while_its_document_or_schema_is_another(corrected, caps
     corrected.write_schema(SCHEMA)
     corrected.run("--overwrite")
     assert marks(corrected)[1] == ("B", "corrected")
+
+
+def test_a_verdict_is_set_aside_by_a_new_format(corrected, server):
+    server.answer = lambda body: reply({"echo": "2024-03-03"})
+    corrected.write_schema({"properties": {"echo": {"type": "string", "format": "date"}}})
+    assert corrected.run("--overwrite") == 0
+    assert marks(corrected) == [("2024-03-03", None)] * 3
 
 
 def test_a_verdict_follows_its_document_to_another_id(corrected):
@@ -222,6 +247,17 @@ def test_rows_that_are_added_later_take_part_in_the_draw(command):
     command.write_input([f"{age} {n}" for age in ("old", "new") for n in range(30)])
     command.run()
     assert len(audited(command)) < 30  # By chance, once in 10**17.
+
+
+def test_an_audit_of_an_unfinished_job_is_warned_of(job, server, monkeypatch, capsys):
+    server.answer = lambda body: failure(401)
+    job.write_input([*"abcd", {"id": "no text"}, "e"])
+    assert job.run() == 2
+    monkeypatch.setattr(review.ReviewServer, "serve_forever", lambda self: None)
+    monkeypatch.setattr(signal, "signal", lambda number, handler: None)
+    assert run_review(job.output, "--audit", 9, "--no-browser") == 0
+    message = capsys.readouterr().err
+    assert "3 records of" in message and "not shown (2). Finish it first" in message
 
 
 def test_an_audit_proves_a_bound(command, capsys):
@@ -278,6 +314,9 @@ def test_the_server_refuses_other_sites_and_bad_requests(job):
         for body in ("{", "[" * 100_000, b"\xff", '{"echo": "x", "n": NaN}'):
             assert client.put("records/0/verdict", content=body).status_code == 400
         assert client.post("records/0/meaning", json={"path": [[]], "quote": "a"}).status_code == 400
+        assert client.get("job", headers={"Host": "localhost.example.com"}).status_code == 403
+        assert client.get("job", headers={"Host": "localhost:9", "Origin": "http://localhost:8"}).status_code == 403
+        assert client.get("job", headers={"Host": "localhost:9", "Origin": "http://localhost:9"}).status_code == 200
         assert client.get("records/3").status_code == 404
         refusal = client.put("records/0/verdict", json={"echo": 1})
         assert (refusal.status_code, refusal.json()["problems"][0]["pointer"]) == (422, "/echo")
@@ -306,11 +345,25 @@ def test_what_cannot_be_reviewed_is_named(job, capsys):
             ([job.folder / "none.jsonl"], "there is no file"),
             ([job.folder / "in.jsonl"], "no .state file"),
             ([job.output, "--export", "-"], "no text has been reviewed"),
+            ([job.output, "--export", job.folder / "labels.xlsx"], "name a .jsonl file"),
             ([job.output, "--export", "-", "--audit", 5], "does not go with --audit"),
             ([job.output, "--port", taken.getsockname()[1]], "choose another --port"),
         ):
             assert run_review(*arguments) == 2
             assert words in capsys.readouterr().err
+
+
+def test_a_damaged_state_is_named(job, capsys):
+    state = Path(f"{job.output}.state")
+    with closing(sqlite3.connect(state)) as db:
+        (page,) = db.execute("SELECT rootpage FROM sqlite_master WHERE name = 'results'").fetchone()
+        (size,) = db.execute("PRAGMA page_size").fetchone()
+    for start in ((page - 1) * size, 0):
+        with state.open("r+b") as file:
+            file.seek(start)
+            file.write(bytes(size))
+        assert run_review(job.output) == 2
+        assert "out.jsonl.state is damaged" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("old", ["format-1", "format-2"])

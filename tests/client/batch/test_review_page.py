@@ -142,8 +142,10 @@ def test_records_are_corrected_from_the_document_and_accepted_by_key(browser, co
         assert box(page, "day").input_value() == "2024-03-03"
         press(page, "a")
         assert page.text_content("#row") == "sure"
-        press(page, "a", "u")
-        assert page.text_content("#progress") == "1 of 2 reviewed"
+        press(page, "u")  # This record has no verdict, so the last one is taken back. What was entered stays.
+        assert (page.text_content("#progress"), box(page, "total").input_value()) == ("0 of 2 reviewed", "1234.50")
+        press(page, "a", "a", "u")
+        assert (page.text_content("#row"), page.text_content("#progress")) == ("sure", "1 of 2 reviewed")
         with page.expect_download() as download:
             page.click("#download")
         label = json.loads(download.value.path().read_text(encoding="utf-8"))
@@ -151,6 +153,15 @@ def test_records_are_corrected_from_the_document_and_accepted_by_key(browser, co
     assert label == {"id": MARKUP, "text": LETTER, "value": right}
     assert [record.get("reviewed") for record in command.records()] == [None, "corrected"]
     assert '"total": 1234.50' in command.output.read_text(encoding="utf-8")
+
+
+def test_a_value_without_a_span_is_marked_where_it_is_a_whole_word(browser, command, server):
+    server.answer = lambda body: reply({"echo": ["50", "thin_crust", "ham", "東京", "(", "none"]})
+    command.write_schema({"properties": {"echo": {"type": "array", "items": {"type": "string"}}}})
+    command.write_input(["🦊 Graham paid 1.50 ( or 50 ) for Thin\ncrust, Ham, 東京で"])
+    assert extract(command) == 0
+    with opened(browser, command) as page:
+        assert page.locator("mark.guessed").all_text_contents() == ["(", "50", "Thin\ncrust", "Ham", "東京"]
 
 
 def test_the_editor_follows_a_pydantic_schema_and_fills_in_a_failed_record(browser, command, server):

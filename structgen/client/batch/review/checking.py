@@ -31,12 +31,21 @@ def problems(schema: Schema, value: Any) -> list[Problem]:
     return list(dict.fromkeys([*found, *_misspelt(Slot(schema, schema.json), plain, "")]))
 
 
+def fits(schema: Schema, stored: Any) -> bool:
+    """Whether the schema takes a record that was stored under another. Unlike `problems`, it is never slow."""
+    plain = json.loads(exact_json.dumps(as_entered(schema, stored)))
+    return schema.violation(plain) is None and not any(_misspelt(Slot(schema, schema.json), plain, ""))
+
+
 def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not JSON")
 
 
 def _placed(error: Any) -> Iterator[Problem]:
-    """A union's error names no field. If only one of its branches is of the value's type, that one's errors do."""
+    """A union's error names no field. The errors of its one branch beside null, or of the value's type, do."""
+
+    def is_null(branch: list[Any]) -> bool:
+        return any(getattr(inner.kind, "types", None) == ["null"] and inner.instance_path == path for inner in branch)
 
     def is_of_its_type(branch: list[Any]) -> bool:
         is_type, is_const = (jsonschema_rs.ValidationErrorKind.Type, jsonschema_rs.ValidationErrorKind.Constant)
@@ -46,7 +55,8 @@ def _placed(error: Any) -> Iterator[Problem]:
         )
 
     path = error.instance_path
-    meant = list(filter(is_of_its_type, getattr(error.kind, "context", ())))
+    branches = [branch for branch in getattr(error.kind, "context", ()) if not is_null(branch)]
+    meant = list(filter(is_of_its_type, branches)) or branches
     if len(meant) == 1 and meant[0]:
         for inner in meant[0]:
             yield from _placed(inner)

@@ -7,6 +7,7 @@ import re
 import secrets
 import sqlite3
 import threading
+from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.resources import files
@@ -25,6 +26,7 @@ _HEADERS = {
     "Cross-Origin-Resource-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
+_OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost)(:[0-9]+)?")  # Any port, since a tunnel may begin at another.
 _RECORD_PATH = re.compile(r"/api/records/([0-9]{1,12})(/\w+)?")
 _MOST_BODY_BYTES = 16 << 20
 
@@ -43,8 +45,7 @@ class ReviewServer(ThreadingHTTPServer):
         self.turn = threading.Lock()
         self.token = secrets.token_urlsafe(24)
         super().__init__(("127.0.0.1", port), _Handler)
-        self.hosts = [f"{name}:{self.server_port}" for name in ("127.0.0.1", "localhost")]
-        self.url = f"http://{self.hosts[0]}/#{self.token}"  # A browser sends no fragment on, not even as a Referer.
+        self.url = f"http://127.0.0.1:{self.server_port}/#{self.token}"  # No request or Referer holds a fragment.
 
     def service_actions(self) -> None:
         with self.turn:
@@ -60,6 +61,10 @@ class ReviewServer(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     server: ReviewServer
+
+    def handle(self) -> None:
+        with suppress(ConnectionError):  # The tab was closed.
+            super().handle()
 
     def do_GET(self) -> None:
         try:
@@ -80,9 +85,9 @@ class _Handler(BaseHTTPRequestHandler):
     do_POST = do_PUT = do_DELETE = do_GET
 
     def _reply(self) -> _Reply:
-        host, origin = self.headers["Host"], self.headers["Origin"]
+        host, origin = self.headers.get("Host", ""), self.headers["Origin"]
         # Another site can point a name of its own at 127.0.0.1, and the browser then lets it read the answers.
-        if host not in self.server.hosts or origin not in (None, f"http://{host}"):
+        if not _OWN_HOST.fullmatch(host) or origin not in (None, f"http://{host}"):
             return _refusal(HTTPStatus.FORBIDDEN, "only the review page itself may call this server")
         file = _PAGE.get("/index.html" if self.path == "/" else self.path)
         if file and self.command == "GET":

@@ -5,11 +5,15 @@
 import { element } from "./elements.js";
 
 const LONGEST_SOUGHT = 1000;
+// The 50 of 1.50 is no word of its own.
+const WORD_BEFORE = /([\p{L}\p{N}]|\d[.,])$/u;
+const WORD_AFTER = /^([\p{L}\p{N}]|[.,]\d)/u;
 
 export class DocumentPane {
   // `onSelect(quote, span)` hears of text that the person selects, and `onPick(key)` of a click on a mark.
   constructor(box, { onSelect, onPick }) {
-    Object.assign(this, { box, text: "", marks: [] });
+    this.box = box;
+    this.show("");
     const released = (event) => {
       const selected = this.selection();
       if (selected) onSelect(...selected);
@@ -24,6 +28,9 @@ export class DocumentPane {
     URL.revokeObjectURL(this.imageUrl);
     this.text = text;
     this.marks = [];
+    this.guesses = new Map(); // Marks are made anew at each key press, and a search of a long text is slow.
+    // Where each character of two units stands, counted in characters.
+    this.wide = Array.from(text.matchAll(/[\u{10000}-\u{10ffff}]/gu), (found, earlier) => found.index - earlier);
     this.imageUrl = image && URL.createObjectURL(image);
     const alt = "The document is an image that this browser cannot show.";
     this.box.replaceChildren(image ? element("img", { src: this.imageUrl, alt }) : text);
@@ -59,18 +66,25 @@ export class DocumentPane {
 
   place({ key, span, text }) {
     if (span) return { key, start: this.units(span[0]), end: this.units(span[1]) };
-    if (!text.trim() || text.length > LONGEST_SOUGHT) return undefined;
-    const words = text.trim().replace(/[\\^$.*+?()[\]{}|]/g, "\\$&").replace(/\s+/g, "\\s+");
-    const whole = new RegExp(`(?<![\\p{L}\\p{N}])${words}(?![\\p{L}\\p{N}])`, "iu");
+    if (!this.guesses.has(text)) this.guesses.set(text, this.search(text));
+    const found = this.guesses.get(text);
+    return found && { key, start: found.index, end: found.index + found[0].length, isGuess: true };
+  }
+
+  // The first match of a value as whole words, in any letter case. A label's underscore may stand for a space.
+  search(text) {
+    if (!/[^\s_]/.test(text) || text.length > LONGEST_SOUGHT) return undefined;
+    const words = text.trim().replace(/[\\^$.*+?()[\]{}|]/g, "\\$&").replace(/[\s_]+/g, "[\\s_]+");
+    const matches = Array.from(this.text.matchAll(new RegExp(words, "giu")));
+    const isWhole = ({ index, 0: { length } }) =>
+      !WORD_BEFORE.test(this.text.slice(Math.max(0, index - 2), index)) &&
+      !WORD_AFTER.test(this.text.slice(index + length, index + length + 2));
     // Some scripts put no space between words.
-    const found = whole.exec(this.text) ?? (/[^\0-\u0dff]/.test(text) ? new RegExp(words, "iu").exec(this.text) : null);
-    return found ? { key, start: found.index, end: found.index + found[0].length, isGuess: true } : undefined;
+    return matches.find(isWhole) ?? (/[^\0-\u0dff]/.test(text) ? matches[0] : undefined);
   }
 
   units(characters) {
-    let units = 0;
-    for (let n = 0; n < characters && units < this.text.length; n++) units += this.text.codePointAt(units) > 0xffff ? 2 : 1;
-    return units;
+    return Math.min(characters + 1 + this.wide.findLastIndex((place) => place < characters), this.text.length);
   }
 
   // The selected text of the document, without white space at its ends, and its span.

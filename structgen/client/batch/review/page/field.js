@@ -17,7 +17,9 @@ export class Field {
   // `root` is the whole schema and `node` this value's. Every change sends an "edit" event up from `element`.
   constructor(root, node, value, { name = "record", isOptional = false, depth = 0 } = {}) {
     Object.assign(this, { root, name, depth, first: value, report: undefined, quoted: undefined });
-    this.forms = formsOf(node, root).filter((form, n, all) => form.type !== "choice" || choiceOf(all, form.value) === form);
+    // Branches of a union may list the same value.
+    const keyed = formsOf(node, root).map((form) => [form.type === "choice" ? JSON.stringify(form.value) : form, form]);
+    this.forms = [...new Map(keyed).values()];
     if (isOptional) this.forms.push({ type: "choice", value: undefined, schema: {} });
     // What an empty box means.
     this.blank = choiceOf(this.forms, value === undefined ? undefined : null) ?? choiceOf(this.forms, null) ?? choiceOf(this.forms, undefined);

@@ -8,6 +8,7 @@ import { Field } from "./field.js";
 const $ = (id) => document.getElementById(id);
 const pane = new DocumentPane($("document"), { onSelect: (quote, span) => act(() => fill(quote, span)), onPick: pick });
 const drafts = new Map(); // By position, the editors whose changes are not stored.
+const given = new Set(); // The positions whose verdicts were given on this page, the latest last.
 let job, schema, position, record, editor;
 let target; // The field that selected text goes into.
 let isBusy = false;
@@ -110,7 +111,7 @@ function edit(made) {
 function refresh() {
   const isDraft = drafts.has(position);
   $("accept").firstChild.textContent = isDraft ? "Save" : "Accept";
-  $("undo").disabled = !isDraft && !record.reviewed;
+  $("undo").disabled = !isDraft && !record.reviewed && !given.size;
   pane.mark(fields().map((field) => field.source));
   if (target) pane.choose(target);
 }
@@ -167,17 +168,29 @@ async function accept() {
     throw error;
   });
   drafts.delete(position);
+  given.delete(position);
+  given.add(position);
   showProgress(progress);
   say(`Record ${position + 1} is stored.`);
   await open(progress.next ?? position);
 }
 
-// Drop the changes that are not stored, or if there are none, the verdict.
+// Drop this record's changes that are not stored. Without any, take back its verdict, or else the last one given.
 async function undo() {
-  const hadDraft = drafts.delete(position);
-  if (!hadDraft) showProgress(await ask("DELETE", `records/${position}/verdict`));
-  say(hadDraft ? "The changes are dropped." : `Record ${position + 1} has no verdict now.`);
-  await open(position);
+  if (drafts.delete(position)) {
+    say("The changes are dropped.");
+    return open(position);
+  }
+  const wanted = record.reviewed ? position : [...given].at(-1);
+  const { reviewed, value } = await ask("GET", `records/${wanted}`);
+  showProgress(await ask("DELETE", `records/${wanted}/verdict`));
+  given.delete(wanted);
+  await open(wanted);
+  if (reviewed === "corrected" && !drafts.has(position)) {
+    drafts.set(position, editorOf(parse(value)));
+    edit(drafts.get(position));
+  }
+  say(`Record ${position + 1} has no verdict now.${drafts.has(position) ? " Undo again to drop your changes too." : ""}`);
 }
 
 async function move(wanted) {
@@ -197,7 +210,8 @@ function switchEditor() {
 
 const actions = { accept, undo, download, next: () => move(position + 1), back: () => move(position - 1), "as-json": switchEditor };
 for (const [id, action] of Object.entries(actions)) $(id).onclick = () => editor && act(action);
-$("position").onchange = () => act(() => move(Math.floor($("position").value) - 1));
+$("position").onchange = () => editor && act(() => move(Math.floor($("position").value) - 1));
+$("position").onkeydown = (event) => event.key === "Enter" && event.target.blur(); // So that the keys work again.
 
 $("editor").addEventListener("edit", () => {
   drafts.set(position, editor);
