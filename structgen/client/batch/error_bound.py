@@ -61,7 +61,7 @@ class ErrorBound:
         if not self.labels:
             advice = f"There are no labels to go by; it takes at least {self.more_labels}, of rows picked at random."
         elif self.more_labels is None:
-            advice = "Even the surest records are wrong too often for any number of labels to do."
+            advice = "At these rates, even the surest records are wrong too often for any number of labels to do."
         else:
             advice = f"At these rates it takes about {self.more_labels} more, of rows picked at random."
         seen = f"{_labels(self.labels)} counted, with {self.wrong} wrong. " if self.labels else ""
