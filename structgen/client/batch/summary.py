@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from structgen.client.batch.comparing import Mark
-from structgen.client.batch.error_bound import FLAG_ALL, LabelledSample
+from structgen.client.batch.error_bound import FLAG_ALL, NO_LABEL, LabelledSample
 from structgen.client.batch.journal import file_digest
 from structgen.client.batch.read.rows import Row, parse_record
 from structgen.client.batch.records import Record, Verdict
@@ -21,7 +21,6 @@ from structgen.client.extract.schemas import Schema
 from structgen.client.seen import seen_digest
 
 _MOST_SHOWN = 5  # Of the failures, and of the keys that the schema lacks.
-_NO_LABEL = object()
 
 
 @dataclass(frozen=True)
@@ -54,23 +53,18 @@ class Summary:
         self._trust = trust
         self._unreviewed = array("d")  # The confidences of the extracted records that have no verdict.
         self._failures: list[str] = []
-        self._unreadable = 0
+        self._unreadable = self._scored_seen = 0
         self._first_unreadable = ""
         self._unknown_fields: Counter[str] = Counter()
         sample = LabelledSample(self.scores.comparison, seen, trust.min_confidence or 0.0)
         for row, record, verdict in judged:
             self._count(record.under(verdict))
             label = self._label(row)
-            if label is not _NO_LABEL:
+            if label is not NO_LABEL:
                 self._score(record, label)
-            if trust.max_error is None:
-                continue
-            if verdict and not verdict.is_audit:
-                # Its label goes too, which may be this very verdict, exported.
-                sample.set_aside["the row was reviewed outside an audit's random sample"] += 1
-            else:
-                label = verdict.value if verdict else label
-                sample.add(record, _content_digest(row), is_labelled=label is not _NO_LABEL, label=label)
+                self._scored_seen += seen_digest(row.text) in seen
+            if trust.max_error is not None:
+                sample.add(record, _content_digest(row), label, verdict)
         self.bound = None if trust.max_error is None else sample.bound(trust.max_error)
         self.threshold = self.bound.threshold if self.bound else trust.min_confidence
 
@@ -86,11 +80,11 @@ class Summary:
 
     def _label(self, row: Row) -> Any:
         try:
-            return _NO_LABEL if row.expected is None else parse_record(row.expected)
+            return NO_LABEL if row.expected is None else parse_record(row.expected)
         except ValueError:
             self._unreadable += 1
             self._first_unreadable = self._first_unreadable or row.place
-            return _NO_LABEL
+            return NO_LABEL
 
     def _score(self, record: Record, label: Any) -> None:
         mismatches = self.scores.add(record, label)
@@ -113,7 +107,13 @@ class Summary:
         lines += [f"  {failure}" for failure in self._failures]
         if self.failed > _MOST_SHOWN:
             lines.append(f"  ... and {self.failed - _MOST_SHOWN} more, each with its error in the output")
-        return [*lines, *self._label_faults(), *([str(self.bound)] if self.bound else [])]
+        return [*lines, *self._label_faults(), *self._bound_lines()]
+
+    def _bound_lines(self) -> list[str]:
+        if self.bound is None:
+            return []
+        sources = "  Labels come from --expected, or from `structgen review OUT --audit N`."
+        return [str(self.bound), *([] if self.bound.labels else [sources])]
 
     def _label_faults(self) -> list[str]:
         lines = []
@@ -124,6 +124,11 @@ class Summary:
             shown = [f"{field} (in {count})" for field, count in self._unknown_fields.most_common(_MOST_SHOWN)]
             more = ", ..." * (len(self._unknown_fields) > _MOST_SHOWN)
             lines.append(f"Labels have keys that the schema lacks, so no record has them: {', '.join(shown)}{more}.")
+        if self._scored_seen:
+            lines.append(
+                f"The scores are too kind: the model has seen {self._scored_seen} of the {self.scores.records} "
+                "scored texts, as examples or in tuning."
+            )
         return lines
 
 

@@ -15,7 +15,10 @@ from dataclasses import dataclass
 
 _LEVEL = 0.05
 _STEPS = 20  # The candidates keep 5%, 10% ... 100% of the records.
-_SECOND_START = 12  # 60%: far enough down that its test has the labels to outweigh a few wrong records.
+_MIDDLE_STEP = 12  # 60%: far enough down that its test has the labels to outweigh a few wrong records.
+# Of the level, for the first step that can pass, the middle and the last. The last is for a job whose errors are few
+# and sure: at 1% wrong throughout and 200 labels, a bound of 5% keeps a third more records with it.
+_SHARES = (0.4, 0.4, 0.2)
 _MOST_LABELS = 100_000  # An estimate beyond this is of no use to anyone.
 
 
@@ -45,13 +48,13 @@ def lowest_proved(steps: Sequence[Candidate], max_error: float) -> Candidate | N
     if not labels:
         return None
     # Before the first start, too few labels would reach the threshold to pass even if all were right.
-    first = min(math.ceil(_STEPS * _fewest(max_error, _LEVEL / 2) / labels), _STEPS)
-    starts = [steps[step - 1].threshold for step in (first, max(first, _SECOND_START))]
+    first = min(math.ceil(_STEPS * _fewest(max_error, _LEVEL * _SHARES[0]) / labels), _STEPS)
+    starts = [steps[step - 1].threshold for step in (first, max(first, _MIDDLE_STEP), _STEPS)]
     proved, level = None, 0.0
-    for candidate in dict.fromkeys(steps):  # Tied confidences make equal candidates.
-        level += _LEVEL / 2 * starts.count(candidate.threshold)
-        if level and _chance_of_so_few(candidate, max_error) <= level:
-            proved = candidate
+    for step in dict.fromkeys(steps):  # Tied confidences make equal candidates.
+        level += _LEVEL * sum(share for start, share in zip(starts, _SHARES, strict=True) if start == step.threshold)
+        if level and _chance_of_so_few(step, max_error) <= level:
+            proved = step
         else:
             level = 0.0
     return proved
@@ -62,6 +65,8 @@ def more_labels_needed(steps: Sequence[Candidate], max_error: float) -> int | No
     labels = steps[-1].labelled if steps else 0
     if not labels:
         return _fewest(max_error, _LEVEL)
+    if all(step.wrong >= step.labelled * max_error for step in steps):
+        return None
     for size in _growing(labels):
         scale = size / labels
         scaled = [Candidate(step.threshold, round(step.labelled * scale), round(step.wrong * scale)) for step in steps]

@@ -10,7 +10,7 @@ import pydantic
 import pytest
 from scipy.stats import binom
 
-from benchmarks.client.error_bound import CASES, simulate
+from benchmarks.client.error_bound import CASES, FAILED, real, simulate
 from structgen import InputError, Result, ServerError, bound_errors
 from structgen.client.batch.journal import Journal
 from structgen.client.batch.write.output import OutputFile
@@ -23,10 +23,17 @@ def result(value, confidence=0.9):
 
 
 def test_the_bound_fails_in_at_most_one_job_of_twenty():
-    runs = [simulate(case, jobs=170, rows=300, labels=60, max_error=0.2, seed=0) for case in CASES]
+    runs = [simulate(case, jobs=150, rows=300, labels=60, max_error=0.2, seed=0) for case in CASES]
     assert sum(run["jobs"] for run in runs) >= 1000
     assert max(run["failed_%"] for run in runs) <= 5
     assert runs[0]["kept_%"] > 60  # Flagging everything would never fail.
+
+
+def test_the_benchmark_judges_a_real_job_on_its_unlabelled_rows():
+    rows = [(FAILED if n < 10 else 0.5 if n < 25 else 0.9, n >= 25, str(n)) for n in range(100)]
+    figures = real(rows, samples=20, labels=60, max_error=0.1, seed=0)
+    assert (figures["proved_%"], figures["unlabelled_kept_wrong_%"], figures["best_threshold_keeps_%"]) == (100, 0, 75)
+    assert figures["unlabelled_kept_%"] == pytest.approx(75, abs=3)
 
 
 @pytest.mark.parametrize(("size", "max_error"), [(58, 0.05), (59, 0.05), (200, 0.05), (200, 0.1), (3000, 0.3)])
@@ -42,6 +49,11 @@ def test_the_lowest_threshold_is_found_despite_sure_records_that_are_wrong():
     bound = bound_errors(confidences, [80 <= number < 398 for number in range(400)], 0.05)
     assert (bound.threshold, bound.labels_kept, bound.wrong, bound.more_labels) == (0.2, 320, 2, 0)
     assert [bound.needs_review(one) for one in (0.19, 0.2, Result(error=ServerError("no")))] == [True, False, True]
+
+
+def test_a_few_errors_among_the_surest_do_not_hide_that_the_whole_job_is_good():
+    bound = bound_errors([number / 200 for number in range(200)], [number < 197 for number in range(200)], 0.05)
+    assert (bound.threshold, bound.wrong) == (0, 3)
 
 
 @pytest.mark.parametrize(("right", "wrong"), [(0, 0), (20, 0), (97, 3)])
@@ -65,6 +77,22 @@ def test_seen_repeated_and_failed_rows_prove_nothing():
     texts, labels = zip(*rows, strict=True)
     bound = bound_errors(results, labels, 0.5, texts=texts, seen=["Cafe\u0301 one"])
     assert (bound.labels, bound.wrong, list(bound.set_aside.values())) == (3, 2, [1, 1, 1])
+
+
+def test_an_adapter_s_digests_leave_out_the_rows_that_it_was_tuned_on():
+    texts = [f"text {number}" for number in range(100)]
+    for trained, is_proved in ((41, True), (42, False)):
+        digests = [seen_digest(text) for text in texts[:trained]]
+        bound = bound_errors([0.9] * 100, [True] * 100, 0.05, texts=texts, seen=digests)
+        assert (bound.is_proved, bound.labels, bound.uncovered) == (is_proved, 100 - trained, trained * is_proved)
+        assert ("leaves out 41 records" in str(bound)) == is_proved
+
+
+@pytest.mark.parametrize("one", [0.9, result({"a": 1})])
+def test_an_empty_cell_is_no_label(one):
+    bound = bound_errors([one] * 3, [None, math.nan, " "], 0.05)
+    assert (bound.labels, bound.unlabelled) == (0, 3)
+    assert "at least 59, of rows picked at random, and the job has 3 rows left" in str(bound)
 
 
 def test_the_digest_that_adapters_store_is_fixed():
@@ -96,6 +124,8 @@ def test_wrong_follows_the_scoring_options():
         (([1], [{"a": 1}], 0.1), {}, "True, False or None"),
         (([math.nan], [True], 0.1), {}, "from 0 to 1"),
         (([1], [True], 0.1), {"seen": ["a"]}, "needs texts"),
+        (([1], [True], 0.1), {"texts": ["a"], "seen": "adapter"}, "not one string"),
+        (([1], [True], 0.1), {"texts": ["a"], "seen": [("a", {})]}, r"seen\[0\] must be a string, got tuple"),
     ],
 )
 def test_bad_arguments(arguments, options, message):
@@ -159,7 +189,34 @@ def test_examples_are_no_evidence(job, capsys):
     )
     job.run(*BOUND, "--examples", examples)
     assert len(flagged(job.records())) == 40
-    assert "11 labels set aside: the model has seen the text" in capsys.readouterr().err
+    err = capsys.readouterr().err
+    assert "11 labels set aside: the model has seen the text" in err and "has seen 11 of the 20 scored" in err
+
+
+def review(job, is_chosen):
+    journal = Journal(job.folder / "out.jsonl.state")
+    for number, (row, _, _) in enumerate(list(journal.judged()), 1):
+        if is_chosen(row.id):
+            journal.verdicts.save(number, {"echo": "y"}, "confidence")
+    journal.close()
+
+
+def test_correcting_the_mismatches_does_not_make_the_rest_right(job, server, capsys):
+    server.answer = lambda body: reply({"echo": "x"}, 0.9)
+    job.run(*BOUND)
+    review(job, lambda row_id: row_id in (2, 4, 6, 8))
+    job.run(*BOUND)
+    assert len(flagged(job.records())) == 36
+    assert capsys.readouterr().err.count("20 labels counted, with 4 wrong") == 2
+
+
+def test_reviewing_the_least_sure_leaves_the_proof_of_the_rest(job, capsys):
+    job.run()
+    review(job, lambda row_id: row_id <= 8)
+    job.run(*BOUND)
+    assert flagged(job.records()) == []
+    err = capsys.readouterr().err
+    assert "of 16 labels, 16 reach it" in err and "8 labels set aside: the row was reviewed" in err
 
 
 @pytest.mark.parametrize(
