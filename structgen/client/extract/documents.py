@@ -5,12 +5,16 @@ from __future__ import annotations
 import base64
 import io
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from structgen.client.errors import InputError
+from structgen.client.files.contents import Contents, File, FileLimits
+from structgen.client.files.reading import file_at, read
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,52 @@ class Document:
 
     text: str = ""
     images: Sequence[Any] = ()
+
+    @staticmethod
+    def from_file(
+        path: str | os.PathLike[str], *, encoding: str | None = None, limits: FileLimits | None = None
+    ) -> Document:
+        """The text that a person sees in a PDF, office file, web page, e-mail or text file, and any scanned pages.
+
+        Those are drawn when the model comes to them, so the file must stay until then. Raises an InputError.
+        """
+        with _naming(os.fspath(path)):
+            return _with_warnings(FileDocument.of(file_at(path, encoding, limits)))
+
+    @staticmethod
+    def from_bytes(
+        content: bytes, name: str, *, encoding: str | None = None, limits: FileLimits | None = None
+    ) -> Document:
+        """`from_file`, for a file in memory. Where its bytes do not show its format, the end of its name does."""
+        with _naming(name):
+            return _with_warnings(FileDocument.of(File(name, content, encoding, limits or FileLimits())))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileDocument(Document):
+    """A document that was read from a file."""
+
+    file: File
+    contents: Contents = field(repr=False)
+
+    @classmethod
+    def of(cls, file: File) -> FileDocument:
+        contents = read(file)
+        return cls(contents.text, file=file, contents=contents)
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"{name}: {error}") from None
+
+
+def _with_warnings(document: FileDocument) -> Document:
+    for notice in document.contents.notices:
+        warnings.warn(notice.replace("--encoding", "encoding="), stacklevel=3)
+    return document
 
 
 class ImageData(str):

@@ -16,6 +16,16 @@ class Alternative(TypedDict):
     probability: float
 
 
+class Box(TypedDict):
+    """A rectangle on a page as a viewer shows it, in shares of its width and height from its top left corner."""
+
+    page: int
+    left: float
+    top: float
+    right: float
+    bottom: float
+
+
 class FieldReport(TypedDict):
     """What is known of one leaf value. Offsets count characters."""
 
@@ -25,6 +35,9 @@ class FieldReport(TypedDict):
     allowed_mass: float
     forced: bool
     source_span: NotRequired[list[int]]  # In the whole document; for verbatim strings and converted values.
+    page: NotRequired[int]  # From 1: where the source span begins in a PDF, or the scan that the value was read from.
+    boxes: NotRequired[list[Box]]  # Around the source span: one for each line or cell.
+    attachment: NotRequired[str]  # In an e-mail, the file that has this page.
     alternatives: NotRequired[list[Alternative]]  # The likeliest first.
     doubtful: NotRequired[str]  # Why a spelling may have been converted wrongly.
 

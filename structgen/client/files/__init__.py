@@ -1,0 +1,1 @@
+"""A file as the text that a person sees in it. The converters run in child processes."""

@@ -1,0 +1,82 @@
+"""An e-mail as a mail program shows it: the heading, the body, and the files that came with it."""
+
+from __future__ import annotations
+
+import email
+import email.policy
+import mimetypes
+from collections.abc import Iterator
+from dataclasses import replace
+from email.message import EmailMessage
+from itertools import count
+from typing import Any
+
+from structgen.client.errors import InputError
+from structgen.client.files.contents import Contents, File
+from structgen.client.files.texts import html_text, plain_text
+
+_HEADING = ("From", "To", "Cc", "Date", "Subject")
+_SIGNATURES = ("pkcs7-signature", "x-pkcs7-signature", "pgp-signature", "pgp-keys")
+_ENCRYPTED = ("multipart/encrypted", "application/pkcs7-mime", "application/x-pkcs7-mime")
+
+
+def parts_of(file: File) -> Iterator[Contents | File]:
+    """What an e-mail shows, and its attachments, in order. Each of those has a name of its own, with no slash."""
+    content = file.read().removeprefix(b"\xef\xbb\xbf").lstrip()
+    message = email.message_from_bytes(content, policy=email.policy.default)
+    if not any(name in message for name in (*_HEADING, "Content-Type")):
+        raise InputError("it is not an e-mail: it begins with no header such as From or Subject")
+    if message.get_content_type() in _ENCRYPTED:
+        raise InputError("the e-mail is encrypted or sealed; save its text and attachments from a mail program")
+    yield Contents("\n".join(f"{name}: {message[name]}" for name in _HEADING if message[name]))
+    names: set[str] = set()
+    for part in _shown(message):
+        if _is_body(part):
+            yield _body(part, file)
+        else:
+            names.add(name := _name(part, names))
+            yield replace(file, name=name, source=_bytes(part), encoding=part.get_content_charset(), stamp=None)
+    if any(type(defect).__name__ == "CloseBoundaryNotFoundDefect" for defect in message.defects):
+        yield Contents(unread=((0, "the e-mail is cut off"),))
+
+
+def _shown(part: Any) -> Iterator[EmailMessage]:
+    """The parts, but for the other forms of a body, the pictures that decorate it, and signatures."""
+    kind, inner = part.get_content_type(), list(part.iter_parts())
+    if kind == "multipart/alternative":
+        forms = [form for form in inner if form.get_content_maintype() == "multipart" or _is_body(form)]
+        inner = forms[-1:] or inner  # The richest is the last.
+    elif kind == "multipart/related":
+        inner[1:] = [one for one in inner[1:] if one.get_content_maintype() != "image" or one.is_attachment()]
+    if part.get_content_maintype() == "multipart" and part.is_multipart():
+        for one in inner:
+            yield from _shown(one)
+    elif part.get_content_subtype() not in _SIGNATURES:
+        yield part
+
+
+def _is_body(part: EmailMessage) -> bool:
+    is_text = part.get_content_type() in ("text/plain", "text/html")
+    return is_text and not part.is_attachment() and not part.get_filename()
+
+
+def _body(part: EmailMessage, file: File) -> Contents:
+    try:
+        body = Contents(_bytes(part).decode(part.get_content_charset("ascii")).replace("\r\n", "\n"))
+    except (LookupError, UnicodeError):  # The sender named no character set, or the wrong one.
+        body = plain_text(replace(file, source=_bytes(part)))
+    return replace(body, text=html_text(body.text) if part.get_content_subtype() == "html" else body.text.strip())
+
+
+def _bytes(part: Any) -> bytes:
+    if part.is_multipart():  # An e-mail that was forwarded whole.
+        return b"".join(inner.as_bytes() for inner in part.get_payload())
+    return part.get_payload(decode=True) or b""
+
+
+def _name(part: EmailMessage, taken: set[str]) -> str:
+    name = " ".join((part.get_filename() or "").replace("/", "_").split())
+    if part.get_content_type() == "message/rfc822":
+        name = f"{name.removesuffix('.eml') or 'forwarded'}.eml"
+    name = name or f"unnamed{mimetypes.guess_extension(part.get_content_type()) or ''}"
+    return next(one for n in count(1) if (one := name if n == 1 else f"({n}) {name}") not in taken)
