@@ -6,6 +6,7 @@ import math
 import random
 from decimal import Decimal
 
+import httpx
 import pydantic
 import pytest
 from scipy.stats import binom
@@ -15,7 +16,8 @@ from structgen import InputError, Result, ServerError, bound_errors
 from structgen.client.batch.journal import Journal
 from structgen.client.batch.write.output import OutputFile
 from structgen.client.seen import seen_digest
-from tests.client.fake_server import document_of, failure, reply
+from structgen.tuning import Tuning
+from tests.client.fake_server import SCHEMA, document_of, failure, reply
 
 
 def result(value, confidence=0.9):
@@ -232,3 +234,15 @@ def test_of_the_verdicts_only_an_audit_s_count(job, capsys, origin, count, messa
     assert len(flagged(job.records())) == count
     err = capsys.readouterr().err
     assert message in err and ("20 labels set aside: the row was reviewed" in err) == bool(count)
+
+
+def test_the_rows_that_the_served_adapter_was_tuned_on_are_no_evidence(job, server, capsys):
+    trained_on = [seen_digest(str(n / 40)) for n in (39, 40)]
+    tuning = Tuning("fake", None, {}, SCHEMA, [], None, 1000, {}, trained_on, "")
+    info = {"model_path": "fake", "max_model_len": 9000, "default_lora": "a", "tunings": {"a": tuning.to_json()}}
+    handle = server.handle
+    server.handle = lambda sent: httpx.Response(200, json=info) if "model_info" in sent.url.path else handle(sent)
+    server.answer = lambda body: reply({"echo": "x"}, float(body["messages"][-1]["content"]))
+    job.run(*BOUND)
+    err = capsys.readouterr().err
+    assert "of 19 labels, 15 reach it" in err and "leaves out 2 records whose text the model has seen" in err
