@@ -81,6 +81,9 @@ def _review(output: OutputFile, args: argparse.Namespace) -> None:
         if not args.no_browser:  # With some browsers the call returns only when they end.
             threading.Thread(target=webbrowser.open, args=(server.url,), daemon=True).start()
         server.serve_forever()
+    if output.journal.setting("is_behind"):
+        with suppress(OSError):  # The terminal may be gone.
+            say(f"Writing {args.output} ...")
     output.catch_up(say)
     say(_closing_words(desk.progress(), args))
 

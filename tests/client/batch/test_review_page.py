@@ -17,7 +17,7 @@ from tests.client.reviewing import serving
 expect = pytest.importorskip("playwright.sync_api", reason="the browser tests need the playwright package").expect
 
 MARKUP = '<img src=x onerror="window.ran=1"></textarea>'
-LETTER = f"🦊🦊 {MARKUP}\n" + "Nothing here.\n" * 80 + "🦊 Ann Lee of Oslo paid $1,234.50 on 3 March 2024."
+LETTER = f"🦊🦊 To Ann Lee {MARKUP}\n" + "Nothing here.\n" * 80 + "🦊 Ann Lee🦊 of Oslo paid $1,234.50 on 3 March 2024."
 SIMPLE = {
     "type": "object",
     "properties": {
@@ -114,7 +114,9 @@ def test_records_are_corrected_from_the_document_and_accepted_by_key(browser, co
     def answer(body):
         is_letter = "Ann" in document_of(body)
         value = {"<b>name</b>": "Ann Lee" if is_letter else "Bo", "city": None, "total": None, "day": None}
-        return reply(value, 0.25 if is_letter else 0.75)
+        start = LETTER.rindex("Ann")
+        spans = {"/<b>name<~1b>": (start, start + len("Ann Lee"))}
+        return reply(value, 0.25, source_spans=spans) if is_letter else reply(value, 0.75)
 
     server.answer = answer
     command.write_schema(SIMPLE)
@@ -122,7 +124,8 @@ def test_records_are_corrected_from_the_document_and_accepted_by_key(browser, co
     assert extract(command) == 0
     with opened(browser, command) as page:
         assert (page.text_content("#row"), page.text_content("#document")) == (MARKUP, LETTER)
-        assert page.locator("mark").all_text_contents() == ["Ann Lee"]
+        assert page.locator("mark:not(.guessed)").all_text_contents() == ["Ann Lee"]
+        assert page.locator("mark").evaluate("mark => mark.nextSibling.data").startswith("🦊 of Oslo")
         expect(page.locator("mark")).to_be_in_viewport()
         assert page.locator(".confidence:has(meter)").first.text_content() == "25%"
         assert page.locator("main img, main b").count() == 0 and page.evaluate("window.ran") is None
@@ -137,8 +140,9 @@ def test_records_are_corrected_from_the_document_and_accepted_by_key(browser, co
         expect(page.locator(".field:has(> .control > [aria-label=total]) > .problem")).to_contain_text("minimum")
         select(page, "$1,234.50")
         assert page.locator("mark").all_text_contents() == ["Ann Lee", "Oslo", "$1,234.50", "3 March 2024"]
+        expect(box(page, "total")).to_be_focused()
 
-        press(page, "n", "b")
+        press(page, "Escape", "n", "b")
         assert box(page, "day").input_value() == "2024-03-03"
         press(page, "a")
         assert page.text_content("#row") == "sure"
@@ -156,12 +160,13 @@ def test_records_are_corrected_from_the_document_and_accepted_by_key(browser, co
 
 
 def test_a_value_without_a_span_is_marked_where_it_is_a_whole_word(browser, command, server):
-    server.answer = lambda body: reply({"echo": ["50", "thin_crust", "ham", "東京", "(", "none"]})
+    server.answer = lambda body: reply({"echo": ["50", "thin_crust", "ham", "東京", "(", "none", "Lee Inc."]})
     command.write_schema({"properties": {"echo": {"type": "array", "items": {"type": "string"}}}})
-    command.write_input(["🦊 Graham paid 1.50 ( or 50 ) for Thin\ncrust, Ham, 東京で"])
+    command.write_input(["🦊 Graham paid 1.50 ( or 50 ) for Thin\ncrust, Ham, 東京で LEE, INC."])
     assert extract(command) == 0
     with opened(browser, command) as page:
-        assert page.locator("mark.guessed").all_text_contents() == ["(", "50", "Thin\ncrust", "Ham", "東京"]
+        marked = page.locator("mark.guessed").all_text_contents()
+    assert marked == ["(", "50", "Thin\ncrust", "Ham", "東京", "LEE, INC."]
 
 
 def test_the_editor_follows_a_pydantic_schema_and_fills_in_a_failed_record(browser, command, server):

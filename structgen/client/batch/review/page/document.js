@@ -71,10 +71,10 @@ export class DocumentPane {
     return found && { key, start: found.index, end: found.index + found[0].length, isGuess: true };
   }
 
-  // The first match of a value as whole words, in any letter case. A label's underscore may stand for a space.
+  // The first match of a value as whole words, whatever the letter case and the punctuation between them.
   search(text) {
     if (!/[^\s_]/.test(text) || text.length > LONGEST_SOUGHT) return undefined;
-    const words = text.trim().replace(/[\\^$.*+?()[\]{}|]/g, "\\$&").replace(/[\s_]+/g, "[\\s_]+");
+    const words = text.trim().replace(/[\\^$.*+?()[\]{}|]/g, "\\$&").replace(/,?[\s_]+/g, "[\\s_,.;:]+");
     const matches = Array.from(this.text.matchAll(new RegExp(words, "giu")));
     const isWhole = ({ index, 0: { length } }) =>
       !WORD_BEFORE.test(this.text.slice(Math.max(0, index - 2), index)) &&

@@ -135,6 +135,7 @@ async function fill(quote, span) {
   if (!field?.box || field.typed.type === "json") return;
   const { value } = await ask("POST", `records/${position}/meaning`, JSON.stringify({ path, quote }));
   field.fill(parse(value), span);
+  field.input.focus(); // The person may type on, and those letters must not be taken as commands.
 }
 
 // The editor's value. A box of JSON that cannot be read is pointed out.
