@@ -5,13 +5,14 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import Tensor
+from torch.utils import deterministic
 
 from structgen.models.checkpoint import Checkpoint
 from structgen.models.devices import free_bytes, require_memory
@@ -62,6 +63,7 @@ class Learner:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             config = LoraConfig(r=_RANK, lora_alpha=_ALPHA, target_modules=layers, task_type="CAUSAL_LM")
+            config.fan_in_fan_out = not isinstance(self._base.get_submodule(layers[0]), torch.nn.Linear)  # GPT-2's.
             self._model = get_peft_model(self._base, config).to(self._device)
         for module in self._base.modules():  # Only these are in training mode, so that no dropout draws.
             module.training = bool(getattr(module, "gradient_checkpointing", False))
@@ -73,8 +75,9 @@ class Learner:
         """Take a step, and return its mean loss at a choice."""
         choices, total = sum(len(lesson.choices) for lesson in lessons), 0.0
         for batch in _batches(lessons):
-            loss = self.loss(batch) / choices
-            loss.backward()
+            with _repeatably() if self._device.type == "cuda" else nullcontext():
+                loss = self.loss(batch) / choices
+                loss.backward()
             total += loss.item()
         torch.nn.utils.clip_grad_norm_(self._weights.values(), 1.0, foreach=True)
         rising, falling = (step + 1) / math.ceil(_WARM_UP * self._steps), (1 - step / self._steps) / (1 - _WARM_UP)
@@ -120,6 +123,20 @@ class Learner:
         return hashlib.sha256((folder / ADAPTER_FILES[1]).read_bytes()).hexdigest()
 
 
-def _batches(lessons: list[Lesson]) -> Iterator[list[Any]]:
+@contextmanager
+def _repeatably() -> Iterator[None]:
+    """A GPU's quickest attention sums its gradients in no fixed order."""
+    was_on, warned = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    fills = deterministic.fill_uninitialized_memory  # It would add a kernel to each allocation.
+    torch.use_deterministic_algorithms(True)
+    deterministic.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=warned)
+        deterministic.fill_uninitialized_memory = fills
+
+
+def _batches(lessons: list[Lesson]) -> Iterator[list[Lesson]]:
     size = max(1, _PASS_TOKENS // max(len(lesson.tokens) for lesson in lessons))
     return (lessons[start : start + size] for start in range(0, len(lessons), size))
