@@ -34,7 +34,8 @@ def examine(
         results = client.extract_many((label.text for label in labels), schema, concurrency=_AT_ONCE, **options)
         for label, result in zip(labels, results, strict=True):
             value = exact_json.loads(result.text) if result.text else None
-            scores.add(Record(label.place, value, result.fields, result.error and str(result.error)), label.record)
+            error = str(result.error) if result.error else None
+            scores.add(Record(label.place, value, result.fields, error), label.record)
             bar.update()
     return {name: counts.f1.value for name, counts in (scores.fields | {ALL_FIELDS: scores.overall}).items()}
 

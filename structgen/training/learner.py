@@ -7,12 +7,12 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import Tensor
-from torch.utils import deterministic
 
 from structgen.models.checkpoint import Checkpoint
 from structgen.models.devices import free_bytes, require_memory
@@ -119,7 +119,7 @@ class Learner:
 
     def save(self, folder: Path) -> str:
         """Write the adapter in PEFT's format, and return a digest of its weights."""
-        self._model.save_pretrained(folder, save_embedding_layers=False)
+        self._model.save_pretrained(str(folder), save_embedding_layers=False)
         return hashlib.sha256((folder / ADAPTER_FILES[1]).read_bytes()).hexdigest()
 
 
@@ -127,6 +127,7 @@ class Learner:
 def _repeatably() -> Iterator[None]:
     """A GPU's quickest attention sums its gradients in no fixed order."""
     was_on, warned = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    deterministic: Any = torch.utils.deterministic
     fills = deterministic.fill_uninitialized_memory  # It would add a kernel to each allocation.
     torch.use_deterministic_algorithms(True)
     deterministic.fill_uninitialized_memory = False

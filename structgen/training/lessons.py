@@ -74,7 +74,7 @@ class Teacher:
         """Where the grammar refuses a value, one that it allows stands in. Raises GrammarError if none is found."""
         evidence = passage.evidence(self.spelling)
         grammar = self._compiler.json_schema(self.spelling.request_schema(evidence))
-        answer, given_up = self.spelling.spell(passage.answer, evidence), []
+        answer, given_up = self.spelling.spell(passage.answer, evidence), list[str]()
         for _ in range(_MOST_MENDS):
             text, untaught = written(answer)
             tokens, choices, is_whole = self._walk(grammar.matcher(passage.text), text, untaught)
