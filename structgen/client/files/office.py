@@ -18,8 +18,8 @@ import xberg
 
 from structgen.client.errors import InputError
 from structgen.client.files.contents import File
-from structgen.client.files.hidden import without_hidden
 from structgen.client.files.kinds import suffix_of
+from structgen.client.files.open_xml import as_shown
 
 _OPEN_XML = "application/vnd.openxmlformats-officedocument"
 _TYPE_OF_MEMBER = {
@@ -56,7 +56,7 @@ def office_text(file: File) -> str:
             names = archive.namelist()
             found = (kind for start, kind in _TYPE_OF_MEMBER.items() if any(name.startswith(start) for name in names))
             mime_type = next(found, mime_type)
-            content = without_hidden(archive) or content
+            content = as_shown(archive)
     if mime_type is None:
         raise InputError("it is a zip archive, not a document; unpack it")
     return _text(content, mime_type, file)
@@ -82,7 +82,6 @@ def _text(content: bytes, mime_type: str, file: File) -> str:
         use_cache=False,
         disable_ocr=True,
         enable_quality_processing=False,
-        output_format="markdown",  # Only then are the tables of slides in the tree.
         include_document_structure=True,
         max_archive_depth=0,
         # Its own defaults refuse an ordinary sheet of 10,000 rows. The worker's limits hold in their place.
@@ -102,7 +101,8 @@ def _text(content: bytes, mime_type: str, file: File) -> str:
     body = {str(node.content) for node in nodes if str(node.content_layer) == "body"}  # It repeats an RTF's header.
     nodes = [node for node in nodes if str(node.content_layer) == "body" or str(node.content) not in body]
     nodes.sort(key=lambda node: _LAYERS.index(str(node.content_layer)))
-    blocks = _blocks([json.loads(str(node.content)) for node in nodes], is_sheet="sheet" in mime_type)
+    is_sheet = mime_type.endswith(("sheet", "excel"))
+    blocks = _blocks([json.loads(str(node.content)) for node in nodes], is_sheet=is_sheet)
     return "\n\n".join(filter(str.strip, blocks))
 
 

@@ -82,8 +82,10 @@ def _page(document: Any, number: int) -> Any:
 
 def _contents(page: Any, number: int) -> Contents:
     image_share = _image_share(page)
-    pieces, boxes = [], array("H")
-    for words in sorted(_words(page, keeps_invisible=image_share > 0).values(), key=len, reverse=True):
+    by_angle, is_recognised = _words(page, keeps_invisible=image_share > 0)
+    pieces: list[str] = []
+    boxes = array("H")
+    for words in sorted(by_angle.values(), key=len, reverse=True):
         for space, word in in_reading_order(words):
             space = space if pieces else ""
             pieces += [space, word.text]
@@ -92,24 +94,27 @@ def _contents(page: Any, number: int) -> Contents:
     if not text:
         is_scan = _image(page, 250_000).convert("L").getextrema()[0] < 200  # Letters may be drawn as shapes.
     else:
-        is_scan = _is_garbled(text) or (image_share > _SCAN_SHARE and len(text) < _STAMP_CHARACTERS)
+        is_stamp = image_share > _SCAN_SHARE and len(text) < _STAMP_CHARACTERS and not is_recognised
+        is_scan = is_stamp or _is_garbled(text)
     if is_scan:
         return Contents(pages=(Page(number),))
     return Contents(text, (Page(number, (0, len(text)), boxes.tobytes()),))
 
 
-def _words(page: Any, *, keeps_invisible: bool) -> dict[int, list[Word]]:
-    """The words that show on a page, by the angle of their lines. Invisible text over an image is what it says."""
+def _words(page: Any, *, keeps_invisible: bool) -> tuple[dict[int, list[Word]], bool]:
+    """A page's words by the angle of their lines, and whether some are invisible, as OCR lays them over a scan."""
+    has_invisible = False
     found: dict[int, list[Word]] = defaultdict(list)
     view, matrix = _View(page), pdfium.FS_MATRIX()
     with closing(page.get_textpage()) as text_page:
         for index, letters, rectangles in _spelt(text_page.raw, view.bounds):
             mode = pdfium.FPDFTextObj_GetTextRenderMode(pdfium.FPDFText_GetTextObject(text_page.raw, index))
-            if keeps_invisible or mode != pdfium.FPDF_TEXTRENDERMODE_INVISIBLE:
+            has_invisible |= (is_invisible := mode == pdfium.FPDF_TEXTRENDERMODE_INVISIBLE)
+            if keeps_invisible or not is_invisible:
                 pdfium.FPDFText_GetMatrix(text_page.raw, index, matrix)
                 angle = _ANGLE_STEP * round(math.degrees(math.atan2(matrix.b, matrix.a)) / _ANGLE_STEP) % 360
                 found[angle].append(Word(*_upright(rectangles, angle), "".join(letters), view.boxes(rectangles)))
-    return found
+    return found, has_invisible
 
 
 def _spelt(text_page: Any, bounds: _Rectangle) -> Iterator[tuple[int, list[str], list[_Rectangle]]]:

@@ -35,6 +35,7 @@ def read(file: File) -> Contents:
         if not size:
             raise InputError("it is empty")
         is_plain = kind_of(file) == "text"
+        check_length(size // 4 if is_plain else 0, file.limits)  # No character has more bytes.
         contents = plain_text(file) if is_plain else WORKERS.call("convert", file)
     check_length(len(contents.text), file.limits)
     if not contents.text.strip() and not any(page.is_scan for page in contents.pages):

@@ -30,7 +30,7 @@ def serve(parent: Connection) -> None:
                 with explained():
                     outcome = TASKS[task](file, *arguments)
             except InputError as error:
-                outcome = InputError(str(error))
+                outcome = type(error)(str(error))
             signal.alarm(0)
             parent.send(outcome)
             del file, outcome

@@ -1,4 +1,4 @@
-"""Taking out of an office file what its program does not show, and xberg would read."""
+"""Taking out of an office file what xberg would put in its text, though its program shows no such text."""
 
 from __future__ import annotations
 
@@ -10,6 +10,9 @@ from typing import Any
 from xml.dom import minidom
 
 _ON = ("1", "true", "on")
+_WORD_TEXT = r"word/(document|header|footer|footnotes)\d*\.xml"
+# In a table's cell, xberg writes these as Markdown, even in the middle of a number.
+_MARKED_UP = re.compile(rb"<w:(?:b|i|u|d?strike|highlight|vertAlign|commentReference)\b[^>]*/>|</?w:hyperlink\b[^>]*>")
 
 
 def _runs(part: Any) -> list[Any]:
@@ -39,26 +42,26 @@ def _column(cell: Any) -> int:
 
 # The parts, a sign that one may hide something, and what that is.
 _RULES: list[tuple[str, bytes, Callable[[Any], list[Any]]]] = [
-    (r"word/(document|header|footer|footnotes)\d*\.xml", rb"<w:vanish", _runs),
+    (_WORD_TEXT, rb"<w:vanish", _runs),
     (r"ppt/slides/[^/]+\.xml", rb' show="[0f]', _shapes),
     (r"xl/worksheets/[^/]+\.xml", rb' hidden="[1t]', _cells),
 ]
 
 
-def without_hidden(archive: zipfile.ZipFile) -> bytes | None:
-    """The file without its hidden text, slides, rows and columns. None if it has none."""
-    changed = {}
-    for name in archive.namelist():
-        for parts, sign, find in _RULES:
-            if re.fullmatch(parts, name) and re.search(sign, content := archive.read(name)):
-                part = minidom.parseString(content)
-                for element in dict.fromkeys(find(part)):
-                    element.parentNode.removeChild(element)
-                changed[name] = part.toxml("utf-8")
-    if not changed:
-        return None
+def as_shown(archive: zipfile.ZipFile) -> bytes:
+    """The file without its hidden text, slides, rows and columns, and without the styles of Word's letters."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as copy:
-        for name in archive.namelist():
-            copy.writestr(name, changed.get(name) or archive.read(name))
+        for name in dict.fromkeys(archive.namelist()):
+            copy.writestr(name, _shown(name, archive.read(name)))
     return buffer.getvalue()
+
+
+def _shown(name: str, content: bytes) -> bytes:
+    for parts, sign, find in _RULES:
+        if re.fullmatch(parts, name) and re.search(sign, content):
+            part = minidom.parseString(content)
+            for element in dict.fromkeys(find(part)):
+                element.parentNode.removeChild(element)
+            content = part.toxml("utf-8")
+    return _MARKED_UP.sub(b"", content) if re.fullmatch(_WORD_TEXT, name) else content
