@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from structgen import __version__
 from structgen.engine.errors import RequestError
 from structgen.engine.wire.validation import quote
-from structgen.server import playground, routes
+from structgen.server import routes
 from structgen.server.backend import Backend
 from structgen.server.config import ServerConfig
 from structgen.server.extract import route as extract_route
@@ -18,6 +18,7 @@ from structgen.server.extract.extractions import Extractions
 from structgen.server.gate import Gate, GateState
 from structgen.server.openai import routes as openai_routes
 from structgen.server.openapi import describe
+from structgen.server.playground import route as playground_route
 from structgen.server.responses import error_reply
 
 
@@ -34,7 +35,7 @@ def create_app(backend: Backend, config: ServerConfig) -> FastAPI:
     app.state.gate = GateState()
     app.state.extractions = Extractions(config.max_extract_chunks)
     app.add_middleware(Gate, backend=backend, config=config, state=app.state.gate)
-    for module in (routes, extract_route, openai_routes, playground):
+    for module in (routes, extract_route, openai_routes, playground_route):
         app.include_router(module.router)
     app.openapi = functools.cache(lambda: describe(app, needs_key=config.api_key is not None))  # type: ignore[method-assign]
     return app

@@ -14,13 +14,14 @@ from structgen.engine.errors import RequestError, UnavailableError
 from structgen.server.backend import Backend
 from structgen.server.config import ServerConfig
 from structgen.server.exchange import SCOPE_KEY, Exchange
+from structgen.server.playground.route import FILES as PLAYGROUND_FILES
 from structgen.server.responses import as_engine_error, error_reply
 from structgen.server.transfer import Transfer
 
 logger = logging.getLogger(__name__)
 
 PROBE_PATHS = frozenset({"/health", "/health_generate", "/ready", "/metrics"})
-OPEN_PATHS = PROBE_PATHS | {"/"}
+OPEN_PATHS = PROBE_PATHS | set(PLAYGROUND_FILES)
 _WHILE_DRAINING = PROBE_PATHS | {"/abort_request"}
 _HUNG_UP = 499  # Logged, as nginx does, when the client goes away first. It is never sent.
 

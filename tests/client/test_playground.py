@@ -9,7 +9,7 @@ import pytest
 from tests.server.live import live_server
 
 KEY = "playground-key"
-MARKUP = "🦊 <img src=x onerror=\"window.ran=1\"> '$(echo ran)' </textarea><script>window.ran=1</script>"
+MARKUP = "🦊 <img src=x onerror=\"window.ran=1\"> '$(echo ran)'\nBODY\n</textarea><script>window.ran=1</script>"
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -19,6 +19,18 @@ SCHEMA = {
     },
     "required": ["<b>tag</b>", "quote", "sure"],
 }
+SCHEMA_TEXT = json.dumps(SCHEMA, indent=1)
+# The reply to /extract stays open after one event, until `window.breakStream()` or an abort.
+HALF_A_STREAM = """() => {
+  const real = fetch;
+  window.fetch = async (path, request) => path !== "extract" ? real(path, request) : new Response(new ReadableStream({
+    start(stream) {
+      stream.enqueue(new TextEncoder().encode('data: {"text": "{", "fields": [], "partial": true}\\n\\n'));
+      window.breakStream = () => stream.error(new TypeError("network error"));
+      request.signal.onabort = () => stream.error(request.signal.reason);
+    },
+  }));
+}"""
 
 sync_api = pytest.importorskip("playwright.sync_api", reason="the browser tests need the playwright package")
 expect = sync_api.expect
@@ -40,15 +52,30 @@ def page(browser, url):
         page.goto(url)
         page.fill("#key", KEY)
         page.fill("#text", MARKUP)
-        page.fill("#schema", json.dumps(SCHEMA, indent=1))
+        page.fill("#schema", SCHEMA_TEXT)
         yield page
         assert faults == []
 
 
 def extract(page):
     page.click("#run")
-    expect(page.locator("#run")).to_have_text("Extract")
+    expect(page.locator("#stop")).to_be_disabled()
     return page.text_content("#status")
+
+
+def drop(page, selector, *files):
+    make = """(files) => {
+      const transfer = new DataTransfer();
+      for (const [name, bytes] of files) transfer.items.add(new File([new Uint8Array(bytes)], name));
+      return transfer;
+    }"""
+    transfer = page.evaluate_handle(make, [[name, list(content)] for name, content in files])
+    page.dispatch_event(selector, "drop", {"dataTransfer": transfer})
+
+
+def is_in_view(page, editor, selector):
+    outer, inner = (page.locator(found).first.bounding_box() for found in (editor, f"{editor} {selector}"))
+    return outer["y"] <= inner["y"] < outer["y"] + outer["height"]
 
 
 def test_markup_stays_text_and_the_source_is_highlighted(page):
@@ -62,31 +89,115 @@ def test_markup_stays_text_and_the_source_is_highlighted(page):
     assert (rows[0][0], rows[0][2], rows[2][2][-1]) == ("/<b>tag<~1b>", "forced", "%")
     assert page.locator("main img, main script, main b, main i").count() == 0
     assert page.evaluate("window.ran") is None
-    assert sent.value.post_data_json == {"text": MARKUP, "json_schema": json.dumps(SCHEMA, indent=1), "stream": True}
+    assert sent.value.post_data_json == {"text": MARKUP, "json_schema": SCHEMA_TEXT, "stream": True}
 
 
-@pytest.mark.parametrize(
-    ("schema", "marked"),
-    [
-        ('{"type": "object",\n "properties": {"a/<b>": {"anyOf": [{"type": "null"},\n {"type": "strng"}]}}}', '"type"'),
-        ('{"type": "object",\n "properties": {},\n ?}', "?"),
-    ],
-)
-def test_a_schema_error_shows_at_its_place(page, schema, marked):
-    page.fill("#schema", schema)
-    expect(page.locator("#problems .error")).to_contain_text("Line 3: ")
-    assert page.locator("#schema-marks .fault").all_text_contents() == [marked]
-    assert extract(page) == "Mend the schema first."
+def test_a_schema_error_shows_at_its_place(page):
+    faults = [
+        ('"anyOf": [{"type": "null"}, {"type": "strng"}]', '"type"', "strng"),
+        ('"enum": ["a", "b",]', ",", "no comma may stand before ]"),
+        ('"type": "null",', ",", "no comma may stand before }"),
+        ('"x-verbatim": True', "True", "write true for True"),
+        ("\"type\": 'a string'", "'a string'", "straight double quotes"),
+        ('"type": “string”', "“string”", "straight double quotes"),
+        ('"type": string', "string", "a string in double quotes"),
+        ('type: "string"', "type", "a key in double quotes"),
+        ('"title": "🦊" "type": "null"', '"type"', "a comma or }"),
+        ('"pattern": "\\d+"', '"\\d+"', "backslash"),
+        ("// why", "// why", "no comments"),
+        ('"type":\u00a0"null"', "\u00a0", "U+00A0"),
+    ]
+    for fault, marked, cause in faults:
+        page.fill("#schema", '{"type": "object",' + "\n" * 99 + '"properties": {"a/<b>": {' + fault + "\n}}}")
+        page.evaluate("document.getElementById('schema-editor').scrollTop = 0")
+        assert extract(page) == "Mend the schema first."
+        problem = page.text_content("#problems .error")
+        assert problem.startswith("Line 100: ") and cause in problem
+        assert page.locator("#schema-marks .fault").all_text_contents() == [marked]
+        assert is_in_view(page, "#schema-editor", ".fault")
+    page.fill("#schema", '{"type": "object"')
+    assert page.text_content("#status") == ""
+    expect(page.locator("#problems")).to_contain_text("the text ends where")
 
 
-def test_an_empty_text_is_reported(page):
+def test_an_empty_text_and_a_wrong_key_point_to_their_boxes(page):
     page.fill("#text", " ")
-    assert extract(page) == "the document is empty"
+    assert extract(page).startswith("The text is empty.")
+    expect(page.locator("#text")).to_be_focused()
+    page.fill("#text", "a")
+    for key, cause in [("wrong", "is wrong"), ("", "needs an API key"), ("ключ", "cannot be sent")]:
+        page.fill("#key", key)
+        assert page.text_content("#status") == ""
+        assert cause in extract(page)
+        expect(page.locator("#key[aria-invalid]")).to_be_focused()
 
 
-def test_a_wrong_key_is_reported(page):
-    page.fill("#key", "wrong")
-    assert "key" in extract(page)
+def test_the_work_outlasts_a_reload_and_a_visit_elsewhere(page, url):
+    long_schema = SCHEMA_TEXT.replace("\n", "\n" * 4)
+    page.fill("#schema", long_schema)
+    extract(page)
+    shown = [page.inner_html(part) for part in ("#output", "#fields", "#text-marks", "#caveat")]
+    for leave_and_return in (page.reload, lambda: (page.goto(f"{url}/metrics"), page.go_back())):
+        leave_and_return()
+        assert (page.input_value("#text"), page.input_value("#schema")) == (MARKUP, long_schema)
+        assert [page.inner_html(part) for part in ("#output", "#fields", "#text-marks", "#caveat")] == shown
+        assert page.eval_on_selector("#schema", "box => box.scrollHeight <= box.clientHeight")
+    assert KEY not in page.evaluate("JSON.stringify([sessionStorage, localStorage])")
+    page.fill("#text", "Another text")
+    page.reload()
+    assert (page.text_content("#caveat"), page.locator("#text-marks mark").count()) == ("From before your last edit", 0)
+
+
+def test_a_text_that_cannot_be_kept_is_named_and_costs_nothing_else(page):
+    page.evaluate("""() => {
+      for (let size = 1 << 23; size > 500; size >>= 1) try { sessionStorage[size] = "a".repeat(size); } catch {}
+    }""")
+    page.fill("#text", "long " * 1000)
+    assert "keep the text over a reload" in page.text_content("#unsaved")
+    page.reload()
+    assert page.input_value("#schema") == SCHEMA_TEXT
+
+
+def test_messages_go_when_they_stop_being_true(page):
+    extract(page)
+    page.click("#copy-curl")
+    expect(page.locator("#copied")).to_have_text("Copied.")
+    page.fill("#text", "Another text")
+    assert [page.text_content(part) for part in ("#status", "#copied")] == ["", ""]
+    assert page.is_hidden("#call") and page.text_content("#caveat") == "From before your last edit"
+
+
+def test_stop_works_during_the_schema_check(page):
+    page.route("**/check", lambda route: None)
+    page.click("#run")
+    page.click("#stop")
+    expect(page.locator("#status")).to_have_text("Stopped.")
+
+
+def test_a_double_click_runs_and_half_a_record_is_called_unfinished(page):
+    page.evaluate(HALF_A_STREAM)
+    for end, message in [(lambda: page.evaluate("breakStream()"), "connection broke"), (None, "Stopped.")]:
+        page.dblclick("#run")
+        expect(page.locator("#caveat")).to_be_empty()
+        expect(page.locator("#output")).to_have_text("{")
+        assert page.text_content("#status") == "Running…"
+        end() if end else page.click("#stop")
+        expect(page.locator("#status")).to_contain_text(message)
+        assert page.text_content("#caveat") == "Unfinished, and not validated"
+
+
+def test_it_fits_a_phone_and_scrolls_to_a_fields_source(page):
+    page.set_viewport_size({"width": 390, "height": 800})
+    name = "a_long_name_" * 8
+    quote = {"type": "string", "pattern": "^Zed$", "x-verbatim": True}
+    page.fill("#schema", json.dumps({"type": "object", "properties": {name: quote}, "required": [name]}))
+    page.fill("#text", "a\n" * 80 + "Zed" + "\na" * 80)
+    assert extract(page).startswith("Valid.")
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    assert is_in_view(page, "#text-editor", "mark")
+    page.evaluate("document.getElementById('text-editor').scrollTop = 0")
+    page.click("#fields tr")
+    expect(page.locator("#text-marks .chosen")).to_be_in_viewport()
 
 
 @pytest.mark.parametrize("language", ["python", "curl"])
@@ -95,7 +206,7 @@ def test_the_copied_call_gives_the_same_output(page, monkeypatch, capsys, langua
     page.click(f"#copy-{language}")
     expect(page.locator("#copied")).to_have_text("Copied.")
     code = page.evaluate("navigator.clipboard.readText()")
-    assert KEY not in code
+    assert KEY not in code and "STRUCTGEN_API_KEY" in code
     monkeypatch.setenv("STRUCTGEN_API_KEY", KEY)
     if language == "python":
         exec(code, {})

@@ -1,0 +1,1 @@
+"""The page at `/`, which calls /convert, /check and /extract like any other client."""
