@@ -13,6 +13,7 @@ from structgen.engine.wire.validation import quote
 from structgen.server import routes
 from structgen.server.backend import Backend
 from structgen.server.config import ServerConfig
+from structgen.server.extract import convert
 from structgen.server.extract import route as extract_route
 from structgen.server.extract.extractions import Extractions
 from structgen.server.gate import Gate, GateState
@@ -34,8 +35,9 @@ def create_app(backend: Backend, config: ServerConfig) -> FastAPI:
     )
     app.state.gate = GateState()
     app.state.extractions = Extractions(config.max_extract_chunks)
+    app.state.pending_files = convert.PendingFiles(config.max_pending_files)
     app.add_middleware(Gate, backend=backend, config=config, state=app.state.gate)
-    for module in (routes, extract_route, openai_routes, playground_route):
+    for module in (routes, extract_route, convert, openai_routes, playground_route):
         app.include_router(module.router)
     app.openapi = functools.cache(lambda: describe(app, needs_key=config.api_key is not None))  # type: ignore[method-assign]
     return app

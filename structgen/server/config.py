@@ -28,6 +28,7 @@ class ServerConfig:
     max_json_depth: int = Field(default=256, ge=4, le=800, description="deepest nesting in a request body")
     max_extract_chunks: int = Field(default=256, ge=1, description="most chunks that /extract cuts one text into")
     max_extract_examples: int = Field(default=2000, ge=0, description="most examples in one request to /extract")
+    max_pending_files: int = Field(default=8, ge=0, description="files that /convert holds at once; 0 turns it off")
     client_timeout: float = Field(
         default=60.0, gt=0, description="seconds that a client may stall while it sends a body or reads a stream"
     )

@@ -13,6 +13,7 @@ from typing import Any
 
 import uvicorn
 
+from structgen.client.files.workers import WORKERS as FILE_WORKERS
 from structgen.engine.async_engine import AsyncEngine
 from structgen.engine.config import EngineConfig
 from structgen.engine.errors import EngineError
@@ -44,8 +45,11 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
     with asyncio.Runner(loop_factory=uvicorn.Config(app="", log_config=None).get_loop_factory()) as runner:
         for signal_number in (signal.SIGINT, signal.SIGTERM):
             runner.get_loop().add_signal_handler(signal_number, server.stop)
-        # A full collection over transformers' modules would stall every stream for a quarter of a second.
-        runner.run(server.run(on_ready=gc.freeze))
+        try:
+            # A full collection over transformers' modules would stall every stream for a quarter of a second.
+            runner.run(server.run(on_ready=gc.freeze))
+        finally:
+            FILE_WORKERS.close()  # Or the exit would wait for a file that /convert is stuck on.
 
 
 def _backend(engine_config: EngineConfig, config: ServerConfig) -> Backend:

@@ -167,6 +167,39 @@ def test_messages_go_when_they_stop_being_true(page):
     assert page.is_hidden("#call") and page.text_content("#caveat") == "From before your last edit"
 
 
+def test_a_dropped_or_chosen_file_becomes_the_text(page):
+    other = page.context.new_page()
+    other.set_content("<p>Zoë paid 40 euros.</p>")
+    drop(page, "body", ("<b>&.pdf", other.pdf()))
+    expect(page.locator("#file-status")).to_have_text("Read <b>&.pdf.")
+    assert page.input_value("#text") == "Zoë paid 40 euros."
+    assert extract(page).startswith("Valid.")
+    with page.expect_file_chooser() as chooser:
+        page.click("#choose")
+    chooser.value.set_files({"name": "a.txt", "mimeType": "text/plain", "buffer": "Grüße".encode("utf-16")})
+    expect(page.locator("#text")).to_have_value("Grüße")
+    for files, cause in [([("cut.pdf", b"%PDF-1.7")], "cut.pdf: "), ([("a", b"a"), ("b", b"b")], "one file at a time")]:
+        drop(page, "#text", *files)
+        expect(page.locator("#file-status.error")).to_contain_text(cause)
+        assert page.input_value("#text") == "Grüße"
+    drop(page, "#schema", ("s.json", '{"type": "null"}'.encode("utf-8-sig")))
+    expect(page.locator("#schema")).to_have_value('{"type": "null"}')
+
+
+def test_a_scan_is_kept_and_sent_as_an_image(page):
+    image = "data:image/gif;base64,R0lGODlhAQABAAAAACw="
+    page.route("**/convert?*", lambda route: route.fulfill(json={"text": "", "images": [image], "notices": []}))
+    drop(page, "body", ("a.gif", b"a"))
+    expect(page.locator("#images img")).to_have_count(1)
+    page.reload()
+    page.fill("#key", KEY)
+    with page.expect_request("**/extract") as sent:
+        assert "image" in extract(page)  # This model takes none.
+    assert (sent.value.post_data_json["text"], sent.value.post_data_json["images"]) == ("", [image])
+    page.click("#remove-images")
+    assert extract(page).startswith("The text is empty.")
+
+
 def test_stop_works_during_the_schema_check(page):
     page.route("**/check", lambda route: None)
     page.click("#run")
@@ -176,12 +209,12 @@ def test_stop_works_during_the_schema_check(page):
 
 def test_a_double_click_runs_and_half_a_record_is_called_unfinished(page):
     page.evaluate(HALF_A_STREAM)
-    for end, message in [(lambda: page.evaluate("breakStream()"), "connection broke"), (None, "Stopped.")]:
+    for end, message in [("breakStream()", "connection broke"), ("document.getElementById('stop').click()", "Stopped.")]:
         page.dblclick("#run")
         expect(page.locator("#caveat")).to_be_empty()
         expect(page.locator("#output")).to_have_text("{")
         assert page.text_content("#status") == "Running…"
-        end() if end else page.click("#stop")
+        page.evaluate(end)
         expect(page.locator("#status")).to_contain_text(message)
         assert page.text_content("#caveat") == "Unfinished, and not validated"
 
