@@ -209,7 +209,8 @@ def test_stop_works_during_the_schema_check(page):
 
 def test_a_double_click_runs_and_half_a_record_is_called_unfinished(page):
     page.evaluate(HALF_A_STREAM)
-    for end, message in [("breakStream()", "connection broke"), ("document.getElementById('stop').click()", "Stopped.")]:
+    endings = {"breakStream()": "connection broke", "document.getElementById('stop').click()": "Stopped."}
+    for end, message in endings.items():
         page.dblclick("#run")
         expect(page.locator("#caveat")).to_be_empty()
         expect(page.locator("#output")).to_have_text("{")

@@ -94,8 +94,8 @@ def _routes():
         words = {method.upper() for method in operations}
         for operation in operations.values():
             words |= {f"?{parameter['name']}" for parameter in operation.get("parameters", ())}
-            if body := operation.get("requestBody"):
-                words |= set(_fields(body["content"]["application/json"]["schema"], schemas))
+            if body := operation.get("requestBody", {}).get("content", {}).get("application/json"):
+                words |= set(_fields(body["schema"], schemas))
         yield path, sorted(words)
     yield "routes outside OpenAPI", [line for line in UNDESCRIBED_ROUTES if _is_routed(app, *line.split())]
 

@@ -35,7 +35,7 @@ def post(name, content, **settings):
 
 def scan(pages, kind="TIFF"):
     file = io.BytesIO()
-    first, *rest = (PIL.Image.new("RGB", (20 + number, 20), "white") for number in range(pages))
+    first, *rest = (PIL.Image.linear_gradient("L").resize((20 + number, 20)) for number in range(pages))
     first.save(file, kind, save_all=True, append_images=rest)
     return file.getvalue()
 
@@ -43,6 +43,12 @@ def scan(pages, kind="TIFF"):
 def test_a_file_gives_the_text_that_a_person_sees():
     reply = post("ü/../a.html", "<script>no()</script><p>Zoë paid &euro;5.</p>".encode()).json()
     assert reply == {"text": "Zoë paid €5.", "images": [], "notices": []}
+
+
+def test_a_guessed_encoding_is_named_with_advice_that_applies_here():
+    text = "Zamówienie złożył Paweł w Łodzi. Proszę wysłać je do środy."
+    reply = post("a.txt", text.encode("cp1250")).json()
+    assert reply["text"] == text and reply["notices"][0].endswith("save it as UTF-8.")
 
 
 def test_scanned_pages_are_images_up_to_a_limit():

@@ -47,6 +47,15 @@ def vision(tmp_path_factory):
         yield server
 
 
+def test_a_converted_picture_can_be_extracted_from(vision):
+    def confidence(colour):
+        converted = vision.http.post("/convert?name=a.png", content=base64.b64decode(picture(colour))).json()
+        body = {"text": converted["text"], "images": converted["images"], "json_schema": {"type": "boolean"}}
+        return vision.http.post("/extract", json=body).json()["confidence"]
+
+    assert confidence("red") != confidence("blue")
+
+
 def test_each_way_to_send_an_image_gives_the_same_reply(vision):
     def score(**body):
         reply = vision.generate(**body, sampling_params=GREEDY, return_logprob=True)

@@ -68,12 +68,15 @@ async def convert(request: Request, name: str) -> Response:
         try:
             return JsonReply(await _converted(File(name, exchange.raw_body), takes_images))
         except InputError as error:
-            raise RequestError(f"{name[:200]}: {error}") from None
+            raise RequestError(_without_flags(f"{name[:200]}: {error}")) from None
 
 
 async def _converted(file: File, takes_images: bool) -> ConvertReply:
     contents = await _on_thread(read, file)
-    notices = [*contents.notices, *(f"Left out: {cause}" for _, cause in contents.unread)]
+    notices = [
+        *map(_without_flags, contents.notices),
+        *(_without_flags(f"Left out: {cause}") for _, cause in contents.unread),
+    ]
     scans = [page for page in contents.pages if page.is_scan]
     if scans and not takes_images:
         if not contents.text.strip():
@@ -84,6 +87,11 @@ async def _converted(file: File, takes_images: bool) -> ConvertReply:
         notices.append(_left_out(scans[MAX_SCANS:], f"only {MAX_SCANS} go into one request"))
     images = [await _on_thread(_data_url, file, page) for page in scans[:MAX_SCANS]]
     return {"text": contents.text if contents.text.strip() else "", "images": images, "notices": notices}
+
+
+def _without_flags(message: str) -> str:
+    """The converters give advice for the command line."""
+    return message.replace("name its encoding with --encoding", "save it as UTF-8")
 
 
 def _left_out(scans: Sequence[Page], cause: str) -> str:

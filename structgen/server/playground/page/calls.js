@@ -4,11 +4,10 @@ const serverUrl = () => new URL(".", location.href).href.replace(/\/$/, "");
 
 /** The body goes to standard input, since one argument has no room for a long document. */
 export function asCurl(body, hasKey) {
-  const note = hasKey ? "# First: export STRUCTGEN_API_KEY=<your key>\n" : "";
-  const key = hasKey ? ['-H "Authorization: Bearer $STRUCTGEN_API_KEY"'] : [];
+  const key = hasKey ? ['-H "Authorization: Bearer ${STRUCTGEN_API_KEY:?set this variable to your key}"'] : [];
   const url = `${serverUrl()}/extract`.replaceAll("'", "%27");
   const parts = [`curl '${url}'`, "-H 'Content-Type: application/json'", ...key, "--data-binary @- <<'BODY'"];
-  return `${note}${parts.join(" \\\n  ")}\n${JSON.stringify(body, null, 2)}\nBODY\n`;
+  return `${parts.join(" \\\n  ")}\n${JSON.stringify(body, null, 2)}\nBODY\n`;
 }
 
 /** JSON escapes a string as Python does. Triple quotes let it keep its lines and double quotes. */

@@ -10,6 +10,7 @@ import {KeyError, call, stream} from "./server.js";
 
 const CHECK_DELAY_MS = 400;
 const COPIED_MS = 4000;
+const MAX_FILE_CHARS = 1_000_000;  // Typing in a longer text would freeze the page.
 const NO_RECORD = {text: "", fields: [], partial: false};
 
 let images = [];  // As data: URLs.
@@ -98,6 +99,9 @@ async function openDocument(file) {
   say("file-status", `Reading ${file.name}…`);
   try {
     const converted = await call(`convert?name=${encodeURIComponent(file.name)}`, file, mine.signal);
+    if (converted.text.length > MAX_FILE_CHARS) {
+      throw new Error(`${file.name} has over ${MAX_FILE_CHARS.toLocaleString("en")} characters. Use \`structgen extract\` for it.`);
+    }
     fill("text", converted.text);
     setImages(converted.images);
     textEdited();
