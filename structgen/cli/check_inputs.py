@@ -1,10 +1,13 @@
 """Reads the schemas and instances that `structgen check` is given."""
 
 import contextlib
-import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+
+from structgen.cli.messages import say
+from structgen.client.encodings import decode
+from structgen.client.errors import InputError
 
 _JSON_LINES = (".jsonl", ".ndjson")
 
@@ -54,17 +57,15 @@ def _files(name: str, suffixes: tuple[str, ...], skipped: set[Path]) -> list[Pat
 
 def _read(path: Path) -> str:
     try:
-        data = path.read_bytes()
-        return data.decode(json.detect_encoding(data))
+        return decode(path.read_bytes(), str(path), say, remedy="save it as UTF-8")
     except OSError as error:
         raise UnusableInputError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise UnusableInputError(f"{path} is not {error.encoding} at byte {error.start}; save it as UTF-8") from None
+    except InputError as error:
+        raise UnusableInputError(f"{path}: {error}") from None
 
 
 def _class_schema(name: str) -> str:
     from structgen.client.batch.read.definitions import load_schema
-    from structgen.client.errors import InputError
     from structgen.client.extract.schemas import Schema
 
     try:

@@ -152,7 +152,7 @@ def test_hundreds_of_examples_need_no_ids_and_their_faults_are_listed_together(c
     command.write_input("a")
     assert command.run("--examples", path) == 0
     assert len(server.bodies[-1]["messages"]) == 601
-    assert capsys.readouterr().err.count("Windows-1252") == 1
+    assert capsys.readouterr().err.count("is not Unicode") == 1
     path.write_text("\n".join(json.dumps(row if n % 40 else {"text": "no value"}) for n, row in enumerate(rows)))
     assert command.run("--examples", path) == 2
     message = capsys.readouterr().err

@@ -5,28 +5,29 @@ from __future__ import annotations
 import importlib
 import json
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from structgen.client import exact_json
-from structgen.client.batch.read.encodings import detect_encoding
 from structgen.client.batch.read.reading import Reader
 from structgen.client.batch.read.rows import Columns, Row, parse_record
+from structgen.client.encodings import decode
 from structgen.client.errors import InputError
 
 RECORD_COLUMNS = ("value", "expected", "output")
 _FAULTS_SHOWN = 5
 
 
-def load_schema(name: str) -> Any:
+def load_schema(name: str, notify: Callable[[str], None] = warnings.warn) -> Any:
     """The dict in a JSON file, or what `module:Class` or `file.py:Class` names."""
     module, _, attribute = name.rpartition(":")
     if module and not Path(name).exists() and attribute.replace(".", "_").isidentifier():
         return _import(module, attribute)
     try:
-        schema = json.loads(_read(Path(name)))
+        schema = json.loads(decode(Path(name).read_bytes(), name, notify, remedy="save it as UTF-8"))
     except OSError as error:
         raise InputError(f"--schema {name}: {error.strerror}; name a JSON file or module:Class") from None
     except (ValueError, RecursionError) as error:
@@ -34,10 +35,6 @@ def load_schema(name: str) -> Any:
     if not isinstance(schema, dict):
         raise InputError(f"--schema {name} must hold a JSON object")
     return schema
-
-
-def _read(path: Path) -> str | bytes:
-    return path.read_text(detect_encoding(path)) if path.is_file() else path.read_bytes()
 
 
 def _import(module: str, attribute: str) -> Any:
@@ -55,6 +52,9 @@ def labelled_rows(
     records: Sequence[str],
     notify: Callable[[str], None],
     encoding: str | None = None,
+    delimiter: str | None = None,
+    *,
+    is_side_file: bool = False,
 ) -> list[Row]:
     """The rows of a file, under the first names for the text's and the record's column that it has."""
     errors = []
@@ -62,7 +62,8 @@ def labelled_rows(
         for record in records:
             notices: list[str] = []
             # A labelled row needs no id, so its text stands in for one.
-            reader = Reader(Columns(text, id=text, expected=record), notices.append, encoding=encoding)
+            columns = Columns(text, id=text, expected=record)
+            reader = Reader(columns, notices.append, encoding=encoding, delimiter=delimiter, is_side_file=is_side_file)
             try:
                 rows = list(reader.rows(source))
             except InputError as error:
@@ -82,11 +83,14 @@ def record_of(row: Row) -> Any:
     return json.loads(exact_json.dumps(parse_record(row.expected)))
 
 
-def load_examples(source: str, columns: Columns, notify: Callable[[str], None]) -> list[tuple[str, Any]]:
+def load_examples(
+    source: str, columns: Columns, notify: Callable[[str], None], encoding: str | None = None
+) -> list[tuple[str, Any]]:
     """The (text, record) pairs of a file that has the input's columns, or "text" and one of RECORD_COLUMNS."""
     try:
         records = [*RECORD_COLUMNS, *filter(None, [columns.expected])]
-        rows = labelled_rows(source, list(dict.fromkeys(("text", columns.text))), records, notify)
+        texts = list(dict.fromkeys(("text", columns.text)))
+        rows = labelled_rows(source, texts, records, notify, encoding, is_side_file=True)
     except InputError as error:
         raise InputError(f"--examples {error}") from None
     examples, faults = [], []

@@ -37,17 +37,23 @@ def is_labels_file(expected: str, source: str) -> bool:
     return Path(source).is_dir() or (Path(expected).is_file() and (Path(expected).name != expected or "." in expected))
 
 
-def load_labels(source: str, id_column: str | None, notify: Callable[[str], None]) -> dict[str, Row]:
+def load_labels(
+    source: str, id_column: str | None, notify: Callable[[str], None], encoding: str | None = None
+) -> dict[str, Row]:
     """The rows that have a label, by their ids as text, since a table cannot tell 7 from "7"."""
     if not Path(source).is_file():
         raise InputError(f"--expected {source}: there is no such file, and a folder has no columns")
+
+    def rows_by(name: str) -> list[Row]:
+        return list(Reader(_LabelColumns(name, name), notify, encoding=encoding, is_side_file=True).rows(source))
+
     try:
         try:
-            rows = list(Reader(_LabelColumns(id_column or "id", id_column or "id"), notify).rows(source))
+            rows = rows_by(id_column or "id")
         except InputError:
             if id_column is None:
                 raise
-            rows = list(Reader(_LabelColumns("id", "id"), notify).rows(source))
+            rows = rows_by("id")
     except InputError as error:
         raise InputError(f"--expected {error}") from None
     labels: dict[str, Row] = {}

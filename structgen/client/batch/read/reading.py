@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 import os
-import shutil
-import sys
-import tempfile
+import re
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
-from structgen.client.batch.read.encodings import UNDECODED, WINDOWS_1252, detect_encoding
 from structgen.client.batch.read.json_lines import read_json_lines
+from structgen.client.batch.read.parquet import read_parquet
 from structgen.client.batch.read.rows import Columns, Row, is_filler
+from structgen.client.batch.read.sources import first_bytes, inner_suffix, plain_file
 from structgen.client.batch.read.tables import DELIMITERS, find_header, read_table
+from structgen.client.batch.read.workbook import read_workbook
+from structgen.client.encodings import SAMPLE_BYTES, encoding_of
 from structgen.client.errors import InputError
 
-_FORMAT_OF_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
+_FORMAT_OF_SUFFIX = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    **dict.fromkeys((".xlsx", ".xlsm"), "xlsx"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+}
+_OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
+_OFFICE_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # Many a program calls its tab-separated text .xls.
+_UNDECODED = re.compile("[\ud800-\udfff]")  # What `surrogateescape` leaves in the place of a bad byte.
 _IMAGE_SUFFIXES = frozenset({".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
 _SYSTEM_FILES = frozenset({"thumbs.db", "desktop.ini", "__macosx"})
 
@@ -30,9 +38,11 @@ class Reader:
 
     columns: Columns
     notify: Callable[[str], None]
-    format: str | None = None  # "jsonl", "csv", "tsv", "text" (one document) or "lines" (one a line).
+    format: str | None = None  # "jsonl", "csv", "tsv", "xlsx", "parquet", "text" (one document) or "lines".
     encoding: str | None = None
     skip: Collection[Path] = ()  # The job's own files, resolved, in case they lie in the input folder.
+    delimiter: str | None = None  # It makes a file a table, unless its name or `format` says otherwise.
+    is_side_file: bool = False  # `encoding` was given for another file, so it does not overrule Unicode.
 
     def rows(self, source: str) -> Iterator[Row]:
         """The rows of a path, or of standard input for "-". What spoils the whole input raises an InputError."""
@@ -40,22 +50,38 @@ class Reader:
         try:
             if source != "-" and Path(source).is_dir():
                 self._refuse_columns("a folder")
-                yield from (self._file_row(path, Path(source)) for path in self._files(Path(source)))
+                yield from self._folder_rows(Path(source))
             elif Path(source).suffix.lower() in _IMAGE_SUFFIXES:
                 self._refuse_columns("an image")
                 yield self._file_row(Path(source), Path(source).parent)
             else:
-                with _regular_file(source) as path, self._open(path, name) as file:
-                    yield from map(_checked, self._rows_of(file, source))
+                with plain_file(source) as path:
+                    yield from map(_checked, self._rows_of(path, source, name))
         except (InputError, OSError, UnicodeError) as error:
             raise InputError(f"{name}: {_reason(error)}") from None
 
-    def _rows_of(self, file: TextIO, source: str) -> Iterator[Row]:
-        kind = self.format or _FORMAT_OF_SUFFIX.get(Path(source).suffix.lower()) or self._guess_format(file, source)
+    def _rows_of(self, path: Path, source: str, name: str) -> Iterator[Row]:
+        kind = self.format or _FORMAT_OF_SUFFIX.get(inner_suffix(source)) or ("csv" if self.delimiter else None)
+        if kind is None and first_bytes(path, 5) == b"PAR1\x15":
+            kind = "parquet"
+        if self.delimiter and kind not in ("csv", "tsv"):
+            raise InputError(f"it is read as {kind}, so --delimiter does not apply; see --format")
+        if not kind and inner_suffix(source) in _OTHER_SPREADSHEETS and first_bytes(path, 4) in _OFFICE_MAGIC:
+            raise InputError(f"{inner_suffix(source)} files cannot be read; save it as XLSX or CSV")
+        if kind == "parquet":
+            yield from read_parquet(path, self.columns)
+        elif kind == "xlsx":
+            yield from read_workbook(path, self.columns, lambda words: self.notify(f"{name} {words}"))
+        else:
+            with self._open(path, name) as file:
+                yield from self._text_rows(file, kind or self._guess_format(file, source), source, name)
+
+    def _text_rows(self, file: TextIO, kind: str, source: str, name: str) -> Iterator[Row]:
         if kind == "jsonl":
             return read_json_lines(file, self.columns)
         if kind in ("csv", "tsv"):
-            return read_table(file, self.columns, "\t" if kind == "tsv" else DELIMITERS)
+            delimiters = self.delimiter or ("\t" if kind == "tsv" else DELIMITERS)
+            return read_table(file, self.columns, delimiters, lambda words: self.notify(f"{name} {words}"))
         self._refuse_columns("plain text")
         file.seek(0)
         if kind == "lines":
@@ -79,14 +105,27 @@ class Reader:
         return "text"
 
     def _open(self, path: Path, name: str) -> TextIO:
-        encoding = detect_encoding(path, self.encoding)
-        if encoding == WINDOWS_1252 and not self.encoding:
-            self.notify(f"{name} is not UTF-8; reading it as Windows-1252. See --encoding.")
+        head = first_bytes(path, SAMPLE_BYTES)
+        encoding = encoding_of(head, name, self.notify, self.encoding, trust_unicode=self.is_side_file)
         return path.open(encoding=encoding, errors="surrogateescape")
 
     def _refuse_columns(self, kind: str) -> None:
-        if self.columns != Columns():
-            raise InputError(f"{kind} has no columns, so --text-column, --id-column and --expected do not apply")
+        if self.columns != Columns() or self.delimiter:
+            options = "--text-column, --id-column, --keep, --delimiter and --expected COLUMN"
+            raise InputError(f"{kind} has no columns, so {options} do not apply")
+
+    def _folder_rows(self, folder: Path) -> Iterator[Row]:
+        tables = []
+        for path in self._files(folder):
+            if inner_suffix(path) in _FORMAT_OF_SUFFIX and inner_suffix(path) != ".json":
+                tables.append(path)
+            yield self._file_row(path, folder)
+        if tables and not self.format:
+            others = f" It is the first of {len(tables)} tables." * (len(tables) > 1)
+            self.notify(
+                f"{tables[0]} is one document, like any file in a folder.{others} For a record from each of its rows, "
+                "give the file itself as INPUT."
+            )
 
     def _files(self, folder: Path) -> Iterator[Path]:
         if self.format not in (None, "text"):
@@ -118,26 +157,10 @@ def _text_row(name: str, text: str) -> Row:
 
 
 def _checked(row: Row) -> Row:
-    if UNDECODED.search(f"{row.text}{row.id}"):
+    if _UNDECODED.search(f"{row.text}{row.id}"):
         return replace(row, text="", problem="it holds bytes or escapes that are not valid text; see --encoding")
     return row
 
 
 def _reason(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error)
-
-
-@contextmanager
-def _regular_file(source: str) -> Iterator[Path]:
-    """A file that can be read more than once: the source itself, or a copy of a pipe."""
-    if source != "-" and Path(source).is_file():
-        yield Path(source)
-        return
-    with (
-        nullcontext(sys.stdin.buffer) if source == "-" else open(source, "rb") as pipe,
-        tempfile.TemporaryDirectory(prefix="structgen-") as folder,
-    ):
-        path = Path(folder, "input")
-        with path.open("wb") as copy:
-            shutil.copyfileobj(pipe, copy)
-        yield path

@@ -22,6 +22,7 @@ class Row:
     image: str | None = None  # A path.
     expected: str | None = None  # JSON text.
     problem: str | None = None
+    kept: str | None = None  # JSON text: the cells of the columns that are carried into the output, by name.
 
 
 @dataclass(frozen=True)
@@ -31,15 +32,21 @@ class Columns:
     text: str = "text"
     id: str | None = None
     expected: str | None = None
+    keep: tuple[str, ...] = ()
 
     def locate(self, names: Sequence[str]) -> Columns:
         """These columns as a file spells them. Raises if one is missing."""
-        for option, wanted in (("--text-column", self.text), ("--id-column", self.id), ("--expected", self.expected)):
+        options = [("--text-column", self.text), ("--id-column", self.id), ("--expected", self.expected)]
+        for option, wanted in (*options, *(("--keep", name) for name in self.keep)):
             if wanted is not None and find_name(names, wanted) is None:
                 listed = ", ".join(repr(name[:40]) for name in names[:20] if name.strip())
                 raise InputError(f"no column {wanted!r}, only {listed}; name the right one with {option}")
         expected = self.expected and find_name(names, self.expected)
-        return Columns(find_name(names, self.text) or "", find_name(names, self.id or "id"), expected)
+        keep = tuple(dict.fromkeys(find_name(names, name) or "" for name in self.keep))
+        return Columns(find_name(names, self.text) or "", find_name(names, self.id or "id"), expected, keep)
+
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, (self.text, self.id, self.expected, *self.keep))))
 
     def row(self, place: str, record: dict[str, Any]) -> Row:
         """The row of a record whose keys are these columns, in any letter case."""
@@ -49,16 +56,19 @@ class Columns:
             return record[name] if name else None
 
         row_id, text, expected = cell(self.id), cell(self.text), cell(self.expected)
+        kept = exact_json.dumps({name: cell(name) for name in self.keep}) if self.keep else None
         row_id = (row_id.strip() or None) if isinstance(row_id, str) else row_id
         if isinstance(row_id, float) and row_id.is_integer():
             row_id = int(exact_json.identity(row_id))
         if self.id not in (None, self.text) and not isinstance(row_id, str | int):
-            return Row(place, problem=f"{self.id!r} is {_kind(row_id)}; it must be a string or a whole number")
+            problem = f"{self.id!r} is {_kind(row_id)}; it must be a string or a whole number"
+            return Row(place, problem=problem, kept=kept)
         if not isinstance(text, str) or not text.strip():
-            return Row(place, row_id, problem=f"{self.text!r} is {_kind(text)}; it must hold the document's text")
+            problem = f"{self.text!r} is {_kind(text)}; it must hold the document's text"
+            return Row(place, row_id, problem=problem, kept=kept)
         if expected is not None and not isinstance(expected, str):
             expected = exact_json.dumps(expected)
-        return Row(place, row_id, text, expected=expected if expected and expected.strip() else None)
+        return Row(place, row_id, text, expected=expected if expected and expected.strip() else None, kept=kept)
 
 
 def parse_record(cell: str) -> Any:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import csv
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import TextIO
 
 from structgen.client.batch.read.rows import Columns, Row, is_filler, same_name
+from structgen.client.batch.read.stray_quotes import StrayQuotes
 
 DELIMITERS = ",;\t|"
-_HEADER_WITHIN_LINES = 50
+HEADER_WITHIN_LINES = 50
 _LONGEST_CELL = 2**31 - 1  # The csv module's own limit is 131,072 characters, less than many a document.
 
 
@@ -22,14 +23,17 @@ class Header:
 
     line_number: int
     names: list[str]
-    delimiter: str
-    spaced: bool  # A space follows each delimiter.
+    delimiter: str = ""
+    spaced: bool = False  # A space follows each delimiter.
 
 
 def find_header(file: TextIO, text_column: str, delimiters: str = DELIMITERS) -> Header | None:
-    """The first line near the top that has the text column. Titles and notes may stand above it."""
     csv.field_size_limit(_LONGEST_CELL)
-    headers = _candidates(file, delimiters)
+    return choose_header(_candidates(file, delimiters), text_column)
+
+
+def choose_header(headers: list[Header], text_column: str) -> Header | None:
+    """The first of the top lines that has the text column. Titles and notes may stand above it."""
     for header, following in zip(headers, [*headers[1:], None], strict=False):
         if _has(header, text_column):
             is_title = following and _width(header) == 1 < _width(following) and _has(following, text_column)
@@ -37,14 +41,23 @@ def find_header(file: TextIO, text_column: str, delimiters: str = DELIMITERS) ->
     return None
 
 
-def read_table(file: TextIO, wanted: Columns, delimiters: str) -> Iterator[Row]:
-    """A row for each line, or group of lines with a quoted line break, below the header."""
-    header = find_header(file, wanted.text, delimiters) or max(_candidates(file, delimiters), key=_width, default=None)
+def widest(headers: list[Header]) -> Header | None:
+    """The likeliest header of a table that lacks the text column."""
+    return max(headers, key=_width, default=None)
+
+
+def read_table(file: TextIO, wanted: Columns, delimiters: str, notify: Callable[[str], None]) -> Iterator[Row]:
+    """A row for each line, or group of lines with a quoted line break, below the header.
+
+    `notify` gets words that follow the file's name.
+    """
+    header = find_header(file, wanted.text, delimiters) or widest(_candidates(file, delimiters))
     if header is None:
         return
     columns = wanted.locate(header.names)
     file.seek(0)
-    for number, cells in _records(islice(enumerate(file, 1), header.line_number, None), header):
+    quotes = StrayQuotes(header.names, header.delimiter, columns.id)
+    for number, cells in _records(islice(enumerate(file, 1), header.line_number, None), header, quotes):
         place = f"line {number}"
         if isinstance(cells, csv.Error):
             yield Row(place, problem=f"a quote is not closed, or not doubled inside a quoted cell ({cells})")
@@ -53,18 +66,20 @@ def read_table(file: TextIO, wanted: Columns, delimiters: str) -> Iterator[Row]:
             yield Row(place, problem=f"{problem}; put quotes around a text that holds {header.delimiter!r}")
         elif not is_filler("".join(cells)) and [cell.lstrip("\ufeff") for cell in cells] != header.names:
             yield columns.row(place, dict(zip(header.names, cells, strict=False)))
+    for notice in quotes.notices():
+        notify(notice)
 
 
 def _candidates(file: TextIO, delimiters: str) -> list[Header]:
     """Each of the first lines that is not blank, split by the delimiter that gives it the most cells."""
     file.seek(0)
-    lines = enumerate(islice(file, _HEADER_WITHIN_LINES), 1)
+    lines = enumerate(islice(file, HEADER_WITHIN_LINES), 1)
     headers = (max((_header(number, line, d) for d in delimiters), key=_size) for number, line in lines)
     return [header for header in headers if not is_filler("".join(header.names))]
 
 
 def _header(number: int, line: str, delimiter: str) -> Header:
-    names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    names = next(csv.reader([line.lstrip("\ufeff")], delimiter=delimiter, skipinitialspace=True), [])
     return Header(number, names, delimiter, spaced=delimiter + " " in line)
 
 
@@ -85,7 +100,9 @@ def _used_width(header: Header) -> int:
     return max(index for index, name in enumerate(header.names, 1) if name.strip())
 
 
-def _records(lines: Iterable[tuple[int, str]], header: Header) -> Iterator[tuple[int, list[str] | csv.Error]]:
+def _records(
+    lines: Iterable[tuple[int, str]], header: Header, quotes: StrayQuotes
+) -> Iterator[tuple[int, list[str] | csv.Error]]:
     """Each record's first line number and cells. A stray quote costs its own line, and does not swallow the next."""
     source, returned = iter(lines), deque[tuple[int, str]]()
     taken: list[tuple[int, str]] = []
@@ -100,6 +117,7 @@ def _records(lines: Iterable[tuple[int, str]], header: Header) -> Iterator[tuple
         cells: list[str] | csv.Error
         try:
             cells = next(csv.reader(feed(), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True))
+            quotes.check(taken)
         except StopIteration:
             return
         except csv.Error as error:

@@ -1,24 +1,30 @@
-"""The output formats. Each turns records into text; fixture files in the tests pin both."""
+"""The output formats, and the columns that the tables among them share."""
 
 from __future__ import annotations
 
 import csv
 import io
 import re
+from collections.abc import Iterable
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from structgen.client import exact_json
 from structgen.client.batch.records import Record
+from structgen.client.batch.write.columns import ColumnType, closed_properties, column_type
+from structgen.client.batch.write.parquet import write_parquet
+from structgen.client.batch.write.workbook import write_workbook
 from structgen.client.errors import InputError
 from structgen.client.extract.result import least_confidence
 from structgen.client.extract.schemas import Schema
+from structgen.client.extras import needing
 from structgen.client.pointers import child, is_within
 
 # Where a formula could begin: at the cell's start, or after a semicolon, tab or line break, where some locales cut it.
 _FORMULA_START = re.compile(r"^(?=[\t\r]|[\s\0]*[-+=@－＋＝＠])|(?<=[;\t])(?=[-+=@])|(?<=[\r\n])(?==)")
 _OWN_COLUMNS = ("id", "confidence", "review", "error")
-_OPEN_KEYWORDS = ("allOf", "anyOf", "oneOf", "if", "patternProperties", "dependentSchemas", "dependencies")
+_TYPED = {".parquet": ("pyarrow.parquet", write_parquet), ".xlsx": ("openpyxl", write_workbook)}
 
 
 class JsonLines:
@@ -39,32 +45,67 @@ class JsonLines:
         return json_line(members)
 
 
-class Table:
-    """CSV or TSV: the id, a column for each property, their confidences, the review flag, the error and the verdict."""
+class _Columns:
+    """The id, a column for each property, their confidences, the review flag, the error and the verdict."""
 
-    def __init__(self, schema: Schema, threshold: float | None, delimiter: str) -> None:
-        self._properties = _closed_properties(schema)
+    def __init__(self, schema: Schema, threshold: float | None) -> None:
         self.threshold = threshold
-        self._delimiter = delimiter
-        self._has_verdicts = False
+        self._schema = Schema(schema.marked())
+        self._properties = closed_properties(self._schema.resolve(self._schema.json))
+        self._has_verdicts = False  # Only a job with verdicts has a column for them.
 
-    def start(self, *, has_verdicts: bool) -> str:
-        """Begin a file, and give its header. Only a job with verdicts has a column for them, and that is the last."""
-        self._has_verdicts = has_verdicts
+    def _columns(self) -> list[tuple[str, ColumnType]]:
         names = [f"value.{name}" if name.lower() in _OWN_COLUMNS else name for name in self._properties]
-        review = [] if self.threshold is None else ["review"]
-        titles = ["id", *(names or ["value"]), "confidence", *(f"{name}.confidence" for name in names)]
-        reviewed = ["record.reviewed" if "reviewed" in map(str.lower, names) else "reviewed"] * has_verdicts
-        # Without the mark, Excel misreads UTF-8.
-        return "\ufeff" + table_line([*titles, *review, "error", *reviewed], self._delimiter)
+        nodes = list(self._properties.values()) or [self._schema.json]
+        reviewed = "record.reviewed" if "reviewed" in map(str.lower, names) else "reviewed"
+        return [
+            ("id", ColumnType()),
+            *((name, column_type(self._schema, node)) for name, node in zip(names or ["value"], nodes, strict=True)),
+            *((title, ColumnType("number")) for title in ("confidence", *(f"{name}.confidence" for name in names))),
+            *[("review", ColumnType("boolean"))] * (self.threshold is not None),
+            ("error", ColumnType("text")),
+            *[(reviewed, ColumnType("text"))] * self._has_verdicts,
+        ]
 
-    def line(self, record: Record) -> str:
+    def _cells(self, record: Record) -> list[Any]:
         members = record.value if isinstance(record.value, dict) else {}
         values = [members.get(name) for name in self._properties] or [record.value]
         confidences = [confidence_at(record, pointer) for pointer in ("", *(child("", n) for n in self._properties))]
         review = [] if self.threshold is None else [record.needs_review(self.threshold)]
         reviewed = [record.reviewed] * self._has_verdicts
-        return table_line([record.id, *values, *confidences, *review, record.error, *reviewed], self._delimiter)
+        return [record.id, *values, *confidences, *review, record.error, *reviewed]
+
+
+class Table(_Columns):
+    """CSV or TSV."""
+
+    def __init__(self, schema: Schema, threshold: float | None, delimiter: str) -> None:
+        super().__init__(schema, threshold)
+        self._delimiter = delimiter
+
+    def start(self, *, has_verdicts: bool) -> str:
+        """Begin a file, and give its header."""
+        self._has_verdicts = has_verdicts
+        # Without the mark, Excel misreads UTF-8.
+        return "\ufeff" + table_line([title for title, _ in self._columns()], self._delimiter)
+
+    def line(self, record: Record) -> str:
+        return table_line(self._cells(record), self._delimiter)
+
+
+class TypedTable(_Columns):
+    """Parquet or XLSX. Neither can be added to, so it is only ever written whole."""
+
+    def __init__(self, schema: Schema, threshold: float | None, suffix: str) -> None:
+        super().__init__(schema, threshold)
+        library, self._write = _TYPED[suffix]
+        with needing(f"writing {suffix} files"):  # Now, and not when the work is done.
+            import_module(library)
+
+    def write(self, file: BinaryIO, records: Iterable[Record], *, has_verdicts: bool) -> None:
+        self._has_verdicts = has_verdicts
+        titles, types = zip(*self._columns(), strict=True)
+        self._write(file, titles, types, map(self._cells, records))
 
 
 Format = JsonLines | Table
@@ -78,20 +119,6 @@ def format_for(output: str, schema: Schema, threshold: float | None) -> Format:
     if suffix in (".csv", ".tsv"):
         return Table(schema, threshold, "," if suffix == ".csv" else "\t")
     return JsonLines(threshold)
-
-
-def _closed_properties(schema: Schema) -> list[str]:
-    """The keys of a record, or none where it could have others, which columns would lose."""
-    root = schema.resolve(schema.json)
-    names = list(root.get("properties") or ())
-    is_open = (
-        root.get("type", "object") != "object"
-        or any(keyword in root for keyword in (*_OPEN_KEYWORDS, "minProperties"))
-        or root.get("additionalProperties", False) is not False
-        or root.get("unevaluatedProperties", False) is not False
-        or any(name not in names for name in root.get("required") or ())
-    )
-    return [] if is_open else names
 
 
 def json_line(members: dict[str, Any]) -> str:
