@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Collection, Generator, Iterable, Sequence
 from contextlib import AsyncExitStack, aclosing
 from typing import Any, Self, Unpack
 
@@ -15,7 +15,21 @@ from structgen.client.extract.documents import Document
 from structgen.client.extract.extraction import Extraction, ExtractOptions
 from structgen.client.extract.result import Result
 from structgen.client.http.protocol import Json
-from structgen.client.http.steps import Emit, Flow, Pause, Read, Send, Step, advance, emitting
+from structgen.client.http.side_by_side import Lanes
+from structgen.client.http.steps import (
+    MOST_UNREAD,
+    Emit,
+    Ended,
+    Flow,
+    Pause,
+    Read,
+    Receive,
+    Send,
+    Start,
+    Step,
+    advance,
+    emitting,
+)
 
 Documents = Iterable[str | Document] | AsyncIterable[str | Document]
 
@@ -52,10 +66,11 @@ class AsyncClient(BaseClient):
         *,
         images: Sequence[Any] = (),
         stream: bool = False,
+        concurrency: int = DEFAULT_CONCURRENCY,
         **options: Unpack[ExtractOptions],
     ) -> Any:
         """`Client.extract`: await it, or with `stream` read it with `async for`."""
-        flow = self._extract_flow(document, schema, images, stream, options)
+        flow = self._extract_flow(document, schema, images, stream, concurrency, options)
         return _Stream(self._drive(flow)) if stream else self._finish(flow)
 
     def extract_many(
@@ -68,23 +83,24 @@ class AsyncClient(BaseClient):
     ) -> AsyncGenerator[Result, None]:
         """`Client.extract_many`, for `async for`. The documents may come from an async iterable."""
         window = read_ahead(documents, concurrency)
-        return self._in_order(self._extraction(schema, options), documents, concurrency, window)
+        return self._in_order(self._extraction(schema, options), documents, Lanes(concurrency), window)
 
     async def _in_order(
-        self, extraction: Extraction, documents: Documents, concurrency: int, window: int
+        self, extraction: Extraction, documents: Documents, lanes: Lanes, window: int
     ) -> AsyncGenerator[Result, None]:
         # A task of its own reads the documents, so that a source that is slow to give one delays no result.
-        running, room = asyncio.Semaphore(concurrency), asyncio.Semaphore(window)
+        running, room = asyncio.Semaphore(lanes.size), asyncio.Semaphore(window)
         started: asyncio.Queue[bool] = asyncio.Queue()
         pending: deque[asyncio.Task[Result]] = deque()
 
         async def extract(document: str | Document) -> Result:
             async with running:
-                return await self._finish(emitting(extraction.attempt(document)))
+                return await self._finish(emitting(extraction.attempt(document, lanes)))
 
         async def read() -> None:
             try:
                 async for document in _each(documents):
+                    lanes.expect(1)
                     pending.append(asyncio.create_task(extract(document)))
                     started.put_nowait(True)
                     await room.acquire()
@@ -98,9 +114,7 @@ class AsyncClient(BaseClient):
                 room.release()
             await reader  # Raises what the caller's iterable raised.
         finally:
-            for task in (reader, *pending):
-                task.cancel()
-            await asyncio.gather(reader, *pending, return_exceptions=True)
+            await cancel_all([reader, *pending])
 
     async def _finish(self, flow: Flow[None]) -> Any:
         async with aclosing(self._drive(flow)) as items:
@@ -110,27 +124,85 @@ class AsyncClient(BaseClient):
         """All of a flow's own work happens here. The server moves it to a thread."""
         return advance(flow, outcome)
 
+    def _close_flow(self, flow: Flow[None]) -> None:
+        """Others may be waiting for its lanes, or for a reply that it was to share with them."""
+        flow.close()
+
     async def _drive(self, flow: Flow[None]) -> AsyncGenerator[Any, None]:
         outcome: Any = None
-        async with AsyncExitStack() as call, AsyncExitStack() as open_response:
-            http = call.enter_context(self._connections.borrow())
+        started = _Started(self._drive)
+        async with AsyncExitStack() as call, AsyncExitStack() as exchange:
+            call.callback(self._close_flow, flow)
+            call.push_async_callback(started.stop)
             while step := await self._advance(flow, outcome):
                 outcome = None
+                if isinstance(step, Send | Start | Receive):
+                    await exchange.aclose()
                 try:
                     match step:
                         case Send(request):
-                            await open_response.aclose()
+                            http = exchange.enter_context(self._connections.borrow())
                             outcome = await http.send(request, stream=True)
-                            open_response.push_async_callback(outcome.aclose)
-                            body = await open_response.enter_async_context(aclosing(outcome.aiter_bytes()))
+                            exchange.push_async_callback(outcome.aclose)
+                            body = await exchange.enter_async_context(aclosing(outcome.aiter_bytes()))
                         case Read():
                             outcome = await anext(body, None)
                         case Pause(seconds):
                             await asyncio.sleep(seconds)
                         case Emit(item):
                             yield item
+                        case Start(other):
+                            started.add(other)
+                        case Receive(seconds):
+                            outcome = await started.receive(seconds)
                 except httpx.RequestError as error:
                     outcome = error
+
+
+class _Started:
+    """The flows that one flow started, each as a task."""
+
+    def __init__(self, drive: Callable[[Flow[None]], AsyncGenerator[Any, None]]) -> None:
+        self._drive = drive
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._inbox: asyncio.Queue[Any] = asyncio.Queue(MOST_UNREAD)
+
+    def add(self, flow: Flow[Any]) -> None:
+        task = asyncio.create_task(self._relay(flow))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def receive(self, seconds: float | None) -> Any:
+        try:
+            async with asyncio.timeout(seconds):
+                message = await self._inbox.get()
+        except TimeoutError:
+            return None
+        if isinstance(message, Exception):
+            await self.stop()
+            self._inbox = asyncio.Queue(MOST_UNREAD)
+        return message
+
+    async def stop(self) -> None:
+        await cancel_all(self._tasks)
+
+    async def _relay(self, flow: Flow[Any]) -> None:
+        ended = Ended()
+        try:
+            async with aclosing(self._drive(ended.awaiting(flow))) as items:
+                async for item in items:
+                    await self._inbox.put(Emit(item))
+        except Exception as error:
+            await self._inbox.put(error)
+        else:
+            await self._inbox.put(ended)
+
+
+async def cancel_all(tasks: Collection[asyncio.Task[Any]]) -> None:
+    """Cancel tasks, and wait for their end."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 class _Stream:

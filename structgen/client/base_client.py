@@ -13,7 +13,8 @@ from structgen.client.extract.documents import Document
 from structgen.client.extract.extraction import Extraction
 from structgen.client.http.connections import Connections
 from structgen.client.http.engine_transport import EngineTransport
-from structgen.client.http.protocol import DEFAULT_URL, Api, Json
+from structgen.client.http.protocol import DEFAULT_TIMEOUT_S, DEFAULT_URL, Api, Json
+from structgen.client.http.side_by_side import Lanes
 from structgen.client.http.steps import Flow, emitting
 
 if TYPE_CHECKING:
@@ -32,20 +33,21 @@ class BaseClient:
         target: str | Engine = DEFAULT_URL,
         *,
         api_key: str | None = None,
-        timeout: float | None = 600.0,
+        timeout: float | None = DEFAULT_TIMEOUT_S,
         max_retries: int = 4,
         transport: Any = None,
     ) -> None:
         """Talk to the server at a URL, or to an `Engine` in this process, which stays the caller's to close.
 
-        `api_key` defaults to $STRUCTGEN_API_KEY. `timeout` is the longest silence of a server, in seconds. A request
-        that fails for a passing cause is sent up to `max_retries` more times. `transport` is an httpx transport.
+        `api_key` defaults to $STRUCTGEN_API_KEY. `timeout` is the longest silence of a server, in seconds. Unless it
+        is given, a reply may take longer while the server answers /health. A request that fails for a passing cause is
+        sent up to `max_retries` more times. `transport` is an httpx transport.
         """
         if not isinstance(target, str):
             if transport is not None or not hasattr(target, "generate"):
                 raise InputError("the target must be a URL, or an Engine with no transport")
             transport = EngineTransport(target)
-            target = "http://engine.invalid"
+            target, timeout = "http://engine.invalid", None
         self._api = Api(target, api_key, timeout, max_retries)
         self._connections = Connections(self._http_type, transport)
 
@@ -55,9 +57,10 @@ class BaseClient:
         return self._api.generate_stream(body) if stream else emitting(self._api.generate(body))
 
     def _extract_flow(
-        self, document: str | Document, schema: Any, images: Sequence[Any], stream: bool, options: Any
+        self, document: str | Document, schema: Any, images: Sequence[Any], stream: bool, concurrency: int, options: Any
     ) -> Flow[None]:
-        return emitting(self._extraction(schema, options).run(document, images, stream=stream))
+        lanes = Lanes(concurrency).expect(1)
+        return emitting(self._extraction(schema, options).run(document, lanes, images, stream=stream))
 
     def _extraction(self, schema: Any, options: Any) -> Extraction:
         extraction = Extraction(self._api, schema, **options)
@@ -74,6 +77,4 @@ def read_ahead(documents: Iterable[Any] | Any, concurrency: int) -> int:
     if isinstance(documents, Mapping) or hasattr(type(documents), "columns"):
         kind = type(documents).__name__
         raise InputError(f'extract_many takes documents, not a {kind}; pass a column, such as table["text"]')
-    if concurrency < 1:
-        raise InputError(f"concurrency must be 1 or more, got {concurrency}")
     return 2 * concurrency

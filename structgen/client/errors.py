@@ -4,13 +4,18 @@ ClientError
 ├── InputError            a document, file or argument that cannot be used
 │   └── NoRoomError
 ├── RequestError          the server refused the request
-│   └── AuthenticationError
+│   ├── AuthenticationError
+│   └── ForeignServerError
 ├── ServerError           the server failed, was overloaded or aborted the request
 ├── UnreachableError      no answer came
+├── OtherModelError       the server changed its model during a job
+├── OutOfTimeError        a job's document took longer than it may
 ├── TruncatedError        the output reached the token limit
 ├── InvalidOutputError    the output failed validation
 └── ChunkError            some parts of a long document failed (defined beside the Result that it holds)
 """
+
+from typing import Any
 
 from structgen.errors import StructgenError
 
@@ -46,12 +51,24 @@ class AuthenticationError(RequestError):
     """The API key is missing or wrong."""
 
 
+class ForeignServerError(RequestError):
+    """What answers at the URL is not a structgen server."""
+
+
 class ServerError(_StatusError):
     """The server failed, was overloaded or aborted the request. `status` is the HTTP status."""
 
 
 class UnreachableError(ClientError):
     """The connection failed, broke or timed out."""
+
+
+class OtherModelError(ClientError):
+    """The server has another model than the one that a job began with."""
+
+
+class OutOfTimeError(ClientError):
+    """A document of a job was not finished within the job's timeout."""
 
 
 class _OutputError(ClientError):
@@ -61,7 +78,14 @@ class _OutputError(ClientError):
 
 
 class TruncatedError(_OutputError):
-    """The output reached the token limit before it was complete. `text` is what there is of it."""
+    """The output reached the token limit before it was complete. `text` is what there is of it.
+
+    `partial` is a `Result` of the values that were finished, or None if there are none.
+    """
+
+    def __init__(self, message: str, *, text: str = "", partial: Any = None) -> None:
+        super().__init__(message, text=text)
+        self.partial = partial
 
 
 class InvalidOutputError(_OutputError):

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any, Literal, Self, Unpack, overload
 
 import httpx
@@ -16,7 +15,9 @@ from structgen.client.extract.documents import Document
 from structgen.client.extract.extraction import Extraction, ExtractOptions
 from structgen.client.extract.result import Result
 from structgen.client.http.protocol import Json
-from structgen.client.http.steps import Emit, Flow, Pause, Read, Send, advance, emitting
+from structgen.client.http.side_by_side import Lanes
+from structgen.client.http.steps import Emit, Flow, Pause, Read, Receive, Send, Start, advance, emitting
+from structgen.client.http.strands import Strand
 
 
 class Client(BaseClient):
@@ -52,6 +53,7 @@ class Client(BaseClient):
         *,
         images: Sequence[Any] = (),
         stream: Literal[False] = False,
+        concurrency: int = DEFAULT_CONCURRENCY,
         **options: Unpack[ExtractOptions],
     ) -> Result: ...
 
@@ -61,13 +63,21 @@ class Client(BaseClient):
     ) -> Iterator[Result]: ...
 
     def extract(
-        self, document: str | Document, schema: Any, *, images: Sequence[Any] = (), stream: bool = False, **options: Any
+        self,
+        document: str | Document,
+        schema: Any,
+        *,
+        images: Sequence[Any] = (),
+        stream: bool = False,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        **options: Any,
     ) -> Result | Iterator[Result]:
         """The record of one document under a Pydantic class or a schema dict. A failure is raised.
 
-        With `stream`, an iterator of partial results and then the final one.
+        With `stream`, an iterator of partial results and then the final one. Of a long document, up to
+        `concurrency` chunks are read at a time.
         """
-        flow = self._extract_flow(document, schema, images, stream, options)
+        flow = self._extract_flow(document, schema, images, stream, concurrency, options)
         return self._drive(flow) if stream else self._finish(flow)
 
     def extract_many(
@@ -80,13 +90,13 @@ class Client(BaseClient):
     ) -> Generator[Result, None, None]:
         """One result for each document, in order, reading the documents lazily. A failure is its result's `error`."""
         window = read_ahead(documents, concurrency)
-        return self._in_order(self._extraction(schema, options), iter(documents), concurrency, window)
+        return self._in_order(self._extraction(schema, options), iter(documents), Lanes(concurrency), window)
 
     def _in_order(
-        self, extraction: Extraction, documents: Iterator[str | Document], concurrency: int, window: int
+        self, extraction: Extraction, documents: Iterator[str | Document], lanes: Lanes, window: int
     ) -> Generator[Result, None, None]:
-        pool, abandoned = ThreadPoolExecutor(concurrency, "structgen-extract"), threading.Event()
-        pending: deque[Future[Result]] = deque()
+        pool = ThreadPoolExecutor(lanes.size, "structgen-extract")
+        pending: deque[tuple[Future[Result], Strand]] = deque()
         failure = None
         try:
             while True:
@@ -97,40 +107,59 @@ class Client(BaseClient):
                 except Exception as error:  # The caller's iterable broke: first deliver what it gave.
                     failure = error
                     break
-                pending.append(pool.submit(self._finish, emitting(extraction.attempt(document)), abandoned))
-                while pending and (len(pending) == window or pending[0].done()):
-                    yield pending.popleft().result()
+                flow, strand = emitting(extraction.attempt(document, lanes.expect(1))), Strand()
+                pending.append((pool.submit(self._finish, flow, strand), strand))
+                while pending and (len(pending) == window or pending[0][0].done()):
+                    yield _first_result(pending)
             while pending:
-                yield pending.popleft().result()
+                yield _first_result(pending)
         finally:
-            abandoned.set()
             pool.shutdown(wait=False, cancel_futures=True)
+            for _, strand in pending:
+                strand.abandon()
         if failure:
             raise failure
 
-    def _finish(self, flow: Flow[None], abandoned: threading.Event | None = None) -> Any:
-        items = list(self._drive(flow, abandoned))
+    def _finish(self, flow: Flow[None], strand: Strand | None = None) -> Any:
+        items = list(self._drive(flow, strand))
         return items[-1] if items else None
 
-    def _drive(self, flow: Flow[None], abandoned: threading.Event | None = None) -> Iterator[Any]:
-        abandoned = abandoned or threading.Event()
+    def _drive(self, flow: Flow[None], strand: Strand | None = None) -> Iterator[Any]:
+        strand = strand or Strand()
         body: Iterator[bytes] = iter(())
         outcome: Any = None
-        with self._connections.borrow() as http, ExitStack() as open_response:
-            while not abandoned.is_set() and (step := advance(flow, outcome)):
+        with closing(flow), ExitStack() as started, ExitStack() as exchange:
+            started.callback(strand.stop_started)
+            while not strand.abandoned.is_set() and (step := advance(flow, outcome)):
                 outcome = None
+                if isinstance(step, Send | Start | Receive):
+                    exchange.close()
                 try:
                     match step:
                         case Send(request):
-                            open_response.close()
-                            outcome = http.send(request, stream=True)
-                            open_response.callback(outcome.close)
+                            outcome = self._send(request, strand, exchange)
                             body = outcome.iter_bytes()
                         case Read():
                             outcome = next(body, None)
                         case Pause(seconds):
-                            abandoned.wait(seconds)
+                            strand.abandoned.wait(seconds)
                         case Emit(item):
                             yield item
+                        case Start(other):
+                            strand.start(other, self._drive)
+                        case Receive(seconds):
+                            outcome = strand.receive(seconds)
                 except httpx.RequestError as error:
                     outcome = error
+
+    def _send(self, request: httpx.Request, strand: Strand, exchange: ExitStack) -> httpx.Response:
+        http = exchange.enter_context(self._connections.borrow())
+        exchange.callback(strand.on_abandon, None)
+        self._connections.make_abortable(http, request, strand.on_abandon)
+        return exchange.enter_context(closing(http.send(request, stream=True)))
+
+
+def _first_result(pending: deque[tuple[Future[Result], Strand]]) -> Result:
+    """It stays pending while it is waited for, so that an interrupt abandons it too."""
+    pending[0][0].result()
+    return pending.popleft()[0].result()

@@ -2,7 +2,7 @@
 
 import json
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
@@ -82,17 +82,32 @@ class FakeServer:
     def __init__(self, answer=echo, context=100_000, model="fake", keep_requests=True, guesses=False, leaning=None):
         self.answer, self.context, self.model = answer, context, model
         self.guesses, self.leaning = guesses, leaning
+        self.health, self.info = lambda: httpx.Response(200, text="ok"), {}
         self.bodies, self.headers, self.probes = [], [], []
         self._keep_requests = keep_requests
+        self._this_thread, self._hung_up = threading.local(), []
         self.transport = httpx.MockTransport(self.handle)
 
     @property
     def documents(self):
         return [document_of(body) for body in self.bodies]
 
+    @property
+    def hang_ups(self):
+        return len(self._hung_up)
+
+    def stall(self):
+        """In an answer on a socket: give none, and wait for the client to hang up."""
+        with suppress(OSError):
+            self._this_thread.connection.recv(1)
+        self._hung_up.append(True)
+        raise ConnectionError
+
     def handle(self, request):
+        if request.url.path.endswith("/health"):
+            return self.health()
         if request.url.path.endswith("/model_info"):
-            return httpx.Response(200, json={"model_path": self.model, "max_model_len": self.context})
+            return httpx.Response(200, json={"model_path": self.model, "max_model_len": self.context, **self.info})
         body = json.loads(request.content)
         if request.url.path.endswith("/tokenize"):
             return httpx.Response(200, json={"count": count_tokens(body["messages"])})
@@ -143,6 +158,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         content = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         request = httpx.Request(self.command, f"http://fake{self.path}", headers=self.headers.items(), content=content)
+        self.server.fake._this_thread.connection = self.connection
         response = self.server.fake.handle(request)
         self.send_response(response.status_code)
         for name, value in response.headers.items():

@@ -10,6 +10,7 @@ import jsonschema
 import pytest
 
 from structgen import Client
+from structgen.client.base_client import DEFAULT_CONCURRENCY
 from structgen.client.extract import extraction
 from structgen.client.extract.extraction import ExtractOptions
 from structgen.client.extract.result import FieldReport
@@ -94,7 +95,7 @@ def test_every_option_of_the_client_is_taken_and_has_its_effect():
     with Client("http://fake", transport=server.transport) as client:
         result = client.extract(text, ECHO, images=[], **OPTIONS)
     assert post(backend, text=text, **OPTIONS).json()["value"] == result.value
-    assert backend.bodies == server.bodies and len(backend.bodies) > 1
+    assert sorted(backend.bodies, key=str) == sorted(server.bodies, key=str) and len(backend.bodies) > 1
 
 
 def test_examples_may_be_objects_or_pairs():
@@ -168,8 +169,24 @@ def test_an_overload_or_an_abort_ends_the_document_at_once(is_abort):
         raise UnavailableError("overloaded")
 
     backend = ScriptedBackend(answer)
-    response = post(backend, text=TEXT * 20, chunk_tokens=40)
-    assert (response.status_code, response.headers["Retry-After"], len(backend.bodies)) == (503, "1", 1)
+    response = post(backend, text=TEXT * 200, chunk_tokens=40)
+    assert (response.status_code, response.headers["Retry-After"]) == (503, "1")
+    assert len(backend.bodies) <= DEFAULT_CONCURRENCY
+
+
+def test_chunks_are_read_side_by_side():
+    class Gathering(ScriptedBackend):
+        together, arrived = asyncio.Event(), 0
+
+        async def generate(self, body, options):
+            self.arrived += not is_probe(body)
+            if self.arrived == DEFAULT_CONCURRENCY:
+                self.together.set()
+            if self.arrived:
+                await asyncio.wait_for(self.together.wait(), 60)
+            return await super().generate(body, options)
+
+    assert post(Gathering(), text=TEXT * 200, chunk_tokens=40).status_code == 200
 
 
 @pytest.mark.parametrize(

@@ -4,32 +4,34 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, TypedDict
 
 from structgen.client.errors import (
-    AuthenticationError,
     ClientError,
     InputError,
     InvalidOutputError,
     NoRoomError,
     RequestError,
-    UnreachableError,
+    TruncatedError,
 )
 from structgen.client.extract.asking import Asking
 from structgen.client.extract.convert.locales import checked_locale
 from structgen.client.extract.documents import Document, as_document
+from structgen.client.extract.evidence import Evidence
 from structgen.client.extract.examples import Example, Examples
 from structgen.client.extract.guessing import bias_against_null, guesses, leanings
 from structgen.client.extract.merging import merge
+from structgen.client.extract.parts import OnProgress, Outcome, Parts
 from structgen.client.extract.prompt import Prompt
-from structgen.client.extract.replies import PartialView
 from structgen.client.extract.result import ChunkError, Result
 from structgen.client.extract.schemas import Schema
 from structgen.client.extract.spelling import Spelling
 from structgen.client.extract.splitting import Span, split, trimmed
+from structgen.client.extract.tree import tree_of, written
 from structgen.client.extract.tuned import TunedPrompt, check_fit, served_tuning
 from structgen.client.http.protocol import Api, Json
+from structgen.client.http.side_by_side import Lanes
 from structgen.client.http.steps import Flow
 from structgen.tuning import Tuning
 
@@ -54,6 +56,17 @@ class ExtractOptions(TypedDict, total=False):
 
 class _MistranslatedError(Exception):
     """The rewritten schema was refused, or gave a record that the caller's schema does not allow."""
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """One call's document, and how its chunks are to be read."""
+
+    document: Document
+    spans: list[Span]
+    lanes: Lanes
+    stream: bool
+    on_progress: OnProgress | None
 
 
 class Extraction:
@@ -96,26 +109,43 @@ class Extraction:
         self._prompt_tokens: int | None = None
         self.notices = self._examples.notices  # What the caller should be told, though it stops nothing.
 
-    def attempt(self, document: str | Document) -> Flow[Result]:
+    def attempt(self, document: str | Document, lanes: Lanes, on_progress: OnProgress | None = None) -> Flow[Result]:
         """`run`, with a failure in the result."""
         try:
-            return (yield from self.run(document))
+            return (yield from self.run(document, lanes, on_progress=on_progress))
         except ChunkError as error:
             return replace(error.partial or Result(), error=error)
         except ClientError as error:
             return Result(error=error.with_traceback(None))
 
-    def run(self, item: str | Document, images: Sequence[Any] = (), *, stream: bool = False) -> Flow[Result]:
-        """The validated record of a document. With `stream`, partial results are emitted on the way."""
-        document = as_document(item, images)
+    def run(
+        self,
+        item: str | Document,
+        lanes: Lanes,
+        images: Sequence[Any] = (),
+        *,
+        stream: bool = False,
+        on_progress: OnProgress | None = None,
+    ) -> Flow[Result]:
+        """The validated record of a document that `lanes` expect. With `stream`, partial results are emitted too."""
+
+        def in_its_lane() -> Flow[Result]:
+            document = as_document(item, images)
+            asking = yield from self.prepare()
+            reading = _Reading(document, (yield from self._chunks(document)), lanes, stream, on_progress)
+            try:
+                return (yield from self._record(asking, reading))
+            except _MistranslatedError:
+                plain = replace(asking, spelling=Spelling(self._schema, is_plain=True))
+                return (yield from self._record(plain, reading))
+
+        return lanes.holding(in_its_lane())
+
+    def prepare(self) -> Flow[Asking]:
+        """Find out how to ask this model. The first document does that, unless it has been done."""
         if self._asking is None:
             self._asking = yield from self._fit_to_model()
-        spans = yield from self._chunks(document)
-        try:
-            return (yield from self._record(self._asking, document, spans, stream))
-        except _MistranslatedError:
-            plain = replace(self._asking, spelling=Spelling(self._schema, is_plain=True))
-            return (yield from self._record(plain, document, spans, stream))
+        return self._asking
 
     def _fit_to_model(self) -> Flow[Asking]:
         api, spelling, parameters = self._api, self._spelling, self._sampling_params
@@ -144,18 +174,18 @@ class Extraction:
     def _image_prompt(self) -> Prompt:
         return Prompt(self._schema, self._instructions, quotes=False)
 
-    def _record(self, asking: Asking, document: Document, spans: list[Span], stream: bool) -> Flow[Result]:
+    def _record(self, asking: Asking, reading: _Reading) -> Flow[Result]:
         corrections: dict[Span, list[Json]] = {}
         refusal: InvalidOutputError | None = None
         for _ in range(self._validation_retries + 1):
             try:
-                parts = yield from self._read_chunks(asking, document, spans, corrections, stream)
+                parts = yield from self._read_chunks(asking, reading, corrections)
             except RequestError:
                 if refusal is None:
                     raise
                 break  # The correction does not fit the context, so the refusal stands.
             try:
-                return self._validated(self._merged(asking, parts, document))
+                return self._validated(self._merged(asking, parts, reading.document))
             except InvalidOutputError as error:
                 refusal = error
             corrections = {span: Prompt.correction(part.text, str(refusal)) for span, part in parts.items()}
@@ -172,31 +202,37 @@ class Extraction:
         return replace(merged, value=self._schema.parse(merged.text))
 
     def _read_chunks(
-        self, asking: Asking, document: Document, spans: list[Span], corrections: dict[Span, list[Json]], stream: bool
+        self, asking: Asking, reading: _Reading, corrections: dict[Span, list[Json]]
     ) -> Flow[dict[Span, Result]]:
-        parts: dict[Span, Result] = {}
-        failures: dict[Span, ClientError] = {}
-        for index, span in enumerate(spans):
-            view = PartialView(parts, span, document.text) if stream else None
+        document = reading.document
+        parts = Parts(reading.spans, document.text, reading.on_progress, stream=reading.stream)
+
+        def read(span: Span) -> Flow[tuple[Span, Outcome]]:
+            if parts.hopeless:
+                return span, parts.hopeless
             try:
                 examples = yield from self._examples_for(document.text[slice(*span)])
-                parts[span] = yield from asking.read(document, span, examples, corrections.get(span, []), view)
-            except (UnreachableError, AuthenticationError) as error:
-                failures |= dict.fromkeys(spans[index:], error)  # The rest would fare no better.
-                break
+                correction = corrections.get(span, [])
+                return span, (yield from asking.read(document, span, examples, correction, parts.views.get(span)))
             except ClientError as error:
                 if isinstance(error, RequestError) and error.kind and not asking.spelling.is_plain:
                     raise _MistranslatedError from None  # An error should point into the schema as the caller wrote it.
-                failures[span] = error
-        if failures:
-            raise self._failure(asking, parts, failures, document)
-        return parts
+                return span, error
+
+        yield from reading.lanes.side_by_side(map(read, reading.spans), parts.add)
+        if failures := parts.failures():
+            raise self._failure(asking, parts.results(), failures, document)
+        return parts.results()
 
     def _failure(
         self, asking: Asking, parts: dict[Span, Result], failures: dict[Span, ClientError], document: Document
     ) -> ClientError:
         (start, end), first = next(iter(failures.items()))
+        cut = _cut_off_parts(asking.spelling, failures, document)
         if not parts:
+            if isinstance(first, TruncatedError) and cut:
+                merged = asking.spelling.finish(merge(cut, asking.spelling.schema, document.text))
+                first.partial = replace(merged, partial=True)
             return first
         merged = self._merged(asking, parts, document)
         try:
@@ -260,6 +296,18 @@ class Extraction:
 
     def _count_tokens(self, text: str) -> Flow[int]:
         return (yield from self._api.count_tokens(self._messages(text))) - (self._prompt_tokens or 0)
+
+
+def _cut_off_parts(spelling: Spelling, failures: dict[Span, ClientError], document: Document) -> dict[Span, Result]:
+    """Convert the finished values of each chunk that was cut off, in its error, and give them for merging."""
+    parts = {}
+    for span, error in failures.items():
+        if isinstance(error, TruncatedError) and error.partial:
+            tree = tree_of(error.partial, span)
+            spelling.convert(tree, Evidence(document.text[slice(*span)], spelling.locale, document))
+            parts[span] = written(tree)
+            error.partial = replace(spelling.finish(parts[span]), partial=True)
+    return parts
 
 
 def _most_tokens(messages: list[Json]) -> int:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from typing import Any
 
+from structgen.client import exact_json
 from structgen.client.errors import InvalidOutputError, RequestError, ServerError, TruncatedError
 from structgen.client.extract.merging import previewing
 from structgen.client.extract.odds import LOGPROB_LISTS
-from structgen.client.extract.result import Result
+from structgen.client.extract.result import FieldReport, Result
 from structgen.client.extract.splitting import Span
+from structgen.client.extract.tree import leaves, tree_of, written
 from structgen.client.http.protocol import Json
 
 
@@ -21,11 +24,16 @@ def result_of(reply: Any, source_offset: int) -> Result:
         kind = finish["type"]
     except (KeyError, TypeError):
         raise ServerError(f"not a finished reply of /generate: {str(reply)[:200]}", status=200) from None
+    fields = meta.get("fields") or []
+    for report in fields:
+        if report.get("source_span"):
+            report["source_span"] = [offset + source_offset for offset in report["source_span"]]
     if kind == "length":
         raise TruncatedError(
             f"the output was cut off at {finish.get('length')} tokens; "
             "allow more with max_new_tokens, or bound the schema's strings and arrays",
             text=text,
+            partial=_finished_values(text, fields),
         )
     if kind == "abort":
         raise ServerError(f"the request was aborted: {finish.get('message')}", status=finish.get("status_code") or 500)
@@ -37,19 +45,38 @@ def result_of(reply: Any, source_offset: int) -> Result:
         raise InvalidOutputError("the output does not satisfy the schema", text=text)
     if dropped := meta.get("dropped_prompt_tokens"):
         raise RequestError(f"the prompt is longer than the context, and the server cut {dropped} tokens", status=400)
-    fields = meta.get("fields") or []
-    for report in fields:
-        if report.get("source_span"):
-            report["source_span"] = [offset + source_offset for offset in report["source_span"]]
     return Result(value, fields, text=text, steered=bool(meta.get("steered")))
 
 
-class PartialView:
-    """Follows the stream of one chunk, and shows the record so far beside the chunks that are done."""
+def _finished_values(cut_text: str, fields: list[FieldReport]) -> Result | None:
+    """An output that was cut off, closed after its last whole value. The server reports on just those."""
+    from pydantic_core import from_json
 
-    def __init__(self, done: dict[Span, Result], chunk: Span, document: str) -> None:
-        self._preview = previewing(done, chunk, document)
+    end = max((report["span"][1] for report in fields if report["pointer"]), default=0)
+    try:
+        tree = tree_of(Result(from_json(cut_text[:end], allow_partial=True), fields, partial=True), (0, 0))
+    except ValueError:
+        return None
+    for _, leaf in leaves(tree):
+        if leaf.report:
+            leaf.value = exact_json.loads(cut_text[slice(*leaf.report["span"])])  # With every digit.
+    return written(tree)
+
+
+class PartialView:
+    """Follows the stream of one chunk."""
+
+    def __init__(self) -> None:
+        self._preview: Callable[[Result], Result] | None = None
         self.restart()
+
+    @property
+    def is_shown(self) -> bool:
+        return self._preview is not None
+
+    def show(self, done: dict[Span, Result], chunk: Span, document: str) -> None:
+        """From now on, give the record so far, merged with those of the chunks before this one."""
+        self._preview = previewing(done, chunk, document)
 
     def restart(self) -> None:
         """Get ready for another stream."""
@@ -67,6 +94,8 @@ class PartialView:
                 *event["meta_info"].get(name, ()),
             ]
         self.reply = {**event, "text": text}
+        if self._preview is None:
+            return None
         try:
             value = from_json(text, allow_partial="trailing-strings")
         except ValueError:

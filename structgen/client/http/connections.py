@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import httpx
 
 from structgen.client.errors import InputError
+
+ON_ABANDON = "structgen.on_abandon"  # In a request's extensions: a transport may pass it a way to abort the request.
 
 
 class Connections:
@@ -23,6 +27,7 @@ class Connections:
         self._options = {"transport": transport} if transport else {"verify": httpx.create_ssl_context()}
         self._all: list[Any] = []
         self._idle: list[Any] = []
+        self._sockets: dict[httpx.Client, socket.socket] = {}
         self._is_closed = False
 
     @contextmanager
@@ -40,7 +45,26 @@ class Connections:
         finally:
             self._idle.append(http)
 
+    def make_abortable(
+        self, http: httpx.Client, request: httpx.Request, on_abandon: Callable[[Callable[[], None]], None]
+    ) -> None:
+        """Have `on_abandon` given a function with which another thread can abort a blocking request."""
+
+        def trace(event: str, info: dict[str, Any]) -> None:
+            if event.endswith((".connect_tcp.complete", ".start_tls.complete")):
+                self._sockets[http] = info["return_value"].get_extra_info("socket")
+            elif event.endswith(".send_request_headers.started"):
+                on_abandon(partial(_hang_up, self._sockets[http]))
+
+        # A caller's transport has one pool for all, so its sockets cannot be told apart.
+        request.extensions.update({ON_ABANDON: on_abandon} if "transport" in self._options else {"trace": trace})
+
     def retire(self) -> list[Any]:
         """Lend no more, and give the httpx clients for the caller to close."""
         self._is_closed = True
         return self._all
+
+
+def _hang_up(connection: socket.socket) -> None:
+    with suppress(OSError):  # It has been closed already.
+        socket.socket.shutdown(connection, socket.SHUT_RDWR)  # A TLS socket's own method is not safe beside a read.

@@ -5,11 +5,13 @@ from __future__ import annotations
 import asyncio
 import json
 import uuid
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import httpx
+
+from structgen.client.http.connections import ON_ABANDON
 
 if TYPE_CHECKING:
     from structgen.engine.engine import Engine
@@ -28,20 +30,32 @@ class EngineTransport(httpx.BaseTransport, httpx.AsyncBaseTransport):
         self._threads = ThreadPoolExecutor(_MOST_THREADS, "engine-client")
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
-        return self._answer(request.url.path, json.loads(request.content or "{}"))
+        body, abort = self._abortable(request)
+        if on_abandon := request.extensions.get(ON_ABANDON):
+            on_abandon(abort)
+        return self._answer(request.url.path, body)
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        body = json.loads(request.content or "{}")
-        rid = body.setdefault("rid", uuid.uuid4().hex) if request.url.path == "/generate" else []
+        body, abort = self._abortable(request)
         try:
             return await asyncio.wrap_future(self._threads.submit(self._answer, request.url.path, body))
         except asyncio.CancelledError:
-            for one in [rid] if isinstance(rid, str) else rid:
-                self._threads.submit(self._engine.abort, one)
+            abort()
             raise
 
     async def aclose(self) -> None:
         self._threads.shutdown(wait=False)
+
+    def _abortable(self, request: httpx.Request) -> tuple[dict[str, Any], Callable[[], None]]:
+        """A request's body, and a function that aborts it."""
+        body = json.loads(request.content or "{}")
+        rid = body.setdefault("rid", uuid.uuid4().hex) if request.url.path == "/generate" else []
+
+        def abort() -> None:
+            for one in [rid] if isinstance(rid, str) else rid:
+                self._threads.submit(self._engine.abort, one)
+
+        return body, abort
 
     def _answer(self, path: str, body: dict[str, Any]) -> httpx.Response:
         try:

@@ -9,6 +9,7 @@ import os
 import random
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
 
@@ -17,13 +18,14 @@ import httpx
 from structgen.client.errors import (
     AuthenticationError,
     ClientError,
+    ForeignServerError,
     InputError,
     RequestError,
     ServerError,
     UnreachableError,
 )
 from structgen.client.http.shared_replies import SharedReplies
-from structgen.client.http.steps import Emit, Flow, Pause, Read, Send
+from structgen.client.http.steps import Emit, Ended, Flow, Pause, Read, Receive, Send, Start
 
 DEFAULT_URL = "http://127.0.0.1:30000"
 API_KEY_VARIABLE = "STRUCTGEN_API_KEY"
@@ -32,8 +34,17 @@ _CONNECT_TIMEOUT_S = 10.0
 _FIRST_BACKOFF_S = 0.5
 _LONGEST_BACKOFF_S = 30.0
 _LONGEST_RETRY_AFTER_S = 600.0  # A server that asks for more is not waited for.
+_CHECKS_IN_A_SILENCE = 20  # How often a server is asked for a sign of life before it is given up.
+_NO_SUCH_ROUTE = (404, 405, 501)
 
 Json = dict[str, Any]
+
+
+class Patience(float):
+    """A timeout that a server resets by answering /health, so that a reply may take any time while it lives."""
+
+
+DEFAULT_TIMEOUT_S = Patience(600)
 
 
 class Api:
@@ -45,14 +56,16 @@ class Api:
         self._url = _checked_url(url)
         self._headers = {"Content-Type": "application/json", **_authorization(api_key)}
         connect = min(timeout or math.inf, _CONNECT_TIMEOUT_S)
-        self._timeout = httpx.Timeout(timeout, connect=connect).as_dict()
+        self._timeout = httpx.Timeout(timeout, connect=connect)
+        self._patience_s = timeout if isinstance(timeout, Patience) else None
+        self.address = str(self._url.copy_with(username=None, password=None))  # For messages.
         self._max_retries = max_retries
         self._model_info: Json | None = None
         self._shared_replies = SharedReplies()
 
     def generate(self, body: Json) -> Flow[Any]:
         """The reply of /generate."""
-        return (yield from self._retrying(self._request("POST", "/generate", body), _read_json))
+        return (yield from self._generating(body, _read_json))
 
     def generate_once(self, body: Json) -> Flow[Any]:
         """The reply of /generate to a request that always gets the same. Flows that ask together share one request."""
@@ -71,8 +84,7 @@ class Api:
                     emitted = True
                     yield Emit(item)
 
-        request = self._request("POST", "/generate", {**body, "stream": True})
-        yield from self._retrying(request, read_events, lambda: not emitted)
+        yield from self._generating({**body, "stream": True}, read_events, lambda: not emitted)
 
     def count_tokens(self, messages: list[Json]) -> Flow[int]:
         """The length of a conversation's prompt."""
@@ -82,21 +94,52 @@ class Api:
     def model_info(self) -> Flow[Json]:
         """The reply of /model_info, asked for once. It is empty behind a proxy that does not pass that route."""
         if self._model_info is None:
-            try:
-                self._model_info = yield from self._retrying(self._request("GET", "/model_info"), _read_json)
-            except RequestError as error:
-                if error.status not in (404, 405, 501):
-                    raise
-                self._model_info = {}
+            self._model_info = yield from self.current_model_info()
         return self._model_info or {}
 
-    def _request(self, method: str, path: str, body: Json | None = None) -> httpx.Request:
+    def current_model_info(self) -> Flow[Json]:
+        """`model_info`, asked for anew."""
+        try:
+            info = yield from self._retrying(self._request("GET", "/model_info"), _read_json)
+        except ForeignServerError:
+            return {}
+        return info if isinstance(info, dict) else {}
+
+    def _generating(
+        self, body: Json, read: Callable[[], Flow[Any]], may_retry: Callable[[], bool] = lambda: True
+    ) -> Flow[Any]:
+        if self._patience_s is None:
+            return self._retrying(self._request("POST", "/generate", body), read, may_retry)
+        endless = httpx.Timeout(None, connect=self._timeout.connect)
+        flow = self._retrying(self._request("POST", "/generate", body, endless), read, may_retry)
+        return self._while_alive(flow, self._patience_s)
+
+    def _while_alive(self, flow: Flow[Any], patience_s: float) -> Flow[Any]:
+        """Run a flow until it ends, or until the server has given no sign of life for `patience_s`."""
+        yield Start(flow)
+        interval_s, heard = patience_s / _CHECKS_IN_A_SILENCE, time.monotonic()
+        while not isinstance(message := (yield Receive(interval_s)), Ended):
+            with suppress(httpx.RequestError):
+                if message is None:
+                    yield Send(self._request("GET", "/health", None, httpx.Timeout(interval_s)))
+                else:
+                    yield message  # An item of a stream, for the caller.
+                heard = time.monotonic()
+            if time.monotonic() - heard > patience_s:
+                silence = f"no answer from {self.address}, nor from its /health, for {patience_s:g} s"
+                raise UnreachableError(silence) from TimeoutError()
+        return message.value
+
+    def _request(
+        self, method: str, path: str, body: Json | None = None, timeout: httpx.Timeout | None = None
+    ) -> httpx.Request:
         try:
             content = None if body is None else json.dumps(body, allow_nan=False)
         except (TypeError, ValueError) as error:
             raise InputError(f"the request cannot be written as JSON: {error}") from None
         url = self._url.copy_with(path=self._url.path.rstrip("/") + path)
-        return httpx.Request(method, url, headers=self._headers, content=content, extensions={"timeout": self._timeout})
+        extensions = {"timeout": (timeout or self._timeout).as_dict()}
+        return httpx.Request(method, url, headers=self._headers, content=content, extensions=extensions)
 
     def _retrying(
         self, request: httpx.Request, read: Callable[[], Flow[Any]], may_retry: Callable[[], bool] = lambda: True
@@ -109,10 +152,10 @@ class Api:
                 if response.is_success:
                     return (yield from read())
                 asked_s = _retry_after_s(response.headers)
-                raise _error_of_reply(response.status_code, (yield from _read_all()))
+                raise self._refusal(request, response, (yield from _read_all()))
             except httpx.RequestError as cause:
-                where = self._url.copy_with(username=None, password=None)
-                error: ClientError = UnreachableError(f"no answer from {where}: {str(cause) or type(cause).__name__}")
+                reason = str(cause) or type(cause).__name__
+                error: ClientError = UnreachableError(f"no answer from {self.address}: {reason}")
                 error.__cause__ = cause
             except (ServerError, UnreachableError) as passing:
                 error = passing
@@ -120,6 +163,16 @@ class Api:
                 raise error
             yield Pause(max(asked_s, _backoff_s(attempt)))
             attempt += 1
+
+    def _refusal(self, request: httpx.Request, response: httpx.Response, content: bytes) -> ClientError:
+        if response.status_code not in _NO_SUCH_ROUTE and not response.is_redirect:
+            return _error_of_reply(response.status_code, content)
+        moved = f", pointing to {response.headers['Location']}" if response.has_redirect_location else ""
+        return ForeignServerError(
+            f"{self.address} is not a structgen server: it answers {request.method} {request.url.path} with HTTP "
+            f"{response.status_code}{moved}. Give the address that `structgen serve` listens on, without /v1",
+            status=response.status_code,
+        )
 
 
 class _EventReader:
@@ -170,7 +223,7 @@ def _parse(content: bytes) -> Any:
     except ValueError:
         reply = None
     if not isinstance(reply, dict | list):
-        raise ServerError(f"the reply is not structgen's JSON: {_excerpt(content)}", status=200)
+        raise ServerError(f"the reply is not structgen's JSON, so check the URL: {_excerpt(content)}", status=200)
     return reply
 
 

@@ -14,6 +14,8 @@ import httpx
 
 T = TypeVar("T")
 
+MOST_UNREAD = 4  # Messages that wait for `Receive`. Beyond them, a slow reader slows the flows that it started.
+
 
 @dataclass(frozen=True, slots=True)
 class Send:
@@ -41,7 +43,34 @@ class Emit:
     item: Any
 
 
-Step = Send | Read | Pause | Emit
+@dataclass(frozen=True, slots=True)
+class Start:
+    """Close the last response, and run another flow beside this one. It is abandoned when this one ends."""
+
+    flow: Flow[Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Receive:
+    """Close the last response. The outcome is the next `Emit` or `Ended` of a started flow, or None after `seconds`.
+
+    If one of them raises, the others are abandoned and its error is raised here.
+    """
+
+    seconds: float | None
+
+
+@dataclass(slots=True)
+class Ended:
+    """A started flow has returned, and given up its connection."""
+
+    value: Any = None
+
+    def awaiting(self, flow: Flow[Any]) -> Flow[None]:
+        self.value = yield from flow
+
+
+Step = Send | Read | Pause | Emit | Start | Receive
 Flow = Generator[Step, Any, T]
 
 
@@ -53,6 +82,6 @@ def emitting(flow: Flow[Any]) -> Flow[None]:
 def advance(flow: Flow[None], outcome: Any) -> Step | None:
     """Give a flow the outcome of its last step, and return its next step, or None at its end."""
     try:
-        return flow.throw(outcome) if isinstance(outcome, httpx.RequestError) else flow.send(outcome)
+        return flow.throw(outcome) if isinstance(outcome, BaseException) else flow.send(outcome)
     except StopIteration:
         return None

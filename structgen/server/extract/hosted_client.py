@@ -1,6 +1,7 @@
 """The async client as the server runs it: its requests go straight to the backend, and its logic runs on threads."""
 
 import asyncio
+import inspect
 import json
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
@@ -10,8 +11,10 @@ from typing import Any, TypeVar
 import httpx
 
 from structgen.client.async_client import AsyncClient
+from structgen.client.base_client import DEFAULT_CONCURRENCY
 from structgen.client.errors import ClientError, InputError, InvalidOutputError, TruncatedError
 from structgen.client.extract.result import ChunkError, Result
+from structgen.client.http.side_by_side import Lanes
 from structgen.client.http.steps import Flow, Step, advance, emitting
 from structgen.engine.errors import EngineError, RequestError, UnavailableError
 from structgen.engine.wire.requests import GenerateOptions
@@ -39,6 +42,7 @@ class HostedClient(AsyncClient):
         self.notices: list[str] = []
         self._extractions = extractions
         self._turn = threading.Lock()
+        self._one_thread = asyncio.Lock()  # Or its chunks would fill the pool, waiting for their turn.
         self._transport = _BackendTransport(exchange)
         super().__init__(BACKEND_URL, api_key="", transport=self._transport)
 
@@ -48,10 +52,10 @@ class HostedClient(AsyncClient):
         def flow() -> Flow[None]:
             extraction = self._extractions.get(request.json_schema, request.options())
             self.notices += extraction.notices
-            yield from emitting(extraction.run(request.document(), stream=request.stream))
+            lanes = Lanes(DEFAULT_CONCURRENCY).expect(1)
+            yield from emitting(extraction.run(request.document(), lanes, stream=request.stream))
 
-        steps = flow()
-        items = self._drive(steps)
+        items = self._drive(flow())
         try:
             async for result in items:
                 yield result
@@ -60,13 +64,16 @@ class HostedClient(AsyncClient):
         except RecursionError:
             raise RequestError("is nested too deeply", "json_schema") from None
         finally:
-            # Other requests may be waiting on a reply that this flow was to share with them.
-            _THREADS.submit(self._in_turn, steps.close)
             await items.aclose()
             await self.close()
 
     async def _advance(self, flow: Flow[None], outcome: Any) -> Step | None:
-        return await off_loop(self._in_turn, advance, flow, outcome)
+        async with self._one_thread:
+            return await off_loop(self._in_turn, advance, flow, outcome)
+
+    def _close_flow(self, flow: Flow[None]) -> None:
+        if inspect.getgeneratorstate(flow) != inspect.GEN_CLOSED:
+            _THREADS.submit(self._in_turn, flow.close)
 
     def _in_turn(self, function: Callable[..., T], *arguments: Any) -> T:
         """A step goes on running after its request is cancelled, and the flow can be closed only after that."""
