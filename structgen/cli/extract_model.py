@@ -10,13 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from structgen.cli.messages import say
-from structgen.client.errors import InputError, UnreachableError
+from structgen.client.batch.choices import ModelName
+from structgen.client.batch.job_client import Access
+from structgen.client.errors import (
+    AuthenticationError,
+    ForeignServerError,
+    InputError,
+    RequestError,
+    ServerError,
+    UnreachableError,
+)
 from structgen.client.extract.tuned import served_tuning
 from structgen.client.http.protocol import DEFAULT_URL, Json
 from structgen.client.sync_client import Client
 from structgen.tuning import Tuning
-
-_DIGEST_SHOWN = 12
 
 
 class Model:
@@ -39,16 +46,19 @@ class Model:
             raise InputError(f"{folder}: {error}") from None
 
     @property
-    def name(self) -> str:
-        """What a job knows it by. A tuned one goes by its weights, wherever they lie or are served."""
+    def name(self) -> ModelName:
+        if not (path := self._args.model):
+            return ModelName.served(self._info, self._args.lora_path)
         if self.tuning:
-            return f"{self.tuning.base_model}, tuned to {self.tuning.weights_digest[:_DIGEST_SHOWN]}"
-        if path := self._args.model:
-            return str(Path(path).resolve()) if Path(path).exists() else path
-        return str(self._info.get("model_path", "unnamed"))
+            return ModelName.tuned(self.tuning)
+        return ModelName(str(Path(path).resolve()) if Path(path).exists() else path)
 
     @cached_property
-    def target(self) -> Any:
+    def access(self) -> Access:
+        """How a job reaches it. This loads it, if it is not a server's."""
+        return Access(self._target(), self._args.api_key, self.name, self._args.concurrency, self._args.timeout)
+
+    def _target(self) -> Any:
         """What a client takes: the server's URL, or an engine."""
         args = self._args
         if not args.model:
@@ -69,7 +79,7 @@ class Model:
     def _info(self) -> Json:
         try:
             with Client(self._url, api_key=self._args.api_key) as client:
-                info = client.model_info()
+                info = _checked_info(client)
         except UnreachableError as error:
             raise UnreachableError(f"{error}. Start one with `structgen serve`, or pass --model to use none.") from None
         adapters = info.get("lora_adapters", [])
@@ -77,3 +87,20 @@ class Model:
             served = ", ".join(map(repr, adapters)) or "none"
             raise InputError(f"--lora-path {self._args.lora_path}: the server has no such adapter; it has {served}")
         return info
+
+
+def _checked_info(client: Client) -> Json:
+    """The reply of /model_info, once it is known that structgen answers. Nothing is planned for another server."""
+    try:
+        if "max_model_len" in (info := client.model_info()):
+            return info
+        client.generate()  # A proxy may pass only this route. With no prompt, structgen names the fields that give one.
+    except (ForeignServerError, AuthenticationError):
+        raise
+    except RequestError as error:
+        if error.status == 400 and "input_ids and messages" in str(error):
+            return info
+    except ServerError as error:
+        if error.status != 200:
+            raise
+    raise ForeignServerError("what answers at that address is not a structgen server; check --url")

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
-import sys
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import aclosing
+from itertools import takewhile
 from typing import Any
 
 import httpx
-from tqdm import tqdm
 
 from structgen.client import exact_json
-from structgen.client.async_client import AsyncClient
-from structgen.client.batch.choices import Choices
+from structgen.client.async_client import cancel_all
+from structgen.client.batch.choices import Choices, ModelName
+from structgen.client.batch.job_client import Access, JobClient
 from structgen.client.batch.journal import Entry, failed_record, text_digest
+from structgen.client.batch.progress import Progress, Workload
 from structgen.client.batch.read.rows import Row
 from structgen.client.batch.records import Record
 from structgen.client.batch.summary import Summary, Trust
@@ -23,6 +23,7 @@ from structgen.client.batch.write.output import OutputFile
 from structgen.client.errors import (
     AuthenticationError,
     ClientError,
+    ForeignServerError,
     InputError,
     InvalidOutputError,
     NoRoomError,
@@ -31,7 +32,6 @@ from structgen.client.errors import (
     TruncatedError,
     UnreachableError,
 )
-from structgen.client.extract.documents import Document
 from structgen.client.extract.examples import Examples
 from structgen.client.extract.extraction import ExtractOptions
 from structgen.client.extract.prompt import Prompt
@@ -47,16 +47,20 @@ _MOST_OUTAGES = 16
 
 
 class Job:
-    """One input, schema and output. Call `load`, `plan`, `run` if anything is left to do, and `finish`."""
+    """One input, schema and output. Call `load`, `plan`, `begin`, `run` if there is a `workload`, and `finish`."""
 
     def __init__(self, output: OutputFile, schema: Any, options: ExtractOptions, notify: Callable[[str], None]) -> None:
         self.total = self.reused = 0
+        self.workload = Workload()
         self._output = output
         self._journal = output.journal
         self._schema = schema
         self._options = options
         self._notify = notify
-        self._reached = 0  # The number of the last row that this run has dealt with.
+        self._limit = 0  # The number of the last row that this run is to deal with.
+        self._written = 0  # That of the last one which it has given to the output.
+        self._reached = 0  # That of the last one which it has dealt with, in whatever order.
+        self._outages = 0
         described = Schema(schema)
         spelling = Spelling(described)
         for notice in Examples(options.get("examples", ()), options.get("shots"), described, spelling).notices:
@@ -76,8 +80,8 @@ class Job:
         """Read the whole input, so that its faults show before any work is done."""
         self.total = self._journal.load(rows)
 
-    def plan(self, model: str, *, update: bool) -> bool:
-        """Take over what earlier runs did, or refuse to. Returns whether any document is left for the model."""
+    def plan(self, model: ModelName, *, update: bool, limit: int | None = None) -> None:
+        """Take over what earlier runs did, or refuse to. With a `limit`, only so many first rows are work."""
         self._output.claim(Choices(self._schema, self._options, model))
         outdated, example = self._journal.outdated()
         if outdated and not update:
@@ -86,23 +90,24 @@ class Job:
                 f"(one has id {example}); pass --update to redo or drop just those, or --overwrite to start again"
             )
         limits = json.dumps(self._options.get("sampling_params"))
-        if update or self._journal.setting("limits") != limits:
+        if has_new_limits := self._journal.setting("limits") != limits:
+            self._journal.forget_steered()
+        if update or has_new_limits:
             self._journal.forget("failed")
             self._journal.set("limits", limits)
         self._journal.adopt_input(Schema(self._schema))
         self._tell_of_verdicts()
         self.reused = self.total - self._journal.plan()
-        self._output.begin(self._records(), self._notify)
-        has_work = any(not entry.row.problem for entry in self._journal.pending())
+        self._limit = limit or self.total
+        self.workload = Workload.of(self.documents())
         # The user's choices are known to be the same, so a prompt that differs was reworded by a release.
         if self.reused and self._journal.setting("wording") != self._wording:
             self._notify(
                 "This job was begun by a release of structgen that worded the prompt differently. Its records are "
                 "kept, and any further ones get the new prompt; pass --overwrite to extract them all alike."
             )
-        if has_work:
+        if self.workload.documents:
             self._journal.set("wording", self._wording)
-        return has_work
 
     def _tell_of_verdicts(self) -> None:
         edited, unfit = self._journal.verdicts.set_aside()
@@ -110,75 +115,105 @@ class Job:
             if count:
                 self._notify(f"{count} reviewed record{'s' * (count != 1)} set aside, since {cause}.")
 
-    async def run(self, client: AsyncClient, concurrency: int) -> None:
-        """Extract what is left. Raises where every further document would fail too."""
-        documents = (_document(entry.row) for entry in self._journal.pending() if not entry.row.problem)
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # The notices have been given.
-            results = client.extract_many(documents, self._schema, concurrency=concurrency, **self._options)
-        outages = 0
-        interval_s = 0.1 if sys.stderr.isatty() else 30  # A log file gets a line now and then.
-        with tqdm(total=self.total, initial=self.reused, unit="doc", mininterval=interval_s, smoothing=0.05) as bar:
-            async with aclosing(results):
-                for entry in self._journal.pending():
-                    result = None if entry.row.problem else await anext(results)
-                    self._keep(entry, result)
-                    bar.update()
-                    if result and not entry.is_retry:  # Rows that always fail must not bar the way to new ones.
-                        outages = outages + 1 if isinstance(result.error, UnreachableError | ServerError) else 0
-                        if result.error and outages == _MOST_OUTAGES:
-                            raise result.error
+    def pending(self, after: int = 0) -> Iterator[Entry]:
+        """The rows that `plan` left to this run, bad ones too, from after a number."""
+        return takewhile(lambda entry: entry.number <= self._limit, self._journal.pending(after))
 
-    def _keep(self, entry: Entry, result: Result | None) -> None:
-        if result is None:
-            record = failed_record(entry.row)
-        elif result.error and _spoils_the_job(result.error):
+    def documents(self) -> Iterator[Entry]:
+        """The rows that are left for the model."""
+        return (entry for entry in self.pending() if not entry.row.problem)
+
+    def client(self, access: Access) -> JobClient:
+        return JobClient(access, self._schema, self._options)
+
+    def begin(self) -> None:
+        """Make the output hold what is stored."""
+        self._output.begin(self._records(), self._notify)
+
+    async def run(self, client: JobClient) -> None:
+        """Extract what is left. Raises where every further document would fail too."""
+        progress = Progress(self.workload)
+        bar = asyncio.create_task(progress.show())
+        try:
+            await client.read_all(self.documents(), progress, self._keep)
+        finally:
+            await cancel_all([bar])
+
+    def _keep(self, entry: Entry, result: Result) -> None:
+        """Store a result. It waits in the journal, not in memory, until all before it have been written."""
+        if result.error and spoils_the_job(result.error):
             raise result.error
-        else:
-            error = f"{entry.row.place}: {result.error}" if result.error else None
-            record = Record(entry.row.id, self._data(result), result.fields, error)
-            self._journal.save(entry, record, _status(result.error))
-            record = record.under(self._journal.judged_row(entry.number)[2])  # It may be from before --overwrite.
-        self._reached = entry.number
-        self._output.append(record)
+        self._journal.save(entry, self._record(entry.row, result), _status(result.error))
+        self._reached = max(self._reached, entry.number)
+        self._output.append(self._unwritten())
+        if not entry.is_retry:  # Rows that always fail must not bar the way to new ones.
+            self._outages = self._outages + 1 if isinstance(result.error, UnreachableError | ServerError) else 0
+            if result.error and self._outages >= _MOST_OUTAGES:
+                raise result.error
+
+    def _unwritten(self, *, past_gaps: bool = False) -> Iterator[Record]:
+        """The records that the output lacks, in order: up to the first that is missing, or else all that there are."""
+        for entry in self.pending(self._written):
+            record = failed_record(entry.row) if entry.row.problem else self._journal.shown(entry.number)
+            if record is None and not (past_gaps and entry.number < self._reached):
+                return
+            self._written, self._reached = entry.number, max(self._reached, entry.number)
+            if record:
+                yield record
+
+    def _record(self, row: Row, result: Result) -> Record:
+        error = result.error
+        if isinstance(error, TruncatedError) and error.partial:
+            result = error.partial
+        cut_texts = [cause.text for cause in _causes(error) if isinstance(cause, TruncatedError)]
+        return Record(
+            row.id,
+            self._data(result),
+            result.fields,
+            f"{row.place}: {error}" if error else None,
+            cut_text="\n".join(cut_texts) or None,
+            steered=result.steered,
+        )
 
     def _data(self, result: Result) -> Any:
         """A class's validators may have changed the value. Without one the text is the value, with every digit."""
-        is_plain = isinstance(self._schema, Mapping) and result.text
+        is_plain = (isinstance(self._schema, Mapping) or result.partial) and result.text
         return exact_json.loads(result.text) if is_plain else plain_data(result.value)
 
     def finish(self, trust: Trust) -> Summary:
         """Leave the output in order, whether the run came to its end or not."""
-        for entry in self._journal.pending():
-            if entry.number > self._reached:
-                if not entry.row.problem:
-                    break
-                self._keep(entry, None)
+        self._output.append(self._unwritten(past_gaps=True))
         summary = Summary(self._journal.judged(self._reached), Schema(self._schema), trust, self._seen)
         self._output.flag_below(summary.threshold)
         self._output.finish(self._records())
         return summary
 
+    def count_steered(self) -> int:
+        """How many of the output's records were closed early, and have not been reviewed since."""
+        return sum(record.steered for record in self._records()) if self._journal.has_steered() else 0
+
     def _records(self) -> Iterator[Record]:
         return (record.under(verdict) for _, record, verdict in self._journal.judged(self._reached))
 
 
-def _document(row: Row) -> Document:
-    return Document(row.text, [row.image] if row.image else [])
-
-
-def _spoils_the_job(error: ClientError) -> bool:
-    """Whether the fault lies in what all requests share: the key, the address, the schema or the prompt."""
-    if isinstance(error, NoRoomError) or isinstance(error.__cause__, httpx.ConnectError | httpx.ConnectTimeout):
+def spoils_the_job(error: ClientError) -> bool:
+    """Whether the fault lies in what all requests share: the key, address, adapter, schema or prompt."""
+    is_gone = isinstance(error.__cause__, httpx.ConnectError | httpx.ConnectTimeout | TimeoutError)
+    if isinstance(error, NoRoomError | AuthenticationError | ForeignServerError) or is_gone:
         return True
     if not isinstance(error, RequestError):
         return False
     is_schema = error.kind is not None  # Without it, the schema compiled and failed on this document alone.
-    return is_schema or isinstance(error, AuthenticationError) or error.status in (404, 405, 501)
+    return is_schema or error.param == "lora_path"
+
+
+def _causes(error: ClientError | None) -> Iterable[ClientError | None]:
+    return error.failures.values() if isinstance(error, ChunkError) else [error]
 
 
 def _status(error: ClientError | None) -> str:
     """Greedy decoding repeats itself, so a bad output is final. All else may pass, and is cheap to try again."""
     if error is None:
         return "done"
-    causes = error.failures.values() if isinstance(error, ChunkError) else [error]
-    return "failed" if all(isinstance(cause, TruncatedError | InvalidOutputError) for cause in causes) else "retry"
+    is_final = all(isinstance(cause, TruncatedError | InvalidOutputError) for cause in _causes(error))
+    return "failed" if is_final else "retry"

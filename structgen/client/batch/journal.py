@@ -16,13 +16,12 @@ from pathlib import Path
 from typing import Any
 
 from structgen.client import exact_json
-from structgen.client.batch import verdicts
+from structgen.client.batch import damage, verdicts
 from structgen.client.batch.read.rows import Row
 from structgen.client.batch.records import Record, Verdict
-from structgen.client.errors import InputError
 from structgen.client.extract.schemas import Schema
 
-VERSION = 3  # Of the tables below, those of the verdicts and the names in `settings`.
+VERSION = 4  # Of the tables below, those of the verdicts and the names in `settings`.
 
 _TABLES = f"""
 BEGIN;
@@ -31,7 +30,7 @@ CREATE TABLE IF NOT EXISTS results (
     id TEXT PRIMARY KEY,     -- as JSON
     digest TEXT NOT NULL,    -- SHA-256 of the document
     status TEXT NOT NULL,    -- 'done'; 'failed': it would fail again; 'retry': it may not
-    record TEXT NOT NULL     -- JSON: value, fields, error
+    record TEXT NOT NULL     -- JSON: a checksum, then the fields of a Record but its id and verdict
 );
 CREATE TABLE IF NOT EXISTS documents (
     number INTEGER PRIMARY KEY,  -- the place in the input, from 1
@@ -49,6 +48,7 @@ CREATE TEMP TABLE inputs (
 """
 _FORMAT_1_CHOICES = "name IN ('schema', 'prompt', 'model')"
 _STALE = "NOT EXISTS (SELECT 1 FROM inputs WHERE inputs.id = results.id AND inputs.digest = results.digest)"
+_STEERED = "json_extract(record, '$.steered')"
 _JUDGED = f"""
 SELECT number, row, record, value
 FROM documents LEFT JOIN results USING (id, digest) LEFT JOIN {verdicts.IN_FORCE} USING (id, digest)
@@ -68,18 +68,23 @@ class Journal:
     """A job's documents, results and verdicts. Only one process can have a journal open, and one thread use it."""
 
     def __init__(self, path: Path | None) -> None:
-        """Open or create a journal. With no path it is temporary."""
+        """Open or create a journal. With no path it is temporary. Raises UnreadableStateError."""
         self._db = sqlite3.connect(path or "", isolation_level=None, timeout=0, check_same_thread=False)
         self.verdicts = verdicts.Verdicts(self._db)
         try:
-            self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
-            (version,) = self._db.execute("PRAGMA user_version").fetchone()
-            if version > VERSION:
-                raise InputError(f"{path} was written by a newer structgen (format {version}); upgrade to go on")
-            self._db.executescript(f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; {_TABLES}")
+            with damage.blaming_damage(path):
+                self._set_up()
         except BaseException:
             self._db.close()
             raise
+
+    def _set_up(self) -> None:
+        self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
+        if (version := self._value("PRAGMA user_version")) > VERSION:
+            raise damage.UnreadableStateError(f"has format {version}, which needs a newer structgen, or is damaged")
+        damage.check_pages(self._db)
+        self._db.executescript(f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; {_TABLES}")
+        damage.check_content(self._db, _TABLES)
 
     def close(self) -> None:
         self._db.close()
@@ -111,6 +116,13 @@ class Journal:
     def forget(self, status: str | None = None) -> None:
         """Drop the results with a status, or all."""
         self._db.execute("DELETE FROM results WHERE status = coalesce(?, status)", (status,))
+
+    def has_steered(self) -> bool:
+        return bool(self._value(f"SELECT 1 FROM results WHERE {_STEERED}"))
+
+    def forget_steered(self) -> None:
+        """Drop the results that were closed early to fit the token limit."""
+        self._db.execute(f"DELETE FROM results WHERE {_STEERED}")
 
     def load(self, rows: Iterable[Row]) -> int:
         """Take in the input, and return how many rows it has. If no row has an id, their numbers serve."""
@@ -164,17 +176,19 @@ class Journal:
         self._db.execute("UPDATE inputs SET pending = 0 WHERE id IN (SELECT id FROM results)")
         return self._value("SELECT count(*) FROM inputs WHERE pending")
 
-    def pending(self) -> Iterator[Entry]:
+    def pending(self, after: int = 0) -> Iterator[Entry]:
         """The rows that `plan` left to do, in order. No statement stays open between two of them."""
         query = "SELECT number, row, is_retry FROM inputs WHERE number > ? AND pending ORDER BY number LIMIT 1"
-        number = 0
+        number = after
         while found := self._db.execute(query, (number,)).fetchone():
             number = found[0]
             yield Entry(number, Row(**json.loads(found[1])), bool(found[2]))
 
     def save(self, entry: Entry, record: Record, status: str) -> None:
         """Keep a result. Once this returns, killing the process cannot lose it."""
-        content = verdicts.storable({"value": record.value, "fields": record.fields, "error": record.error})
+        members = {name: value for name, value in vars(record).items() if name not in ("id", "reviewed")}
+        digest = self._value("SELECT digest FROM inputs WHERE number = ?", entry.number)
+        content = damage.sealed(verdicts.storable(members), digest)
         self._db.execute(
             "INSERT INTO results SELECT id, digest, ?, ? FROM inputs WHERE number = ?", (status, content, entry.number)
         )
@@ -196,10 +210,15 @@ class Journal:
         _, row_json, content, value = self._db.execute(f"{_JUDGED} WHERE number = ?", (number,)).fetchone()
         return _parsed(row_json, content, value, is_audit=False)
 
+    def shown(self, number: int) -> Record | None:
+        """A row's record as the output shows it, or None if it has no result."""
+        _, row_json, content, value = self._db.execute(f"{_JUDGED} WHERE number = ?", (number,)).fetchone()
+        return content and Record.under(*_parsed(row_json, content, value, is_audit=False)[1:])
+
     def least_sure_first(self) -> list[int]:
-        """The numbers of the rows that have a result, with the failed ones first."""
+        """The numbers of the rows that have a result, with the failed ones first, and then the steered."""
         confidence = "SELECT min(json_extract(value, '$.confidence')) FROM json_each(record, '$.fields')"
-        order = f"status = 'done', ({confidence}), number"
+        order = f"status = 'done', {_STEERED} IS NOT 1, ({confidence}), number"
         query = f"SELECT number FROM documents JOIN results USING (id, digest) ORDER BY {order}"
         return [number for (number,) in self._db.execute(query)]
 
@@ -223,7 +242,7 @@ class Journal:
 def _parsed(row_json: str, content: str, value: str | None, *, is_audit: bool) -> tuple[Row, Record, Verdict | None]:
     row = Row(**json.loads(row_json))
     verdict = None if value is None else Verdict(exact_json.loads(value), is_audit)
-    return row, Record(row.id, **exact_json.loads(content)), verdict
+    return row, Record(row.id, **exact_json.loads(damage.unsealed(content))), verdict
 
 
 def failed_record(row: Row) -> Record:

@@ -24,18 +24,20 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Record:
-    """A row's result as plain data. A record with an `error` has a value only if part of its document was read."""
+    """A row's result as plain data. A record with an `error` has a value only if part of it was finished."""
 
     id: Any
     value: Any = None
     fields: list[FieldReport] = field(default_factory=list)
     error: str | None = None
     reviewed: Literal["accepted", "corrected"] | None = None
+    cut_text: str | None = None  # What the model had written when it reached the token limit.
+    steered: bool = False  # It was closed early to fit the token limit: valid, but perhaps with fillers.
 
     @property
     def confidence(self) -> float:
-        """The confidence of the least certain field."""
-        return least_confidence(self.fields)
+        """The confidence of the least certain field. A steered record has none, so that any threshold flags it."""
+        return 0.0 if self.steered else least_confidence(self.fields)
 
     def needs_review(self, min_confidence: float) -> bool:
         return not self.reviewed and (self.error is not None or self.confidence < min_confidence)

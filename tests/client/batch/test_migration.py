@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from structgen.client.batch.journal import VERSION
 from tests.client.fake_server import reply
 
 FIXTURES = Path(__file__).parent / "fixtures" / "format-1"
@@ -75,7 +76,7 @@ def test_a_format_1_job_goes_on_with_one_notice(command, server, begun, capsys, 
     assert command.run(*arguments) == 0
     assert NOTICE in capsys.readouterr().err
     assert_finished_with_the_stored_records(command, server)
-    assert query(command, "PRAGMA user_version") == [(3,)]
+    assert query(command, "PRAGMA user_version") == [(VERSION,)]
     assert command.run(*arguments) == 0
     assert NOTICE not in capsys.readouterr().err
     assert command.run(*arguments, "--instructions", "Other.") == 2
@@ -106,7 +107,7 @@ def test_a_format_1_job_is_refused_other_choices_and_left_as_it_was(command, beg
 
 
 @pytest.mark.parametrize(
-    ("statement", "version"), [("INSERT", 1), ("PRAGMA user_version", 1), ("COMMIT", 1), ("SELECT", 3)]
+    ("statement", "version"), [("INSERT", 1), ("PRAGMA user_version", 1), ("COMMIT", 1), ("SELECT", VERSION)]
 )
 def test_a_kill_during_the_migration_loses_nothing(command, server, begun, capsys, statement, version):
     arguments = begun("shown.jsonl")

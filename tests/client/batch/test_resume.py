@@ -14,7 +14,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from structgen.client.batch.journal import Journal
+from structgen.client.batch.journal import VERSION, Journal
 from tests.client.fake_server import SCHEMA, document_of, echo, failure, reply
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -67,7 +67,7 @@ def test_an_interrupt_leaves_a_whole_output_and_says_how_to_go_on(command, serve
     status, message = interrupt(command, server, signal_number, 30)
     assert status == 130 and "again to go on" in message and "Traceback" not in message
     done = command.echoes()
-    assert done and done == CLEAN[: len(done)]
+    assert done and done == [pair for pair in CLEAN if pair in done]
     assert command.run() == 0
     assert command.echoes() == CLEAN
 
@@ -111,7 +111,7 @@ def test_a_server_that_takes_no_connections_stops_the_run_at_once(command, monke
 def test_rows_that_always_fail_do_not_hold_up_the_rest(command, server):
     server.answer = lambda body: failure(500) if document_of(body) in TEXTS[:20] else echo(body)
     command.write_input(TEXTS[:25])
-    assert (command.run(), command.run()) == (2, 1)
+    assert (command.run("--concurrency", 1), command.run()) == (2, 1)
     assert command.echoes()[20:] == CLEAN[20:25]
 
 
@@ -215,6 +215,6 @@ def test_a_version_1_state_resumes_into_the_version_1_outputs(command, server, n
 
 
 def test_a_state_of_a_later_version_is_refused(command, capsys):
-    restore_state(command, "out.jsonl", version=4)
+    restore_state(command, "out.jsonl", version=VERSION + 1)
     assert command.run() == 2
     assert "newer structgen" in capsys.readouterr().err

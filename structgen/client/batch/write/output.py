@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
-import sqlite3
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import BinaryIO
 
 from structgen.client.batch.choices import Choices
 from structgen.client.batch.error_bound import FLAG_ALL
 from structgen.client.batch.journal import Journal, file_digest
 from structgen.client.batch.records import Record
+from structgen.client.batch.state_file import beside, open_copy, open_state, unused_name
 from structgen.client.batch.write.formats import Format, JsonLines, format_for
 from structgen.client.errors import InputError
 
@@ -26,13 +27,18 @@ _START_AGAIN = "pass --overwrite to start again, or choose another output"
 def own_files(output: str) -> list[Path]:
     """The files that a job with this output writes."""
     path = Path(output).resolve()
-    return [_beside(path, suffix) for suffix in ("", ".state", ".state-wal", ".state-journal", ".tmp", ".edited")]
+    named = [beside(path, suffix) for suffix in ("", ".state", ".state-wal", ".state-journal", ".tmp")]
+    kept = re.compile(re.escape(path.name) + r"\.(edited\d*|state\.damaged\d*(-wal)?)")
+    return [*named, *(other for other in path.parent.glob("*") if kept.fullmatch(other.name))]
 
 
 class OutputFile:
     """Where records go. A regular file has a journal beside it; a pipe or a device does not, and cannot resume."""
 
-    def __init__(self, name: str, output_format: Format, *, overwrite: bool) -> None:
+    def __init__(self, name: str, output_format: Format, *, overwrite: bool, is_dry_run: bool = False) -> None:
+        """For a dry run the journal is a copy, and nothing is touched so long as `begin` is not called."""
+        self.notices: list[str] = []
+        self._scratch = TemporaryDirectory(prefix="structgen-") if is_dry_run else None
         self._name = name
         self._format = output_format
         self._overwrite = overwrite
@@ -51,7 +57,7 @@ class OutputFile:
         """The output of an earlier run, to be written as that run wrote it."""
         if not Path(name).is_file():
             raise InputError(f"there is no file {name}; name what `structgen extract` was given as -o")
-        if not _beside(Path(name).resolve(), ".state").is_file():
+        if not beside(Path(name).resolve(), ".state").is_file():
             raise InputError(f"{name} has no .state file beside it; name what `structgen extract` was given as -o")
         output = cls(name, JsonLines(None), overwrite=False)
         if (schema := output.journal.schema()) is None:
@@ -64,23 +70,13 @@ class OutputFile:
         return output
 
     def _open_journal(self, path: Path) -> Journal:
-        state = _beside(path, ".state")
+        state = beside(path, ".state")
         if not state.exists():
             self._refuse_unknown(path)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            return Journal(state)
-        except sqlite3.DatabaseError as error:
-            if error.sqlite_errorname == "SQLITE_BUSY":
-                raise InputError(
-                    f"another run is writing {self._name}: end its `structgen extract` or `structgen review` first"
-                ) from None
-            if error.sqlite_errorname not in ("SQLITE_NOTADB", "SQLITE_CORRUPT"):
-                raise
-            if not self._overwrite and path.exists():
-                raise InputError(f"{state} is damaged; {_START_AGAIN}") from None
-        state.unlink()
-        return Journal(state)
+        may_replace = self._overwrite or not path.exists()
+        if self._scratch:
+            return open_copy(state, Path(self._scratch.name), may_replace=may_replace)
+        return open_state(state, may_replace=may_replace, notify=self.notices.append)
 
     def _refuse_unknown(self, path: Path) -> None:
         if path.exists() and path.stat().st_size and not self._overwrite:
@@ -109,9 +105,9 @@ class OutputFile:
         self._rewrite(self._path, records)
         self._file = self._path.open("ab")
 
-    def append(self, record: Record) -> None:
-        if not self._holds_back:
-            self._write([record])
+    def append(self, records: Iterable[Record]) -> None:
+        """Add the records that come next. They are taken even if they must wait for `finish`."""
+        self._write(record for record in records if not self._holds_back)
 
     def flag_below(self, threshold: float | None) -> None:
         """Set the threshold that the output is finished with. It is None only if the format was made with none."""
@@ -142,6 +138,8 @@ class OutputFile:
             with suppress(OSError):  # Only after a failed write, which has been reported.
                 self._file.close()
         self.journal.close()
+        if self._scratch:
+            self._scratch.cleanup()
 
     def _write(self, records: Iterable[Record]) -> None:
         assert self._file is not None
@@ -150,7 +148,7 @@ class OutputFile:
 
     def _rewrite(self, path: Path, records: Iterable[Record]) -> None:
         self.journal.set("threshold", json.dumps(self._format.threshold))  # So that a review keeps the flags.
-        scratch = _beside(path, ".tmp")
+        scratch = beside(path, ".tmp")
         try:
             with scratch.open("wb") as file:
                 if path.exists():
@@ -167,13 +165,8 @@ class OutputFile:
         """Someone may have corrected a finished output by hand, and that work must outlive the rewrite."""
         written = self.journal.setting("output")
         if written and not self._overwrite and path.exists() and file_digest(path) != written:
-            names = (_beside(path, f".edited{number or ''}") for number in count())
-            copy = shutil.copy2(path, next(name for name in names if not name.exists()))
+            copy = shutil.copy2(path, unused_name(path, ".edited"))
             notify(f"{self._name} was changed after it was written; that version is kept as {Path(copy).name}.")
-
-
-def _beside(path: Path, suffix: str) -> Path:
-    return path.with_name(path.name + suffix)
 
 
 def _encoded(text: str) -> bytes:
