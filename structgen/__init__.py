@@ -4,6 +4,7 @@ Each name is imported when it is first used, so a program that only talks to a s
 """
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -67,8 +68,8 @@ __all__ = [
     "tune",
 ]
 
-# Where the public names live. The other errors are in one of two modules.
-_ERROR_HOMES = ("structgen.client.errors", "structgen_grammars")
+# Where the public names live. The rest are the client's errors.
+_ERRORS = "structgen.client.errors"
 _HOMES = {
     "AsyncClient": "structgen.client.async_client",
     "ChunkError": "structgen.client.extract.result",
@@ -77,9 +78,14 @@ _HOMES = {
     "Engine": "structgen.engine.engine",
     "ErrorBound": "structgen.client.batch.error_bound",
     "GrammarCompiler": "structgen_grammars",
+    "GrammarError": "structgen_grammars",
+    "GrammarLimitError": "structgen_grammars",
+    "InvalidSchemaError": "structgen_grammars",
     "Quote": "structgen.client.extract.verbatim",
     "Result": "structgen.client.extract.result",
     "StructgenError": "structgen.errors",
+    "UnsatisfiableSchemaError": "structgen_grammars",
+    "UnsupportedSchemaError": "structgen_grammars",
     "Verbatim": "structgen.client.extract.verbatim",
     "bound_errors": "structgen.client.batch.error_bound",
     "tune": "structgen.training.tuner",
@@ -89,10 +95,12 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if name in _HOMES:
-        return getattr(import_module(_HOMES[name]), name)
-    return next(getattr(module, name) for module in map(import_module, _ERROR_HOMES) if hasattr(module, name))
+    from structgen.client.extras import needing
+
+    with needing(f"structgen.{name}"):
+        return getattr(import_module(_HOMES.get(name, _ERRORS)), name)
 
 
 def __dir__() -> list[str]:
-    return list(__all__)
+    """The names that are installed, since `help` fetches each one."""
+    return [name for name in __all__ if find_spec(".".join(_HOMES.get(name, _ERRORS).split(".")[:2]))]
