@@ -147,3 +147,14 @@ def test_a_refusal_names_the_choice_that_changed(command, monkeypatch, capsys, b
     command.write_input("a")
     assert (command.run(*before), command.run(*after), command.run(*before)) == (0, 2, 0)
     assert named in capsys.readouterr().err
+
+
+def test_a_format_3_job_goes_on_with_its_verdict(command, server):
+    fixtures = FIXTURES.with_name("format-3")
+    shutil.copy(fixtures / "out.jsonl", command.folder)
+    with closing(sqlite3.connect(f"{command.output}.state")) as db:
+        db.executescript((fixtures / "out.jsonl.sql").read_text(encoding="utf-8"))
+    command.write_input("abc")
+    assert command.run() == 0 and server.documents == ["c"]
+    assert command.output.read_bytes().startswith((fixtures / "out.jsonl").read_bytes())
+    assert command.echoes()[1] == ("b", "corrected")
