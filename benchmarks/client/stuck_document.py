@@ -9,6 +9,7 @@ that of the last release. Linux only.
 import argparse
 import json
 import os
+import re
 import signal
 import sqlite3
 import subprocess
@@ -37,20 +38,23 @@ def killed_run(checkout, rows, *, is_stuck):
     server = FakeServer(answer, keep_requests=False)
     with server.serving() as url, tempfile.TemporaryDirectory() as folder:
         command = Command(Path(folder), url)
-        with Path(folder, "in.jsonl").open("w") as file:  # Row by row, since a child's peak counts our memory too.
+        with Path(folder, "in.jsonl").open("w") as file:
             texts = (f"Document {n}. " * 20 if n else STUCK for n in range(rows))
             file.writelines(json.dumps({"text": text}) + "\n" for text in texts)
         arguments = [sys.executable, "-m", "structgen.cli.main", "extract", *command.arguments()]
         environment = os.environ | {"PYTHONPATH": str(checkout)}
         process = subprocess.Popen(arguments, cwd=checkout, env=environment, stderr=subprocess.DEVNULL)
         while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
-            time.sleep(0.2)
+            # The peak that wait4 gives would count this process's memory too.
+            if peak := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
+                peak_kb = int(peak[1])
+            time.sleep(0.05)
             if is_stuck and last_request and time.monotonic() - last_request > QUIET_S:
                 os.kill(process.pid, signal.SIGKILL)
         process.returncode, usage = os.waitstatus_to_exitcode(ended[1]), ended[2]
         with closing(sqlite3.connect(f"{command.output}.state")) as db:
             (stored,) = db.execute("SELECT count(*) FROM results WHERE status = 'done'").fetchone()
-    return stored, usage.ru_maxrss / 2**10, usage.ru_utime + usage.ru_stime
+    return stored, peak_kb / 2**10, usage.ru_utime + usage.ru_stime
 
 
 def main():

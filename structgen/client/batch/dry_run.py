@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 
-from tqdm import tqdm
-
 from structgen.client.batch.job import Job, spoils_the_job
 from structgen.client.batch.job_client import JobClient
 from structgen.client.batch.journal import Entry
@@ -74,5 +72,11 @@ async def _timing(job: Job, client: JobClient) -> list[str]:
     lines = [f"A sample of {len(sample)} {ending} {took_s:.1f} s at --concurrency {concurrency}."]
     if progress.tokens > failed_tokens:
         whole_s = took_s * job.workload.tokens / progress.tokens
-        lines.append(f"At that speed the job takes about {tqdm.format_interval(max(whole_s, 1))} ([h:]min:s).")
+        lines.append(f"At that speed the job takes about {_duration(whole_s)}.")
     return lines + [f"{len(failures)} of the sample failed, such as {first}" for first in failures[:1]]
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} minutes" if seconds < 2 * 3600 else f"{seconds / 3600:,.1f} hours"

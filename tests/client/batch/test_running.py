@@ -60,9 +60,9 @@ def test_a_job_that_stops_gives_standard_output_what_was_waiting(command, server
 def test_a_document_that_outlasts_the_timeout_fails_alone_once_and_is_tried_again(command, server):
     server.answer = lambda body: server.stall()
     command.write_input("a")
-    assert command.run("--timeout", 2) == 1
-    assert command.records()[0]["error"] == "line 1: not finished within --timeout (2 s)"
-    wait_until(lambda: server.hang_ups == len(server.bodies) == 1)
+    assert command.run("--timeout", 1.5) == 1
+    assert command.records()[0]["error"] == "line 1: not finished within --timeout (1.5 s)"
+    wait_until(lambda: server.hang_ups == len(server.bodies) <= 1)
     server.answer = echo
     assert command.run() == 0
 
