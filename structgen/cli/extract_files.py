@@ -50,14 +50,15 @@ def load_job(args: argparse.Namespace, trust: Trust, model: Model, resources: Ex
     first = next(rows, None)  # Before any file is made, in case the input cannot be read at all.
     if first is None:
         raise InputError(f"{'standard input' if args.input == '-' else args.input} holds no documents")
+    tuning = model.tuning  # Asks the server now, since reading the whole input can take long.
     output = OutputFile(args.output, output_format, overwrite=args.overwrite, is_dry_run=args.dry_run)
     resources.enter_context(closing(output))
     for notice in output.notices:
         say(notice)
     job = Job(output, schema, options, say)
     job.load(chain([first], rows))
-    if model.tuning:
-        job.follow(model.tuning)
+    if tuning:
+        job.follow(tuning)
     return job
 
 

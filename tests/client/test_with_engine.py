@@ -7,7 +7,7 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel, Field
 
-from structgen import AsyncClient, Engine, RequestError, StructgenError, TruncatedError, Verbatim
+from structgen import AsyncClient, Client, Engine, RequestError, StructgenError, TruncatedError, Verbatim
 from tests.server.live import SMALL, wait_until
 
 ENDLESS = {"max_new_tokens": 500, "ignore_eos": True}
@@ -86,6 +86,20 @@ def test_cancelling_an_async_call_aborts_its_request(engine):
 
     asyncio.run(cancel_in_flight())
     wait_until(lambda: not running(engine), timeout_s=20)
+
+
+def test_interrupting_a_blocking_call_aborts_its_requests(engine, monkeypatch):
+    aborted = []
+    monkeypatch.setattr(engine, "abort", lambda rid, abort=engine.abort: aborted.append(abort(rid)))
+
+    def documents():
+        yield "Hi"
+        wait_until(lambda: running(engine))
+        raise KeyboardInterrupt
+
+    with Client(engine) as client, pytest.raises(KeyboardInterrupt):
+        list(client.extract_many(documents(), {"type": "string", "minLength": 100_000}))
+    wait_until(lambda: aborted and not running(engine), timeout_s=20)
 
 
 def test_the_command_needs_no_server(command, tiny_model_dir, capsys):
