@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from structgen.client.extract.documents import Document
     from structgen.client.extract.result import ChunkError, Result
     from structgen.client.extract.verbatim import Quote, Verbatim
+    from structgen.client.files.contents import FileLimits
     from structgen.client.sync_client import Client
     from structgen.engine.engine import Engine
     from structgen.errors import StructgenError
@@ -47,6 +48,7 @@ __all__ = [
     "Document",
     "Engine",
     "ErrorBound",
+    "FileLimits",
     "GrammarCompiler",
     "GrammarError",
     "GrammarLimitError",
@@ -77,6 +79,7 @@ _HOMES = {
     "Document": "structgen.client.extract.documents",
     "Engine": "structgen.engine.engine",
     "ErrorBound": "structgen.client.batch.error_bound",
+    "FileLimits": "structgen.client.files.contents",
     "GrammarCompiler": "structgen_grammars",
     "GrammarError": "structgen_grammars",
     "GrammarLimitError": "structgen_grammars",

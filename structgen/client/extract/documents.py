@@ -8,7 +8,7 @@ import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,10 @@ class FileDocument(Document):
     file: File
     contents: Contents = field(repr=False)
 
+    def __post_init__(self) -> None:
+        if self.text != self.contents.text:
+            raise InputError("a file's text cannot be changed, as its pages refer to it; make a new Document(text)")
+
     @classmethod
     def of(cls, file: File) -> FileDocument:
         contents = read(file)
@@ -81,13 +85,13 @@ def as_document(item: str | Document, images: Sequence[Any] = ()) -> Document:
     if not isinstance(document.text, str):
         raise InputError(f"a document must be a str or a Document, not {type(document.text).__name__}")
     encoded = [_base64(image) for image in (*_listed(document.images), *_listed(images))]
-    if not encoded and not document.text.strip():
+    if not (encoded or document.text.strip() or isinstance(document, FileDocument)):
         raise InputError("the document is empty")
     try:
         document.text.encode()
     except UnicodeEncodeError as error:
         raise InputError(f"the document holds half of a surrogate pair at offset {error.start}") from None
-    return Document(document.text, encoded)
+    return replace(document, images=encoded) if isinstance(document, FileDocument) else Document(document.text, encoded)
 
 
 def _listed(images: Any) -> Sequence[Any]:

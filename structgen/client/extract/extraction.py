@@ -22,6 +22,7 @@ from structgen.client.extract.evidence import Evidence
 from structgen.client.extract.examples import Example, Examples
 from structgen.client.extract.guessing import bias_against_null, guesses, leanings
 from structgen.client.extract.merging import merge
+from structgen.client.extract.pages import chunks_and_gaps, gaps, located, read_gap
 from structgen.client.extract.parts import OnProgress, Outcome, Parts
 from structgen.client.extract.prompt import Prompt
 from structgen.client.extract.result import ChunkError, Result
@@ -132,7 +133,8 @@ class Extraction:
         def in_its_lane() -> Flow[Result]:
             document = as_document(item, images)
             asking = yield from self.prepare()
-            reading = _Reading(document, (yield from self._chunks(document)), lanes, stream, on_progress)
+            spans = yield from chunks_and_gaps(document, self._chunks)
+            reading = _Reading(document, spans, lanes, stream, on_progress)
             try:
                 return (yield from self._record(asking, reading))
             except _MistranslatedError:
@@ -196,7 +198,7 @@ class Extraction:
         merged = asking.spelling.finish(merge(parts, asking.spelling.schema, document.text))
         if not asking.spelling.is_plain and self._schema.errors(merged.value):
             raise _MistranslatedError
-        return merged
+        return located(merged, document)
 
     def _validated(self, merged: Result) -> Result:
         return replace(merged, value=self._schema.parse(merged.text))
@@ -204,16 +206,18 @@ class Extraction:
     def _read_chunks(
         self, asking: Asking, reading: _Reading, corrections: dict[Span, list[Json]]
     ) -> Flow[dict[Span, Result]]:
-        document = reading.document
+        document, lacking = reading.document, gaps(reading.document)
         parts = Parts(reading.spans, document.text, reading.on_progress, stream=reading.stream)
 
         def read(span: Span) -> Flow[tuple[Span, Outcome]]:
             if parts.hopeless:
                 return span, parts.hopeless
+            correction, view = corrections.get(span, []), parts.views.get(span)
             try:
+                if span in lacking:
+                    return span, (yield from read_gap(asking, document, lacking[span], correction, view))
                 examples = yield from self._examples_for(document.text[slice(*span)])
-                correction = corrections.get(span, [])
-                return span, (yield from asking.read(document, span, examples, correction, parts.views.get(span)))
+                return span, (yield from asking.read(document, span, examples, correction, view))
             except ClientError as error:
                 if isinstance(error, RequestError) and error.kind and not asking.spelling.is_plain:
                     raise _MistranslatedError from None  # An error should point into the schema as the caller wrote it.
@@ -232,16 +236,15 @@ class Extraction:
         if not parts:
             if isinstance(first, TruncatedError) and cut:
                 merged = asking.spelling.finish(merge(cut, asking.spelling.schema, document.text))
-                first.partial = replace(merged, partial=True)
+                first.partial = replace(located(merged, document), partial=True)
             return first
         merged = self._merged(asking, parts, document)
         try:
             partial = self._validated(merged)
         except InvalidOutputError:
             partial = replace(merged, partial=True)
-        message = (
-            f"{len(failures)} of {len(parts) + len(failures)} chunks failed, first characters {start}-{end}: {first}"
-        )
+        where = f"first characters {start}-{end}" if start < end else "first"  # A gap's error names it.
+        message = f"{len(failures)} of {len(parts) + len(failures)} chunks failed, {where}: {first}"
         return ChunkError(message, failures=failures, partial=partial)
 
     def _examples_for(self, text: str) -> Flow[Sequence[Example]]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from structgen.client.errors import InputError
-from structgen.client.extras import needing
+from structgen.client.extras import NotInstalledError, needing
 from structgen.client.files import mail
 from structgen.client.files.contents import Contents, File, joined
 from structgen.client.files.kinds import kind_of
@@ -76,6 +76,8 @@ def _attached(file: File, depth: int) -> Contents:
     try:
         with explained():
             found = convert(file, depth + 1)
+    except NotInstalledError:
+        raise
     except InputError as error:
         found = Contents(unread=((0, str(error)),))
     pages = tuple(

@@ -12,7 +12,7 @@ from structgen.client.errors import InputError
 from structgen.client.files.contents import Contents, File, FileLimits, Page, check_length
 from structgen.client.files.kinds import kind_of
 from structgen.client.files.texts import plain_text
-from structgen.client.files.workers import WORKERS
+from structgen.client.files.workers import WORKERS, TransientError
 
 
 def file_at(path: str | os.PathLike[str], encoding: str | None = None, limits: FileLimits | None = None) -> File:
@@ -48,7 +48,7 @@ def page_image(file: File, page: Page) -> bytes:
     """A page of a file that was read, as a JPEG file. `Page.boxes` are shares of its width and height."""
     with _reasons():
         if isinstance(file.source, Path) and file.stamp not in (None, _stamp(file.source)):
-            raise InputError("the file has changed since it was read")
+            raise TransientError("the file has changed since it was read")
         return WORKERS.call("draw", file, page.number, page.attachment)
 
 
@@ -64,4 +64,4 @@ def _reasons() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(error.strerror or str(error)) from None
+        raise TransientError(error.strerror or str(error)) from None

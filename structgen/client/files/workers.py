@@ -20,6 +20,10 @@ _CHECK_EVERY_S = 0.02
 _MOST_KEPT_MB = 400  # A worker that a file has left larger than this is replaced.
 
 
+class TransientError(InputError):
+    """A file was not read, for a cause that may lie in the machine, so that another try may succeed."""
+
+
 class Workers:
     """Threads may share one. A call waits while all the workers are busy, and that time is not held against it."""
 
@@ -77,12 +81,12 @@ def _outcome(worker: ChildProcess, request: tuple[Any, ...], limits: FileLimits)
         deadline = time.monotonic() + limits.seconds
         while not worker.connection.poll(_CHECK_EVERY_S):
             if _memory_mb(worker) > limits.memory_mb:
-                raise InputError(f"reading it takes more than the limit of {limits.memory_mb} MB of memory")
+                raise TransientError(f"reading it takes more than the limit of {limits.memory_mb} MB of memory")
             if time.monotonic() > deadline:
-                raise InputError(f"reading it takes longer than the limit of {limits.seconds:g} s")
+                raise TransientError(f"reading it takes longer than the limit of {limits.seconds:g} s")
         return worker.connection.recv()
     except (EOFError, OSError):
-        raise InputError(f"the process that read it {describe_exit(worker.wait())}; it may be damaged") from None
+        raise TransientError(f"the process that read it {describe_exit(worker.wait())}; it may be damaged") from None
 
 
 def _memory_mb(worker: ChildProcess) -> float:

@@ -6,7 +6,9 @@ step out and send back its outcome, or throw the transport's exception into the 
 
 from __future__ import annotations
 
-from collections.abc import Generator
+import threading
+from collections.abc import Callable, Generator
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -15,6 +17,7 @@ import httpx
 T = TypeVar("T")
 
 MOST_UNREAD = 4  # Messages that wait for `Receive`. Beyond them, a slow reader slows the flows that it started.
+_FIRST_POLL_S, _LONGEST_POLL_S = 0.001, 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +80,23 @@ Flow = Generator[Step, Any, T]
 def emitting(flow: Flow[Any]) -> Flow[None]:
     """Make a flow's return value its last item."""
     yield Emit((yield from flow))
+
+
+def on_a_thread(work: Callable[[], T]) -> Flow[T]:
+    """Make a call that blocks. If the flow is abandoned, nothing waits for it, not even the program's exit."""
+    outcome = Future[T]()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    pause_s = _FIRST_POLL_S
+    while not outcome.done():
+        yield Pause(pause_s := min(1.5 * pause_s, _LONGEST_POLL_S))
+    return outcome.result()
 
 
 def advance(flow: Flow[None], outcome: Any) -> Step | None:
