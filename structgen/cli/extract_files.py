@@ -40,13 +40,13 @@ def load_job(args: argparse.Namespace, trust: Trust, model: Model, resources: Ex
     own = _own_files(args, trust, labels_file)
     if not (args.schema or model.tuning):
         raise InputError("--schema is needed, unless the model is one that `structgen tune` made")
-    schema = model.tuning.schema if not args.schema and model.tuning else load_schema(args.schema)
-    output_format = format_for(args.output, Schema(schema), trust.first_threshold)
-    columns = Columns(args.text_column, args.id_column, None if labels_file else args.expected)
+    schema = model.tuning.schema if not args.schema and model.tuning else load_schema(args.schema, say)
+    output_format = format_for(args.output, Schema(schema), trust.first_threshold, args.keep)
+    columns = Columns(args.text_column, args.id_column, None if labels_file else args.expected, tuple(args.keep))
     options = _options(args, columns)
-    rows = Reader(columns, say, args.format, args.encoding, skip=own).rows(args.input)
+    rows = Reader(columns, say, args.format, args.encoding, skip=own, delimiter=args.delimiter).rows(args.input)
     if labels_file:
-        rows = with_labels(rows, load_labels(labels_file, args.id_column, say), say)
+        rows = with_labels(rows, load_labels(labels_file, args.id_column, say, args.encoding), say)
     first = next(rows, None)  # Before any file is made, in case the input cannot be read at all.
     if first is None:
         raise InputError(f"{'standard input' if args.input == '-' else args.input} holds no documents")
@@ -56,7 +56,7 @@ def load_job(args: argparse.Namespace, trust: Trust, model: Model, resources: Ex
     for notice in output.notices:
         say(notice)
     job = Job(output, schema, options, say)
-    job.load(chain([first], rows))
+    job.load(chain([first], rows), update=args.update)
     if tuning:
         job.follow(tuning)
     return job
@@ -82,7 +82,7 @@ def _options(args: argparse.Namespace, columns: Columns) -> ExtractOptions:
         limits["finish_within_budget"] = True
     return ExtractOptions(
         instructions=args.instructions,
-        examples=load_examples(args.examples, columns, say) if args.examples else [],
+        examples=load_examples(args.examples, columns, say, args.encoding) if args.examples else [],
         shots=args.shots,
         locale=args.locale,
         sampling_params=limits,

@@ -3,14 +3,16 @@
 import argparse
 import math
 
-from structgen.cli.messages import encoding_name, locale_name, positive, share
+from structgen.cli.messages import delimiter, encoding_name, locale_name, positive, share
+
+_FORMATS = ("jsonl", "csv", "tsv", "xlsx", "parquet", "text", "lines")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("input", metavar="INPUT", help="a JSON Lines, CSV or TSV file, a folder of texts or images, or - for stdin")
+    add("input", metavar="INPUT", help="a JSON Lines, CSV, TSV, XLSX or Parquet file, a folder, or - for stdin")
     add("--schema", metavar="FILE|module:Class", help="a JSON schema file or Pydantic class; a tuned model has its own")
-    add("-o", "--output", required=True, metavar="OUT", help="a .jsonl, .csv or .tsv file, or - for stdout")
+    add("-o", "--output", required=True, metavar="OUT", help="a .jsonl, .csv, .tsv, .xlsx or .parquet file, or -")
 
     target = parser.add_argument_group("model")
     add = target.add_mutually_exclusive_group().add_argument
@@ -34,8 +36,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("input").add_argument
     add("--text-column", default="text", metavar="NAME", help="the column with the document (default: text)")
     add("--id-column", metavar="NAME", help="the column with a unique id (default: id, else the record's number)")
-    add("--format", choices=("jsonl", "csv", "tsv", "text", "lines"), help="(default: by name and content)")
-    add("--encoding", type=encoding_name, metavar="NAME", help="(default: UTF-8, UTF-16 or Windows-1252, by content)")
+    add("--keep", nargs="+", action="extend", default=[], metavar="COLUMN", help="carry these columns into the output")
+    add("--format", choices=_FORMATS, help="(default: by name and content)")
+    add("--delimiter", type=delimiter, metavar="C", help="between a table's cells (default: comma, ;, tab or |)")
+    add(
+        "--encoding",
+        type=encoding_name,
+        metavar="NAME",
+        help="(default: by content, with a notice unless it is Unicode)",
+    )
 
     add = parser.add_argument_group("trust").add_argument
     add("--expected", metavar="COLUMN|FILE", help="score against the JSON in a column, or a file of ids and records")

@@ -42,6 +42,14 @@ def locale_name(name: str) -> str | None:
         raise argparse.ArgumentTypeError(str(error).removeprefix("locale ")) from None
 
 
+def delimiter(text: str) -> str:
+    """The type of an argument that parts a table's cells. A tab is hard to type, so it has two spellings."""
+    character = "\t" if text.lower() in ("tab", "\\t") else text
+    if len(character) != 1 or character in '"\r\n ':
+        raise argparse.ArgumentTypeError(f"must be 'tab', or one character that is no quote or space, got {text!r}")
+    return character
+
+
 def encoding_name(name: str) -> str:
     try:
         "a".encode(name)

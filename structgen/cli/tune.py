@@ -6,7 +6,7 @@ import argparse
 import os
 import shlex
 
-from structgen.cli.messages import encoding_name, locale_name, positive, say, share
+from structgen.cli.messages import delimiter, encoding_name, locale_name, positive, say, share
 from structgen.client.batch.read.definitions import RECORD_COLUMNS, labelled_rows, load_schema, record_of
 from structgen.errors import StructgenError
 from structgen.host.torch_defaults import TORCH_DEFAULTS
@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("labels").add_argument
     add("--text-column", default="text", metavar="NAME", help="the column with the document (default: text)")
     add("--expected", metavar="COLUMN", help="the column with the record (default: value, expected or output)")
+    add("--delimiter", type=delimiter, metavar="C", help="between a table's cells (default: comma, ;, tab or |)")
     add("--encoding", type=encoding_name, metavar="NAME", help="(default: by content)")
     add("--locale", type=locale_name, metavar="NAME", help="how the texts write dates and numbers, such as en-GB")
 
@@ -77,7 +78,7 @@ def _labels(args: argparse.Namespace) -> list[Label]:
     """A row that cannot be read is reported. Those that nobody has labelled yet are only counted."""
     labels, blank = [], 0
     records = [args.expected] if args.expected else RECORD_COLUMNS
-    for row in labelled_rows(args.labels, [args.text_column], records, say, args.encoding):
+    for row in labelled_rows(args.labels, [args.text_column], records, say, args.encoding, args.delimiter):
         if row.expected is None and not row.problem:
             blank += 1
             continue

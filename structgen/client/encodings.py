@@ -16,7 +16,7 @@ _LEGACY = {
     "gb18030": "Chinese",
 }
 _CANDIDATES = ("ascii", *_UNICODE, *_LEGACY)
-_REMEDY = "name its encoding with --encoding"
+_REMEDY = "save it as UTF-8 or name its encoding with --encoding"
 
 
 def encoding_of(
@@ -40,7 +40,7 @@ def encoding_of(
     guess = found["encoding"]
     if guess is None and found["mime_type"] != "application/octet-stream":
         raise InputError(f"it is not text but {found['mime_type']}")
-    if given and guess not in (_UNICODE if trust_unicode else _MARKED):
+    if given and guess not in (("ascii", *_UNICODE) if trust_unicode else _MARKED):
         return given
     if guess is None:
         raise InputError(f"it looks like a binary file; if it is text, {remedy}")

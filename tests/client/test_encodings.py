@@ -33,6 +33,7 @@ def test_the_encoding_given_yields_only_to_a_mark():
     assert decode("é".encode(), "a", pytest.fail, "cp1252") == "Ã©"
     assert decode("é".encode("utf-16"), "a", pytest.fail, "cp1252") == "é"
     assert encoding_of("é".encode(), "a", pytest.fail, "cp1252", trust_unicode=True) == "utf-8"
+    assert encoding_of(b"plain", "a", pytest.fail, "utf-16", trust_unicode=True) == "utf-8"
 
 
 @pytest.mark.parametrize("start", ["", "a"])

@@ -76,9 +76,21 @@ class Job:
         self._seen.update(tuning.trained_on)
         self._wording = text_digest(json.dumps(tuning.prompt))
 
-    def load(self, rows: Iterable[Row]) -> None:
+    def load(self, rows: Iterable[Row], *, update: bool) -> None:
         """Read the whole input, so that its faults show before any work is done."""
-        self.total = self._journal.load(rows)
+        self.total, as_read_before = self._journal.load(rows, keeps_readings=not update and self._output.goes_on())
+        if as_read_before:
+            self._notify(
+                f"{as_read_before} of the stored records came from another reading of their file, such as an earlier "
+                "release made. They are kept; pass --update to extract them again."
+            )
+        if self._output.is_table() and (twins := self._journal.twin_ids())[0]:
+            count, example = twins
+            self._notify(
+                f'The ids {example} and "{example}" are two rows of the input, but look alike in a table'
+                + f" (it has {count} such pairs)" * (count > 1)
+                + ". Change one, or write JSON Lines, which tells them apart."
+            )
 
     def plan(self, model: ModelName, *, update: bool, limit: int | None = None) -> None:
         """Take over what earlier runs did, or refuse to. With a `limit`, only so many first rows are work."""

@@ -30,13 +30,13 @@ CREATE TABLE IF NOT EXISTS results (
     id TEXT PRIMARY KEY,     -- as JSON
     digest TEXT NOT NULL,    -- SHA-256 of the document
     status TEXT NOT NULL,    -- 'done'; 'failed': it would fail again; 'retry': it may not
-    record TEXT NOT NULL     -- JSON: a checksum, then the fields of a Record but its id and verdict
+    record TEXT NOT NULL     -- JSON: a checksum, then the fields of a Record but its id, verdict and kept cells
 );
 CREATE TABLE IF NOT EXISTS documents (
     number INTEGER PRIMARY KEY,  -- the place in the input, from 1
     id TEXT UNIQUE,
     digest TEXT,
-    row TEXT NOT NULL            -- JSON: place, id, text, image, expected, problem
+    row TEXT NOT NULL            -- JSON: place, id, text, image, expected, problem, kept
 );
 CREATE INDEX IF NOT EXISTS documents_by_digest ON documents (digest);
 {verdicts.TABLES}
@@ -124,17 +124,30 @@ class Journal:
         """Drop the results that were closed early to fit the token limit."""
         self._db.execute(f"DELETE FROM results WHERE {_STEERED}")
 
-    def load(self, rows: Iterable[Row]) -> int:
-        """Take in the input, and return how many rows it has. If no row has an id, their numbers serve."""
-        number, has_ids = 0, False
+    def load(self, rows: Iterable[Row], *, keeps_readings: bool) -> tuple[int, int]:
+        """Take in the input. If no row has an id, their numbers serve.
+
+        With `keeps_readings`, a row that was extracted as an earlier release read it stays so. Returns how many rows
+        there are, and how many are of that kind.
+        """
+        number, has_ids, as_read_before = 0, False, 0
         with self._db:
             self._db.execute("BEGIN")
             for number, row in enumerate(rows, 1):
+                if keeps_readings and (reading := self._extracted_reading(number, row)):
+                    row, as_read_before = replace(reading, expected=row.expected, kept=row.kept), as_read_before + 1
                 has_ids = has_ids or row.id is not None
                 self._add(number, row)
             if not has_ids:
                 self._db.execute("UPDATE inputs SET id = number, row = json_set(row, '$.id', number)")
-        return number
+        return number, as_read_before
+
+    def _extracted_reading(self, number: int, row: Row) -> Row | None:
+        def is_done(reading: Row) -> bool:
+            key = json.dumps(number if reading.id is None else reading.id)
+            return self._value("SELECT digest FROM results WHERE id = ? AND status = 'done'", key) == _digest(reading)
+
+        return None if not row.earlier or is_done(row) else next(filter(is_done, row.earlier), None)
 
     def _add(self, number: int, row: Row) -> None:
         key = None if row.id is None else json.dumps(row.id)
@@ -143,8 +156,24 @@ class Journal:
         row = replace(row, image=row.image and str(Path(row.image).absolute()))  # Review may run in another folder.
         self._db.execute(
             "INSERT INTO inputs (number, id, digest, row) VALUES (?, ?, ?, ?)",
-            (number, key, _digest(row), json.dumps(vars(row))),
+            (
+                number,
+                key,
+                _digest(row),
+                json.dumps({name: value for name, value in vars(row).items() if name != "earlier"}),
+            ),
         )
+
+    def twin_ids(self) -> tuple[int, str | None]:
+        """How many of the input's ids are there both as a number and as a string, and one of them."""
+        return self._db.execute(
+            """SELECT count(*), min(id) FROM inputs WHERE '"' || id || '"' IN (SELECT id FROM inputs)"""
+        ).fetchone()
+
+    def kept_names(self) -> list[str]:
+        """The columns that are carried into the output, as the input spells them."""
+        row = self._value("SELECT row FROM documents WHERE json_type(row, '$.kept') = 'text' ORDER BY number LIMIT 1")
+        return list(Row(**json.loads(row)).kept_cells()) if row else []
 
     def outdated(self) -> tuple[int, str | None]:
         """How many finished records are of documents that have since been edited or removed, and the id of one."""
@@ -186,7 +215,7 @@ class Journal:
 
     def save(self, entry: Entry, record: Record, status: str) -> None:
         """Keep a result. Once this returns, killing the process cannot lose it."""
-        members = {name: value for name, value in vars(record).items() if name not in ("id", "reviewed")}
+        members = {name: value for name, value in vars(record).items() if name not in ("id", "reviewed", "kept")}
         digest = self._value("SELECT digest FROM inputs WHERE number = ?", entry.number)
         content = damage.sealed(verdicts.storable(members), digest)
         self._db.execute(
@@ -242,12 +271,12 @@ class Journal:
 def _parsed(row_json: str, content: str, value: str | None, *, is_audit: bool) -> tuple[Row, Record, Verdict | None]:
     row = Row(**json.loads(row_json))
     verdict = None if value is None else Verdict(exact_json.loads(value), is_audit)
-    return row, Record(row.id, **exact_json.loads(damage.unsealed(content))), verdict
+    return row, Record(row.id, **exact_json.loads(damage.unsealed(content)), kept=row.kept_cells()), verdict
 
 
 def failed_record(row: Row) -> Record:
     """The record of a bad row."""
-    return Record(row.id, error=f"{row.place}: {row.problem}")
+    return Record(row.id, error=f"{row.place}: {row.problem}", kept=row.kept_cells())
 
 
 def file_digest(path: Path) -> str:

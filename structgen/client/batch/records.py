@@ -33,6 +33,7 @@ class Record:
     reviewed: Literal["accepted", "corrected"] | None = None
     cut_text: str | None = None  # What the model had written when it reached the token limit.
     steered: bool = False  # It was closed early to fit the token limit: valid, but perhaps with fillers.
+    kept: dict[str, Any] = field(default_factory=dict)  # The cells that are carried over from its row.
 
     @property
     def confidence(self) -> float:
@@ -47,11 +48,11 @@ class Record:
         if verdict is None:
             return self
         text = exact_json.dumps(verdict.value)
-        kept = [report for report in self.fields if self._agrees(verdict.value, report["pointer"])]
+        reports = [report for report in self.fields if self._agrees(verdict.value, report["pointer"])]
         if text != exact_json.dumps(self.value):
-            kept = written(tree_of(Result(fields=kept, text=text), (0, 0))).fields  # Their spans have moved.
+            reports = written(tree_of(Result(fields=reports, text=text), (0, 0))).fields  # Their spans have moved.
         is_same = self.error is None and self._agrees(verdict.value, "")
-        return Record(self.id, verdict.value, kept, reviewed="accepted" if is_same else "corrected")
+        return Record(self.id, verdict.value, reports, reviewed="accepted" if is_same else "corrected", kept=self.kept)
 
     def _agrees(self, value: Any, pointer: str) -> bool:
         ours, theirs = (exact_json.identity(resolve_pointer(data, pointer, _ABSENT)) for data in (self.value, value))

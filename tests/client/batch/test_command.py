@@ -132,7 +132,10 @@ def test_a_fault_that_all_rows_share_stops_the_run(command, server, capsys, refu
         (["--examples", "in.jsonl"], 'needs a "text" and a "value"'),
         (["--id-column", "key"], "no column 'key'"),
         (["-o", "in.jsonl", "--overwrite"], "would destroy"),
-        (["-o", "out.xlsx"], "cannot write .xlsx"),
+        (["-o", "out.xls"], "cannot write .xls"),
+        (["--keep", "town"], "no column 'town'"),
+        (["--keep", "ECHO", "-o", "out.xlsx"], "its own column 'echo'"),
+        (["--delimiter", "tab"], "--delimiter does not apply"),
         (["-o", "."], "is a folder"),
     ],
 )

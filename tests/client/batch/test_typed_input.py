@@ -92,6 +92,9 @@ def test_a_formula_gives_its_saved_result_or_says_that_there_is_none(tmp_path):
     assert (saved.text, plain.text) == ("saved", "plain")
     assert unsaved.place == "row 4" and "result was not saved" in unsaved.problem
     assert error.id == 4 and "#N/A" in error.problem
+    path = workbook(tmp_path / "b.xlsx", [["text", "note"], ["a", "#N/A"], ["b", "=A1"]])
+    carried, lacking = read(path, Columns(keep=("note",)))
+    assert (carried.text, carried.kept) == ("a", '{"note": "#N/A"}') and "'note' holds a formula" in lacking.problem
 
 
 def test_cells_are_read_as_they_show(tmp_path):

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
+from structgen.client.batch.read.earlier import with_earlier_decodings
 from structgen.client.batch.read.json_lines import read_json_lines
 from structgen.client.batch.read.parquet import read_parquet
 from structgen.client.batch.read.rows import Columns, Row, is_filler
@@ -27,7 +27,6 @@ _FORMAT_OF_SUFFIX = {
 }
 _OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
 _OFFICE_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # Many a program calls its tab-separated text .xls.
-_UNDECODED = re.compile("[\ud800-\udfff]")  # What `surrogateescape` leaves in the place of a bad byte.
 _IMAGE_SUFFIXES = frozenset({".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
 _SYSTEM_FILES = frozenset({"thumbs.db", "desktop.ini", "__macosx"})
 
@@ -74,7 +73,8 @@ class Reader:
             yield from read_workbook(path, self.columns, lambda words: self.notify(f"{name} {words}"))
         else:
             with self._open(path, name) as file:
-                yield from self._text_rows(file, kind or self._guess_format(file, source), source, name)
+                rows = self._text_rows(file, kind or self._guess_format(file, source), source, name)
+                yield from (self._decoded(row, file) for row in rows)
 
     def _text_rows(self, file: TextIO, kind: str, source: str, name: str) -> Iterator[Row]:
         if kind == "jsonl":
@@ -108,6 +108,9 @@ class Reader:
         head = first_bytes(path, SAMPLE_BYTES)
         encoding = encoding_of(head, name, self.notify, self.encoding, trust_unicode=self.is_side_file)
         return path.open(encoding=encoding, errors="surrogateescape")
+
+    def _decoded(self, row: Row, file: TextIO) -> Row:
+        return row if self.encoding else with_earlier_decodings(row, file.encoding)
 
     def _refuse_columns(self, kind: str) -> None:
         if self.columns != Columns() or self.delimiter:
@@ -147,7 +150,7 @@ class Reader:
             if path.suffix.lower() in _IMAGE_SUFFIXES:
                 return Row(name, name, image=str(path))
             with self._open(path, name) as file:
-                return _checked(_text_row(name, file.read()))
+                return _checked(self._decoded(_text_row(name, file.read()), file))
         except (InputError, OSError, UnicodeError) as error:
             return Row(name, name, problem=_reason(error))
 
@@ -157,7 +160,7 @@ def _text_row(name: str, text: str) -> Row:
 
 
 def _checked(row: Row) -> Row:
-    if _UNDECODED.search(f"{row.text}{row.id}"):
+    if not row.is_decoded():
         return replace(row, text="", problem="it holds bytes or escapes that are not valid text; see --encoding")
     return row
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import ast
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from structgen.client import exact_json
 from structgen.client.errors import InputError
+
+_UNDECODED = re.compile("[\ud800-\udfff]")  # What `surrogateescape` leaves in the place of a bad byte.
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,13 @@ class Row:
     expected: str | None = None  # JSON text.
     problem: str | None = None
     kept: str | None = None  # JSON text: the cells of the columns that are carried into the output, by name.
+    earlier: tuple[Row, ...] = ()  # What earlier releases may have made of the same bytes. A journal stores none.
+
+    def is_decoded(self) -> bool:
+        return not _UNDECODED.search(f"{self.text}{self.id}")
+
+    def kept_cells(self) -> dict[str, Any]:
+        return exact_json.loads(self.kept) if self.kept else {}
 
 
 @dataclass(frozen=True)

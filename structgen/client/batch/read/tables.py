@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TextIO
 
@@ -57,17 +57,23 @@ def read_table(file: TextIO, wanted: Columns, delimiters: str, notify: Callable[
     columns = wanted.locate(header.names)
     file.seek(0)
     quotes = StrayQuotes(header.names, header.delimiter, columns.id)
-    for number, cells in _records(islice(enumerate(file, 1), header.line_number, None), header, quotes):
-        place = f"line {number}"
-        if isinstance(cells, csv.Error):
-            yield Row(place, problem=f"a quote is not closed, or not doubled inside a quoted cell ({cells})")
-        elif any(cell.strip() for cell in cells[_used_width(header) :]):
-            problem = f"it has {len(cells)} cells but the header has {_used_width(header)}"
-            yield Row(place, problem=f"{problem}; put quotes around a text that holds {header.delimiter!r}")
-        elif not is_filler("".join(cells)) and [cell.lstrip("\ufeff") for cell in cells] != header.names:
-            yield columns.row(place, dict(zip(header.names, cells, strict=False)))
+    for number, cells, swallowed in _records(islice(enumerate(file, 1), header.line_number, None), header, quotes):
+        if row := _row(f"line {number}", cells, header, columns):
+            whole = swallowed and _row(row.place, swallowed, header, columns)
+            yield replace(row, earlier=(whole,)) if whole else row
     for notice in quotes.notices():
         notify(notice)
+
+
+def _row(place: str, cells: list[str] | csv.Error, header: Header, columns: Columns) -> Row | None:
+    if isinstance(cells, csv.Error):
+        return Row(place, problem=f"a quote is not closed, or not doubled inside a quoted cell ({cells})")
+    if any(cell.strip() for cell in cells[_used_width(header) :]):
+        problem = f"it has {len(cells)} cells but the header has {_used_width(header)}"
+        return Row(place, problem=f"{problem}; put quotes around a text that holds {header.delimiter!r}")
+    if is_filler("".join(cells)) or [cell.lstrip("\ufeff") for cell in cells] == header.names:
+        return None
+    return columns.row(place, dict(zip(header.names, cells, strict=False)))
 
 
 def _candidates(file: TextIO, delimiters: str) -> list[Header]:
@@ -102,8 +108,11 @@ def _used_width(header: Header) -> int:
 
 def _records(
     lines: Iterable[tuple[int, str]], header: Header, quotes: StrayQuotes
-) -> Iterator[tuple[int, list[str] | csv.Error]]:
-    """Each record's first line number and cells. A stray quote costs its own line, and does not swallow the next."""
+) -> Iterator[tuple[int, list[str] | csv.Error, list[str] | None]]:
+    """Each record's first line number and cells. A stray quote costs its own line, and does not swallow the next.
+
+    Where a second stray quote would have closed it, the cells that this would give come third.
+    """
     source, returned = iter(lines), deque[tuple[int, str]]()
     taken: list[tuple[int, str]] = []
 
@@ -114,7 +123,8 @@ def _records(
 
     while True:
         taken.clear()
-        cells: list[str] | csv.Error
+        cells: list[str] | csv.Error = []
+        swallowed = None
         try:
             cells = next(csv.reader(feed(), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True))
             quotes.check(taken)
@@ -122,10 +132,11 @@ def _records(
             return
         except csv.Error as error:
             returned.extendleft(reversed(taken[1:]))
+            swallowed = cells if isinstance(cells, list) else None
             cells = _literal_cells(taken[0][1], header) or error
         if len(header.names) == 1 and isinstance(cells, list) and len(cells) > 1:
             cells = ["".join(line for _, line in taken).rstrip("\n")]  # With one column, a comma is just text.
-        yield taken[0][0], cells
+        yield taken[0][0], cells, swallowed
 
 
 def _literal_cells(line: str, header: Header) -> list[str] | None:

@@ -21,12 +21,13 @@ from structgen.client.errors import InputError
 from structgen.client.extras import needing
 
 _ESCAPE = re.compile("_x(00[01][0-9A-F]|005F)_")  # How the format spells a control character, and its own underscore.
-_UNCOMPUTED = "a formula whose result was not saved; open the file in a spreadsheet program and save it again"
 
 
-class _NoValue(str):
-    """Stands in a cell that has no usable value, and says what it has instead."""
+class _CellError(str):
+    """What a spreadsheet shows for a formula that failed, such as #N/A."""
 
+
+_UNSAVED = _CellError("a formula whose result was not saved; open the file in a spreadsheet program and save it again")
 
 Lines = Iterator[tuple[int, list[Any]]]
 
@@ -91,10 +92,11 @@ def _row(place: str, record: dict[str, Any], columns: Columns) -> Row:
     text = record.get(columns.text)
     if isinstance(text, int | float) and columns.text != columns.id:
         record[columns.text] = exact_json.dumps(text)
-    row = columns.row(place, {name: None if isinstance(cell, _NoValue) else cell for name, cell in record.items()})
-    for name in (columns.text, columns.id, columns.expected):
-        if name and isinstance(record.get(name), _NoValue):
-            return replace(row, text="", problem=f"{name!r} holds {record[name]}")
+    row = columns.row(place, {name: None if cell is _UNSAVED else cell for name, cell in record.items()})
+    for name in columns.names():
+        is_only_kept = name not in (columns.text, columns.id, columns.expected)
+        if (cell := record.get(name)) is _UNSAVED or (isinstance(cell, _CellError) and not is_only_kept):
+            return replace(row, text="", problem=f"{name!r} holds {cell}")
     return row
 
 
@@ -132,9 +134,9 @@ def _numbered(sheet: Any) -> Iterator[tuple[int, Any]]:
 def _value(cell: Any, is_formula: bool) -> Any:
     value = cell.value
     if value is None:
-        return _NoValue(_UNCOMPUTED) if is_formula and cell.data_type == "n" else None
+        return _UNSAVED if is_formula and cell.data_type == "n" else None
     if cell.data_type == "e":
-        return _NoValue(f"the error {value}")
+        return _CellError(value)
     if isinstance(value, str):
         return re.sub("\r\n?", "\n", _ESCAPE.sub(lambda match: chr(int(match[1], 16)), value))
     if isinstance(value, datetime) and value.time() == time() and "h" not in cell.number_format.lower():

@@ -5,12 +5,13 @@ from __future__ import annotations
 import csv
 import io
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from structgen.client import exact_json
+from structgen.client.batch.read.rows import same_name
 from structgen.client.batch.records import Record
 from structgen.client.batch.write.columns import ColumnType, closed_properties, column_type
 from structgen.client.batch.write.parquet import write_parquet
@@ -24,20 +25,28 @@ from structgen.client.pointers import child, is_within
 # Where a formula could begin: at the cell's start, or after a semicolon, tab or line break, where some locales cut it.
 _FORMULA_START = re.compile(r"^(?=[\t\r]|[\s\0]*[-+=@－＋＝＠])|(?<=[;\t])(?=[-+=@])|(?<=[\r\n])(?==)")
 _OWN_COLUMNS = ("id", "confidence", "review", "error")
+_DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _TYPED = {".parquet": ("pyarrow.parquet", write_parquet), ".xlsx": ("openpyxl", write_workbook)}
 
 
 class JsonLines:
-    """{"id", "value", "fields", "error"} a line; "review" where there is a threshold, "reviewed" after a verdict."""
+    """{"id", "value", "fields", "error"} a line. The other members are there only where they apply."""
 
     def __init__(self, threshold: float | None) -> None:
         self.threshold = threshold
+        self.kept: Sequence[str] = ()  # The names of the input's columns that are carried over.
 
     def start(self, *, has_verdicts: bool) -> str:
         return ""
 
     def line(self, record: Record) -> str:
         members = {"id": record.id, "value": record.value, "fields": record.fields, "error": record.error}
+        if self.kept:
+            members["kept"] = dict(zip(self.kept, _kept_cells(record, self.kept), strict=True))
+        if record.cut_text:
+            members["cut_text"] = record.cut_text
+        if record.steered:
+            members["steered"] = True
         if self.threshold is not None:
             members["review"] = record.needs_review(self.threshold)
         if record.reviewed:
@@ -46,20 +55,29 @@ class JsonLines:
 
 
 class _Columns:
-    """The id, a column for each property, their confidences, the review flag, the error and the verdict."""
+    """The id, the kept columns, each property, their confidences, the review flag, the error and the verdict."""
 
     def __init__(self, schema: Schema, threshold: float | None) -> None:
         self.threshold = threshold
+        self.kept: Sequence[str] = ()
         self._schema = Schema(schema.marked())
         self._properties = closed_properties(self._schema.resolve(self._schema.json))
         self._has_verdicts = False  # Only a job with verdicts has a column for them.
 
+    def refuse_clashes(self, keep: Sequence[str]) -> None:
+        for title, _ in self._columns():
+            if name := next((name for name in keep if same_name(name, title)), None):
+                raise InputError(
+                    f"--keep {name}: the output has its own column {title!r}. Leave it out, rename it in the input, "
+                    'or write JSON Lines, where kept columns stand apart under "kept"'
+                )
+
     def _columns(self) -> list[tuple[str, ColumnType]]:
         names = [f"value.{name}" if name.lower() in _OWN_COLUMNS else name for name in self._properties]
         nodes = list(self._properties.values()) or [self._schema.json]
-        reviewed = "record.reviewed" if "reviewed" in map(str.lower, names) else "reviewed"
+        reviewed = "record.reviewed" if "reviewed" in map(str.lower, (*names, *self.kept)) else "reviewed"
         return [
-            ("id", ColumnType()),
+            *((title, ColumnType()) for title in ("id", *self.kept)),
             *((name, column_type(self._schema, node)) for name, node in zip(names or ["value"], nodes, strict=True)),
             *((title, ColumnType("number")) for title in ("confidence", *(f"{name}.confidence" for name in names))),
             *[("review", ColumnType("boolean"))] * (self.threshold is not None),
@@ -71,9 +89,10 @@ class _Columns:
         members = record.value if isinstance(record.value, dict) else {}
         values = [members.get(name) for name in self._properties] or [record.value]
         confidences = [confidence_at(record, pointer) for pointer in ("", *(child("", n) for n in self._properties))]
+        confidences[0] = 0.0 if record.steered else confidences[0]
         review = [] if self.threshold is None else [record.needs_review(self.threshold)]
         reviewed = [record.reviewed] * self._has_verdicts
-        return [record.id, *values, *confidences, *review, record.error, *reviewed]
+        return [record.id, *_kept_cells(record, self.kept), *values, *confidences, *review, record.error, *reviewed]
 
 
 class Table(_Columns):
@@ -90,7 +109,11 @@ class Table(_Columns):
         return "\ufeff" + table_line([title for title, _ in self._columns()], self._delimiter)
 
     def line(self, record: Record) -> str:
-        return table_line(self._cells(record), self._delimiter)
+        cells = self._cells(record)
+        for index in range(1, 1 + len(self.kept)):  # An input's -5 is text if it came from a CSV, yet is no formula.
+            if isinstance(cells[index], str) and re.fullmatch(r"-[0-9]+(\.[0-9]+)?", cells[index]):
+                cells[index] = exact_json.SpeltNumber(cells[index])
+        return table_line(cells, self._delimiter)
 
 
 class TypedTable(_Columns):
@@ -108,17 +131,27 @@ class TypedTable(_Columns):
         self._write(file, titles, types, map(self._cells, records))
 
 
-Format = JsonLines | Table
+Format = JsonLines | Table | TypedTable
 
 
-def format_for(output: str, schema: Schema, threshold: float | None) -> Format:
-    """The format that an output's name asks for. Records whose confidence is below `threshold` are flagged."""
+def format_for(output: str, schema: Schema, threshold: float | None, keep: Sequence[str] = ()) -> Format:
+    """The format that an output's name asks for. Records whose confidence is below `threshold` are flagged.
+
+    Raises if it could not carry the input's columns in `keep`.
+    """
     suffix = Path(output).suffix.lower()
-    if suffix in (".xlsx", ".xls", ".ods", ".parquet", ".gz", ".xz", ".zip"):
-        raise InputError(f"{output}: cannot write {suffix} files; name a .jsonl, .csv or .tsv file")
-    if suffix in (".csv", ".tsv"):
-        return Table(schema, threshold, "," if suffix == ".csv" else "\t")
-    return JsonLines(threshold)
+    if suffix in (".xls", ".ods", ".gz", ".xz", ".zip"):
+        raise InputError(f"{output}: cannot write {suffix} files; name a .jsonl, .csv, .tsv, .xlsx or .parquet file")
+    if suffix not in (*_TYPED, *_DELIMITERS):
+        return JsonLines(threshold)
+    table = TypedTable(schema, threshold, suffix) if suffix in _TYPED else Table(schema, threshold, _DELIMITERS[suffix])
+    table.refuse_clashes(keep)
+    return table
+
+
+def _kept_cells(record: Record, names: Sequence[str]) -> list[Any]:
+    """They go by position, since two sheets may spell a name differently. A row that could not be read has none."""
+    return [*record.kept.values(), *[None] * len(names)][: len(names)]
 
 
 def json_line(members: dict[str, Any]) -> str:

@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -18,7 +19,7 @@ from structgen.client.batch.error_bound import FLAG_ALL
 from structgen.client.batch.journal import Journal, file_digest
 from structgen.client.batch.records import Record
 from structgen.client.batch.state_file import beside, open_copy, open_state, unused_name
-from structgen.client.batch.write.formats import Format, JsonLines, format_for
+from structgen.client.batch.write.formats import Format, JsonLines, TypedTable, format_for
 from structgen.client.errors import InputError
 
 _START_AGAIN = "pass --overwrite to start again, or choose another output"
@@ -48,8 +49,8 @@ class OutputFile:
             raise InputError(f"{name} is a folder; name a file for the output")
         is_stream = name in ("-", "/dev/stdout") or (path.exists() and not path.is_file())
         self._path = None if is_stream else path.resolve()
-        # A stream cannot be rewritten, so its records wait until their flags are known.
-        self._holds_back = is_stream and output_format.threshold == FLAG_ALL
+        # A stream cannot be rewritten, so its records wait until their flags and their columns' types are known.
+        self._holds_back = is_stream and (output_format.threshold == FLAG_ALL or isinstance(output_format, TypedTable))
         self.journal = self._open_journal(self._path) if self._path else Journal(None)
 
     @classmethod
@@ -82,11 +83,18 @@ class OutputFile:
         if path.exists() and path.stat().st_size and not self._overwrite:
             raise InputError(f"{self._name} exists, and without its .state file it cannot be continued; {_START_AGAIN}")
 
+    def goes_on(self) -> bool:
+        """Whether the stored results count. An output that was deleted starts afresh."""
+        return not self._overwrite and self._path is not None and self._path.exists()
+
+    def is_table(self) -> bool:
+        return not isinstance(self._format, JsonLines)
+
     def claim(self, choices: Choices) -> None:
-        """Refuse an output that holds another job's records. One that was deleted starts afresh."""
+        """Refuse an output that holds another job's records."""
         if self._path and not self.journal.choices():
             self._refuse_unknown(self._path)
-        if self._overwrite or not (self._path and self._path.exists()):
+        if not self.goes_on():
             self.journal.forget()
         if difference := choices.difference(self.journal):
             if self.journal.has_results():
@@ -98,7 +106,8 @@ class OutputFile:
         """Make the output hold the records so far, and open it for more."""
         if self._path is None:
             self._file = sys.stdout.buffer if self._name in ("-", "/dev/stdout") else open(self._name, "wb")  # noqa: SIM115
-            self._file.write(_encoded(self._format.start(has_verdicts=False)))
+            if not self._holds_back:
+                self._write_whole(self._file, [])
             return
         self._keep_edits(self._path, notify)
         self.journal.set("output", "")
@@ -107,7 +116,12 @@ class OutputFile:
 
     def append(self, records: Iterable[Record]) -> None:
         """Add the records that come next. They are taken even if they must wait for `finish`."""
-        self._write(record for record in records if not self._holds_back)
+        if self._holds_back or isinstance(self._format, TypedTable):
+            deque(records, maxlen=0)
+            return
+        assert self._file is not None
+        self._file.writelines(_encoded(self._format.line(record)) for record in records)
+        self._file.flush()
 
     def flag_below(self, threshold: float | None) -> None:
         """Set the threshold that the output is finished with. It is None only if the format was made with none."""
@@ -119,8 +133,8 @@ class OutputFile:
             self._rewrite(self._path, records)
             self.journal.set("output", file_digest(self._path))
             self.journal.set("is_behind", "")
-        elif self._holds_back:
-            self._write(records)
+        elif self._holds_back and self._file:
+            self._write_whole(self._file, records)
 
     def fall_behind(self) -> None:
         """Note that a verdict is about to change, so that `catch_up` has work to do, even after a kill."""
@@ -141,10 +155,15 @@ class OutputFile:
         if self._scratch:
             self._scratch.cleanup()
 
-    def _write(self, records: Iterable[Record]) -> None:
-        assert self._file is not None
-        self._file.writelines(_encoded(self._format.line(record)) for record in records)
-        self._file.flush()
+    def _write_whole(self, file: BinaryIO, records: Iterable[Record]) -> None:
+        self._format.kept = self.journal.kept_names()
+        has_verdicts = bool(self.journal.verdicts.numbers())
+        if isinstance(self._format, TypedTable):
+            self._format.write(file, records, has_verdicts=has_verdicts)
+        else:
+            file.write(_encoded(self._format.start(has_verdicts=has_verdicts)))
+            file.writelines(_encoded(self._format.line(record)) for record in records)
+        file.flush()
 
     def _rewrite(self, path: Path, records: Iterable[Record]) -> None:
         self.journal.set("threshold", json.dumps(self._format.threshold))  # So that a review keeps the flags.
@@ -153,9 +172,7 @@ class OutputFile:
             with scratch.open("wb") as file:
                 if path.exists():
                     shutil.copymode(path, scratch)
-                file.write(_encoded(self._format.start(has_verdicts=bool(self.journal.verdicts.numbers()))))
-                file.writelines(_encoded(self._format.line(record)) for record in records)
-                file.flush()
+                self._write_whole(file, records)
                 os.fsync(file.fileno())
             scratch.replace(path)
         finally:
