@@ -2,8 +2,6 @@
 
 import json
 import re
-import sqlite3
-from contextlib import closing
 
 import httpx
 import pytest
@@ -100,8 +98,7 @@ def test_a_cut_off_record_keeps_its_text_and_finished_fields(command, server):
     (record,) = command.records()
     assert '"value": {"total": 12.50}' in command.output.read_text() and "cut off" in record["error"]
     assert [report["pointer"] for report in record["fields"]] == ["/total"]
-    with closing(sqlite3.connect(f"{command.output}.state")) as db:
-        assert json.loads(db.execute("SELECT record FROM results").fetchone()[0])["cut_text"] == cut
+    assert record["cut_text"] == cut
 
 
 def tuned(digest):

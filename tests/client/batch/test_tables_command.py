@@ -10,6 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from structgen.client.batch.read import reading
+from tests.client.fake_server import reply
 from tests.client.reviewing import sitting
 
 POLISH = "Wczoraj złożyłam zamówienie na żółtą łódź i proszę o odpowiedź."
@@ -120,3 +121,16 @@ def test_the_encoding_given_applies_to_examples_unless_they_are_unicode(command,
         (command.folder / "x.csv").write_bytes('text,value\nκαλά,"{""echo"": ""x""}"\n'.encode(encoding))
         assert command.run("--examples", command.folder / "x.csv", "--encoding", "cp1253", "--overwrite") == 0
         assert "καλά" in server.bodies[-1]["messages"][0]["content"]
+
+
+def test_a_steered_record_shows_as_such(command, server):
+    def steered(body):
+        answer = reply({"echo": ""})
+        answer["meta_info"]["steered"] = True
+        return answer
+
+    server.answer = steered
+    command.write_input("a")
+    assert command.run() == command.run("-o", command.folder / "out.parquet") == 0
+    assert command.records()[0]["steered"] is True
+    assert table_of(command.folder / "out.parquet")[0]["confidence"] == 0
