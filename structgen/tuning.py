@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 FILE_NAME = "structgen.json"
+CHECKPOINT = "unfinished/checkpoint.safetensors"
 VERSION = 1
 DEFAULT_BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -54,6 +55,8 @@ class Tuning:
         """That of a local folder, or None if it has none. Raises ValueError with the cause."""
         path = Path(folder, FILE_NAME)
         if not path.is_file():
+            if Path(folder, CHECKPOINT).is_file():
+                raise ValueError("its tuning has not ended; run the same `structgen tune` command again to go on")
             return None
         try:
             return cls.from_json(json.loads(path.read_bytes()))

@@ -11,7 +11,6 @@ from structgen.client.batch.read.definitions import RECORD_COLUMNS, labelled_row
 from structgen.errors import StructgenError
 from structgen.host.torch_defaults import TORCH_DEFAULTS
 from structgen.tuning import DEFAULT_BASE, Label
-from structgen_grammars import GrammarError
 
 _COULD_NOT_RUN, _INTERRUPTED = 2, 130
 _PASSED_ON = ("model", "locale", "chunk_tokens", "epochs", "hold_out", "seed", "device", "revision", "overwrite")
@@ -48,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     os.environ.update(TORCH_DEFAULTS | dict(os.environ))
     try:
         return _tune(args)
-    except (StructgenError, GrammarError) as error:
+    except StructgenError as error:
         say(f"structgen tune: {error}")
     except OSError as error:
         say(f"structgen tune: cannot write {args.output}: {error}. Run the same command again to go on.")
@@ -59,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _tune(args: argparse.Namespace) -> int:
-    schema, labels = load_schema(args.schema), _labels(args)
+    schema, labels = load_schema(args.schema, say), _labels(args)
     # These take seconds to import, so the files' faults are told first.
     from transformers.utils.logging import disable_progress_bar
 

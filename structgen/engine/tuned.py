@@ -5,18 +5,23 @@ from pathlib import Path
 from typing import Any
 
 from structgen.engine.config import EngineConfig
+from structgen.models.errors import ModelError
 from structgen.models.hub import explained, read_tuning
-from structgen.tuning import FILE_NAME, Tuning
+from structgen.tuning import Tuning
 
 
 def with_base_model(config: EngineConfig) -> tuple[EngineConfig, str | None]:
     """Where the model is a tuned folder: its base model with that adapter, and the adapter's name."""
     folder = config.model_path
-    if not Path(folder, FILE_NAME).exists():
-        return config, None
     with explained("the tuned model", folder):
         tuning = Tuning.read(folder)
-    assert tuning is not None
+    if tuning is None:
+        return config, None
+    if Path(tuning.base_model).is_absolute() and not Path(tuning.base_model).exists():
+        raise ModelError(
+            f"{folder!r} was tuned on the model in {tuning.base_model!r}, which is not there. Name that model where it "
+            "is now, and this folder as its adapter: --lora-paths for serve, --lora-path for extract."
+        )
     changes: dict[str, Any] = {
         "model_path": tuning.base_model,
         "revision": config.revision or tuning.base_revision,

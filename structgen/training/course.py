@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
@@ -30,8 +31,12 @@ class _Turn:
 class Course:
     """All the steps of a run."""
 
-    def __init__(self, passages: list[Passage], teacher: Teacher, epochs: int | None, seed: int) -> None:
+    def __init__(
+        self, passages: list[Passage], teacher: Teacher, epochs: int | None, seed: int, context: int = sys.maxsize
+    ) -> None:
         self._teacher = teacher
+        self._context = context
+        self.cut_short = 0  # How many passages' answers end beyond the context.
         self._passages: list[Passage] = []
         self._lengths: list[int] = []
         self.longest_answer = self.most_choices = 0
@@ -57,7 +62,8 @@ class Course:
         return [self._lesson(turn) for turn in self._steps[step]]
 
     def _add(self, passage: Passage, lesson: Lesson) -> None:
-        if lesson.choices:
+        self.cut_short += len(lesson.tokens) > self._context
+        if (lesson := lesson.within(self._context)).choices:
             self._passages.append(passage)
             self._lengths.append(len(lesson.tokens))
             self.longest_answer = max(self.longest_answer, lesson.answer_tokens)
@@ -80,4 +86,4 @@ class Course:
                 lesson = self._teacher.lesson(self._variants.of(passage, random.Random(turn.variant_seed)))
                 if lesson.choices and len(lesson.tokens) <= self.longest:  # The memory was reckoned for no more.
                     return lesson
-        return self._teacher.lesson(passage)
+        return self._teacher.lesson(passage).within(self._context)

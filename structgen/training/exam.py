@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import gc
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+from jsonpointer import JsonPointer
 from tqdm import tqdm
 
 from structgen.client import exact_json
 from structgen.client.batch.records import Record
-from structgen.client.batch.scoring import Scores
+from structgen.client.batch.scoring import Scores, ValueCounts
 from structgen.client.extract.schemas import Schema
+from structgen.client.extract.slots import Slot
+from structgen.client.extract.spelling import Spelling
+from structgen.client.pointers import child
 from structgen.client.sync_client import Client
 from structgen.engine.engine import Engine
 from structgen.tuning import Label
@@ -26,7 +31,7 @@ def examine(
     labels: list[Label], schema: Any, flags: Mapping[str, Any], options: Mapping[str, Any], bar: tqdm
 ) -> dict[str, float | None]:
     """The F1 of each field and of all, from 0 to 1. The order of a list's items does not count."""
-    scores = Scores(Schema(schema), ignore_order=True)
+    scores, root = Scores(Schema(schema), ignore_order=True), Spelling(Schema(schema)).root
     with (
         Engine(**flags, max_running_requests=_AT_ONCE, max_total_tokens=_MOST_KV_TOKENS) as engine,
         Client(engine, timeout=None) as client,
@@ -35,9 +40,33 @@ def examine(
         for label, result in zip(labels, results, strict=True):
             value = exact_json.loads(result.text) if result.text else None
             error = str(result.error) if result.error else None
-            scores.add(Record(label.place, value, result.fields, error), label.record)
+            scores.add(Record(label.place, value, result.fields, error), as_taught(label.record, root))
             bar.update()
-    return {name: counts.f1.value for name, counts in (scores.fields | {ALL_FIELDS: scores.overall}).items()}
+    return by_declared_field(scores, root)
+
+
+def as_taught(label: Any, slot: Slot) -> Any:
+    """A label with only the schema's keys. One that it leaves out is null, so that a value there is a false find."""
+    if isinstance(label, list):
+        return [as_taught(item, slot.inner(index)) for index, item in enumerate(label)]
+    if not isinstance(label, dict):
+        return label
+    lacking = [key for key, inner in slot.members.items() if inner.is_nullable or inner.types == ["array"]]
+    return dict.fromkeys(lacking) | {key: as_taught(label[key], slot.inner(key)) for key in label if slot.asks_for(key)}
+
+
+def by_declared_field(scores: Scores, root: Slot) -> dict[str, float | None]:
+    """The keys of a map are a document's words, which no file may hold, so they are pooled under `*`."""
+    pooled: dict[str, ValueCounts] = defaultdict(ValueCounts)
+    for field, counts in scores.fields.items():
+        name, slot = "", root
+        for key in JsonPointer(field).parts:
+            name = child(name, key if key in slot.members else "*")
+            slot = slot.item if key == "*" and slot.items else slot.inner(key)
+        pooled[name].right += counts.right
+        pooled[name].found += counts.found
+        pooled[name].expected += counts.expected
+    return {name: counts.f1.value for name, counts in (pooled | {ALL_FIELDS: scores.overall}).items()}
 
 
 def free_memory() -> None:

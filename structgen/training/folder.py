@@ -14,7 +14,7 @@ from torch import Tensor
 
 from structgen.client.errors import InputError
 from structgen.training.learner import ADAPTER_FILES
-from structgen.tuning import FILE_NAME
+from structgen.tuning import CHECKPOINT, FILE_NAME
 
 _VERSION = "1"  # Of the checkpoint.
 
@@ -33,8 +33,8 @@ class Folder:
 
     def __init__(self, path: Path, *, overwrite: bool) -> None:
         self.path = path
-        self.unfinished = path / "unfinished"
-        self._checkpoint = self.unfinished / "checkpoint.safetensors"
+        self._checkpoint = path / CHECKPOINT
+        self.unfinished = self._checkpoint.parent
         self._overwrite = overwrite
         if path.is_file() or (path / "config.json").exists():
             raise InputError(f"{path} is a file or holds a model; name a folder for the adapter alone")

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from peft import LoraConfig, get_peft_model
+from safetensors import SafetensorError
 from torch import Tensor
 
 from structgen.models.checkpoint import Checkpoint
@@ -61,7 +62,7 @@ class Learner:
         if recomputes:
             self._base.gradient_checkpointing_enable({"use_reentrant": False})
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+            torch.default_generator.manual_seed(seed % 2**64)
             config = LoraConfig(r=_RANK, lora_alpha=_ALPHA, target_modules=layers, task_type="CAUSAL_LM")
             config.fan_in_fan_out = not isinstance(self._base.get_submodule(layers[0]), torch.nn.Linear)  # GPT-2's.
             self._model = get_peft_model(self._base, config).to(self._device)
@@ -119,7 +120,11 @@ class Learner:
 
     def save(self, folder: Path) -> str:
         """Write the adapter in PEFT's format, and return a digest of its weights."""
-        self._model.save_pretrained(str(folder), save_embedding_layers=False)
+        try:
+            self._model.save_pretrained(str(folder), save_embedding_layers=False)
+        except SafetensorError as error:
+            raise OSError(str(error)) from None
+        (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card.
         return hashlib.sha256((folder / ADAPTER_FILES[1]).read_bytes()).hexdigest()
 
 

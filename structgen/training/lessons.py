@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from bisect import bisect_left
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,12 @@ class Lesson:
     masks: list[NDArray[np.int32]] = field(default_factory=list)
     answer_tokens: int = 0
     given_up: list[str] = field(default_factory=list)  # The pointers of the values that the grammar refused.
+
+    def within(self, context: int) -> Lesson:
+        """As much of it as a model of this context can write."""
+        choices = self.choices[: bisect_left(self.choices, context)]
+        tokens = self.tokens[: max(choices, default=-1) + 1]
+        return replace(self, tokens=tokens, choices=choices, masks=self.masks[: len(choices)])
 
 
 class Teacher:

@@ -27,12 +27,12 @@ from structgen.models.options import ModelOptions
 from structgen.training.course import Course
 from structgen.training.exam import examine, free_memory
 from structgen.training.folder import Folder, Progress
-from structgen.training.labels import checked, held_out, labels_of
+from structgen.training.labels import held_out, labels_of, usable
 from structgen.training.learner import Learner, check_memory
 from structgen.training.lessons import Teacher
 from structgen.training.passages import Passage, in_chunks
 from structgen.tuning import DEFAULT_BASE, Label, Tuning
-from structgen_grammars import GrammarCompiler
+from structgen_grammars import GrammarCompiler, GrammarError
 
 _CHUNK_TOKENS = 2048
 _CHECKPOINT_S = 30.0
@@ -66,22 +66,29 @@ def tune(
     if not 0 <= hold_out < 1:
         raise InputError(f"hold_out must be at least 0 and below 1, got {hold_out}")
     rows, described, locale = labels_of(labels), Schema(schema), checked_locale(locale)
+    if not rows:
+        raise InputError("there are no labels to tune on")
     folder = Folder(Path(output), overwrite=overwrite)
     base = str(Path(model).resolve()) if Path(model).exists() else os.fspath(model)
     flags: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code, "device": device}
     checkpoint, teacher = _open_base(base, flags, described, locale)
     chunk_tokens = _chunk_tokens(chunk_tokens, checkpoint, teacher)
 
-    usable = [(row, whole) for row in rows if (whole := checked(row, described, teacher, notify))]
-    apart = held_out((seen_digest(row.text) for row, _ in usable), hold_out, seed)
-    tests = [row for row, _ in usable if seen_digest(row.text) in apart]
-    wholes = [whole for row, whole in usable if seen_digest(row.text) not in apart]
-    course = Course(_passages(wholes, teacher, chunk_tokens), teacher, epochs, seed)
+    used = usable(rows, described, teacher, notify)
+    apart = held_out((seen_digest(row.text) for row, _ in used), hold_out, seed)
+    tests = [row for row, _ in used if seen_digest(row.text) in apart]
+    wholes = [whole for row, whole in used if seen_digest(row.text) not in apart]
+    course = Course(_passages(wholes, teacher, chunk_tokens), teacher, epochs, seed, _context(checkpoint))
     if not len(course):
-        raise InputError(f"nothing can be learnt from the {len(rows)} labels: none has a value for the model to choose")
+        raise InputError("nothing can be learnt: no label has a usable value for the model to choose")
+    if course.cut_short:
+        notify(
+            f"The model's context is too short for {course.cut_short} of the records, whose ends are not taught. "
+            "A lower --chunk-tokens gives each chunk a shorter record."
+        )
     recomputes = check_memory(checkpoint, course)
 
-    given = [[row.text, row.record] for row in rows]
+    given = [[row.text, row.record] for row, _ in used]
     chosen = [described.marked(), base, revision, locale, chunk_tokens, hold_out, seed]
     settings = text_digest(json.dumps([given, chosen, course.tokens_before]))
     # An untuned model may never end a list, and a record far longer than any label is wrong anyway.
@@ -126,7 +133,10 @@ def _open_base(base: str, flags: dict[str, Any], schema: Schema, locale: str | N
     if not encoder.template_text:
         raise InputError(f"{base} has no chat template, which extraction needs; use the model's instruct version")
     size = min(checkpoint.config.get_text_config().vocab_size, len(encoder.tokenizer))
-    return checkpoint, Teacher(schema, locale, encoder, GrammarCompiler(encoder.tokenizer, vocab_size=size))
+    try:
+        return checkpoint, Teacher(schema, locale, encoder, GrammarCompiler(encoder.tokenizer, vocab_size=size))
+    except GrammarError as error:
+        raise InputError(f"the schema cannot be enforced: {error}") from None
 
 
 def _context(checkpoint: Checkpoint) -> int:

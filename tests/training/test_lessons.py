@@ -113,8 +113,17 @@ def test_a_course_follows_from_its_seed_and_has_each_passage_once_an_epoch(teach
     assert sorted(first[:9]) == sorted(first[9:]) == sorted(set(first))
 
 
+def test_no_lesson_is_longer_than_the_context(teacher_of):
+    teacher = teacher_of(record(gist={"type": "string"}))
+    passages = [passage("A tale.", {"gist": "word " * count}) for count in (3, 90)]
+    course = Course(passages, teacher, 2, 0, context=60)
+    lessons = [lesson for step in range(len(course)) for lesson in course.lessons(step)]
+    assert (course.cut_short, max(len(lesson.tokens) for lesson in lessons)) == (1, 60)
+    assert all(len(one.masks) == len(one.choices) and one.choices[-1] == len(one.tokens) - 1 for one in lessons)
+
+
 @pytest.mark.parametrize(
-    ("rows", "share", "wanted"), [(1, 0.1, 0), (2, 0.1, 1), (25, 0.1, 5), (200, 0.1, 20), (9, 0, 0)]
+    ("rows", "share", "wanted"), [(0, 0.1, 0), (1, 0.1, 0), (2, 0.1, 1), (25, 0.1, 5), (200, 0.1, 20), (9, 0, 0)]
 )
 def test_how_many_rows_are_held_out(rows, share, wanted):
     assert len(held_out([str(n) for n in range(rows)] * 2, share, seed=0)) == wanted

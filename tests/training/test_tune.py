@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -131,6 +132,8 @@ def test_a_killed_run_goes_on_to_the_same_weights(tune, tmp_path, monkeypatch):
     monkeypatch.setattr(learner.Learner, "learn", dying)
     with pytest.raises(KeyboardInterrupt):
         tune(tmp_path / "killed", seed=1)
+    with pytest.raises(ModelError, match="tuning has not ended"):
+        structgen.Engine(tmp_path / "killed")
     with pytest.raises(InputError, match="other labels or settings"):
         tune(tmp_path / "killed", LABELS[1:], seed=1)
     tune(tmp_path / "killed", seed=1)
@@ -159,6 +162,23 @@ def test_a_file_that_cannot_be_followed_is_named(tmp_path, capsys, content, caus
     (tmp_path / "structgen.json").write_text(content)
     assert main(["extract", "-", "-o", "-", "--model", str(tmp_path)]) == 2
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("labels", "cause"), [([], "no labels"), ([("A grey pot", 5)], "nothing can be learnt")])
+def test_a_run_with_no_usable_label_is_refused(tune, tmp_path, labels, cause):
+    with pytest.raises(InputError, match=cause):
+        tune(tmp_path, labels, hold_out=0.1, notify=print)
+
+
+def test_a_schema_that_cannot_be_enforced_is_refused(tiny_model_dir, tmp_path):
+    with pytest.raises(InputError, match=r"#/properties/a/\$ref"):
+        structgen.tune(LABELS, {"properties": {"a": {"$ref": "#/no"}}}, tmp_path, model=tiny_model_dir)
+
+
+def test_a_base_model_that_has_moved_is_named(adapter, tmp_path):
+    replace(Tuning.read(adapter), base_model=str(tmp_path / "gone")).write(tmp_path)
+    with pytest.raises(ModelError, match=r"gone', which is not there.*--lora-path"):
+        structgen.Engine(tmp_path)
 
 
 def test_the_command_names_the_rows_that_it_cannot_use(tiny_model_dir, tmp_path, capsys):
