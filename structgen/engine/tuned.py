@@ -33,5 +33,12 @@ def with_base_model(config: EngineConfig) -> tuple[EngineConfig, str | None]:
 
 def tunings_of(config: EngineConfig) -> dict[str, Any]:
     """The file of each adapter that has one, for clients to take their prompt from."""
-    found = {name: read_tuning(name, path) for name, path in config.lora_paths.items()}
+    found = {name: _tuning(name, path) for name, path in config.lora_paths.items()}
     return {name: tuning.to_json() for name, tuning in found.items() if tuning}
+
+
+def _tuning(name: str, path: str) -> Tuning | None:
+    if not Path(path).is_dir():
+        return read_tuning(name, path)
+    with explained(f"the LoRA adapter {name!r}", path):
+        return Tuning.read(path)

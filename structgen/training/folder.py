@@ -13,8 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from structgen.client.errors import InputError
-from structgen.training.learner import ADAPTER_FILES
-from structgen.tuning import CHECKPOINT, FILE_NAME
+from structgen.tuning import ADAPTER_FILES, CHECKPOINT, FILE_NAME
 
 _VERSION = "1"  # Of the checkpoint.
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -20,8 +20,7 @@ from structgen.models.devices import free_bytes, require_memory
 from structgen.models.lora_files import adaptable_layers, weight_sample
 from structgen.training.course import Course
 from structgen.training.lessons import Lesson
-
-ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+from structgen.tuning import ADAPTER_FILES, MARK, digest_of_weights
 
 _RANK, _ALPHA = 16, 32
 _RATE, _RATE_WIDTH = 1e-3, 576  # The peak learning rate at this hidden size. A wider model gets a lower one.
@@ -64,6 +63,7 @@ class Learner:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed % 2**64)
             config = LoraConfig(r=_RANK, lora_alpha=_ALPHA, target_modules=layers, task_type="CAUSAL_LM")
+            config.auto_mapping = dict(MARK)
             config.fan_in_fan_out = not isinstance(self._base.get_submodule(layers[0]), torch.nn.Linear)  # GPT-2's.
             self._model = get_peft_model(self._base, config).to(self._device)
         for module in self._base.modules():  # Only these are in training mode, so that no dropout draws.
@@ -125,7 +125,8 @@ class Learner:
         except SafetensorError as error:
             raise OSError(str(error)) from None
         (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card.
-        return hashlib.sha256((folder / ADAPTER_FILES[1]).read_bytes()).hexdigest()
+        shutil.copymode(*(folder / name for name in ADAPTER_FILES))  # safetensors lets only the owner read its file.
+        return digest_of_weights(folder)
 
 
 @contextmanager

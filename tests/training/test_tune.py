@@ -60,6 +60,7 @@ def server(adapter):
 def test_the_folder_is_a_peft_adapter_and_one_file_with_no_text(adapter, tiny_model_dir):
     names = sorted(path.name for path in adapter.iterdir())
     assert names == ["adapter_config.json", "adapter_model.safetensors", "structgen.json"]
+    assert len({path.stat().st_mode for path in adapter.iterdir()}) == 1
     assert not any(b"kettle" in path.read_bytes() for path in adapter.iterdir())
     assert Tuning.read(adapter).trained_on == sorted(seen_digest(text) for text, _ in LABELS)
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny_model_dir), adapter)
@@ -157,11 +158,39 @@ def test_a_folder_that_holds_something_is_left_alone(tune, adapter, tiny_model_d
         tune(tiny_model_dir, overwrite=True)
 
 
-@pytest.mark.parametrize(("content", "cause"), [('{"format": 2}', "newer structgen"), ("{", "cannot be read")])
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ('{"format": 2}', "newer structgen"),
+        ("{", "cannot be read"),
+        ('{"format": 1, "base_model": null}', "damaged at 'base_model'"),
+    ],
+)
 def test_a_file_that_cannot_be_followed_is_named(tmp_path, capsys, content, cause):
     (tmp_path / "structgen.json").write_text(content)
     assert main(["extract", "-", "-o", "-", "--model", str(tmp_path)]) == 2
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "cause"),
+    [
+        ("structgen.json", None, "lacks structgen.json"),
+        ("adapter_config.json", None, "lacks adapter_config.json"),
+        ("adapter_model.safetensors", None, "lacks adapter_model.safetensors"),
+        ("adapter_model.safetensors", lambda data: data[:-900], "cut short"),
+        ("adapter_model.safetensors", lambda data: data[:-900] + bytes(900), "cut short, changed"),
+    ],
+)
+def test_a_half_copied_folder_is_refused(adapter, tiny_model_dir, tmp_path, capsys, name, change, cause):
+    folder = shutil.copytree(adapter, tmp_path / "copy")
+    (folder / name).unlink()
+    if change:
+        (folder / name).write_bytes(change((adapter / name).read_bytes()))
+    assert main(["extract", "-", "-o", "-", "--model", str(folder)]) == 2
+    assert cause in capsys.readouterr().err
+    with pytest.raises(ModelError, match=cause):
+        structgen.Engine(tiny_model_dir, lora_paths={"things": folder})
 
 
 @pytest.mark.parametrize(("labels", "cause"), [([], "no labels"), ([("A grey pot", 5)], "nothing can be learnt")])
@@ -176,6 +205,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused(tiny_model_dir, tmp_path):
 
 
 def test_a_base_model_that_has_moved_is_named(adapter, tmp_path):
+    shutil.copytree(adapter, tmp_path, dirs_exist_ok=True)
     replace(Tuning.read(adapter), base_model=str(tmp_path / "gone")).write(tmp_path)
     with pytest.raises(ModelError, match=r"gone', which is not there.*--lora-path"):
         structgen.Engine(tmp_path)
