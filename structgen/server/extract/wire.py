@@ -61,7 +61,20 @@ class OtherOption(TypedDict):
     probability: float
 
 
+class PageBox(TypedDict):
+    page: int
+    left: float
+    top: float
+    right: float
+    bottom: float
+
+
 class ExtractedField(FieldReport):
+    """The client's field report. Only a client that has read the file itself gives `page`, `boxes` or `attachment`."""
+
+    page: NotRequired[int]
+    boxes: NotRequired[list[PageBox]]
+    attachment: NotRequired[str]
     alternatives: NotRequired[list[OtherOption]]
     doubtful: NotRequired[str]
 
