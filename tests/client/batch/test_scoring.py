@@ -146,3 +146,14 @@ def test_a_bad_file_of_labels_is_named_before_any_work(command, server, capsys, 
     (command.folder / "labels.csv").write_text(content)
     assert command.run("--expected", command.folder / "labels.csv") == 2
     assert message in capsys.readouterr().err and not server.bodies
+
+
+def test_each_line_of_a_labels_file_may_name_its_record_differently(command, capsys):
+    command.write_input(["a", "b", "c", "d"])
+    lines = [{"id": "a", "value": {"echo": "a"}}, {"id": "b", "Expected": {"echo": "b"}}, {"id": "c", "note": "later"}]
+    labels = command.folder / "labels.jsonl"
+    labels.write_text("\n".join(map(json.dumps, lines)))
+    assert command.run("--expected", labels) == 0 and "100.0%  2/2" in capsys.readouterr().out
+    labels.write_text("\n".join(map(json.dumps, [*lines, {"id": "d", "gold": {"echo": "d"}}])))
+    assert command.run("--expected", labels) == 2
+    assert "line 4: its record is under 'gold'" in capsys.readouterr().err

@@ -27,8 +27,11 @@ class _LabelColumns(Columns):
         if not isinstance(record.get(name), str | int | float) or not str(record[name]).strip():
             has_label = any(str(cell or "").strip() for cell in record.values())
             return Row(place, problem=f"it has no {self.text!r}" if has_label else None)
+        # Each line of JSON Lines has keys of its own.
+        label = next(filter(None, (find_name(list(record), column) for column in RECORD_COLUMNS)), None)
+        if label is None and (other := next((key for key in record if isinstance(record[key], dict | list)), None)):
+            return Row(place, problem=f'its record is under {other!r}; name that "value" or "expected"')
         columns = Columns("text", "id", "expected")
-        label = find_name(list(record), self.expected or "")
         return columns.row(place, {"text": "-", "id": record[name], "expected": record[label] if label else None})
 
 
