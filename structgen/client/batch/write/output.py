@@ -144,7 +144,6 @@ class OutputFile:
         """Write the output anew if it does not show every verdict."""
         if self._path and self.journal.setting("is_behind"):
             self._keep_edits(self._path, notify)
-            self.journal.set("output", "")
             self.finish(record.under(verdict) for _, record, verdict in self.journal.judged(self.journal.reached()))
 
     def close(self) -> None:
