@@ -73,6 +73,10 @@ def _own_files(args: argparse.Namespace, trust: Trust, labels_file: str | None) 
         if trust.mismatches.path.resolve() in own:
             raise InputError(f"--mismatches {args.mismatches} is a file that this command reads or writes")
         own.add(trust.mismatches.path.resolve())
+    if args.save_text:
+        if Path(args.save_text).resolve() in own:
+            raise InputError(f"--save-text {args.save_text} is a file that this command reads or writes")
+        own.add(Path(args.save_text).resolve())
     return own
 
 

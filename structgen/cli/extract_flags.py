@@ -10,9 +10,10 @@ _FORMATS = ("jsonl", "csv", "tsv", "xlsx", "parquet", "text", "lines")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("input", metavar="INPUT", help="a JSON Lines, CSV, TSV, XLSX or Parquet file, a folder, or - for stdin")
+    add("input", metavar="INPUT", help="a table or JSON Lines file, a PDF or other document, a folder, or - for stdin")
     add("--schema", metavar="FILE|module:Class", help="a JSON schema file or Pydantic class; a tuned model has its own")
     add("-o", "--output", required=True, metavar="OUT", help="a .jsonl, .csv, .tsv, .xlsx or .parquet file, or -")
+    add("--save-text", metavar="FILE", help="write the text that each record's offsets refer to, to a .jsonl file")
 
     target = parser.add_argument_group("model")
     add = target.add_mutually_exclusive_group().add_argument

@@ -30,10 +30,16 @@ def run_job(args: argparse.Namespace) -> int:
         with ExitStack() as resources:
             trust, model = trust_of(args), Model(args, resources)
             job = load_job(args, trust, model, resources)
+            texts = job.texts_file(args.save_text) if args.save_text else None
             if args.overwrite:  # A model loads only if there is work for it, but before anything is discarded for it.
                 _ = model.access
             job.plan(model.name, update=args.update, limit=args.limit)
-            return _dry_run(job, model) if args.dry_run else _extract(job, model, trust, args)
+            if args.dry_run:
+                return _dry_run(job, model)
+            status = _extract(job, model, trust, args)
+            if texts:
+                texts.write()
+            return status
     except ClientError as error:
         say(f"structgen extract: {error}")
     except (OSError, sqlite3.Error) as error:

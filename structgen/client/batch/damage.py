@@ -69,6 +69,8 @@ def check_content(db: sqlite3.Connection, tables: str) -> None:
             _ = report["pointer"], report["span"], report["confidence"]
     for (row,) in db.execute("SELECT row FROM documents"):
         Row(**json.loads(row))
+    for (conversion,) in db.execute("SELECT conversion FROM conversions"):
+        Row("", **json.loads(conversion))
     for (value,) in db.execute(f"SELECT value FROM verdicts UNION ALL {_JSON_SETTINGS}"):
         json.loads(value)
     for table in ("settings", "verdicts", "draw"):

@@ -12,17 +12,21 @@ from structgen.client.batch.job import Job, spoils_the_job
 from structgen.client.batch.job_client import JobClient
 from structgen.client.batch.journal import Entry
 from structgen.client.batch.progress import Progress, Workload, estimated_tokens
+from structgen.client.errors import InputError
+from structgen.client.extract.pages import gaps
 from structgen.client.extract.result import Result
+from structgen.client.files.contents import Page
 
 _MOST_COUNTED = 200  # Documents that the model's tokenizer sees, and of each so many characters.
 _MOST_CHARS = 20_000
+_MOST_CONVERTED = 20
 _LONGEST_SAMPLE_S = 60.0
 
 
 async def dry_run(job: Job, client: JobClient) -> list[str]:
     """The lines of a report on the work that a planned job has left."""
     await client.prepare()
-    return [await _tokens(job, client), *await _timing(job, client)]
+    return [*await _tokens(job, client), *await _files(job, client), *await _timing(job, client)]
 
 
 def _spread(job: Job, size: int) -> Iterator[Entry]:
@@ -32,8 +36,10 @@ def _spread(job: Job, size: int) -> Iterator[Entry]:
     return (entry for index, entry in enumerate(islice(job.documents(), max(chosen) + 1)) if index in chosen)
 
 
-async def _tokens(job: Job, client: JobClient) -> str:
+async def _tokens(job: Job, client: JobClient) -> list[str]:
     """The tokenizer's count for a sample, scaled by the size of the rest."""
+    if all(entry.row.file for entry in job.documents()):
+        return []
     texts = (entry.row.text[:_MOST_CHARS] for entry in _spread(job, _MOST_COUNTED))
     template, counted, counted_bytes = await client.count_tokens(""), 0, 0
     for text in filter(None, texts):
@@ -45,7 +51,26 @@ async def _tokens(job: Job, client: JobClient) -> str:
         total, longest, images = total + size, max(longest, size), images + bool(entry.row.image)
     total, longest = (round(size * counted / max(counted_bytes, 1)) for size in (total, longest))
     line = f"Their texts hold about {total:,} tokens, the longest about {longest:,}."
-    return line + f" {images:,} of them are images, whose tokens are not counted." * bool(images)
+    return [line + f" {images:,} of them are images, whose tokens are not counted." * bool(images)]
+
+
+async def _files(job: Job, client: JobClient) -> list[str]:
+    """What a sample of the files to convert holds, scaled by their number."""
+    total = sum(bool(entry.row.file) for entry in job.documents())
+    if not total:
+        return []
+    rows = (entry.row for entry in job.documents() if entry.row.file)
+    template, tokens, scans, sampled = await client.count_tokens(""), 0.0, 0, 0
+    for row in islice(rows, 0, None, -(-total // _MOST_CONVERTED)):
+        sampled += 1
+        with suppress(InputError):  # The timed sample tells of such files.
+            document = await client.document(row)
+            scans += sum(isinstance(gap, Page) for gap in gaps(document).values())
+            text = document.text.strip()
+            if start := text[:_MOST_CHARS]:
+                tokens += (await client.count_tokens(start) - template) * len(text) / len(start)
+    holding = f"about {tokens * total / sampled:,.0f} tokens and {scans * total / sampled:,.0f} scanned pages"
+    return [f"Files to convert: {total:,}. Judged by {sampled} of them, they hold {holding}."]
 
 
 async def _timing(job: Job, client: JobClient) -> list[str]:

@@ -20,6 +20,7 @@ from structgen.client.batch.read.rows import Row
 from structgen.client.batch.records import Record
 from structgen.client.batch.summary import Summary, Trust
 from structgen.client.batch.write.output import OutputFile
+from structgen.client.batch.write.texts import TextsFile
 from structgen.client.errors import (
     AuthenticationError,
     ClientError,
@@ -39,6 +40,8 @@ from structgen.client.extract.result import ChunkError, Result
 from structgen.client.extract.schemas import Schema, plain_data
 from structgen.client.extract.spelling import Spelling
 from structgen.client.extract.tuned import check_fit
+from structgen.client.extras import NotInstalledError
+from structgen.client.files.workers import TransientError
 from structgen.client.seen import seen_digest
 from structgen.tuning import Tuning
 
@@ -136,7 +139,10 @@ class Job:
         return (entry for entry in self.pending() if not entry.row.problem)
 
     def client(self, access: Access) -> JobClient:
-        return JobClient(access, self._schema, self._options)
+        return JobClient(access, self._schema, self._options, self._notify)
+
+    def texts_file(self, name: str) -> TextsFile:
+        return TextsFile(name, self._journal)
 
     def begin(self) -> None:
         """Make the output hold what is stored."""
@@ -155,7 +161,7 @@ class Job:
         """Store a result. It waits in the journal, not in memory, until all before it have been written."""
         if result.error and spoils_the_job(result.error):
             raise result.error
-        self._journal.save(entry, self._record(entry.row, result), _status(result.error))
+        self._journal.save(entry, self._record(entry.row, result), _status(entry.row, result.error))
         self._reached = max(self._reached, entry.number)
         self._output.append(self._unwritten())
         if not entry.is_retry:  # Rows that always fail must not bar the way to new ones.
@@ -223,9 +229,11 @@ def _causes(error: ClientError | None) -> Iterable[ClientError | None]:
     return error.failures.values() if isinstance(error, ChunkError) else [error]
 
 
-def _status(error: ClientError | None) -> str:
-    """Greedy decoding repeats itself, so a bad output is final. All else may pass, and is cheap to try again."""
+def _status(row: Row, error: ClientError | None) -> str:
+    """A bad output is final, as greedy decoding repeats itself, and so is a bad file. All else may pass."""
     if error is None:
         return "done"
-    is_final = all(isinstance(cause, TruncatedError | InvalidOutputError) for cause in _causes(error))
+    final = (TruncatedError, InvalidOutputError, *([InputError] if row.file else []))
+    passing = (TransientError, NotInstalledError)
+    is_final = all(isinstance(cause, final) and not isinstance(cause, passing) for cause in _causes(error))
     return "failed" if is_final else "retry"

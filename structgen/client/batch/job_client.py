@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from structgen.client.async_client import AsyncClient, cancel_all
@@ -13,12 +13,21 @@ from structgen.client.batch.choices import ModelName
 from structgen.client.batch.journal import Entry
 from structgen.client.batch.progress import Progress
 from structgen.client.batch.read.rows import Row
-from structgen.client.errors import ClientError, OtherModelError, OutOfTimeError, ServerError, UnreachableError
-from structgen.client.extract.documents import Document
+from structgen.client.errors import (
+    ClientError,
+    InputError,
+    OtherModelError,
+    OutOfTimeError,
+    ServerError,
+    UnreachableError,
+)
+from structgen.client.extract.documents import Document, FileDocument
 from structgen.client.extract.extraction import ExtractOptions
 from structgen.client.extract.result import Result
+from structgen.client.files.contents import FileLimits
+from structgen.client.files.reading import file_at
 from structgen.client.http.side_by_side import Lanes
-from structgen.client.http.steps import emitting
+from structgen.client.http.steps import emitting, on_a_thread
 
 _LONGEST_CHECK_S = 30.0
 
@@ -37,9 +46,10 @@ class Access:
 class JobClient(AsyncClient):
     """Reads the documents of one job."""
 
-    def __init__(self, access: Access, schema: Any, options: ExtractOptions) -> None:
+    def __init__(self, access: Access, schema: Any, options: ExtractOptions, notify: Callable[[str], None]) -> None:
         super().__init__(access.target, api_key=access.api_key)
         self.access = access
+        self._notify = notify
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # The job has given the notices.
             self._job_extraction = self._extraction(schema, options)
         self._lora_path = options.get("lora_path")
@@ -57,7 +67,11 @@ class JobClient(AsyncClient):
 
     async def document(self, row: Row) -> Document:
         """What the model is given for a row. It is awaited outside the row's lane, ahead of its turn."""
-        return Document(row.text, [row.image] if row.image else [])
+        if not row.file:
+            return Document(row.text, [row.image] if row.image else [])
+        limits = FileLimits(seconds=self.access.timeout_s or FileLimits.seconds)
+        file = replace(file_at(row.file, row.encoding, limits), name=row.place)
+        return await self._finish(emitting(on_a_thread(lambda: FileDocument.of(file))))
 
     async def read_all(
         self, entries: Iterator[Entry], progress: Progress, keep: Callable[[Entry, Result], None]
@@ -68,13 +82,19 @@ class JobClient(AsyncClient):
 
         async def work() -> None:
             for entry in entries:
-                document = await self.document(entry.row)
+                try:
+                    document = await self.document(entry.row)
+                except InputError as error:
+                    lanes.expect(-1)
+                    with progress.reading(entry):
+                        keep(entry, Result(error=error))
+                    continue
                 async with turn:
                     with progress.reading(entry) as on_progress:
                         result = await self._in_time(self._job_extraction.attempt(document, lanes, on_progress))
                 if not isinstance(result.error, UnreachableError | OutOfTimeError) or result.value is not None:
                     await self._check_model()
-                keep(entry, result)
+                keep(self._converted(entry, document), result)
 
         # More than there are lanes, so that none is idle while a result is checked or a document is made ready.
         workers = [asyncio.create_task(work()) for _ in range(2 * lanes.size)]
@@ -82,6 +102,15 @@ class JobClient(AsyncClient):
             await asyncio.gather(*workers)
         finally:
             await cancel_all(workers)
+
+    def _converted(self, entry: Entry, document: Document) -> Entry:
+        """An entry with what its file gave, for the journal."""
+        if not isinstance(document, FileDocument):
+            return entry
+        for notice in document.contents.notices:
+            self._notify(notice)
+        pages = [(page.number, page.attachment) for page in document.contents.pages]
+        return replace(entry, row=replace(entry.row, text=document.text, pages=pages))
 
     async def _in_time(self, flow: Any) -> Result:
         try:

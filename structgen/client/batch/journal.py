@@ -36,9 +36,13 @@ CREATE TABLE IF NOT EXISTS documents (
     number INTEGER PRIMARY KEY,  -- the place in the input, from 1
     id TEXT UNIQUE,
     digest TEXT,
-    row TEXT NOT NULL            -- JSON: place, id, text, image, expected, problem, kept
+    row TEXT NOT NULL            -- JSON: the fields of a Row that have a value
 );
 CREATE INDEX IF NOT EXISTS documents_by_digest ON documents (digest);
+CREATE TABLE IF NOT EXISTS conversions (
+    digest TEXT PRIMARY KEY,     -- of a document that is a file to convert
+    conversion TEXT NOT NULL     -- JSON: the text and pages that its row lacks
+);
 {verdicts.TABLES}
 COMMIT;
 CREATE TEMP TABLE inputs (
@@ -51,7 +55,7 @@ _STALE = "NOT EXISTS (SELECT 1 FROM inputs WHERE inputs.id = results.id AND inpu
 _STEERED = "json_extract(record, '$.steered')"
 _JUDGED = f"""
 SELECT number, row, record, value
-FROM documents LEFT JOIN results USING (id, digest) LEFT JOIN {verdicts.IN_FORCE} USING (id, digest)
+FROM {verdicts.CONVERTED} LEFT JOIN results USING (id, digest) LEFT JOIN {verdicts.IN_FORCE} USING (id, digest)
 """
 
 
@@ -154,14 +158,10 @@ class Journal:
         if key and (first := self._value("SELECT json_extract(row, '$.place') FROM inputs WHERE id = ?", key)):
             key, row = None, replace(row, text="", problem=f"the id {key} is already that of {first}; see --id-column")
         row = replace(row, image=row.image and str(Path(row.image).absolute()))  # Review may run in another folder.
+        stored = {name: value for name, value in vars(row).items() if name != "earlier" and value not in (None, ())}
         self._db.execute(
             "INSERT INTO inputs (number, id, digest, row) VALUES (?, ?, ?, ?)",
-            (
-                number,
-                key,
-                _digest(row),
-                json.dumps({name: value for name, value in vars(row).items() if name != "earlier"}),
-            ),
+            (number, key, _digest(row), json.dumps(stored)),
         )
 
     def twin_ids(self) -> tuple[int, str | None]:
@@ -202,6 +202,7 @@ class Journal:
         """Drop results that are outdated or worth another try, and return how many rows are left to do."""
         self._db.execute("UPDATE inputs SET is_retry = 1 WHERE id IN (SELECT id FROM results WHERE status = 'retry')")
         self._db.execute(f"DELETE FROM results WHERE status = 'retry' OR {_STALE}")
+        self._db.execute("DELETE FROM conversions WHERE digest NOT IN (SELECT digest FROM inputs)")
         self._db.execute("UPDATE inputs SET pending = 0 WHERE id IN (SELECT id FROM results)")
         return self._value("SELECT count(*) FROM inputs WHERE pending")
 
@@ -217,6 +218,9 @@ class Journal:
         """Keep a result. Once this returns, killing the process cannot lose it."""
         members = {name: value for name, value in vars(record).items() if name not in ("id", "reviewed", "kept")}
         digest = self._value("SELECT digest FROM inputs WHERE number = ?", entry.number)
+        if entry.row.file and (entry.row.text or entry.row.pages):
+            conversion = json.dumps({"text": entry.row.text, "pages": entry.row.pages})
+            self._db.execute("INSERT OR REPLACE INTO conversions VALUES (?, ?)", (digest, conversion))
         content = damage.sealed(verdicts.storable(members), digest)
         self._db.execute(
             "INSERT INTO results SELECT id, digest, ?, ? FROM inputs WHERE number = ?", (status, content, entry.number)
@@ -243,6 +247,11 @@ class Journal:
         """A row's record as the output shows it, or None if it has no result."""
         _, row_json, content, value = self._db.execute(f"{_JUDGED} WHERE number = ?", (number,)).fetchone()
         return content and Record.under(*_parsed(row_json, content, value, is_audit=False)[1:])
+
+    def is_unchanged(self, number: int) -> bool:
+        """Whether a row's file still has the bytes that were read."""
+        digest, row = self._db.execute("SELECT digest, row FROM documents WHERE number = ?", (number,)).fetchone()
+        return digest == _digest(Row(**json.loads(row)))
 
     def least_sure_first(self) -> list[int]:
         """The numbers of the rows that have a result, with the failed ones first, and then the steered."""
@@ -290,6 +299,8 @@ def text_digest(text: str) -> str:
 
 def _digest(row: Row) -> str:
     try:
+        if row.file:  # Marked, since the bytes of a web page may also be the text that was once read in its place.
+            return f"converted {row.encoding or ''} {file_digest(Path(row.file))}"
         return file_digest(Path(row.image)) if row.image else text_digest(row.text)
     except OSError:
         return ""  # Reading it again fails that row, with the reason.

@@ -19,6 +19,8 @@ from structgen.client.extract.parts import OnProgress
 _BYTES_A_TOKEN = 4
 _RECORD_TOKENS = 100  # What a document costs however short it is.
 _IMAGE_TOKENS = 1000
+_FILE_BYTES_A_BYTE = 4
+_MOST_FILE_BYTES = 1_000_000  # A larger file is mostly pictures.
 _SLOW_S = 60  # A document that has run for longer is named.
 _FORMAT = "{percentage:3.0f}%|{bar}| {desc} [{elapsed}<{remaining}]"
 
@@ -26,6 +28,8 @@ _FORMAT = "{percentage:3.0f}%|{bar}| {desc} [{elapsed}<{remaining}]"
 def estimated_tokens(row: Row) -> int:
     """The work that a row is, reckoned without a tokenizer."""
     size = len(row.text.encode(errors="replace"))
+    if row.file_bytes:  # Its text is not known until its turn.
+        size = min(row.file_bytes // _FILE_BYTES_A_BYTE, _MOST_FILE_BYTES)
     return _RECORD_TOKENS + size // _BYTES_A_TOKEN + _IMAGE_TOKENS * bool(row.image)
 
 

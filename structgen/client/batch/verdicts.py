@@ -29,6 +29,11 @@ CREATE TABLE IF NOT EXISTS draw (
 """
 # A verdict is only ever deleted by the person. One whose document or schema is gone waits for it to come back.
 IN_FORCE = "(SELECT id, digest, value FROM verdicts WHERE fits)"
+# The documents, with the text of each file that has been converted.
+CONVERTED = """(
+    SELECT number, id, digest, coalesce(json_patch(row, conversion), row) AS row
+    FROM documents LEFT JOIN conversions USING (digest)
+)"""
 
 
 class Verdicts:
@@ -109,4 +114,4 @@ def storable(value: Any) -> str:
 
 
 def _judged(columns: str) -> str:
-    return f"SELECT {columns} FROM {IN_FORCE} JOIN documents USING (id, digest) ORDER BY number"
+    return f"SELECT {columns} FROM {IN_FORCE} JOIN {CONVERTED} USING (id, digest) ORDER BY number"

@@ -33,6 +33,8 @@ def kind_of(file: File) -> Kind:
     head = file.read(_HEAD_BYTES)
     named = _KIND_OF_SUFFIX.get(suffix_of(file), "text")
     found = next((kind for kind, opening in _OPENINGS.items() if re.match(opening, head)), named)
+    if found == "office" and suffix_of(file) in (".xls", ".doc") and not re.match(_OPENINGS["office"], head):
+        return "text"  # Many a program gives its plain text these names.
     return named if (found, named) == ("html", "pdf") else found  # A failed download, whose text is not the PDF's.
 
 

@@ -222,7 +222,7 @@ def test_a_folder(tmp_path):
         (tmp_path / name).write_bytes(content)
     text, pdf, image, nested = Reader(Columns(), print).rows(str(tmp_path))
     assert pairs([text, nested]) == [("a.txt", "é"), ("sub/d.md", "d")]
-    assert "pdf" in pdf.problem
+    assert pdf.file == str(tmp_path / "b.pdf")
     assert image.image == str(tmp_path / "c.PNG")
 
 

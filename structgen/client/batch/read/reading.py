@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
+from structgen.client.batch.read.documents import IMAGE_SUFFIXES, document_row
 from structgen.client.batch.read.earlier import with_earlier_decodings
 from structgen.client.batch.read.json_lines import read_json_lines
 from structgen.client.batch.read.parquet import read_parquet
@@ -18,6 +19,8 @@ from structgen.client.batch.read.tables import DELIMITERS, find_header, read_tab
 from structgen.client.batch.read.workbook import read_workbook
 from structgen.client.encodings import SAMPLE_BYTES, encoding_of
 from structgen.client.errors import InputError
+from structgen.client.files.kinds import kind_of
+from structgen.client.files.reading import file_at
 
 _FORMAT_OF_SUFFIX = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
@@ -27,7 +30,6 @@ _FORMAT_OF_SUFFIX = {
 }
 _OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
 _OFFICE_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # Many a program calls its tab-separated text .xls.
-_IMAGE_SUFFIXES = frozenset({".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
 _SYSTEM_FILES = frozenset({"thumbs.db", "desktop.ini", "__macosx"})
 
 
@@ -50,14 +52,25 @@ class Reader:
             if source != "-" and Path(source).is_dir():
                 self._refuse_columns("a folder")
                 yield from self._folder_rows(Path(source))
-            elif Path(source).suffix.lower() in _IMAGE_SUFFIXES:
+            elif Path(source).suffix.lower() in IMAGE_SUFFIXES:
                 self._refuse_columns("an image")
+                yield self._file_row(Path(source), Path(source).parent)
+            elif self._is_one_document(source):
+                self._refuse_columns("a document")
                 yield self._file_row(Path(source), Path(source).parent)
             else:
                 with plain_file(source) as path:
                     yield from map(_checked, self._rows_of(path, source, name))
         except (InputError, OSError, UnicodeError) as error:
             raise InputError(f"{name}: {_reason(error)}") from None
+
+    def _is_one_document(self, source: str) -> bool:
+        """Whether an input is a file to convert. A table is one only with --format text."""
+        if source == "-" or not Path(source).is_file() or self.format not in (None, "text"):
+            return False
+        kind, suffix = kind_of(file_at(source)), inner_suffix(source)
+        is_table = suffix in _FORMAT_OF_SUFFIX or (suffix in _OTHER_SPREADSHEETS and kind == "office")
+        return kind != "text" and (self.format == "text" or not is_table)
 
     def _rows_of(self, path: Path, source: str, name: str) -> Iterator[Row]:
         kind = self.format or _FORMAT_OF_SUFFIX.get(inner_suffix(source)) or ("csv" if self.delimiter else None)
@@ -147,12 +160,15 @@ class Reader:
         try:
             if not path.is_file():
                 raise InputError("it is not a regular file" if path.exists() else "there is no such file")
-            if path.suffix.lower() in _IMAGE_SUFFIXES:
-                return Row(name, name, image=str(path))
-            with self._open(path, name) as file:
-                return _checked(self._decoded(_text_row(name, file.read()), file))
+            quiet = replace(self, notify=lambda _: None)
+            row = document_row(path, name, self.encoding, lambda: quiet._whole_text(path, name))
+            return row or self._whole_text(path, name)
         except (InputError, OSError, UnicodeError) as error:
             return Row(name, name, problem=_reason(error))
+
+    def _whole_text(self, path: Path, name: str) -> Row:
+        with self._open(path, name) as file:
+            return _checked(self._decoded(_text_row(name, file.read()), file))
 
 
 def _text_row(name: str, text: str) -> Row:

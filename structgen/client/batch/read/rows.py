@@ -26,6 +26,10 @@ class Row:
     expected: str | None = None  # JSON text.
     problem: str | None = None
     kept: str | None = None  # JSON text: the cells of the columns that are carried into the output, by name.
+    file: str | None = None  # The path of a file to convert. Only that gives `text` and `pages`.
+    file_bytes: int | None = None
+    encoding: str | None = None  # The one that was given for it.
+    pages: Sequence[Sequence[Any]] = ()  # The number of each, and its attachment.
     earlier: tuple[Row, ...] = ()  # What earlier releases may have made of the same bytes. A journal stores none.
 
     def is_decoded(self) -> bool:

@@ -13,7 +13,7 @@ from structgen.client.errors import InputError
 def label_lines(journal: Journal, notify: Callable[[str], None]) -> list[bytes]:
     """{"id", "text", "value"} for each reviewed text, in the input's order."""
     labels = list(journal.verdicts.labels())
-    lines = [json_line({"id": row.id, "text": row.text, "value": value}) for row, value in labels if row.text]
+    lines = [json_line({"id": row.id, "text": row.text, "value": value}) for row, value in labels if row.text.strip()]
     if images := len(labels) - len(lines):
         notify(f"{images} reviewed image{'s' * (images != 1)} left out, since a label needs a text.")
     if not lines:
