@@ -12,6 +12,8 @@ from structgen.client.batch.review.checking import Problem, as_entered, as_store
 from structgen.client.batch.review.labels import label_lines
 from structgen.client.batch.write.output import OutputFile
 from structgen.client.errors import InputError
+from structgen.client.files.contents import Page
+from structgen.client.files.reading import file_at, page_image
 
 # The output is written anew after a pause in the verdicts. That holds up the page, so a long one waits for longer.
 _LEAST_PAUSE_S, _PAUSE_S_PER_RECORD = 1.0, 0.005
@@ -59,6 +61,7 @@ class Desk:
             "id": row.id if isinstance(row.id, str) else exact_json.dumps(row.id),
             "text": row.text,
             "has_image": row.image is not None,
+            "pages": [{"number": number, "attachment": attachment} for number, attachment in row.pages],
             "value": None if shown.error and shown.value is None else exact_json.dumps(value),
             "fields": shown.fields,
             "error": shown.error,
@@ -71,6 +74,16 @@ class Desk:
         if row.image is None or not Path(row.image).is_file():
             raise InputError(f"the image is no longer at {row.image}" if row.image else "this document has no image")
         return Path(row.image)
+
+    def page(self, position: int, index: int) -> bytes:
+        """One of a record's `pages`, as a JPEG file."""
+        row = self._journal.judged_row(self._numbers[position])[0]
+        if not (row.file and 0 <= index < len(row.pages)):
+            raise InputError("this document has no such page")
+        if not self._journal.is_unchanged(self._numbers[position]):
+            raise InputError(f"{row.file} has been changed or moved since it was read")
+        number, attachment = row.pages[index]
+        return page_image(file_at(row.file), Page(number, attachment=attachment))
 
     def meaning(self, position: int, path: Sequence[str | int], quote: str) -> Any:
         """The value that a quote from a document gives a field."""

@@ -122,6 +122,8 @@ def _answer(desk: Desk, method: str, path: str, body: str) -> _Reply:
         case "GET", "record/image", True:
             image = desk.image(position)
             return _Reply(image.read_bytes(), mimetypes.guess_type(image.name)[0] or "application/octet-stream")
+        case "POST", "record/page", True:
+            return _Reply(desk.page(position, int(body)), "image/jpeg")
         case "POST", "record/meaning", True:
             return _json({"value": exact_json.dumps(desk.meaning(position, *_selection(body)))})
         case "PUT", "record/verdict", True:

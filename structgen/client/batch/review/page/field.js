@@ -213,6 +213,6 @@ export class Field {
     const { leaf, quoted } = this;
     const span = quoted && same(quoted.value, leaf) ? quoted.span : this.isChanged ? undefined : this.report?.source_span;
     const text = typeOf(leaf) === "number" ? leaf.rawJSON : typeof leaf === "string" ? leaf : "";
-    return { key: this, span, text };
+    return { key: this, span, text, report: this.isChanged ? undefined : this.report };
   }
 }

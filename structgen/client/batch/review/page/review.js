@@ -4,9 +4,14 @@ import { DocumentPane } from "./document.js";
 import { element } from "./elements.js";
 import { parse, pointerOf, same } from "./exact.js";
 import { Field } from "./field.js";
+import { PagesPane } from "./pages.js";
 
 const $ = (id) => document.getElementById(id);
 const pane = new DocumentPane($("document"), { onSelect: (quote, span) => act(() => fill(quote, span)), onPick: pick });
+const pages = new PagesPane(
+  { box: $("pages"), text: $("document"), menu: $("page-menu"), toggle: $("as-text") },
+  { fetchImage: async (index) => (await call("POST", `records/${position}/page`, String(index))).blob(), onPick: pick },
+);
 const drafts = new Map(); // By position, the editors whose changes are not stored.
 const given = new Set(); // The positions whose verdicts were given on this page, the latest last.
 let job, schema, position, record, editor;
@@ -77,10 +82,11 @@ async function open(wanted) {
   $("back").disabled = position === 0;
   $("next").disabled = position === job.progress.total - 1;
   pane.show(record.text);
+  pages.show(record.pages, Boolean(record.text.trim()));
   edit(drafts.get(position) ?? editorOf(storedValue()));
   scrollTo(0, 0);
   const reported = fields().filter((field) => field.report);
-  pane.choose(reported.sort((one, other) => one.report.confidence - other.report.confidence)[0]);
+  choose(reported.sort((one, other) => one.report.confidence - other.report.confidence)[0]);
   if (record.has_image) pane.show("", await (await call("GET", `records/${position}/image`)).blob());
 }
 
@@ -112,21 +118,28 @@ function refresh() {
   const isDraft = drafts.has(position);
   $("accept").firstChild.textContent = isDraft ? "Save" : "Accept";
   $("undo").disabled = !isDraft && !record.reviewed && !given.size;
-  pane.mark(fields().map((field) => field.source));
-  if (target) pane.choose(target);
+  const sources = fields().map((field) => field.source);
+  pane.mark(sources);
+  pages.mark(sources);
+  if (target) choose(target);
+}
+
+function choose(field) {
+  pages.choose(field, pane.marks.some(({ keys }) => keys.includes(field)));
+  pane.choose(field);
 }
 
 function aim(field) {
   target?.element.classList.remove("target");
   target = field;
   target?.element.classList.add("target");
-  if (target) pane.choose(target);
+  if (target) choose(target);
 }
 
 // A click on a mark leads to its field, unless it is the start of selecting a word for another.
 function pick(field) {
   if (target) return;
-  pane.choose(field);
+  choose(field);
   field.element.scrollIntoView({ block: "nearest" });
 }
 
@@ -219,7 +232,7 @@ $("editor").addEventListener("edit", () => {
   refresh();
 });
 addEventListener("focusin", (event) => editor && aim(fields().findLast((field) => field.element.contains(event.target))));
-addEventListener("mousedown", (event) => event.target.closest("#document, #editor") || aim(undefined));
+addEventListener("mousedown", (event) => event.target.closest("#document, #editor, #as-text") || aim(undefined));
 addEventListener("beforeunload", (event) => drafts.size && event.preventDefault());
 addEventListener("hashchange", () => location.reload()); // A new run on the same port has a new token.
 
