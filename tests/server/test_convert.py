@@ -48,7 +48,7 @@ def test_a_file_gives_the_text_that_a_person_sees():
 def test_a_guessed_encoding_is_named_with_advice_that_applies_here():
     text = "Zamówienie złożył Paweł w Łodzi. Proszę wysłać je do środy."
     reply = post("a.txt", text.encode("cp1250")).json()
-    assert reply["text"] == text and reply["notices"][0].endswith("save it as UTF-8.")
+    assert reply["text"] == text and reply["notices"][0].endswith("is wrong, save it as UTF-8.")
 
 
 def test_scanned_pages_are_images_up_to_a_limit():

@@ -91,7 +91,7 @@ async def _converted(file: File, takes_images: bool) -> ConvertReply:
 
 def _without_flags(message: str) -> str:
     """The converters give advice for the command line."""
-    return message.replace("name its encoding with --encoding", "save it as UTF-8")
+    return message.replace(" or name its encoding with --encoding", "")
 
 
 def _left_out(scans: Sequence[Page], cause: str) -> str:
