@@ -58,3 +58,5 @@ def decode(
         return data.decode(encoding)
     except UnicodeDecodeError as error:
         raise InputError(f"it is not valid text in {encoding} at byte {error.start}; {remedy}") from None
+    except LookupError:  # An e-mail may name any.
+        raise InputError(f"its encoding, {encoding}, is unknown; {remedy}") from None

@@ -31,7 +31,7 @@ class File:
 
     name: str
     source: Path | bytes = field(repr=False)
-    encoding: str | None = None  # Of plain text and HTML.
+    encoding: str | None = None  # Of plain text, HTML, and the parts of an e-mail that name none.
     limits: FileLimits = FileLimits()
     stamp: tuple[int, int] | None = None  # The size and time of change that a file on disk must still have.
 

@@ -16,7 +16,7 @@ _SUFFIXES: dict[Kind, str] = {
     "office": ".docx .docm .pptx .pptm .xlsx .xlsm .doc .ppt .xls .odt .ods",
     "rtf": ".rtf",
     "html": ".html .htm .xhtml",
-    "mail": ".eml",
+    "mail": ".eml .mbox .mht .mhtml",
 }
 _KIND_OF_SUFFIX = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
 _OPENINGS: dict[Kind, bytes] = {
@@ -25,8 +25,10 @@ _OPENINGS: dict[Kind, bytes] = {
     "office": rb"PK\x03\x04|\xd0\xcf\x11\xe0",
     "rtf": rb"\{\\rtf",
     "html": rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html[\s>])",
+    # Headers, among them one that no person types: a memo may well begin with "From:" and "Subject:".
+    "mail": rb"(?i)(From .*\n)?([\w-]+:.*\n([ \t].*\n)*)*(MIME-Version|Content-Transfer-Encoding|Return-Path):",
 }
-_HEAD_BYTES = 256
+_HEAD_BYTES = 2**14  # A mail's route and signatures come first.
 
 
 def kind_of(file: File) -> Kind:

@@ -105,6 +105,57 @@ def test_a_mail_shows_its_heading_and_body(transfer):
     assert lines(message.as_bytes().replace(b"\n", b"\r\n"), "a.eml") == expected
 
 
+def labelled_mail(charset, body):
+    return b"Content-Type: text/plain; charset=%s\r\n\r\n%s" % (charset.encode(), body)
+
+
+@pytest.mark.parametrize(
+    ("charset", "codec", "text"),
+    [
+        ("iso-8859-1", "cp1252", "It\u2019s 5 € at the café"),
+        ("gb2312", "gbk", "朱镕基的发票"),
+        ("iso-2022-jp", "iso-2022-jp", "請求書です"),
+        ("koi8-r", "koi8-r", "Счёт оплачен"),
+        ("us-ascii", "utf-8", "café crème"),
+        ("unknown-8bit", "utf-8", "café crème"),
+    ],
+)
+def test_a_mail_is_read_in_the_character_set_that_it_means(charset, codec, text):
+    assert lines(labelled_mail(charset, text.encode(codec)), "a.eml") == [text]
+
+
+@pytest.mark.parametrize(("charset", "cause"), [("utf-8", "not valid text in utf-8"), ("x-new", "x-new, is unknown")])
+def test_a_body_that_is_not_in_its_character_set_is_named_and_spoils_no_attachment(charset, cause):
+    parts = b"\r\n--b\r\n".join([b"", labelled_mail(charset, b"caf\xe9 au lait"), mail("Rest").as_bytes()])
+    contents = read_bytes(b"Content-Type: multipart/mixed; boundary=b\r\n" + parts + b"\r\n--b--\r\n", "a.eml")
+    assert contents.text.strip() == "Rest"
+    assert [cause in told for _, told in contents.unread] == [True]
+
+
+@pytest.mark.parametrize("name", ["page.mht", "export.doc", "1699.M1.host"])
+def test_a_web_page_saved_as_one_file_under_any_name(name):
+    message = mail()
+    del message["Subject"]
+    message.set_content(PAGE, subtype="html", cte="quoted-printable")
+    message.add_related("p {}", subtype="css", disposition="inline", headers=["Content-Location: a.css"])
+    assert lines(message.as_bytes(), name) == PAGE_LINES
+
+
+def test_a_memo_is_no_mail_and_a_mailbox_is_refused():
+    memo = "From: Kim\nOrder: 7\nReceived: 3 March"
+    assert read_bytes(memo.encode(), "memo.txt").text == memo
+    one = b"From kim@example.com Mon Jan  1 00:00:00 2024\n" + mail("Paid").as_bytes() + b"\n"
+    assert lines(one, "Inbox") == ["Subject: Invoice", "Paid"]
+    with pytest.raises(InputError, match="mailbox of several"):
+        read_bytes(one * 2, "Inbox")
+
+
+def test_a_line_break_in_markup_shows_only_where_a_browser_shows_it():
+    page = b"<table><tr><td>\r\n  <p>Oakfield\r\n  Cycles</p>\r\n </td><td>7</td></tr></table><PRE>a\r\nb</PRE>"
+    assert lines(page, "word.htm") == ["Oakfield Cycles\t7", "a", "b"]
+    assert lines(b'<div style="white-space: pre-wrap">a\nb</div>', "a.html") == ["a", "b"]
+
+
 def test_a_mail_shows_one_form_of_its_body_without_logo_or_signature():
     message = mail("Your program cannot show this.")
     message.add_alternative(PAGE, subtype="html")
