@@ -217,7 +217,7 @@ def test_standard_input(monkeypatch, content, kind, texts):
 
 def test_a_folder(tmp_path):
     (tmp_path / "sub").mkdir()
-    files = {"a.txt": "é".encode("utf-16"), "b.pdf": b"%PDF-1", "c.PNG": b"", "sub/d.md": b"d", ".DS_Store": b"x"}
+    files = {"a.txt": "é".encode("utf-16"), "b.pdf": b"%PDF-1", "c.PNG": b"x", "sub/d.md": b"d", ".DS_Store": b"x"}
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
     text, pdf, image, nested = Reader(Columns(), print).rows(str(tmp_path))

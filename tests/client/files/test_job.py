@@ -1,5 +1,6 @@
 """`structgen extract` on files that are converted."""
 
+import gzip
 import json
 import shutil
 import sqlite3
@@ -12,7 +13,7 @@ from structgen.client.batch.review.labels import label_lines
 from structgen.client.files import reading
 from structgen.client.files.workers import TransientError
 from tests.client.fake_server import document_of, reply
-from tests.client.files.making import FIXTURES, INBOX, pdf, scan
+from tests.client.files.making import FIXTURES, INBOX, mail, pdf, scan
 from tests.client.reviewing import sitting
 
 
@@ -120,3 +121,38 @@ def test_records_of_release_7c64b10_stay_until_update(command, server, capsys):
     converted = {"a.html": "Café", "b.rtf": "Café", "c.eml": "Subject: Invoice\n\nCafé", "e.pdf": "Paper"}
     assert dict(command.echoes()) == before | converted
     assert sum("image_data" in body for body in server.bodies) == 2
+
+
+def test_lock_files_are_passed_over_and_an_empty_image_fails(command, server):
+    (folder := command.folder / "in").mkdir()
+    for name in ("~$a.docx", "~WRL0001.tmp", ".DS_Store", "Icon\r", "~draft.txt"):
+        (folder / name).write_text("Kim")
+    (folder / "empty.png").touch()
+    assert command.run(source="in") == 1
+    assert [(one["id"], one["error"]) for one in command.records()] == [
+        ("empty.png", "empty.png: it is empty"),
+        ("~draft.txt", None),
+    ]
+
+
+@pytest.mark.parametrize(("name", "content"), [("a.gz", mail().as_bytes()), ("a.html.gz", b"<p>Hello")], ids=range(2))
+def test_a_packed_document_reaches_the_model_unconverted_only_when_asked(command, server, capsys, name, content):
+    (command.folder / name).write_bytes(gzip.compress(content))
+    assert (command.run(source=name), server.bodies) == (2, [])
+    assert "unpack it first" in capsys.readouterr().err
+    assert command.run("--format", "text", source=name) == 0
+
+
+def test_the_encoding_flag_serves_a_mail_that_names_none_or_is_said_not_to_apply(command, capsys):
+    (command.folder / "a.eml").write_bytes(b"Subject: x\n\n" + "καλημέρα".encode("cp1253"))
+    assert command.run("--encoding", "cp1253", source="a.eml") == 0
+    assert command.echoes() == [("a.eml", "Subject: x\n\n" + "καλημέρα")]
+    assert "does not apply" not in capsys.readouterr().err
+    assert command.run("--encoding", "cp1253", "--overwrite", source=INBOX / "paper.pdf") == 0
+    assert "--encoding does not apply" in capsys.readouterr().err
+
+
+def test_a_web_page_named_as_a_spreadsheet_is_said_to_be_one_document(command, capsys):
+    (command.folder / "a.xls").write_text("<html><table><tr><td>text<tr><td>a<tr><td>b</table>")
+    assert command.run(source="a.xls") == 0
+    assert "For its rows, save it as XLSX" in capsys.readouterr().err

@@ -11,6 +11,7 @@ from typing import TextIO
 
 from structgen.client.batch.read.documents import IMAGE_SUFFIXES, document_row
 from structgen.client.batch.read.earlier import with_earlier_decodings
+from structgen.client.batch.read.folders import files_in
 from structgen.client.batch.read.json_lines import read_json_lines
 from structgen.client.batch.read.parquet import read_parquet
 from structgen.client.batch.read.rows import Columns, Row, is_filler
@@ -19,6 +20,7 @@ from structgen.client.batch.read.tables import DELIMITERS, find_header, read_tab
 from structgen.client.batch.read.workbook import read_workbook
 from structgen.client.encodings import SAMPLE_BYTES, encoding_of
 from structgen.client.errors import InputError
+from structgen.client.files.contents import File
 from structgen.client.files.kinds import kind_of
 from structgen.client.files.reading import file_at
 
@@ -30,7 +32,6 @@ _FORMAT_OF_SUFFIX = {
 }
 _OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
 _OFFICE_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # Many a program calls its tab-separated text .xls.
-_SYSTEM_FILES = frozenset({"thumbs.db", "desktop.ini", "__macosx"})
 
 
 @dataclass(frozen=True)
@@ -54,10 +55,12 @@ class Reader:
                 yield from self._folder_rows(Path(source))
             elif Path(source).suffix.lower() in IMAGE_SUFFIXES:
                 self._refuse_columns("an image")
-                yield self._file_row(Path(source), Path(source).parent)
+                yield self._only_row(Path(source))
             elif self._is_one_document(source):
+                if inner_suffix(source) in _OTHER_SPREADSHEETS and not self.format:
+                    self.notify(f"{source} is no workbook, and is read as one document. For its rows, save it as XLSX.")
                 self._refuse_columns("a document")
-                yield self._file_row(Path(source), Path(source).parent)
+                yield self._only_row(Path(source))
             else:
                 with plain_file(source) as path:
                     yield from map(_checked, self._rows_of(path, source, name))
@@ -72,6 +75,17 @@ class Reader:
         is_table = suffix in _FORMAT_OF_SUFFIX or (suffix in _OTHER_SPREADSHEETS and kind == "office")
         return kind != "text" and (self.format == "text" or not is_table)
 
+    def _only_row(self, path: Path) -> Row:
+        row = self._file_row(path, path.parent)
+        if (row.file or row.image) and not row.encoding:
+            self._tell_of_unused_encoding(str(path))
+        return row
+
+    def _tell_of_unused_encoding(self, name: str) -> None:
+        """It is no error, since the flag may be meant for the examples or labels."""
+        if self.encoding and not self.is_side_file:
+            self.notify(f"--encoding does not apply to {name}, which is not a text file.")
+
     def _rows_of(self, path: Path, source: str, name: str) -> Iterator[Row]:
         kind = self.format or _FORMAT_OF_SUFFIX.get(inner_suffix(source)) or ("csv" if self.delimiter else None)
         if kind is None and first_bytes(path, 5) == b"PAR1\x15":
@@ -80,6 +94,13 @@ class Reader:
             raise InputError(f"it is read as {kind}, so --delimiter does not apply; see --format")
         if not kind and inner_suffix(source) in _OTHER_SPREADSHEETS and first_bytes(path, 4) in _OFFICE_MAGIC:
             raise InputError(f"{inner_suffix(source)} files cannot be read; save it as XLSX or CSV")
+        if not kind and kind_of(File(f"packed{inner_suffix(source)}", path)) != "text":
+            raise InputError(
+                "it is a document that must be converted, which cannot be done from a pipe or a packed file; save or "
+                "unpack it first, or see --format"
+            )
+        if kind in ("parquet", "xlsx"):
+            self._tell_of_unused_encoding(name)
         if kind == "parquet":
             yield from read_parquet(path, self.columns)
         elif kind == "xlsx":
@@ -131,8 +152,10 @@ class Reader:
             raise InputError(f"{kind} has no columns, so {options} do not apply")
 
     def _folder_rows(self, folder: Path) -> Iterator[Row]:
+        if self.format not in (None, "text"):
+            raise InputError(f"each file of a folder is one document, so --format {self.format} does not apply")
         tables = []
-        for path in self._files(folder):
+        for path in files_in(folder, self.skip):
             if inner_suffix(path) in _FORMAT_OF_SUFFIX and inner_suffix(path) != ".json":
                 tables.append(path)
             yield self._file_row(path, folder)
@@ -142,18 +165,6 @@ class Reader:
                 f"{tables[0]} is one document, like any file in a folder.{others} For a record from each of its rows, "
                 "give the file itself as INPUT."
             )
-
-    def _files(self, folder: Path) -> Iterator[Path]:
-        if self.format not in (None, "text"):
-            raise InputError(f"each file of a folder is one document, so --format {self.format} does not apply")
-        for name in sorted(os.listdir(folder)):
-            path = folder / name
-            if name.startswith(".") or name.lower() in _SYSTEM_FILES or path.resolve() in self.skip:
-                continue
-            if path.is_dir() and not path.is_symlink():
-                yield from self._files(path)
-            else:
-                yield path
 
     def _file_row(self, path: Path, folder: Path) -> Row:
         name = os.fsencode(path.relative_to(folder).as_posix()).decode(errors="backslashreplace")
