@@ -221,6 +221,15 @@ def test_the_command_names_the_rows_that_it_cannot_use(tiny_model_dir, tmp_path,
     assert all(part in told for part in ("line 2: /thing is left out", "1 row with no label", "line 4: not JSON"))
 
 
+@pytest.mark.parametrize("flag", ["--expected", "--text-column"])
+def test_a_column_that_is_not_there_is_told_with_its_flag(tmp_path, capsys, flag):
+    (tmp_path / "labels.csv").write_text("text,value\nA grey pot,{}")
+    (tmp_path / "schema.json").write_text(json.dumps(SCHEMA))
+    files = [tmp_path / "labels.csv", "--schema", tmp_path / "schema.json", "-o", tmp_path / "out"]
+    assert main(["tune", *map(str, files), flag, "other"]) == 2
+    assert f"no column 'other', only 'text', 'value'; name the right one with {flag}" in capsys.readouterr().err
+
+
 def test_the_report_says_when_tuning_did_not_help():
     worse, better = ({"/thing": f1, "all fields": f1} for f1 in (0.5, 0.75))
     assert "did not help" in report({"rows": 5, "before": better, "after": worse})

@@ -72,6 +72,8 @@ def labelled_rows(
             for notice in notices:
                 notify(notice)
             return rows
+    if not is_side_file:  # The command's flags for columns are then about this file.
+        raise errors[0]
     cause, is_column, _ = str(errors[0]).partition("; name the right one")
     raise InputError(cause + '; each example needs a "text" and a "value"' * bool(is_column))
 
