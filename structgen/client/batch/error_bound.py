@@ -101,7 +101,15 @@ class LabelledSample:
         self._set_aside: Counter[str] = Counter()
         self._unlabelled = self._partial = 0
 
-    def add(self, record: Record, digest: str | None, label: Any = NO_LABEL, verdict: Verdict | None = None) -> None:
+    def add(
+        self,
+        record: Record,
+        digest: str | None,
+        label: Any = NO_LABEL,
+        verdict: Verdict | None = None,
+        *,
+        is_picked: bool = False,
+    ) -> None:
         """Take in any of the model's own records. `digest` is the `seen_digest` of its document, if that is known."""
         cause = self._cause_to_leave_out(record, digest)
         if verdict and not verdict.is_audit:
@@ -113,7 +121,7 @@ class LabelledSample:
         label = verdict.value if verdict else label
         if cause is None:
             self._confidences.append(record.confidence)
-            self._add_label(record, digest, label)
+            self._add_label(record, digest, label, is_picked=is_picked and not verdict)
         elif label is not NO_LABEL:
             self._set_aside[cause] += 1
         if cause == _SEEN and not verdict and record.error is None:
@@ -128,17 +136,19 @@ class LabelledSample:
             return f"the record is below confidence {self._min_confidence:g}, and is flagged anyway"
         return None
 
-    def _add_label(self, record: Record, digest: str | None, label: Any) -> None:
+    def _add_label(self, record: Record, digest: str | None, label: Any, *, is_picked: bool) -> None:
         if label is NO_LABEL:
             self._unlabelled += 1
             return
         marks = self._marks(record, label)
         self._partial += None in marks and False not in marks
-        if marks == {True} and digest in self._labelled_digests:  # One label may have been copied to every repeat.
+        if marks == {True} and is_picked:
+            self._set_aside[_PICKED] += 1
+        elif marks == {True} and digest in self._labelled_digests:  # One label may have been copied to every repeat.
             self._set_aside["the text repeats another labelled one"] += 1
         else:
             self._outcomes.append((record.confidence, marks == {True}))
-        if digest:
+        if digest and not is_picked:
             self._labelled_digests.add(digest)
 
     def _marks(self, record: Record, label: Any) -> set[bool | None]:

@@ -231,12 +231,16 @@ class Journal:
 
         Each comes with the model's own record. `record.under(verdict)` is what the output shows.
         """
-        audited = self.verdicts.audited(int(self.setting("audit") or 0))
+        audited = self.audited()
         for number, row_json, content, value in self._db.execute(f"{_JUDGED} ORDER BY number"):
             if content:
                 yield _parsed(row_json, content, value, is_audit=number in audited)
             elif number <= bad_rows_through and (row := Row(**json.loads(row_json))).problem:
                 yield row, failed_record(row), None
+
+    def audited(self) -> set[int]:
+        """The numbers of the rows whose verdicts are a random sample."""
+        return self.verdicts.audited(int(self.setting("audit") or 0))
 
     def judged_row(self, number: int) -> tuple[Row, Record, Verdict | None]:
         """One row that has a result. Its verdict does not say whether it is part of an audit."""

@@ -64,7 +64,7 @@ class Summary:
                 self._score(record, label)
                 self._scored_seen += seen_digest(row.text) in seen
             if trust.max_error is not None:
-                sample.add(record, _content_digest(row), label, verdict)
+                sample.add(record, _content_digest(row), label, verdict, is_picked=row.is_picked)
         self.bound = None if trust.max_error is None else sample.bound(trust.max_error)
         self.threshold = self.bound.threshold if self.bound else trust.min_confidence
 

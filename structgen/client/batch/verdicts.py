@@ -58,10 +58,10 @@ class Verdicts:
         """The documents that have a verdict."""
         return {number for (number,) in self._db.execute(_judged("number"))}
 
-    def labels(self) -> Iterator[tuple[Row, Any]]:
-        """Each judged row with its right record, in the input's order."""
-        for row, value in self._db.execute(_judged("row, value")):
-            yield Row(**json.loads(row)), exact_json.loads(value)
+    def labels(self) -> Iterator[tuple[int, Row, Any]]:
+        """Each judged row with its number and its right record, in the input's order."""
+        for number, row, value in self._db.execute(_judged("number, row, value")):
+            yield number, Row(**json.loads(row)), exact_json.loads(value)
 
     def follow_documents(self) -> None:
         """Move a verdict to its document's new id, since ids that are row numbers change when a row is put in."""

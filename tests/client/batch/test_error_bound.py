@@ -18,6 +18,7 @@ from structgen.client.batch.write.output import OutputFile
 from structgen.client.seen import seen_digest
 from structgen.tuning import Tuning
 from tests.client.fake_server import SCHEMA, document_of, failure, reply
+from tests.client.reviewing import run_review
 
 
 def result(value, confidence=0.9):
@@ -230,10 +231,14 @@ def test_of_the_verdicts_only_an_audit_s_count(job, capsys, origin, count, messa
     for number in journal.audit(20) if origin == "audit" else journal.least_sure_first()[:20]:
         journal.verdicts.save(number, {"echo": "x"}, origin)
     journal.close()
-    job.run("--max-error", 0.25)
-    assert len(flagged(job.records())) == count
-    err = capsys.readouterr().err
-    assert message in err and ("20 labels set aside: the row was reviewed" in err) == bool(count)
+    assert run_review(job.output, "--export", job.folder / "labels.jsonl") == 0
+    for labels in ((), ("--expected", job.folder / "labels.jsonl")):
+        job.run("--max-error", 0.25, *labels)
+        assert len(flagged(job.records())) == (2 * count if labels else count)  # No row of a new job is reviewed.
+        err = capsys.readouterr().err
+        assert message in err and ("20 labels set aside: the row was reviewed" in err) == bool(count)
+        for name in ("out.jsonl", "out.jsonl.state"):  # A new job knows the verdicts only from their export.
+            (job.folder / name).unlink()
 
 
 def test_the_rows_that_the_served_adapter_was_tuned_on_are_no_evidence(job, server, capsys):

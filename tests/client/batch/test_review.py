@@ -275,8 +275,8 @@ def test_the_export_serves_as_examples_and_replaces_only_itself(corrected, serve
     labels = corrected.folder / "labels.jsonl"
     assert run_review(corrected.output, "--export", labels) == run_review(corrected.output, "--export", labels) == 0
     assert [json.loads(line) for line in labels.read_text().splitlines()] == [
-        {"id": "b", "text": "b", "value": {"echo": "B"}},
-        {"id": "c", "text": "c", "value": {"echo": "c"}},
+        {"id": "b", "text": "b", "value": {"echo": "B"}, "picked": True},
+        {"id": "c", "text": "c", "value": {"echo": "c"}, "picked": True},
     ]
     assert run_review(corrected.output, "--export", "-") == 0
     assert capsys.readouterr().out == labels.read_text()

@@ -154,7 +154,7 @@ def test_records_are_corrected_from_the_document_and_accepted_by_key(browser, co
             page.click("#download")
         label = json.loads(download.value.path().read_text(encoding="utf-8"))
     right = {"<b>name</b>": "Ann Lee", "city": "Oslo", "total": 1234.5, "day": "2024-03-03"}
-    assert label == {"id": MARKUP, "text": LETTER, "value": right}
+    assert label == {"id": MARKUP, "text": LETTER, "value": right, "picked": True}
     assert [record.get("reviewed") for record in command.records()] == [None, "corrected"]
     assert '"total": 1234.50' in command.output.read_text(encoding="utf-8")
 

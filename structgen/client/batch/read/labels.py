@@ -12,6 +12,8 @@ from structgen.client.batch.read.reading import Reader
 from structgen.client.batch.read.rows import Columns, Row, find_name
 from structgen.client.errors import InputError
 
+PICKED = "picked"  # The key with which an export marks a label that is no part of a random sample.
+
 
 class _LabelColumns(Columns):
     """A label has no text, so `text` names the column of its id."""
@@ -32,7 +34,8 @@ class _LabelColumns(Columns):
         if label is None and (other := next((key for key in record if isinstance(record[key], dict | list)), None)):
             return Row(place, problem=f'its record is under {other!r}; name that "value" or "expected"')
         columns = Columns("text", "id", "expected")
-        return columns.row(place, {"text": "-", "id": record[name], "expected": record[label] if label else None})
+        row = columns.row(place, {"text": "-", "id": record[name], "expected": record[label] if label else None})
+        return replace(row, is_picked=str(record.get(PICKED)).lower() == "true")  # A spreadsheet writes TRUE.
 
 
 def is_labels_file(expected: str, source: str) -> bool:
@@ -74,7 +77,7 @@ def with_labels(rows: Iterable[Row], labels: dict[str, Row], notify: Callable[[s
     for number, row in enumerate(rows, 1):
         has_no_id = row.id is None and row.problem  # A good row without one goes by its number.
         label = None if has_no_id else left.pop(str(number if row.id is None else row.id), None)
-        yield replace(row, expected=label.expected) if label else row
+        yield replace(row, expected=label.expected, is_picked=label.is_picked) if label else row
     if first := next(iter(left.values()), None):
         notify(
             f"{len(left)} of the {len(labels)} labels are not used, as no document has their id "

@@ -30,6 +30,7 @@ class Row:
     file_bytes: int | None = None
     encoding: str | None = None  # The one that was given for it.
     pages: Sequence[Sequence[Any]] = ()  # The number of each, and its attachment.
+    is_picked: bool = False  # Its label is of a row that was not drawn at random.
     earlier: tuple[Row, ...] = ()  # What earlier releases may have made of the same bytes. A journal stores none.
 
     def is_decoded(self) -> bool:

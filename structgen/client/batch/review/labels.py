@@ -6,14 +6,19 @@ from collections.abc import Callable
 from pathlib import Path
 
 from structgen.client.batch.journal import Journal, file_digest
+from structgen.client.batch.read.labels import PICKED
 from structgen.client.batch.write.formats import json_line
 from structgen.client.errors import InputError
 
 
 def label_lines(journal: Journal, notify: Callable[[str], None]) -> list[bytes]:
-    """{"id", "text", "value"} for each reviewed text, in the input's order."""
-    labels = list(journal.verdicts.labels())
-    lines = [json_line({"id": row.id, "text": row.text, "value": value}) for row, value in labels if row.text.strip()]
+    """{"id", "text", "value"} for each reviewed text, in the input's order. Those outside the audit are marked."""
+    labels, audited = list(journal.verdicts.labels()), journal.audited()
+    lines = [
+        json_line({"id": row.id, "text": row.text, "value": value} | ({} if number in audited else {PICKED: True}))
+        for number, row, value in labels
+        if row.text.strip()
+    ]
     if images := len(labels) - len(lines):
         notify(f"{images} reviewed image{'s' * (images != 1)} left out, since a label needs a text.")
     if not lines:
