@@ -10,7 +10,7 @@ from __future__ import annotations
 import hashlib
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -238,7 +238,7 @@ class Journal:
             elif number <= bad_rows_through and (row := Row(**json.loads(row_json))).problem:
                 yield row, failed_record(row), None
 
-    def audited(self) -> set[int]:
+    def audited(self) -> Collection[int]:
         """The numbers of the rows whose verdicts are a random sample."""
         return self.verdicts.audited(int(self.setting("audit") or 0))
 
