@@ -74,6 +74,11 @@ def test_the_client_and_the_route_get_what_was_taught(server):
     assert reply.json()["value"] == LABELS[0][1]
 
 
+def test_a_served_folder_is_listed_as_one_model(server, adapter):
+    cards = server.http.get("/v1/models").json()["data"]
+    assert [(card["id"], card["parent"]) for card in cards] == [(str(adapter), None)]
+
+
 def test_a_lesson_has_the_tokens_that_extraction_puts_through_the_model(server, adapter, teacher_of):
     text, value = LABELS[0]
     messages = [*Tuning.read(adapter).prompt, {"role": "user", "content": text}]

@@ -196,7 +196,7 @@ class Extraction:
 
     def _merged(self, asking: Asking, parts: dict[Span, Result], document: Document) -> Result:
         merged = asking.spelling.finish(merge(parts, asking.spelling.schema, document.text))
-        if not asking.spelling.is_plain and self._schema.errors(merged.value):
+        if not asking.spelling.is_plain and asking.spelling.finished.errors(merged.value):
             raise _MistranslatedError
         return located(merged, document)
 

@@ -63,6 +63,7 @@ class Spelling:
         for node in () if is_plain else shadowed(asked):
             node[_UNQUOTED] = True
         self.schema = Schema(asked)  # Of a record once it is converted, and until it is finished.
+        self.finished = _with_decimal_strings(schema) if KIND in schema.text else schema  # And once it is.
         self.root = Slot(self.schema, self.schema.json)
         slots = [Slot(self.schema, node) for node in subschemas(self.schema.json)]
         self.has_choices = any(slot.options for slot in slots)
@@ -162,6 +163,15 @@ class Spelling:
             ):
                 leaf.value = exact_json.dumps(leaf.value)
         return replace(written(tree), steered=result.steered)
+
+
+def _with_decimal_strings(marked: Schema) -> Schema:
+    """An adapter keeps its class's schema in the marked form, where a Decimal is only a number."""
+    root = marked.marked()
+    for node in subschemas(root):
+        if node.get(KIND) == "decimal":
+            node["type"] = [*types_of(node), "string"]
+    return Schema(root)
 
 
 def _tags(root: Node) -> list[Any]:

@@ -43,7 +43,7 @@ class ServedModel:
     def cards(self) -> list[dict[str, Any]]:
         """The entries of /v1/models."""
         shared = {"object": "model", "created": self.created, "owned_by": "structgen"}
-        parents = {self.name: None, **dict.fromkeys(self.adapters, self.name)}
+        parents = {name: None if name == self.name else self.name for name in (self.name, *self.adapters)}
         return [
             {"id": name, **shared, "parent": parent, "max_model_len": self.max_model_len}
             for name, parent in parents.items()

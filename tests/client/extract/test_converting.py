@@ -9,6 +9,7 @@ import pytest
 from pydantic import AwareDatetime, BaseModel, Field, NaiveDatetime, create_model
 
 from structgen import Client, InputError, RequestError
+from structgen.client.extract.schemas import Schema
 from tests.client.fake_server import FakeServer, allows, failure, in_turn, reply, writing
 
 
@@ -62,6 +63,9 @@ def test_a_quote_is_converted_and_has_its_place(kind, quote, expected):
     assert text[slice(*report["source_span"])] == quote
     assert json.loads(result.text[slice(*report["span"])]) == json.loads(result.text)["it"]
     assert "doubtful" not in report
+    # A tuned model's file has this in place of the class.
+    again, bodies = extract(text, Schema(holding(kind)).marked(), {"it": quote})
+    assert (again.text, again.fields, len(bodies)) == (result.text, result.fields, 1)
 
 
 @pytest.mark.parametrize(
