@@ -40,6 +40,9 @@ class Model:
         if not self._args.model:
             return served_tuning(self._info, self._args.lora_path)
         folder = self._args.lora_path or self._args.model
+        if self._args.lora_path and not Path(folder).is_dir():  # A Hugging Face id, which the engine fetches.
+            with Client(self._target) as client:
+                return served_tuning(client.model_info(), folder)
         try:
             return Tuning.read(folder)
         except ValueError as error:
@@ -56,8 +59,9 @@ class Model:
     @cached_property
     def access(self) -> Access:
         """How a job reaches it. This loads it, if it is not a server's."""
-        return Access(self._target(), self._args.api_key, self.name, self._args.concurrency, self._args.timeout)
+        return Access(self._target, self._args.api_key, self.name, self._args.concurrency, self._args.timeout)
 
+    @cached_property
     def _target(self) -> Any:
         """What a client takes: the server's URL, or an engine."""
         args = self._args

@@ -83,6 +83,10 @@ class Asking:
         if narrows and not correction and isinstance(tree, dict):
             for name in second_look.doubted(tree, root, evidence):
                 tree[name] = yield from self._look_again(name, tree[name], chunk, evidence)
+        if self.is_tuned and may_help and (invented := second_look.invented_dates(tree, root, evidence)):
+            schema = self.spelling.request_schema(evidence, dates_as_quotes=True)
+            if second := (yield from self._ask_again(body["messages"], schema, chunk, evidence)):
+                second_look.replace_dates(invented, second)
         if self.guesses and may_help:
             tree = prune(tree, root, evidence, examples)
         return replace(written(tree), steered=result.steered)
@@ -93,15 +97,20 @@ class Asking:
         if schema is None:
             return first
         messages = self.prompt.messages(evidence.text + second_look.question(name, root.inner(name)))
+        tree = yield from self._ask_again(messages, schema, chunk, evidence)
+        second = tree.get(name) if isinstance(tree, dict) else None
+        return second_look.better(first, second, root.inner(name)) if isinstance(second, Leaf) else first
+
+    def _ask_again(self, messages: list[Json], schema: Json, chunk: Span, evidence: Evidence) -> Flow[Tree | None]:
         try:
             reply = yield from self.api.generate(self._body(messages, schema, evidence))
             tree = tree_of(result_of(reply, source_offset=chunk[0]), chunk)
         except (TruncatedError, InvalidOutputError, RequestError):  # The question may not fit the context.
-            return first
-        weigh(tree, root, Odds(reply, self.request["sampling_params"]), None, None)
+            return None
+        odds = Odds(reply, self.request["sampling_params"])
+        weigh(tree, self.spelling.root, odds, None, None, is_tuned=self.is_tuned)
         self.spelling.convert(tree, evidence)
-        second = tree.get(name) if isinstance(tree, dict) else None
-        return second_look.better(first, second, root.inner(name)) if isinstance(second, Leaf) else first
+        return tree
 
     def _body(self, messages: list[Json], schema: Json, evidence: Evidence) -> Json:
         parameters = {**self.request["sampling_params"], "json_schema": schema}

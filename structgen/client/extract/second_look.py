@@ -1,18 +1,20 @@
-"""Asking a model that guesses again for one field at a time.
+"""Asking a small model again for the values that it doubted. That costs few tokens, as the server still holds the text.
 
-Far from the list of fields, such a model tends to copy whatever comes next in the text. A question about one field,
-put right after the text, costs few tokens, because the server still holds the text.
+Far from the list of fields, a model that guesses tends to copy whatever comes next in the text, so it is asked about
+one field, right after the text. A tuned model that has missed a date writes digits that only look like one, so it is
+asked again with nothing but the text's dates on offer.
 """
 
 from __future__ import annotations
 
 from structgen.client.extract.evidence import Evidence
-from structgen.client.extract.slots import Node, Slot
-from structgen.client.extract.tree import Leaf, Tree
+from structgen.client.extract.slots import Node, Slot, slotted
+from structgen.client.extract.tree import Leaf, Tree, leaves
 
 _SETTLED = 0.7  # The confidence from which a value is left alone.
 _LONG_CHARS = 400
 _MOST_FIELDS = 8
+_NEAR_YEARS = 10  # A date that is worked out, as a due date is, seldom lies further from all that the text has.
 
 
 def doubted(tree: Tree, root: Slot, evidence: Evidence) -> list[str]:
@@ -26,6 +28,29 @@ def doubted(tree: Tree, root: Slot, evidence: Evidence) -> list[str]:
             if is_unsure and (has_mentions or len(evidence.text) > _LONG_CHARS):
                 confidences[name] = leaf.report["confidence"]
     return sorted(confidences, key=confidences.__getitem__)[:_MOST_FIELDS]
+
+
+def invented_dates(tree: Tree, root: Slot, evidence: Evidence) -> dict[str, Leaf]:
+    """By pointer, the unsure dates whose year the text neither holds nor comes near, though it has dates."""
+    invented = {}
+    for _, slot, leaf in slotted(tree, root):
+        kinds = [kind for kind, _ in slot.convertible if kind.startswith("date")]
+        if kinds and leaf.report and leaf.report["confidence"] < _SETTLED and isinstance(leaf.value, str):
+            year, years = leaf.value[:4], [str(one.value)[:4] for kind in kinds for one in evidence.typed(kind)]
+            is_far = year.isdecimal() and years and all(abs(int(year) - int(one)) > _NEAR_YEARS for one in years)
+            if is_far and not leaf.places and not evidence.copies(year):
+                invented[leaf.report["pointer"]] = leaf
+    return invented
+
+
+def replace_dates(invented: dict[str, Leaf], second: Tree) -> None:
+    """Take each date from the second answer. The model had little choice there, so it stays as unsure as it was."""
+    for _, leaf in leaves(second):
+        if leaf.report and (first := invented.get(leaf.report["pointer"])) and first.report and leaf.places:
+            doubt = f"the model first wrote {first.value}, which the text does not have"
+            leaf.report["confidence"] = min(leaf.report["confidence"], first.report["confidence"])
+            leaf.report["doubtful"] = doubt
+            first.value, first.report, first.places = leaf.value, leaf.report, leaf.places
 
 
 def question(name: str, slot: Slot) -> str:
