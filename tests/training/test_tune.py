@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers.utils
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
@@ -111,6 +112,19 @@ def test_a_job_takes_the_adapters_schema_and_no_trained_row_as_evidence(adapter,
         assert main([*words, "--lora-path", "things", "--expected", "expected", "--max-error", "0.9"]) == 0
     records = [json.loads(line) for line in output.read_text().splitlines()]
     assert [(record["value"], record["review"]) for record in records] == [(value, True) for _, value in LABELS]
+
+
+def test_an_adapter_on_the_hub_brings_its_schema_too(adapter, tiny_model_dir, tmp_path, monkeypatch):
+    fetch = transformers.utils.cached_file
+    monkeypatch.setattr(
+        "transformers.utils.cached_file",
+        lambda path, *args, **options: fetch(adapter if path == "team/things" else path, *args, **options),
+    )
+    source, output = tmp_path / "in.txt", tmp_path / "out.jsonl"
+    source.write_text(LABELS[0][0])
+    words = ["extract", str(source), "-o", str(output), "--model", str(tiny_model_dir)]
+    assert main([*words, "--lora-path", "team/things"]) == 0
+    assert json.loads(output.read_text())["value"] == LABELS[0][1]
 
 
 def test_another_base_model_is_refused(adapter, tiny_model_dir, tmp_path):
