@@ -10,6 +10,9 @@ from structgen.host.priority import lower_thread_priority
 
 T = TypeVar("T")
 
+# At the usual priority: this work holds the GIL, and the event loop would wait while its thread is kept off a core.
+_ASIDE = concurrent.futures.ThreadPoolExecutor(2, "structgen-aside")
+
 
 class TextThreads:
     """Threads for a request's text. Long documents and images have their own, so short prompts never wait."""
@@ -26,6 +29,11 @@ class TextThreads:
     def close(self) -> None:
         self._light.shutdown(wait=False)
         self._heavy.shutdown(wait=False)
+
+
+async def run_aside(function: Callable[..., T], *arguments: Any) -> T:
+    """Do a large request's Python work on a thread. It must make no long call that holds the GIL."""
+    return await asyncio.get_running_loop().run_in_executor(_ASIDE, function, *arguments)
 
 
 async def run_on_own_thread(function: Callable[[], T]) -> T:

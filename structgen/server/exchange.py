@@ -34,6 +34,10 @@ class Exchange:
         """The JSON object that was sent, or a RequestError."""
         return parse_body(self.raw_body, self.config.max_json_depth)
 
+    async def json(self) -> dict[str, Any]:
+        """The JSON object that was sent, or a RequestError."""
+        return self.body()
+
     async def generate(self, body: Mapping[str, Any], options: GenerateOptions | None = None) -> Any:
         """The backend's `generate`: a reply, a list of them, or an async iterator that needs no closing."""
         reply = await self.backend.generate(body, options)

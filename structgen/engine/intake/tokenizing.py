@@ -22,7 +22,9 @@ def tokenize(request: TokenizeRequest, encoder: PromptEncoder, info: CoreInfo, m
     return {"tokens": tokens, "count": count, "max_model_len": info.context_length}
 
 
-def detokenize(request: DetokenizeRequest, encoder: PromptEncoder, info: CoreInfo) -> dict[str, Any]:
+def detokenize(
+    request: DetokenizeRequest, encoder: PromptEncoder, info: CoreInfo, max_chars: int = 8_000_000
+) -> dict[str, Any]:
     """The tokenizer's own decoding, which undoes `tokenize`."""
     is_batch = bool(request.tokens) and isinstance(request.tokens[0], list)
     rows: Any = request.tokens if is_batch else [request.tokens]
