@@ -5,7 +5,7 @@ from any other constraint. Proposals may be wrong. `search` spells them in token
 and `matcher` lets a token through only once an ending after it has passed that test.
 """
 
-from structgen_grammars.matching.budget.closers import Closer, make_closer
+from structgen_grammars.matching.budget.closers import Closer, closer_bytes, make_closer
 from structgen_grammars.matching.budget.matcher import BudgetMatcher, BudgetTooSmallError
 
-__all__ = ["BudgetMatcher", "BudgetTooSmallError", "Closer", "make_closer"]
+__all__ = ["BudgetMatcher", "BudgetTooSmallError", "Closer", "closer_bytes", "make_closer"]

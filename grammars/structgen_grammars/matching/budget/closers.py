@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache
 
 from structgen_grammars.backends.select import schemas_in, whole_expression
-from structgen_grammars.constraint import Constraint
+from structgen_grammars.constraint import Constraint, Lowered
 from structgen_grammars.errors import GrammarError, GrammarLimitError
 from structgen_grammars.matching.budget.expression_closer import ExpressionCloser
 from structgen_grammars.matching.budget.json_closer import JsonCloser
@@ -27,6 +27,11 @@ def no_ending() -> GrammarError:
     """The refusal of a constraint that a budget cannot be kept under."""
     cause = f"finish_within_budget found no complete output to steer to (limit OPENING_STEPS = {OPENING_STEPS:,})"
     return GrammarLimitError(cause, hint="Simplify the constraint, or turn the option off.")
+
+
+def closer_bytes(lowered: Lowered, source: str | None) -> int:
+    """About how much memory a closer holds once it has been used."""
+    return 300_000 + 20 * sum(map(len, lowered.spaces)) + 100 * len(lowered.constraint.text) + 50 * len(source or "")
 
 
 def make_closer(
