@@ -1,5 +1,6 @@
 """JSON replies, error replies and event streams."""
 
+import errno
 import json
 import logging
 from collections.abc import AsyncIterator, Mapping
@@ -9,7 +10,7 @@ import orjson
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from structgen.engine.errors import EngineError
+from structgen.engine.errors import EngineError, UnavailableError
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +40,9 @@ def as_engine_error(error: Exception) -> EngineError:
     """Any other exception is a fault of ours. It is logged, and the caller is told no more than its type."""
     if isinstance(error, EngineError):
         return error
+    causes = (error, error.__cause__, error.__context__)
+    if any(isinstance(cause, OSError) and cause.errno in (errno.EMFILE, errno.ENFILE) for cause in causes):
+        return UnavailableError("the server has no file descriptors left")
     logger.error("a request failed", exc_info=error)
     return EngineError(f"internal error ({type(error).__name__}); the server's log has the details")
 

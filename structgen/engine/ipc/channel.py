@@ -2,11 +2,13 @@
 
 import dataclasses
 import operator
+import pickle
 import queue
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import IO, Any
 
 from structgen.engine.ipc.messages import Event, Update
 
@@ -24,7 +26,11 @@ def unpack_events(packed: list[Any]) -> list[Event]:
 
 
 class Channel:
-    """Both ends belong to one program, so the messages are pickles. None is not a message."""
+    """Both ends are channels of one program, so the messages are pickles. None is not a message.
+
+    They are pickled straight to the descriptor, and read from it, in frames of 64 kB. So however large a message is,
+    it is never copied whole, and other threads get the GIL between its frames.
+    """
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -33,13 +39,17 @@ class Channel:
         self._writer.start()
         self.send: Callable[[Any], None] = self._outbox.put
 
+    @property
+    def is_writing(self) -> bool:
+        """Whether what is sent will still be written."""
+        return self._writer.is_alive()
+
     def __iter__(self) -> Iterator[Any]:
-        """The other end's messages, until it is gone."""
-        try:
+        """The other end's messages, until it is gone. For one reader."""
+        # A message that is cut short is an UnpicklingError.
+        with suppress(EOFError, OSError, pickle.UnpicklingError), self._open("rb") as pipe:
             while True:
-                yield self._connection.recv()
-        except (EOFError, OSError):
-            return
+                yield pickle.load(pipe)
 
     def flush(self, timeout_s: float) -> None:
         """Wait for what was sent to be written. Nothing sent afterwards is."""
@@ -47,8 +57,10 @@ class Channel:
         self._writer.join(timeout_s)
 
     def _write(self) -> None:
-        try:
+        with suppress(OSError), self._open("wb") as pipe:  # If the other end is gone, the reader reports it.
             while (message := self._outbox.get()) is not None:
-                self._connection.send(message)
-        except OSError:
-            return  # The other end is gone, which the reader reports.
+                pickle.dump(message, pipe)
+                pipe.flush()
+
+    def _open(self, mode: str) -> IO[bytes]:
+        return open(self._connection.fileno(), mode, buffering=1 << 16, closefd=False)
