@@ -6,6 +6,7 @@ from fastapi import Request, Response
 
 from structgen.engine.errors import EngineError, RequestError
 from structgen.engine.wire.requests import ChatOptions, TextPart
+from structgen.engine.wire.sizes import by_size
 from structgen.server.exchange import Exchange, exchange_of
 from structgen.server.openai.chat_choice import ChatChoiceWriter
 from structgen.server.openai.conversation import fit_conversation
@@ -22,12 +23,13 @@ from structgen.server.responses import EventStream, JsonReply
 async def chat_completions(http: Request) -> Response:
     """Answer a conversation, with text, constrained output or tool calls."""
     exchange, served = exchange_of(http), await served_model(http)
-    request = parse_request(ChatRequest, exchange.body())
+    body = await exchange.json()
+    request = await by_size(body, parse_request, ChatRequest, body)
     _check(request)
-    tools = tool_use(request, served.template.syntax)
-    call, chat = _native_call(request, served, tools), _chat_options(request, served, tools)
+    tools = await by_size(body, tool_use, request, served.template.syntax)
+    call, chat = await by_size(body, _native_call, request, served, tools), _chat_options(request, served, tools)
     thinking = await _thinking(exchange, request, call, chat, served.thinking) if served.thinking else None
-    grammar = OutputGrammar(call.answer, call.settings, tools, thinking)
+    grammar = await by_size(body, OutputGrammar, call.answer, call.settings, tools, thinking)
     if grammar.constraint is None:
         call.params["use_remaining_context"] = True
 

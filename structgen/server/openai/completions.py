@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import Request, Response
 
 from structgen.engine.errors import RequestError
+from structgen.engine.wire.sizes import by_size
 from structgen.server.exchange import Exchange, exchange_of
 from structgen.server.openai.envelope import Choice, Event, ending
 from structgen.server.openai.foreign_fields import parse_request
@@ -22,12 +23,13 @@ _DEFAULT_MAX_TOKENS = 16
 async def completions(http: Request) -> Response:
     """Continue a raw prompt, or a batch of them."""
     exchange, served = exchange_of(http), await served_model(http)
-    request = parse_request(CompletionRequest, exchange.body())
-    call = NativeCall(request, served, "cmpl")
+    body = await exchange.json()
+    request = await by_size(body, parse_request, CompletionRequest, body)
+    call = await by_size(body, NativeCall, request, served, "cmpl")
     n = call.settings.get("n", 1)
     if request.best_of > n:
         raise RequestError(f"is not supported above n ({n})", "best_of")
-    grammar = OutputGrammar(call.answer, call.settings)
+    grammar = await by_size(body, OutputGrammar, call.answer, call.settings)
     has_limit = "max_new_tokens" in call.settings or call.settings.get("use_remaining_context")
     if grammar.constraint is None and not has_limit:
         call.params["max_new_tokens"] = max(_DEFAULT_MAX_TOKENS, call.settings.get("min_new_tokens", 0))
