@@ -89,13 +89,21 @@ class EngineConfig:
         default=20_000_000, ge=1, description="most alternatives, over all positions, that one request may ask for"
     )
     max_queued_requests: int = Field(default=16384, ge=0, description="most samples that wait for their turn")
+    max_inflight_bytes: int = Field(
+        default=2 << 30, ge=1, description="most memory for the prompts, sources and grammars of requests in flight"
+    )
     max_constrained_tokens: int = Field(
         default=32768, ge=1, description="output limit of a constrained request that sets none"
     )
     request_timeout: float = Field(default=21600.0, gt=0, description="seconds that one request may take in all")
     compile_workers: int = Field(default=_COMPILE_WORKERS, ge=1, description="processes that compile grammars")
-    compile_timeout: float = Field(default=4.5, gt=0, description="seconds that one grammar may take to compile")
+    compile_timeout: float = Field(
+        default=4.5, gt=0, description="seconds of CPU time that one grammar may take to compile"
+    )
     max_pending_compiles: int = Field(default=1024, ge=1, description="most grammars that wait to be compiled")
+    max_batch_grammar_bytes: int = Field(
+        default=128 << 20, ge=1, description="most memory of one request's compiled grammars"
+    )
     max_image_bytes: int = Field(default=32 << 20, ge=1, description="largest image file")
     max_image_pixels: int = Field(default=64_000_000, ge=1, description="most pixels in one image")
     max_pending_images: int = Field(default=128, ge=1, description="most images in all the requests in flight")
@@ -108,6 +116,11 @@ class EngineConfig:
     watchdog_timeout: float = Field(
         default=600.0, gt=0, description="seconds that one step may take before the server gives up"
     )
+
+    @property
+    def max_loaded_bytes(self) -> int:
+        """The memory of one request's loaded grammars and sources, beyond which the rest of them wait."""
+        return self.max_inflight_bytes // 4
 
     @field_validator("chunked_prefill_size")
     @classmethod

@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from structgen.engine.compile.service import GrammarService
@@ -13,11 +14,12 @@ from structgen.engine.inflight.output import Output
 from structgen.engine.inflight.reader import ReplyReader
 from structgen.engine.inflight.registry import Registry
 from structgen.engine.inflight.request import InflightRequest
+from structgen.engine.inflight.sample import Sample
 from structgen.engine.intake.prepare import PreparedPrompt, Preparer, sample_seed
-from structgen.engine.intake.prompts import PromptEncoder, is_long
+from structgen.engine.intake.prompts import PromptEncoder
 from structgen.engine.intake.split import Batch, Item, split_request
 from structgen.engine.ipc.client import CoreClient
-from structgen.engine.ipc.messages import CoreInfo, SampleSpec, Sampling, Submit
+from structgen.engine.ipc.messages import CoreInfo, SampleSpec, Sampling
 from structgen.engine.metrics import EngineMetrics
 from structgen.engine.wire.requests import (
     EncodeRequest,
@@ -27,6 +29,7 @@ from structgen.engine.wire.requests import (
     parse_prompt_request,
 )
 from structgen.engine.wire.sampling_params import SamplingParams
+from structgen.engine.wire.sizes import by_size, is_large
 from structgen.host.threads import TextThreads
 from structgen_grammars import GrammarCompiler
 
@@ -63,19 +66,23 @@ class FrontEnd:
 
     async def generate(self, body: Mapping[str, Any], options: GenerateOptions) -> Any:
         """The reply of /generate, or a ReplyReader once nothing but decoding can fail."""
-        request = parse_prompt_request(GenerateRequest, body, self._config.preferred_sampling_params)
+        request = await by_size(
+            body, parse_prompt_request, GenerateRequest, body, self._config.preferred_sampling_params
+        )
         batch = Batch(request)
         n, compiler = batch.pick("sampling_params", 0).n, self.grammars.compiler
         inflight = self._enter(request, batch, n)
         try:
-            items = split_request(request, batch, options)
+            items = await by_size(
+                (body, options.constraint and options.constraint.text), split_request, request, batch, options
+            )
             seeds = self._draw_seeds(items)
             if num_images := sum(len(item.images) for item in items):
                 self.registry.admit_images(inflight, num_images)
             if request.stream:
                 intervals = (item.params.stream_interval or self._config.stream_interval for item in items)
                 inflight.stream_intervals = [interval for interval in intervals for _ in range(n)]
-            if prompts := await inflight.unless_ended(self._prepare(items, options)):
+            if prompts := await inflight.unless_ended(self._prepare(body, items, options)):
                 self._submit(inflight, prompts, seeds, options)
             else:  # The request has ended already, unless a closing compile pool cancelled the work.
                 self.registry.abort(inflight)
@@ -95,7 +102,7 @@ class FrontEnd:
         """The reply of /encode."""
         if not self._config.is_embedding:
             raise RequestError("this engine generates text; start it with --is-embedding to get embeddings")
-        request = parse_prompt_request(EncodeRequest, body)
+        request = await by_size(body, parse_prompt_request, EncodeRequest, body)
         batch = Batch(request)
         inflight = self._enter(request, batch, 1)
         try:
@@ -124,9 +131,11 @@ class FrontEnd:
         given = (item.params.sampling_seed for item in items)
         return [self._seeds.getrandbits(63) if seed is None else seed for seed in given]
 
-    async def _prepare(self, items: list[Item], options: GenerateOptions) -> list[PreparedPrompt]:
+    async def _prepare(
+        self, body: Mapping[str, Any], items: list[Item], options: GenerateOptions
+    ) -> list[PreparedPrompt]:
         """Tokenize and check each prompt, then compile its constraint."""
-        heavy = any(item.images for item in items) or is_long([item.prompt for item in items])
+        heavy = is_large((body, vars(options.chat))) or any(item.images or item.params.stop_regex for item in items)
         prompts = await self.threads.run(self._preparer.prepare, items, options.chat, heavy=heavy)
         await self.grammars.attach(prompts)
         return prompts
@@ -136,27 +145,29 @@ class FrontEnd:
     ) -> None:
         vocabulary = self.grammars.compiler.vocabulary
         shown = {vocabulary.markers[name] for name in options.shown_tokens if name in vocabulary.markers}
-        specs, streams = [], inflight.stream_intervals is not None
-        for sample in inflight.samples:
-            if sample.finish_reason is None:
-                prompt, number = divmod(sample.index, prompts[0].item.params.n)
-                sample.prepared = prompts[prompt]
-                sample.output = Output(sample.prepared, vocabulary, shown)
-                specs.append(sample.prepared.spec(sample.core_id, sample_seed(seeds[prompt], number), streams))
-        self._core.send(Submit(specs))
-        for prepared in prompts:
-            prepared.images = ()  # The core has the pixels now.
+        streams, n = inflight.stream_intervals is not None, prompts[0].item.params.n
+
+        def spec_of(sample: Sample) -> SampleSpec:
+            prompt, number = divmod(sample.index, n)
+            sample.output = Output(prompts[prompt], vocabulary, shown)
+            spec = prompts[prompt].spec(sample.core_id, sample_seed(seeds[prompt], number), streams)
+            return replace(spec, request=inflight.samples[0].core_id) if sample.index else spec
+
+        self.registry.submit(inflight, prompts, spec_of)
 
     async def _submit_embeddings(self, inflight: InflightRequest, batch: Batch) -> None:
-        params = SamplingParams(max_new_tokens=0)
-        items = [Item(prompt, batch.prompt_param(index), params) for index, prompt in enumerate(batch.prompts)]
-        prompts = await self.threads.run(self._preparer.prepare_embeddings, items, heavy=is_long(batch.prompts))
-        specs = []
-        for sample, prepared in zip(inflight.samples, prompts, strict=True):
-            if sample.finish_reason is None:
-                sample.prepared = prepared
-                specs.append(SampleSpec(sample.core_id, prepared.prompt_ids, Sampling(max_new_tokens=0), embed=True))
-        self._core.send(Submit(specs))
+        params, sampling = SamplingParams(max_new_tokens=0), Sampling(max_new_tokens=0)
+
+        def prepare() -> list[PreparedPrompt]:
+            items = [Item(prompt, batch.prompt_param(index), params) for index, prompt in enumerate(batch.prompts)]
+            return self._preparer.prepare_embeddings(items)
+
+        def spec_of(sample: Sample) -> SampleSpec:
+            prompt_ids, request = prompts[sample.index].prompt_ids, inflight.samples[0].core_id
+            return SampleSpec(sample.core_id, prompt_ids, sampling, embed=True, request=request)
+
+        prompts = await self.threads.run(prepare, heavy=is_large(batch.prompts))
+        self.registry.submit(inflight, prompts, spec_of)
 
     def _speller(self, request: GenerateRequest, options: GenerateOptions) -> Spell:
         token_bytes = self.grammars.compiler.vocabulary.token_bytes

@@ -82,6 +82,12 @@ def load(lowered: Lowered, vocabulary: Vocabulary) -> Program:
     return (outlines if lowered.backend == "outlines" else load_xgrammar()).load(lowered.program, vocabulary)
 
 
+def loaded_bytes(lowered: Lowered, source: str | None = None) -> int:
+    """About how much memory loading will take, with the source if there is one."""
+    per_byte = 100 if lowered.backend == "llguidance" else 8
+    return 300_000 + per_byte * len(lowered.program) + 200 * len(source or "")
+
+
 def whole_expression(constraint: Constraint) -> Node:
     """The texts that the constraint admits, with what comes before its marker."""
     return sequence(_prefix(constraint.after), _parse(constraint))

@@ -1,23 +1,44 @@
 """Gives each constrained sample its matcher, on threads, since loading a grammar or a source can take long."""
 
+import threading
 import time
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from structgen.engine.core.masks.guide import Guide
 from structgen.engine.core.sample import CoreSample, Settled
 from structgen.host.priority import lower_thread_priority
 from structgen_grammars import GrammarCompiler, Matcher
+from structgen_grammars.backends.select import loaded_bytes
 from structgen_grammars.matching.memo.matcher import MaskMemo
 
 SLICE_S = 0.05  # Of CPU time.
 
 
-class Binder:
-    """Binds a batch for one slice of time. The rest of it waits until the first of that slice has a slot, or ends.
+class _Loaded(NamedTuple):
+    """One copy of a grammar in memory, which matchers share."""
 
+    key: Hashable
+    size_bytes: int
+
+
+@dataclass(eq=False)
+class _Request:
+    unbound: deque[CoreSample] = field(default_factory=deque)
+    is_binding: bool = False
+    awaited: CoreSample | None = None  # The first of the last slice, until it has a slot.
+    loaded: Counter[_Loaded] = field(default_factory=Counter)  # How many live samples use each.
+
+
+class Binder:
+    """Binds a request's samples for one slice of time. The rest wait until the first of that slice has a slot, or ends.
+
+    They also wait while the request's live samples hold several grammars, of more than `max_loaded_bytes` together.
     So a large batch of costly matchers neither keeps the threads from other requests nor holds memory for them all.
     `start` gets each guide and its opening forced text, on the loop, which `post` reaches.
     """
@@ -26,45 +47,73 @@ class Binder:
         self,
         compiler: GrammarCompiler,
         jumps_forward: bool,
+        max_loaded_bytes: int,
         post: Callable[[Callable[[], None]], None],
         start: Callable[[Guide, Settled], None],
     ) -> None:
         self._compiler = compiler
         self._jumps_forward = jumps_forward
+        self._max_loaded_bytes = max_loaded_bytes
         self._post = post
         self._start = start
         self._memo = MaskMemo(compiler.vocabulary)
         self._threads = ThreadPoolExecutor(2, "structgen-bind", lower_thread_priority)
-        self._rest_after: dict[CoreSample, list[CoreSample]] = {}
+        self._requests: dict[str, _Request] = {}
+        self._loaded_for: dict[CoreSample, _Loaded] = {}
+        self._lock = threading.Lock()
 
     def bind(self, samples: list[CoreSample]) -> None:
-        """Start on a batch. Any thread may call this."""
-        if samples:
-            with suppress(RuntimeError):  # The core has shut down.
-                self._threads.submit(self._bind_slice, samples)
+        """Start on these samples. Any thread may call this."""
+        with self._lock:
+            for sample in samples:
+                self._requests.setdefault(sample.request, _Request()).unbound.append(sample)
+            for name in dict.fromkeys(sample.request for sample in samples):
+                self._go_on(name)
 
     def go_on_after(self, samples: Iterable[CoreSample]) -> None:
         """These samples have got a slot or ended."""
-        for sample in samples:
-            self.bind(self._rest_after.pop(sample, []))
+        with self._lock:
+            for sample in samples:
+                if request := self._requests.get(sample.request):
+                    if request.awaited is sample:
+                        request.awaited = None
+                    if loaded := sample.finish and self._loaded_for.pop(sample, None):
+                        request.loaded[loaded] -= 1
+                        if not request.loaded[loaded]:
+                            del request.loaded[loaded]
+                    self._go_on(sample.request)
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
 
-    def _bind_slice(self, samples: list[CoreSample]) -> None:
+    def _go_on(self, name: str) -> None:
+        request = self._requests[name]
+        if request.is_binding or request.awaited:
+            return
+        if not request.unbound:
+            if not request.loaded:
+                del self._requests[name]
+        elif len(request.loaded) < 2 or sum(each.size_bytes for each in request.loaded) < self._max_loaded_bytes:
+            request.is_binding = True
+            with suppress(RuntimeError):  # The core has shut down.
+                task = self._threads.submit(self._bind_slice, request.unbound)
+                task.add_done_callback(
+                    lambda done: done.cancelled() or self._post(partial(self._hand_over, name, done))
+                )
+
+    def _bind_slice(self, unbound: deque[CoreSample]) -> dict[Guide, Settled]:
         bound: dict[Guide, Settled] = {}
         deadline = time.thread_time() + SLICE_S
-        left = (sample for sample in samples if sample.finish is None)
-        for sample in left:
+        while unbound and not (bound and time.thread_time() > deadline):
+            if (sample := unbound.popleft()).finish is not None:
+                continue
             try:
                 guide = Guide(sample, self._new_matcher(sample), self._compiler.vocabulary, self._jumps_forward)
                 bound[guide] = guide.catch_up()
             except BaseException as error:
                 guide = Guide(sample)
                 bound[guide] = guide.failure(error)
-            if time.thread_time() > deadline:
-                break
-        self._post(partial(self._hand_over, bound, list(left)))
+        return bound
 
     def _new_matcher(self, sample: CoreSample) -> Matcher:
         spec = sample.spec
@@ -74,11 +123,18 @@ class Binder:
             return grammar.budget_matcher(spec.sampling.max_new_tokens, spec.source)
         return self._memo.wrap(spec.constraint, grammar.matcher(source=spec.source))
 
-    def _hand_over(self, bound: dict[Guide, Settled], rest: list[CoreSample]) -> None:
+    def _hand_over(self, name: str, task: Future[dict[Guide, Settled]]) -> None:
+        """Runs on the loop, which therefore ends if the task has failed."""
+        bound = task.result()
         wanted = [guide for guide in bound if guide.sample.finish is None]  # The others were aborted meanwhile.
-        if wanted:
-            self._rest_after[wanted[0].sample] = rest
-        else:
-            self.bind(rest)
+        with self._lock:
+            request = self._requests[name]
+            request.is_binding, request.awaited = False, wanted[0].sample if wanted else None
+            for guide in wanted:
+                if guide.matcher and (lowered := guide.sample.spec.constraint):
+                    size_bytes = loaded_bytes(lowered, guide.sample.spec.source)
+                    loaded = self._loaded_for[guide.sample] = _Loaded((lowered.key, guide.matcher.lock_key), size_bytes)
+                    request.loaded[loaded] += 1
+            self._go_on(name)
         for guide in wanted:
             self._start(guide, bound[guide])

@@ -1,8 +1,10 @@
 """The core's work for an embedding model: whole prompts, no KV pool."""
 
 import time
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from structgen.engine.config import EngineConfig
 from structgen.engine.core.sizing import choose_sizes
@@ -11,7 +13,7 @@ from structgen.models.paged import PagedModel
 
 
 class EmbeddingStepper:
-    """Embeds waiting prompts, oldest first, as many in a step as the step's bounds allow."""
+    """Embeds as many waiting prompts in a step as its bounds allow. Requests take turns, a prompt at a time."""
 
     num_graphs = 0
     max_total_tokens = 0
@@ -23,6 +25,7 @@ class EmbeddingStepper:
         self._model = model
         self._post = post
         self._waiting: dict[str, SampleSpec] = {}
+        self._turns: OrderedDict[str, deque[SampleSpec]] = OrderedDict()  # By request. Aborted prompts linger.
         self._emit = emit
         self._totals = CoreStats(free_slots=self.sizes.num_slots)
 
@@ -35,21 +38,17 @@ class EmbeddingStepper:
         return bool(self._waiting)
 
     def submit(self, specs: list[SampleSpec]) -> None:
-        self._post(lambda: self._waiting.update((spec.id, spec) for spec in specs))
+        self._post(partial(self._register, specs))
 
     def abort(self, core_id: str) -> None:
         if self._waiting.pop(core_id, None):
             self._emit([Update(core_id, [], finish=Finish("abort"))])
+        if not self._waiting:
+            self._turns.clear()
 
     def step(self) -> None:
         started = time.perf_counter()
-        specs: list[SampleSpec] = []
-        longest = 0
-        for spec in self._waiting.values():
-            longest = max(longest, len(spec.prompt_ids))  # Prompts are padded to the longest.
-            if specs and (longest * (len(specs) + 1) > self.sizes.chunk_size or len(specs) == self.sizes.num_slots):
-                break
-            specs.append(spec)
+        specs = self._next_prompts()
         vectors = self._model.embed([spec.prompt_ids for spec in specs]).float()
         updates: list[Event] = []
         for spec, vector, finite in zip(specs, vectors.tolist(), vectors.isfinite().all(1).tolist(), strict=True):
@@ -67,6 +66,9 @@ class EmbeddingStepper:
     def audit_if_idle(self) -> None:
         """There are no pages to audit."""
 
+    def check_alive(self) -> None:
+        """No thread was started."""
+
     def stats(self) -> CoreStats:
         return replace(self._totals, waiting=len(self._waiting))
 
@@ -75,3 +77,25 @@ class EmbeddingStepper:
 
     def close(self) -> None:
         """No thread was started."""
+
+    def _register(self, specs: list[SampleSpec]) -> None:
+        for spec in specs:
+            self._waiting[spec.id] = spec
+            self._turns.setdefault(spec.request or spec.id, deque()).append(spec)
+
+    def _next_prompts(self) -> list[SampleSpec]:
+        specs: list[SampleSpec] = []
+        longest = 0
+        while self._turns and len(specs) < self.sizes.num_slots:
+            request, queue = next(iter(self._turns.items()))
+            if queue[0].id in self._waiting:
+                longest = max(longest, len(queue[0].prompt_ids))  # Prompts are padded to the longest.
+                if specs and longest * (len(specs) + 1) > self.sizes.chunk_size:
+                    break
+                specs.append(queue[0])
+            queue.popleft()
+            if queue:
+                self._turns.move_to_end(request)
+            else:
+                del self._turns[request]
+        return specs

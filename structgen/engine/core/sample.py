@@ -39,12 +39,15 @@ class CoreSample:
     """A sample's tokens, its place in the KV pool and what is still to be reported.
 
     Preemption takes the slot and the pages. All else stays, so the sample goes on exactly where it was.
+    Until it first has a slot, others may share its `tokens` and `page_keys`.
     """
 
     def __init__(self, spec: SampleSpec, eos_token_ids: frozenset[int] = frozenset()) -> None:
         self.spec = spec
         self.sampling = spec.sampling
-        self.tokens = list(spec.prompt_ids)
+        self.request = spec.request or spec.id
+        self.tokens = spec.prompt_ids
+        self._shares_lists = True
         self.num_prompt = len(spec.prompt_ids)
         self.max_tokens = self.num_prompt + spec.sampling.max_new_tokens
         self.ending_ids = frozenset[int]()
@@ -56,6 +59,7 @@ class CoreSample:
         self.slot = NO_SLOT
         self.pages: list[int] = []
         self.page_keys: list[bytes] = []
+        self._num_borrowed = 0  # Pages that another sample held already.
         self.num_computed = 0  # Tokens whose keys and values are in the pool, or will be after the planned step.
         self.num_published = 0  # Leading pages that were offered to the prefix cache.
         self.num_counted = 0  # Tokens that the slot's penalty counts have seen.
@@ -105,7 +109,30 @@ class CoreSample:
         position = self.next_scored
         return len(self.tokens) - 1 if position is None else position
 
+    @property
+    def num_own_pages(self) -> int:
+        """About how many pages its end would free."""
+        return len(self.pages) - self._num_borrowed
+
+    def share_prompt(self, other: "CoreSample") -> None:
+        """Use the lists of another waiting sample, if they say the same."""
+        mine, theirs = self.spec, other.spec
+        if (
+            other._shares_lists
+            and mine.prompt_ids is theirs.prompt_ids
+            and mine.images is theirs.images
+            and (mine.cache_salt, mine.adapter) == (theirs.cache_salt, theirs.adapter)
+            and self.tokens[self.num_prompt :] == other.tokens[self.num_prompt :]
+        ):
+            self.tokens, self.page_keys, self.position_offset = other.tokens, other.page_keys, other.position_offset
+
+    def seat(self, slot: int, pages: list[int], num_borrowed: int) -> None:
+        """Take a slot and pages."""
+        self.slot, self.pages, self._num_borrowed = slot, pages, num_borrowed
+        self._own_lists()
+
     def append_drawn(self, draw: Draw) -> None:
+        self._own_lists()
         self.tokens.append(draw.token)
         if draw.logprobs:
             self.logprobs.append(draw.logprobs)
@@ -118,7 +145,10 @@ class CoreSample:
         if forced:
             if len(forced) > self.room:
                 forced, finish = forced[: self.room], None
-            self.tokens += forced
+            if self._shares_lists:
+                self.tokens = [*self.tokens, *forced]
+            else:
+                self.tokens += forced
             self.num_forced += len(forced)
             if options := self.spec.logprobs:
                 self.logprobs += [_certain_logprobs(token, options) for token in forced]
@@ -138,6 +168,10 @@ class CoreSample:
         if self.spec.confidence:
             update.confidence, self.confidence = self.confidence, []
         return update
+
+    def _own_lists(self) -> None:
+        if self._shares_lists:
+            self.tokens, self.page_keys, self._shares_lists = self.tokens.copy(), self.page_keys.copy(), False
 
 
 def _certain_logprobs(token: int, options: LogprobOptions) -> TokenLogprobs:

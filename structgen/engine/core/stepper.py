@@ -27,6 +27,8 @@ from structgen.models.paged import PagedModel
 from structgen_grammars import GrammarCompiler
 
 _AUDIT_AFTER_S = 0.5  # Of idleness. An audit reads every page, which a client's next request should not wait for.
+_COMMIT_S = 0.02  # Once a step's accepts have taken this long, the mask threads get the rest.
+_MAX_SCORED_ON_CPU, _MAX_SCORED_ON_GPU = 32, 1024  # Prompt logprobs in a step. Each needs a row of logits.
 
 
 class Stepper:
@@ -63,11 +65,12 @@ class Stepper:
             prefix_cache=not config.disable_radix_cache,
             max_adapters=config.max_loras_per_batch,
             rope_switch=model.rope_switch,
+            max_scored=_MAX_SCORED_ON_GPU if self._on_gpu else _MAX_SCORED_ON_CPU,
         )
         self.max_total_tokens = (num_pages - 1) * sizes.page_size
         self.sizes = replace(sizes, context_length=min(sizes.context_length, self.max_total_tokens))
 
-        self._binder = Binder(compiler, not config.disable_jump_forward, post, self._start)
+        self._binder = Binder(compiler, not config.disable_jump_forward, config.max_loaded_bytes, post, self._start)
         self._masks = MaskBuilder(vocabulary)
         self._draws = DrawQueue(self._sampler, self._masks, table, self._runner.clock)
         self._timing = AcceptTiming(can_overlap=self._on_gpu)
@@ -115,12 +118,13 @@ class Stepper:
 
     def _commit(self, outcomes: dict[CoreSample, Draw | Settled]) -> None:
         """The one place where a drawn token is accepted. The output advances by it, and by what that settles."""
+        deadline = time.perf_counter() + _COMMIT_S
         for sample, outcome in outcomes.items():
             guide = self._masks.guides[sample]
             self._outbox.note_change(sample)
             if isinstance(outcome, Draw):
                 sample.append_drawn(outcome)
-                outcome = guide.accept(outcome.token, self._timing)
+                outcome = guide.accept(outcome.token, self._timing, is_late=time.perf_counter() > deadline)
             sample.append_settled(outcome)
             sample.steered = guide.budget is not None and guide.budget.steered
             if sample.finish:
@@ -160,6 +164,10 @@ class Stepper:
         if is_due and not self._live:
             self._num_audited_steps = self._num_steps
             self._scheduler.audit()
+
+    def check_alive(self) -> None:
+        """Raise if a part that steps need has died."""
+        self._masks.check_alive()
 
     def reset(self, model_changed: bool) -> None:
         """Discard all keys and values, and after a change to the model its graphs too."""

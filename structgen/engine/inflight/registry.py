@@ -6,14 +6,18 @@ import logging
 import time
 import uuid
 from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from structgen.engine.config import EngineConfig
 from structgen.engine.errors import EngineError, RequestError, UnavailableError
+from structgen.engine.inflight.feed import blocks
 from structgen.engine.inflight.request import InflightRequest
+from structgen.engine.inflight.room import Allowance, MemoryRoom
 from structgen.engine.inflight.sample import Sample
+from structgen.engine.intake.prepare import PreparedPrompt
 from structgen.engine.ipc.client import CoreClient
-from structgen.engine.ipc.messages import Abort, Update
+from structgen.engine.ipc.messages import Abort, SampleSpec, Submit, Update
 from structgen.engine.metrics import EngineMetrics
 from structgen.engine.wire.validation import quote
 
@@ -25,7 +29,9 @@ class Registry:
 
     def __init__(self, config: EngineConfig, core: CoreClient, max_running: int, metrics: EngineMetrics) -> None:
         self._config = config
-        self._capacity = max_running + config.max_queued_requests
+        self._places = Allowance(max_running + config.max_queued_requests)
+        self._memory = MemoryRoom(config)
+        self._most_in_core = 2 * max_running  # Of one request's samples, for its next block to be sent.
         self._core = core
         self._metrics = metrics
         self._core_ids = map(str, itertools.count())
@@ -33,6 +39,7 @@ class Registry:
         self._named: dict[str, tuple[InflightRequest, list[Sample]]] = {}
         self._timeouts: dict[InflightRequest, asyncio.TimerHandle] = {}
         self._images: dict[InflightRequest, int] = {}
+        self._feeding: dict[InflightRequest, asyncio.Task[None]] = {}
 
     def __len__(self) -> int:
         """How many samples are in flight."""
@@ -43,11 +50,11 @@ class Registry:
         size = num_prompts * n
         for most, flag in (
             (self._config.max_batch_size, "--max-batch-size"),
-            (self._capacity, "--max-queued-requests"),
+            (self._places.capacity, "--max-queued-requests"),
         ):
             if size > most:
                 raise RequestError(f"the request has {size} samples (prompts times n); {flag} allows {most}", param)
-        if len(self._samples) + size > self._capacity:
+        if not self._places.has_room(size):
             raise UnavailableError(f"the queue is full (--max-queued-requests {self._config.max_queued_requests})")
 
     def enter(self, rid: str | list[str] | None, num_prompts: int, n: int, *, is_batch: bool) -> InflightRequest:
@@ -61,9 +68,10 @@ class Registry:
         samples = [Sample(index, rids[index], next(self._core_ids)) for index in range(size)]
         inflight = InflightRequest(samples, names)
         share = size // len(parents)
-        self._named.update({name: (inflight, samples[i * share :][:share]) for i, name in enumerate(parents)})
+        self._named.update({name: (inflight, samples[i * share : (i + 1) * share]) for i, name in enumerate(parents)})
         self._named.update({sample.rid: (inflight, [sample]) for sample in samples})
         self._samples.update({sample.core_id: (inflight, sample) for sample in samples})
+        self._places.take(inflight, size)
         seconds = self._config.request_timeout
         late = UnavailableError(f"the request took longer than --request-timeout ({seconds:g} s)")
         self._timeouts[inflight] = asyncio.get_running_loop().call_later(seconds, self._fail, inflight, late)
@@ -76,7 +84,23 @@ class Registry:
             raise RequestError(f"the request has {count} images; --max-pending-images allows {most}", "image_data")
         if sum(self._images.values()) + count > most:
             raise UnavailableError(f"too many images are in flight (--max-pending-images {most})")
-        self._images[inflight] = count
+        if inflight.unfinished:
+            self._images[inflight] = count
+
+    def submit(
+        self, inflight: InflightRequest, prompts: list[PreparedPrompt], spec_of: Callable[[Sample], SampleSpec]
+    ) -> None:
+        """Count a request's memory, and send its samples to the core: some now, the rest as those end."""
+        if not inflight.unfinished:
+            return
+        self._memory.admit(inflight, prompts)
+        n = len(inflight.samples) // len(prompts)
+        for sample in inflight.samples:
+            sample.prepared = prompts[sample.index // n]
+        rest = blocks(inflight.samples)
+        num_sent = self._send(next(rest), n, spec_of)
+        if num_sent < len(inflight.samples):
+            self._feeding[inflight] = asyncio.ensure_future(self._feed(inflight, rest, num_sent, n, spec_of))
 
     async def follow_core(self) -> None:
         """Hand each update to its sample. When the core ends, give every waiting caller an error."""
@@ -87,6 +111,8 @@ class Registry:
                 inflight, sample = self._samples[update.id]
                 try:
                     self._apply(inflight, sample, update)
+                except EngineError as error:
+                    self._fail(inflight, error)
                 except Exception as error:  # The other updates must still arrive.
                     logger.exception("could not decode the output of request %s", quote(sample.rid))
                     sample.output = None  # Or else ending the sample would ask its decoder again.
@@ -113,6 +139,33 @@ class Registry:
         self._cut(inflight, inflight.samples, "The reader hung up", "disconnect")
         inflight.events.clear()
 
+    def _send(self, block: list[Sample], n: int, spec_of: Callable[[Sample], SampleSpec]) -> int:
+        """Returns how many of the request's samples are now behind it."""
+        self._core.send(Submit([spec_of(sample) for sample in block if sample.finish_reason is None]))
+        for sample in block:
+            if sample.prepared and sample.index % n == n - 1:
+                sample.prepared.images = ()  # The core has the pixels now.
+        return block[-1].index + 1
+
+    async def _feed(
+        self,
+        inflight: InflightRequest,
+        rest: Iterator[list[Sample]],
+        num_sent: int,
+        n: int,
+        spec_of: Callable[[Sample], SampleSpec],
+    ) -> None:
+        def wants_more() -> bool:
+            return inflight.unfinished - (len(inflight.samples) - num_sent) <= self._most_in_core
+
+        try:
+            for block in rest:
+                await asyncio.sleep(0)
+                await inflight.wait_for(wants_more)
+                num_sent = self._send(block, n, spec_of)
+        except Exception as error:
+            self._fail(inflight, error)
+
     def _apply(self, inflight: InflightRequest, sample: Sample, update: Update) -> None:
         finish = update.finish
         if finish is not None and finish.kind == "error":
@@ -120,7 +173,9 @@ class Registry:
             param = sample.prepared.item.locate(finish.param) if sample.prepared and finish.param else None
             self._fail(inflight, kind(finish.message, param, max(finish.status, 400)))
         elif reason := sample.add(update):
-            self._end(inflight, sample, reason, reason["type"], still_in_core=finish is None)
+            if finish is None:
+                self._core.send(Abort([sample.core_id]))
+            self._end(inflight, sample, reason, reason["type"])
         elif finish is not None:
             self._cut(inflight, [sample], finish.message or "Aborted")
         else:
@@ -133,27 +188,29 @@ class Registry:
             self._cut(inflight, inflight.samples, str(error), "error")
 
     def _cut(self, inflight: InflightRequest, samples: list[Sample], message: str, outcome: str = "abort") -> None:
-        for sample in samples:
-            if sample.finish_reason is None:
-                if sample.output:
-                    sample.output.close()
-                reason = {"type": "abort", "message": message, "status_code": None, "err_type": None}
-                self._end(inflight, sample, reason, outcome, still_in_core=True)
+        live = [sample for sample in samples if sample.finish_reason is None]
+        if core_ids := [sample.core_id for sample in live if sample.prepared]:
+            self._core.send(Abort(core_ids))
+        for sample in live:
+            if sample.output:
+                sample.output.close()
+            reason = {"type": "abort", "message": message, "status_code": None, "err_type": None}
+            self._end(inflight, sample, reason, outcome)
 
-    def _end(
-        self, inflight: InflightRequest, sample: Sample, reason: dict[str, Any], outcome: str, still_in_core: bool
-    ) -> None:
+    def _end(self, inflight: InflightRequest, sample: Sample, reason: dict[str, Any], outcome: str) -> None:
         """Every way in which a sample ends passes through here. `outcome` is what the metrics call it."""
         sample.finish_reason, sample.finished_at = reason, time.perf_counter()
         inflight.note_end(sample)
         del self._samples[sample.core_id]
+        self._places.take(inflight, inflight.unfinished)
         if sample.prepared is not None:
-            if still_in_core:
-                self._core.send(Abort([sample.core_id]))
             self._metrics.count_sample(sample, outcome)
         if not inflight.unfinished:
             self._timeouts.pop(inflight).cancel()
             self._images.pop(inflight, None)
+            self._memory.release(inflight)
+            if feeding := self._feeding.pop(inflight, None):
+                feeding.cancel()
             for name in inflight.names:
                 del self._named[name]
 

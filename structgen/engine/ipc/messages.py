@@ -61,11 +61,12 @@ class SampleSpec:
     images: tuple[PromptImage, ...] = ()
     embed: bool = False  # Return the prompt's embedding and generate nothing.
     each_step: bool = True  # False lets one update hold the tokens of several quick steps.
+    request: str = ""  # The id of its request's first sample, if that is another. A request gets one fair share.
 
 
 @dataclass(frozen=True, slots=True)
 class Submit:
-    """Queue samples. They are admitted in this order."""
+    """Queue samples. Those of one request are admitted in this order."""
 
     specs: list[SampleSpec]
 

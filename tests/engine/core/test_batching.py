@@ -162,6 +162,7 @@ def test_costly_matchers_are_made_off_the_loop_and_only_as_slots_come_free(tiny_
     monkeypatch.setattr(Grammar, "matcher", noted)
     monkeypatch.setattr(binder, "SLICE_S", -1.0)
     specs = [spec(PROMPT, 3, constraint=lower("regex", "Number one: [0-9]{9}")) for _ in range(6)]
+    specs = [replace(each, request=specs[0].id) for each in specs]
     with Driver(tiny_model_dir, max_running_requests=1) as narrow:
         (long,) = narrow.submit(long_spec := spec(PROMPT, 2000, ignore_eos=True))
         outcomes = narrow.submit(*specs)

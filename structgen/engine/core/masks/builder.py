@@ -70,6 +70,11 @@ class MaskBuilder:
             self._receive(built, 0)
         return built
 
+    def check_alive(self) -> None:
+        """Raise if a thread is gone, since the masks that it owes would never come."""
+        if not all(thread.is_alive() for thread in self._threads):
+            raise RuntimeError("a mask thread has died")
+
     def close(self) -> None:
         for lane in self._threads.values():
             self._tasks[lane].put(None)

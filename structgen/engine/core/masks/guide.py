@@ -57,12 +57,12 @@ class Guide:
             return self.failure(error)
         return draw if stands else None
 
-    def accept(self, token: int, timing: AcceptTiming) -> Settled:
+    def accept(self, token: int, timing: AcceptTiming, is_late: bool = False) -> Settled:
         """Take the token that the sample has just got, and say what follows from it.
 
         Forced text goes through the model with the token before it, so the device waits while the matcher is asked.
         Where that is not worth the wait, the mask thread asks beside the next pass. Any forced text then comes one
-        step later, and the output is the same.
+        step later, and the output is the same. It always does so for a slow matcher, and if the step `is_late`.
         """
         if token in self.sample.ending_ids:
             try:
@@ -73,7 +73,7 @@ class Guide:
         if self.matcher is None:
             return _NOTHING
         self.owed_token, self.in_field = token, self._stays_in_field(self._text_bytes[token])
-        if self.sample.room and (self.in_field or timing.defers(type(self.matcher))):
+        if self.sample.room and (self.in_field or self.is_slow or is_late or timing.defers(type(self.matcher))):
             return _NOTHING
         started = time.perf_counter()
         settled = self.catch_up()

@@ -36,9 +36,13 @@ class PagePool:
             pages.append(page)
         return pages
 
+    def count_held(self, pages: list[int]) -> int:
+        """How many of the pages that `find` gave have an owner."""
+        return len(pages) - sum(map(self._idle.__contains__, pages))
+
     def acquire(self, shared: list[int], num_new: int) -> list[int] | None:
         """References to the `shared` pages and to `num_new` unwritten ones; None, changing nothing, if short."""
-        if num_new + sum(page in self._idle for page in shared) > self.num_available:
+        if num_new + len(shared) - self.count_held(shared) > self.num_available:
             return None
         for page in shared:
             self._idle.pop(page, None)
