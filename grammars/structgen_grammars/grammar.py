@@ -59,11 +59,12 @@ class Grammar:
         """Whether a whole text satisfies the constraint.
 
         A JSON schema is checked by a validator that shares nothing with the masks, and so whatever the text's
-        whitespace and key order.
+        whitespace and key order. Where that cannot decide, a matcher does.
         """
         if self.lowered.constraint.kind != "json_schema":
             return self._matches(text, source)
-        return self._validator.accepts(self._after_marker(text), source)
+        verdict = self._validator.verdict(self._after_marker(text), source)
+        return self._matches(text, source) if verdict is None else verdict
 
     def source_spans(self, text: str, source: str | None) -> dict[str, tuple[int, int]]:
         """By JSON pointer, the [start, end) in `source` of each verbatim string of a valid text, in characters.

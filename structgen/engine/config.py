@@ -88,6 +88,9 @@ class EngineConfig:
     max_logprob_alternatives: int = Field(
         default=20_000_000, ge=1, description="most alternatives, over all positions, that one request may ask for"
     )
+    max_pending_logprobs: int = Field(
+        default=60_000_000, ge=1, description="most alternatives that all the requests in flight hold"
+    )
     max_queued_requests: int = Field(default=16384, ge=0, description="most samples that wait for their turn")
     max_inflight_bytes: int = Field(
         default=2 << 30, ge=1, description="most memory for the prompts, sources and grammars of requests in flight"

@@ -13,6 +13,7 @@ from structgen.engine.config import EngineConfig, configure
 from structgen.engine.errors import ConfigError, RequestError, UnavailableError
 from structgen.engine.inflight.reader import ReplyReader
 from structgen.engine.ipc.links import CORE_THREAD
+from structgen.engine.wire.lazy import plain
 from structgen.engine.wire.requests import EncodeRequest, GenerateRequest, PromptRequest
 from structgen.engine.wire.sampling_params import SamplingParams
 from structgen.engine.wire.validation import suggest
@@ -51,11 +52,11 @@ class Engine:
         """
         body = _known(GenerateRequest, {"text": text, "sampling_params": sampling_params, **fields})
         reply = self._loop.run(self._engine.generate(body))
-        return _BlockingEvents(self, self._loop, reply) if isinstance(reply, ReplyReader) else reply
+        return _BlockingEvents(self, self._loop, reply) if isinstance(reply, ReplyReader) else plain(reply)
 
     def encode(self, text: str | list[str] | None = None, **fields: Any) -> Any:
         """The reply of /encode. The engine needs `is_embedding=True`."""
-        return self._loop.run(self._engine.encode(_known(EncodeRequest, {"text": text, **fields})))
+        return plain(self._loop.run(self._engine.encode(_known(EncodeRequest, {"text": text, **fields}))))
 
     def tokenize(self, prompt: str | list[str] | None = None, **fields: Any) -> dict[str, Any]:
         """The reply of /tokenize."""
@@ -183,7 +184,7 @@ class _BlockingEvents(Iterator[dict[str, Any]]):
         if event is None:
             self._finalizer.detach()
             raise StopIteration
-        return event
+        return plain(event)
 
     def close(self) -> None:
         """Abort the request."""

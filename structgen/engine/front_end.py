@@ -21,6 +21,7 @@ from structgen.engine.intake.split import Batch, Item, split_request
 from structgen.engine.ipc.client import CoreClient
 from structgen.engine.ipc.messages import CoreInfo, SampleSpec, Sampling
 from structgen.engine.metrics import EngineMetrics
+from structgen.engine.verdict.judge import Judge
 from structgen.engine.wire.requests import (
     EncodeRequest,
     GenerateOptions,
@@ -30,6 +31,7 @@ from structgen.engine.wire.requests import (
 )
 from structgen.engine.wire.sampling_params import SamplingParams
 from structgen.engine.wire.sizes import by_size, is_large
+from structgen.host.pacing import paced
 from structgen.host.threads import TextThreads
 from structgen_grammars import GrammarCompiler
 
@@ -55,6 +57,7 @@ class FrontEnd:
         self._core = core
         self._preparer = Preparer(config, info, encoder)
         self._grammars = None if compiler is None else GrammarService(config, compiler, self.metrics)
+        self.judge = None if compiler is None else Judge(compiler, self.threads)
         self._seeds = random.Random(config.random_seed)
 
     @property
@@ -70,7 +73,7 @@ class FrontEnd:
             body, parse_prompt_request, GenerateRequest, body, self._config.preferred_sampling_params
         )
         batch = Batch(request)
-        n, compiler = batch.pick("sampling_params", 0).n, self.grammars.compiler
+        n, spell = batch.pick("sampling_params", 0).n, self._speller(request, options)
         inflight = self._enter(request, batch, n)
         try:
             items = await by_size(
@@ -86,9 +89,9 @@ class FrontEnd:
                 self._submit(inflight, prompts, seeds, options)
             else:  # The request has ended already, unless a closing compile pool cancelled the work.
                 self.registry.abort(inflight)
-            spell, is_batch = self._speller(request, options), batch.is_batch or n > 1
-            delta = self._config.incremental_streaming_output if options.incremental is None else options.incremental
-            reader = ReplyReader(inflight, self.registry, compiler, self.threads, self.metrics, spell, is_batch, delta)
+            assert self.judge is not None
+            is_batch, delta = batch.is_batch or n > 1, self._streams_deltas(request, options)
+            reader = ReplyReader(inflight, self.registry, self.judge, self.metrics, spell, is_batch, delta)
             if not request.stream:
                 return await reader.whole()
             may_refuse = any(prompt.core_may_refuse for prompt in prompts or ())
@@ -112,13 +115,15 @@ class FrontEnd:
             self.registry.hang_up(inflight)
         if any(sample.embedding is None for sample in inflight.samples):
             raise RequestError("the request was aborted", "rid")
-        replies = [sample.embedding_reply() for sample in inflight.samples]
+        replies = [sample.embedding_reply() async for sample in paced(inflight.samples)]
         return replies if batch.is_batch else replies[0]
 
     def close(self) -> None:
         """Stop the compile workers and the threads. Blocks."""
         if self._grammars is not None:
             self._grammars.close()
+        if self.judge is not None:
+            self.judge.close()
         self.threads.close()
 
     def _enter(self, request: PromptRequest, batch: Batch, n: int) -> InflightRequest:
@@ -168,6 +173,10 @@ class FrontEnd:
 
         prompts = await self.threads.run(prepare, heavy=is_large(batch.prompts))
         self.registry.submit(inflight, prompts, spec_of)
+
+    def _streams_deltas(self, request: GenerateRequest, options: GenerateOptions) -> bool:
+        wishes = (options.incremental, request.incremental_streaming_output)
+        return next((wish for wish in wishes if wish is not None), self._config.incremental_streaming_output)
 
     def _speller(self, request: GenerateRequest, options: GenerateOptions) -> Spell:
         token_bytes = self.grammars.compiler.vocabulary.token_bytes

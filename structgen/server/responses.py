@@ -3,37 +3,44 @@
 import errno
 import json
 import logging
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
+from itertools import chain
 from typing import Any
 
-import orjson
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from structgen.engine.errors import EngineError, UnavailableError
+from structgen.host.pacing import paced
+from structgen.server.json_pieces import is_one_piece, json_bytes, json_pieces
 
 logger = logging.getLogger(__name__)
 
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 # Python's splitlines, and so httpx's iter_lines, would break an event at these.
 _LINE_BREAKS = {character.encode(): json.dumps(character)[1:-1].encode() for character in "\x85\u2028\u2029"}
-
-
-def json_bytes(content: Any) -> bytes:
-    """Plain data as compact JSON."""
-    try:
-        return orjson.dumps(content)
-    except orjson.JSONEncodeError:  # orjson takes no integer beyond 64 bits, and a schema's example may hold one.
-        return json.dumps(content, separators=(",", ":")).encode()
+_CHUNK_BYTES = 1 << 16
 
 
 class JsonReply(Response):
-    """Plain data as JSON. Returning one skips FastAPI's slow walk over the content."""
+    """Plain data as JSON. Returning one skips FastAPI's slow walk over the content. A large one is sent in chunks."""
 
     media_type = "application/json"
 
-    def render(self, content: Any) -> bytes:
-        return json_bytes(content)
+    def __init__(self, content: Any, status_code: int = 200, headers: Mapping[str, str] | None = None) -> None:
+        self._large = None if is_one_piece(content) else content
+        if self._large is None:
+            self.body = json_bytes(content)
+        self.status_code = status_code
+        self.background = None
+        self.init_headers(headers)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._large is None:
+            return await super().__call__(scope, receive, send)
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        await _send_pieces(json_pieces(self._large), send)
+        await send({"type": "http.response.body", "body": b""})
 
 
 def as_engine_error(error: Exception) -> EngineError:
@@ -68,7 +75,10 @@ class EventStream(Response):
         ending = b"data: [DONE]\n\n"
         try:
             async for event in self._events:
-                await send({"type": "http.response.body", "body": event_bytes(event), "more_body": True})
+                if is_one_piece(event):
+                    await send({"type": "http.response.body", "body": event_bytes(event), "more_body": True})
+                else:
+                    await _send_pieces(chain([b"data: "], map(_on_one_line, json_pieces(event)), [b"\n\n"]), send)
         except Exception as error:
             ending = event_bytes(as_engine_error(error).to_dict()) + ending
         await send({"type": "http.response.body", "body": ending})
@@ -76,8 +86,22 @@ class EventStream(Response):
 
 def event_bytes(content: Any) -> bytes:
     """One server-sent event."""
-    data = json_bytes(content)
+    return b"data: " + _on_one_line(json_bytes(content)) + b"\n\n"
+
+
+def _on_one_line(data: bytes) -> bytes:
     if not data.isascii():
         for raw, escaped in _LINE_BREAKS.items():
             data = data.replace(raw, escaped)
-    return b"data: " + data + b"\n\n"
+    return data
+
+
+async def _send_pieces(pieces: Iterable[bytes], send: Send) -> None:
+    """A piece is made only once the socket has room, so a slow reader holds up no more than its own reply."""
+    chunk = bytearray()
+    async for piece in paced(pieces):
+        chunk += piece
+        if len(chunk) >= _CHUNK_BYTES:
+            await send({"type": "http.response.body", "body": bytes(chunk), "more_body": True})
+            chunk.clear()
+    await send({"type": "http.response.body", "body": bytes(chunk), "more_body": True})

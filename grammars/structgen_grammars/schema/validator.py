@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
@@ -23,6 +24,8 @@ _VERBATIM = "x-verbatim"
 # jsonschema-rs reports where a title applied, but not where our own keyword did. So each use of that gets a title.
 _TITLES: dict[Quoting, str] = {True: "verbatim", "words": "verbatim words"}
 _READ_OTHERWISE = re.compile(r"\\[bB<>]")
+_LOOK_AROUND = re.compile(r"\(\?<?[=!]")  # Without it, a pattern is matched in linear time.
+_GAVE_UP = jsonschema_rs.ValidationErrorKind.BacktrackLimitExceeded
 _source: ContextVar[Source] = ContextVar("source")
 
 
@@ -30,7 +33,8 @@ class Validator:
     """Checks texts against one schema, which the compiler must have found well formed. Thread-safe."""
 
     def __init__(self, schema_text: str) -> None:
-        schema = _Rewriter(SchemaDocument(schema_text)).schema()
+        rewriter = _Rewriter(SchemaDocument(schema_text))
+        schema, self._patterns = rewriter.schema(), rewriter.patterns
         try:
             self._native = jsonschema_rs.Draft202012Validator(
                 schema, validate_formats=True, keywords={_VERBATIM: _VerbatimKeyword}
@@ -39,12 +43,22 @@ class Validator:
             raise InvalidSchemaError(str(error).partition("\n")[0], "#") from None
 
     def accepts(self, text: str, source: str | None = None) -> bool:
-        """Whether the text is one JSON value, with finite numbers and no repeated key, that satisfies the schema."""
+        """Whether the text is known to be valid."""
+        return self.verdict(text, source) is True
+
+    def verdict(self, text: str, source: str | None = None) -> bool | None:
+        """Whether the text is one JSON value, with finite numbers and no repeated key, that satisfies the schema.
+
+        None if that cannot be told: the value is too deep, an integer too long, or a pattern backtracks too much.
+        """
         token = _source.set(Source(source or ""))
         try:
-            return self._native.is_valid(_parse(text))
-        except (ValueError, RecursionError):
+            value = _parse(text)
+            return self._native.is_valid(value) or (None if self._gave_up_on(value) else False)
+        except (json.JSONDecodeError, _NotJsonError, UnicodeError):
             return False
+        except (ValueError, RecursionError):
+            return None
         finally:
             _source.reset(token)
 
@@ -64,6 +78,19 @@ class Validator:
         finally:
             _source.reset(token)
 
+    def _gave_up_on(self, value: Any) -> bool:
+        """jsonschema-rs counts a search that it gives up as a mismatch, and says so only where nothing encloses it."""
+        for pattern in filter(_LOOK_AROUND.search, self._patterns):
+            alone = jsonschema_rs.Draft202012Validator({"pattern": pattern})
+            errors = (error for string in _strings(value) for error in alone.iter_errors(string))
+            if any(isinstance(error.kind, _GAVE_UP) for error in errors):
+                return True
+        return False
+
+
+class _NotJsonError(ValueError):
+    """Python's reader takes it, but it has no one meaning as JSON."""
+
 
 class _VerbatimKeyword:
     def __init__(self, parent_schema: Any, value: Quoting, schema_path: Any) -> None:
@@ -80,6 +107,16 @@ def _marked(annotations: Any) -> Quoting:
     return next((quoting for quoting, mark in _TITLES.items() if title == mark), False)
 
 
+def _strings(value: Any) -> Iterator[str]:
+    """Keys too."""
+    parts = [value]
+    for part in parts:
+        if isinstance(part, str):
+            yield part
+        elif isinstance(part, dict | list):
+            parts += [*part, *part.values()] if isinstance(part, dict) else part
+
+
 def _parse(text: str) -> Any:
     return json.loads(text, object_pairs_hook=_distinct, parse_float=_finite, parse_constant=_finite)
 
@@ -87,13 +124,13 @@ def _parse(text: str) -> Any:
 def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     members = dict(pairs)
     if len(members) < len(pairs):
-        raise ValueError("a key is repeated")
+        raise _NotJsonError("a key is repeated")
     return members
 
 
 def _finite(text: str) -> float:
     if not math.isfinite(float(text)):
-        raise ValueError("a number is not finite")
+        raise _NotJsonError("a number is not finite")
     return float(text)
 
 
@@ -101,6 +138,7 @@ class _Rewriter:
     """Restates a document in draft 2020-12, with each reference's target under $defs and no annotations."""
 
     def __init__(self, document: SchemaDocument) -> None:
+        self.patterns: set[str] = set()
         self._document = document
         self._names: dict[object, str] = {}
         self._targets: list[Place] = []
@@ -135,13 +173,17 @@ class _Rewriter:
         if keyword in SCHEMA_LISTS:
             return list(map(self._rewrite, keywords.children(keyword)))
         if keyword in SCHEMA_MAPS:
-            spell = _portable if keyword == "patternProperties" else str
+            spell = self._pattern if keyword == "patternProperties" else str
             return {spell(name): self._rewrite(place) for name, place in keywords.named_children(keyword).items()}
         if keyword == "dependentRequired":  # jsonschema-rs refuses a name that is listed twice.
             return {name: list(dict.fromkeys(names)) for name, names in value.items()}
         if keyword in ("required", "type") and isinstance(value, list):
             return list(dict.fromkeys(value))
-        return _portable(value) if keyword == "pattern" else value
+        return self._pattern(value) if keyword == "pattern" else value
+
+    def _pattern(self, pattern: str) -> str:
+        self.patterns.add(portable := _portable(pattern))
+        return portable
 
 
 def _portable(pattern: str) -> str:

@@ -15,6 +15,10 @@ from structgen.client.extract.splitting import Span
 from structgen.client.extract.tree import leaves, tree_of, written
 from structgen.client.http.protocol import Json
 
+# A partial result costs as much as the text so far. So a long text is read again only once it has grown by a share.
+_READ_EACH_TOKEN_CHARS = 8192
+_READS_AS_IT_GROWS = 64
+
 
 def result_of(reply: Any, source_offset: int) -> Result:
     """The plain data of a finished reply, with its source spans moved by `source_offset`."""
@@ -82,6 +86,7 @@ class PartialView:
         """Get ready for another stream."""
         self.reply: Json = {"text": ""}
         self._value: Any = None
+        self._next_read = 0
 
     def update(self, event: Json) -> Result | None:
         """Take an event, and give a partial result if the value has grown."""
@@ -89,13 +94,14 @@ class PartialView:
 
         text = self.reply["text"] + event["text"] if _is_delta(event) else event["text"]
         for name in LOGPROB_LISTS if _is_delta(event) else ():
-            event["meta_info"][name] = [
-                *self.reply.get("meta_info", {}).get(name, ()),
-                *event["meta_info"].get(name, ()),
-            ]
+            so_far = self.reply.get("meta_info", {}).get(name, [])
+            so_far += event["meta_info"].get(name, ())
+            event["meta_info"][name] = so_far
         self.reply = {**event, "text": text}
-        if self._preview is None:
+        if self._preview is None or len(text) < self._next_read:
             return None
+        if len(text) > _READ_EACH_TOKEN_CHARS:
+            self._next_read = len(text) + len(text) // _READS_AS_IT_GROWS
         try:
             value = from_json(text, allow_partial="trailing-strings")
         except ValueError:

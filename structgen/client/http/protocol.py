@@ -72,15 +72,20 @@ class Api:
         key = hashlib.sha256(json.dumps(body).encode()).hexdigest()
         return (yield from self._shared_replies.get(key, lambda: self.generate(body)))
 
-    def generate_stream(self, body: Json, view: Callable[[Json], Any] = lambda event: event) -> Flow[None]:
-        """Emit `view(event)` for each event, unless it is None. Once one has been emitted a failure is final."""
+    def generate_stream(self, body: Json, view: Callable[[Json], Any] | None = None) -> Flow[None]:
+        """Emit each event, or what a view makes of it unless that is None. After the first, a failure is final.
+
+        A view is given deltas, or cumulative events by a server that cannot be asked for deltas.
+        """
         emitted = False
+        if view is not None:
+            body = {**body, "incremental_streaming_output": True}
 
         def read_events() -> Flow[None]:
             nonlocal emitted
             reader = _EventReader()
             while (event := (yield from reader.next())) is not None:
-                if (item := view(event)) is not None:
+                if (item := view(event) if view else event) is not None:
                     emitted = True
                     yield Emit(item)
 
@@ -184,7 +189,9 @@ class _EventReader:
     def next(self) -> Flow[Json | None]:
         """The next event, or None after the last."""
         while True:
-            while (end := self._buffer.find(b"\n")) < 0:
+            searched = 0
+            while (end := self._buffer.find(b"\n", searched)) < 0:
+                searched = len(self._buffer)
                 data = yield Read()
                 if data is None:
                     raise UnreachableError("the stream ended before the reply was complete")

@@ -1,6 +1,7 @@
 """The core's work for an embedding model: whole prompts, no KV pool."""
 
 import time
+from array import array
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -51,7 +52,8 @@ class EmbeddingStepper:
         specs = self._next_prompts()
         vectors = self._model.embed([spec.prompt_ids for spec in specs]).float()
         updates: list[Event] = []
-        for spec, vector, finite in zip(specs, vectors.tolist(), vectors.isfinite().all(1).tolist(), strict=True):
+        rows = [array("f", row.tobytes()) for row in vectors.cpu().numpy()]
+        for spec, vector, finite in zip(specs, rows, vectors.isfinite().all(1).tolist(), strict=True):
             del self._waiting[spec.id]
             finish = Finish("length") if finite else Finish("error", "the model's embedding holds a NaN", 500)
             updates.append(Update(spec.id, [], finish=finish, embedding=vector if finite else None))

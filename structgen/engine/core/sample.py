@@ -4,12 +4,11 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import count, islice
 from typing import NamedTuple
 
-from structgen.engine.ipc.messages import Finish, LogprobOptions, SampleSpec, TokenConfidence, TokenLogprobs, Update
+from structgen.engine.ipc.messages import Finish, SampleSpec, TokenConfidence, TokenLogprobs, Update
+from structgen.engine.ipc.packed_logprobs import certain, unscored
 
-LOWEST = -3.4028234663852886e38  # The least float32. It stands for a logprob of -inf, which JSON cannot spell.
 NO_SLOT = -1
 
 _union = lru_cache(16)(operator.or_)  # The thousands of samples of one request share their ending ids.
@@ -75,7 +74,7 @@ class CoreSample:
         self.prompt_logprobs: list[TokenLogprobs] | None = None
         start = spec.logprobs.prompt_start if spec.logprobs else -1
         if start >= 0:
-            self.prompt_logprobs = [TokenLogprobs(token, None, [], []) for token in self.tokens[start : start + 1]]
+            self.prompt_logprobs = [unscored(token) for token in self.tokens[start : start + 1]]
 
     @property
     def num_output(self) -> int:
@@ -151,7 +150,7 @@ class CoreSample:
                 self.tokens += forced
             self.num_forced += len(forced)
             if options := self.spec.logprobs:
-                self.logprobs += [_certain_logprobs(token, options) for token in forced]
+                self.logprobs += [certain(token, options) for token in forced]
             if self.spec.confidence:
                 self.confidence += [TokenConfidence(1.0, 1.0) for _ in forced]
         self.finish = self.finish or finish or (None if self.room else Finish("length"))
@@ -172,10 +171,3 @@ class CoreSample:
     def _own_lists(self) -> None:
         if self._shares_lists:
             self.tokens, self.page_keys, self._shares_lists = self.tokens.copy(), self.page_keys.copy(), False
-
-
-def _certain_logprobs(token: int, options: LogprobOptions) -> TokenLogprobs:
-    """The entry of a forced token, shaped as if the mask had allowed it alone."""
-    others = ((LOWEST, other) for other in count() if other != token)
-    top = [(0.0, token), *islice(others, options.top - 1)] if options.top else []
-    return TokenLogprobs(token, 0.0, top, [(0.0 if other == token else LOWEST, other) for other in options.token_ids])

@@ -18,9 +18,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from structgen.engine.errors import RequestError
 from structgen.engine.ipc.messages import TokenConfidence
 from structgen_grammars.jsontext.lexer import lexemes_of
 from structgen_grammars.jsontext.paths import Steps, after_lexeme, awaits_key, pointer_of
+
+# Each pointer repeats the keys above it, so together they could be as long as the square of the text.
+_POINTER_CHARS_PER_CHAR = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,8 +60,11 @@ def field_reports(
     # A token without text belongs to the character that it begins, or to the place after the last.
     ends = [max(token.end, begin + 1) for token, begin in zip(tokens, starts, strict=False)]
     leaves = _json_leaves(text, start) if is_json else [_WrittenLeaf("", (start, len(text)), (start, len(text) + 1))]
-    reports = []
+    reports, room = [], _POINTER_CHARS_PER_CHAR * len(text)
     for leaf in leaves:
+        if (room := room - len(leaf.pointer)) < 0:
+            cause = f"the fields' pointers are over {_POINTER_CHARS_PER_CHAR} times as long as the output"
+            raise RequestError(f"{cause}. Use shorter keys or less nesting", "return_fields")
         first, last = leaf.decided_in
         if last > len(text) and leaf.pointer:
             break  # A number in a container that was cut off may have had more digits.

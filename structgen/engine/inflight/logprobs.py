@@ -1,22 +1,59 @@
 """Logprobs as the protocol spells them: [logprob, token id, text or null] triples."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from structgen.engine.ipc.messages import LogprobOptions, TokenLogprobs
+from structgen.engine.ipc.packed_logprobs import PAIR, PAIRS, best_of, chosen_of
+from structgen.engine.wire.lazy import LazyList
 
 Spell = Callable[[int], str | bytes | None]
 
+_TRIPLE_WEIGHT = 8  # Making a triple costs more than writing its three values.
+_POSITIONS_AT_ONCE = 1024
 
-def logprob_lists(side: str, entries: Sequence[TokenLogprobs], options: LogprobOptions, spell: Spell) -> dict[str, Any]:
-    """The `meta_info` keys of one side, "input" or "output". A position without a logprob has no alternatives."""
 
-    def triples(entry: TokenLogprobs, pairs: list[tuple[float, int]]) -> list[list[Any]] | None:
-        return None if entry.logprob is None else [[value, token_id, spell(token_id)] for value, token_id in pairs]
-
-    lists: dict[str, Any] = {f"{side}_token_logprobs": [[e.logprob, e.token_id, spell(e.token_id)] for e in entries]}
+def logprob_lists(side: str, positions: list[TokenLogprobs], options: LogprobOptions, spell: Spell) -> dict[str, Any]:
+    """The `meta_info` keys of one side, "input" or "output"."""
+    triples = _Triples(positions, len(options.token_ids), spell)
+    lists = {f"{side}_token_logprobs": LazyList(positions, triples.own, _TRIPLE_WEIGHT)}
     if options.top:
-        lists[f"{side}_top_logprobs"] = [triples(entry, entry.top) for entry in entries]
+        lists[f"{side}_top_logprobs"] = LazyList(positions, triples.best, _TRIPLE_WEIGHT * options.top)
     if options.token_ids:
-        lists[f"{side}_token_ids_logprobs"] = [triples(entry, entry.chosen) for entry in entries]
+        lists[f"{side}_token_ids_logprobs"] = LazyList(positions, triples.chosen, _TRIPLE_WEIGHT * triples.num_chosen)
     return lists
+
+
+@dataclass(frozen=True)
+class _Triples:
+    """Reads packed positions. One without a logprob has no alternatives."""
+
+    positions: list[TokenLogprobs]
+    num_chosen: int
+    spell: Spell
+
+    def own(self, position: TokenLogprobs) -> list[Any]:
+        logprob, token = PAIR.unpack_from(position)
+        return [None if math.isnan(logprob) else logprob, token, self.spell(token)]
+
+    def best(self, position: TokenLogprobs) -> list[list[Any]] | None:
+        return self._of(best_of(position, self.num_chosen))
+
+    def chosen(self, position: TokenLogprobs) -> list[list[Any]] | None:
+        return self._of(chosen_of(position, self.num_chosen))
+
+    def _of(self, pairs: bytes) -> list[list[Any]] | None:
+        spell = self.spell
+        return [[logprob, token, spell(token)] for logprob, token in PAIR.iter_unpack(pairs)] or None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A replica's reply takes along the spellings that it needs, and not the vocabulary."""
+        tokens: set[int] = set()
+        for start in range(0, len(self.positions), _POSITIONS_AT_ONCE):
+            pairs = np.frombuffer(b"".join(self.positions[start : start + _POSITIONS_AT_ONCE]), PAIRS)
+            tokens.update(np.flatnonzero(np.bincount(pairs["token"])).tolist())
+        return _Triples, (self.positions, self.num_chosen, {token: self.spell(token) for token in tokens}.get)

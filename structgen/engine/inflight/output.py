@@ -15,7 +15,8 @@ class Output:
 
     def __init__(self, prepared: PreparedPrompt, vocabulary: Vocabulary, shown_tokens: Container[int]) -> None:
         params = prepared.item.params
-        self.text = ""
+        self.pieces: list[str] = []  # Of the text. Adding to one string would copy it for each token.
+        self.is_proved = False  # Whether the text is all that the grammar had seen when it let the output end.
         self.token_ids: list[int] = []
         self.logprobs: list[TokenLogprobs] = []
         self.prompt_logprobs: list[TokenLogprobs] = []
@@ -33,7 +34,12 @@ class Output:
             constrained=prepared.lowered is not None,
             shown=shown_tokens,
         )
+        self._eos_token_ids = vocabulary.eos_token_ids
         self._decoded_chars = 0
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
 
     def add(self, update: Update) -> dict[str, Any] | None:
         """Take the update's tokens up to the first stop. Returns the finish reason if the output has ended."""
@@ -55,17 +61,21 @@ class Output:
         self._note(update, len(self.token_ids) - before)
         if match is not None:
             return match
-        if kind == "length":
+        if kind == "grammar":
+            self.is_proved = True
+        elif kind == "length":
             return self.close() or {"type": "length", "length": self._max_new_tokens}
         if kind in ("token", "grammar"):
-            return self.close() or {"type": "stop", "matched": ids[-1] if kind == "token" else None}
+            match = self.close()
+            self.is_proved &= match is None
+            return match or {"type": "stop", "matched": ids[-1] if kind == "token" else None}
         return None
 
     def close(self) -> dict[str, Any] | None:
         """Release the text that was held back. Returns a finish reason if that completes a stop."""
         match = self._write(self._detokenizer.flush())
         if match is None and self._stops is not None:
-            self.text += self._stops.flush()
+            self.pieces.append(self._stops.flush())
         self._stops = None
         return match
 
@@ -86,15 +96,24 @@ class Output:
         length = self._decoded_chars
         match = match or self._write(self._detokenizer.push(token_id, is_stop_token=True)) or self.close()
         if not self._keep_stop:
-            self.text, self._decoded_chars = self.text[:length], length
+            self._cut_text(length)
+        # Any other stop token may be one that the grammar needed as text.
+        self.is_proved = match is None and token_id in self._eos_token_ids and self._decoded_chars == length
         return match
+
+    def _cut_text(self, length: int) -> None:
+        excess, self._decoded_chars = sum(map(len, self.pieces)) - length, length
+        while excess > 0:
+            excess -= len(last := self.pieces.pop())
+            if excess < 0:
+                self.pieces.append(last[:-excess])
 
     def _write(self, piece: str) -> dict[str, Any] | None:
         self._decoded_chars += len(piece)
         if self._stops is None or not piece:
-            self.text += piece
+            self.pieces.append(piece)
             return None
-        self.text += self._stops.push(piece)
+        self.pieces.append(self._stops.push(piece))
         match = self._stops.match
         if match is None:
             return None

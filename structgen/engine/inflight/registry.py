@@ -12,6 +12,7 @@ from typing import Any
 from structgen.engine.config import EngineConfig
 from structgen.engine.errors import EngineError, RequestError, UnavailableError
 from structgen.engine.inflight.feed import blocks
+from structgen.engine.inflight.logprob_room import LogprobRoom
 from structgen.engine.inflight.request import InflightRequest
 from structgen.engine.inflight.room import Allowance, MemoryRoom
 from structgen.engine.inflight.sample import Sample
@@ -31,6 +32,7 @@ class Registry:
         self._config = config
         self._places = Allowance(max_running + config.max_queued_requests)
         self._memory = MemoryRoom(config)
+        self._logprobs = LogprobRoom(max(config.max_pending_logprobs, config.max_logprob_alternatives))
         self._most_in_core = 2 * max_running  # Of one request's samples, for its next block to be sent.
         self._core = core
         self._metrics = metrics
@@ -94,6 +96,7 @@ class Registry:
         if not inflight.unfinished:
             return
         self._memory.admit(inflight, prompts)
+        self._logprobs.admit(inflight, sum(prepared.num_prompt_alternatives for prepared in prompts))
         n = len(inflight.samples) // len(prompts)
         for sample in inflight.samples:
             sample.prepared = prompts[sample.index // n]
@@ -180,6 +183,10 @@ class Registry:
             self._cut(inflight, [sample], finish.message or "Aborted")
         else:
             inflight.note_progress(sample)
+        if update.logprobs and sample.prepared and inflight.unfinished:
+            count = len(update.logprobs) * sample.prepared.alternatives_a_token
+            if largest := self._logprobs.add(inflight, count):
+                self._fail(largest, self._logprobs.refusal())
 
     def _fail(self, inflight: InflightRequest, error: Exception) -> None:
         """End the whole request with an error, unless it is over."""
@@ -209,6 +216,7 @@ class Registry:
             self._timeouts.pop(inflight).cancel()
             self._images.pop(inflight, None)
             self._memory.release(inflight)
+            self._logprobs.release(inflight)
             if feeding := self._feeding.pop(inflight, None):
                 feeding.cancel()
             for name in inflight.names:

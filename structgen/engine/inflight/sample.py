@@ -1,6 +1,7 @@
 """One sample of one prompt, from admission to its last reply."""
 
 import time
+from array import array
 from typing import Any, NamedTuple
 
 from structgen.engine.inflight.fields import field_reports
@@ -8,14 +9,15 @@ from structgen.engine.inflight.logprobs import Spell, logprob_lists
 from structgen.engine.inflight.output import Output
 from structgen.engine.intake.prepare import PreparedPrompt
 from structgen.engine.ipc.messages import Update
-from structgen_grammars import GrammarCompiler
+from structgen.engine.verdict.finding import Finding, Question
+from structgen_grammars import Lowered
 
 
 class Mark(NamedTuple):
     """How far an output had got at some moment."""
 
     tokens: int = 0
-    chars: int = 0
+    pieces: int = 0  # Of its text
     forced: int = 0
 
 
@@ -28,7 +30,7 @@ class Sample:
         self.core_id = core_id
         self.prepared: PreparedPrompt | None = None
         self.output: Output | None = None
-        self.embedding: list[float] | None = None
+        self.embedding: array[float] | None = None
         self.finish_reason: dict[str, Any] | None = None
         self.verdict: dict[str, Any] = {}
         self.arrived_at = time.perf_counter()
@@ -36,8 +38,7 @@ class Sample:
         self.finished_at = 0.0
         self.marked_tokens = 0  # Where the last stream event was cut.
         self.sent: Mark | None = None  # How much the reader has had.
-        self._output_logprobs: dict[str, list[Any]] = {}
-        self._input_logprobs: dict[str, list[Any]] = {}
+        self._source_spans: dict[str, tuple[int, int]] | None = None
 
     def add(self, update: Update) -> dict[str, Any] | None:
         """Take the core's news. Gives the finish reason, if this ends the output."""
@@ -50,25 +51,61 @@ class Sample:
     def mark(self) -> Mark:
         """Where the output stands now."""
         output = self.output
-        return Mark() if output is None else Mark(len(output.token_ids), len(output.text), output.forced_tokens)
+        return Mark() if output is None else Mark(len(output.token_ids), len(output.pieces), output.forced_tokens)
 
-    def judge(self, compiler: GrammarCompiler) -> None:
-        """Check the finished text against its constraint, and report on its fields. Runs off the event loop."""
-        prepared, output = self.prepared, self.output
-        if prepared is None or output is None or prepared.lowered is None:
-            return
-        grammar = compiler.checker(prepared.lowered)
-        self.verdict = {"valid": grammar.check(output.text, prepared.source), "steered": output.steered}
-        if prepared.item.return_fields:
-            constraint = prepared.lowered.constraint
-            before, marker, _ = output.text.partition(constraint.after) if constraint.after else ("", "", "")
-            self.verdict["fields"] = field_reports(
-                output.text,
-                output.field_tokens,
-                is_json=constraint.kind == "json_schema",
-                start=len(before) + len(marker),
-                source_spans=grammar.source_spans(output.text, prepared.source),
-            )
+    @property
+    def is_judged(self) -> bool:
+        """Whether it has a constraint. What follows, up to `report_fields`, is for those that have."""
+        return self.prepared is not None and self.prepared.lowered is not None
+
+    @property
+    def lowered(self) -> Lowered:
+        assert self.prepared is not None and self.prepared.lowered is not None
+        return self.prepared.lowered
+
+    @property
+    def text(self) -> str:
+        return self.output.text if self.output else ""
+
+    @property
+    def source(self) -> str | None:
+        return self.prepared.source if self.prepared else None
+
+    @property
+    def wants_fields(self) -> bool:
+        return self.prepared is not None and self.prepared.item.return_fields
+
+    def question(self) -> Question:
+        """What the validator is asked about a JSON output."""
+        constraint = self.lowered.constraint
+        text = self.text.partition(constraint.after)[2] if constraint.after else self.text
+        return Question(constraint.text, text, self.source, self.wants_fields)
+
+    def settle(self, finding: Finding) -> None:
+        """Take the final check's finding. Where that is undecided, the masks' word stands."""
+        is_proved, steered = (self.output.is_proved, self.output.steered) if self.output else (False, False)
+        self.verdict = {"valid": is_proved if finding.valid is None else finding.valid, "steered": steered}
+        self._source_spans = finding.source_spans
+
+    def report_fields(self) -> None:
+        """Add `fields` to the verdict. Runs off the event loop."""
+        text, constraint = self.text, self.lowered.constraint
+        before, marker, _ = text.partition(constraint.after) if constraint.after else ("", "", "")
+        self.verdict["fields"] = field_reports(
+            text,
+            self.output.field_tokens if self.output else [],
+            is_json=constraint.kind == "json_schema",
+            start=len(before) + len(marker),
+            source_spans=self._source_spans,
+        )
+
+    def num_values(self, mark: Mark) -> int:
+        """About how many values the cumulative reply as of a mark holds."""
+        options = self.prepared.item.logprobs if self.prepared else None
+        if options is None or self.output is None:
+            return mark.tokens
+        positions = mark.tokens + len(self.output.prompt_logprobs)
+        return mark.tokens + 3 * positions * (1 + options.top + len(options.token_ids))
 
     def reply(self, upto: Mark | None, spell: Spell, *, delta: bool = False) -> dict[str, Any]:
         """The reply as of a mark, or the last one. A delta leaves out what earlier replies held."""
@@ -81,14 +118,14 @@ class Sample:
             "completion_tokens": mark.tokens,
             "cached_tokens": output.cached_tokens if output else 0,
             "forced_tokens": mark.forced,
-            **self._logprobs(mark, spell, delta),
+            **self._logprobs(since, mark, spell, with_prompt=not (delta and self.sent)),
         }
         if upto is None:
             meta["num_retractions"] = output.num_preemptions if output else 0
             meta.update(self.verdict, e2e_latency=self.finished_at - self.arrived_at)
         self.sent = mark
         return {
-            "text": output.text[since.chars : mark.chars] if output else "",
+            "text": "".join(output.pieces[since.pieces : mark.pieces]) if output else "",
             "output_ids": output.token_ids[since.tokens : mark.tokens] if output else [],
             "meta_info": meta,
         }
@@ -104,16 +141,11 @@ class Sample:
             meta["dropped_prompt_tokens"] = self.prepared.dropped_tokens
         return meta
 
-    def _logprobs(self, mark: Mark, spell: Spell, delta: bool) -> dict[str, Any]:
-        """Each triple is built once, however many cumulative replies repeat it."""
+    def _logprobs(self, since: Mark, mark: Mark, spell: Spell, *, with_prompt: bool) -> dict[str, Any]:
         options = self.prepared.item.logprobs if self.prepared else None
         if options is None or self.output is None:
             return {}
-        if self.sent is None:
-            self._input_logprobs = logprob_lists("input", self.output.prompt_logprobs, options, spell)
-        entries = self.output.logprobs[self.sent.tokens if self.sent else 0 : mark.tokens]
-        fresh = logprob_lists("output", entries, options, spell)
-        if delta:
-            return {**{key: [] if self.sent else value for key, value in self._input_logprobs.items()}, **fresh}
-        self._output_logprobs = {key: self._output_logprobs.get(key, []) + value for key, value in fresh.items()}
-        return {**self._input_logprobs, **self._output_logprobs}
+        return {
+            **logprob_lists("input", self.output.prompt_logprobs if with_prompt else [], options, spell),
+            **logprob_lists("output", self.output.logprobs[since.tokens : mark.tokens], options, spell),
+        }

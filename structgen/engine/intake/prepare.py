@@ -75,12 +75,21 @@ class PreparedPrompt:
 
     @property
     def num_alternatives(self) -> int:
-        """The most logprobs that the samples could report beside those of their own tokens."""
+        """The most logprobs that the samples could report beside those of their own output tokens."""
+        return self.num_prompt_alternatives + self.item.params.n * self.max_new_tokens * self.alternatives_a_token
+
+    @property
+    def num_prompt_alternatives(self) -> int:
+        """A scored position takes the memory of eight alternatives, even if it has none."""
         options = self.item.logprobs
-        if options is None:
+        if options is None or options.prompt_start < 0:
             return 0
-        scored = 0 if options.prompt_start < 0 else len(self.prompt_ids) - options.prompt_start
-        return self.item.params.n * (scored + self.max_new_tokens) * (options.top + len(options.token_ids))
+        return self.item.params.n * (len(self.prompt_ids) - options.prompt_start) * max(8, self.alternatives_a_token)
+
+    @property
+    def alternatives_a_token(self) -> int:
+        options = self.item.logprobs
+        return 0 if options is None else options.top + len(options.token_ids)
 
     @property
     def core_may_refuse(self) -> bool:

@@ -5,6 +5,7 @@ Everything here is plain data, so the two can sit in one process or in two.
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -98,15 +99,7 @@ class Shutdown:
 
 Command = Submit | Abort | Call | Shutdown
 
-
-@dataclass(slots=True)
-class TokenLogprobs:
-    """Natural logs at one position, never -inf or NaN. The first prompt entry has None and no alternatives."""
-
-    token_id: int
-    logprob: float | None
-    top: list[tuple[float, int]]  # (logprob, token id), best first
-    chosen: list[tuple[float, int]]  # The same for LogprobOptions.token_ids.
+TokenLogprobs = bytes  # Natural logs at one position, as `packed_logprobs.py` lays them out.
 
 
 @dataclass(slots=True)
@@ -146,7 +139,7 @@ class Update:
     finish: Finish | None = None
     steered: bool = False
     num_preemptions: int = 0
-    embedding: list[float] | None = None
+    embedding: array[float] | None = None
 
 
 @dataclass(frozen=True, slots=True)

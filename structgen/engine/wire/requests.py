@@ -104,6 +104,9 @@ class GenerateRequest(PromptRequest):
     source: PerPrompt = Field(default=None, description="What x-verbatim strings come from.")
     return_fields: bool | Items[bool] = Field(default=False, description="Report each value's place and confidence.")
     stream: bool = Field(default=False, description="Reply with server-sent events.")
+    incremental_streaming_output: bool | None = Field(
+        default=None, description="Whether events carry deltas. By default, as the server was started."
+    )
     return_logprob: bool | Items[bool] = False
     top_logprobs_num: Alternatives | Items[Alternatives] = Field(
         default=0, description="Best alternatives to report a position."

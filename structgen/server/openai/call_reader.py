@@ -1,11 +1,15 @@
 """Reading tool calls out of a model's text as it arrives. The grammar has already made them well formed."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
+from operator import attrgetter
 from typing import Literal
 
 from structgen.server.openai.call_syntax import CallSyntax
-from structgen.server.openai.pieces import Piece, unsettled_start
-from structgen_grammars.jsontext.lexer import START, one_byte_each
+from structgen.server.openai.pieces import Piece, WhitespaceRun, unsettled_start
+from structgen_grammars.jsontext.lexer import START, Lexer, one_byte_each
+
+_SLICE_CHARS = 128  # Each state searches or copies all that is held, so a whole reply is read as a stream would be.
 
 
 class CallReader:
@@ -17,6 +21,7 @@ class CallReader:
         self._heads = {syntax.head(function): function for function in functions}
         self._among_text = among_text
         self._held = ""
+        self._run = WhitespaceRun()
         self._pieces: list[Piece] = []
         self._has_called = False
         self._lexer, self._depth = START, 0  # How far the arguments have been read, and how many objects are open
@@ -24,14 +29,18 @@ class CallReader:
 
     def push(self, text: str) -> list[Piece]:
         """The pieces that are now certain."""
-        self._held += text
-        while state := self._state():
-            self._state = state
+        for start in range(0, len(text), _SLICE_CHARS):
+            part = text[start : start + _SLICE_CHARS]
+            if (passed := self._run.passed(part, self._held) if self._state == self._read_text else part) is not None:
+                self._held += passed
+                while state := self._state():
+                    self._state = state
         pieces, self._pieces = self._pieces, []
-        return pieces
+        return list(_joined(pieces))
 
     def flush(self) -> list[Piece]:
         """Text that was held back in case it became a call. The markup of a call that was cut short is dropped."""
+        self._held += self._run.rest()
         if self._has_called:
             is_text = self._state == self._read_text and bool(self._held.strip())
         else:
@@ -69,7 +78,8 @@ class CallReader:
         return None if any((prefix + head).startswith(self._held) for head in self._heads) else otherwise
 
     def _read_arguments(self) -> Callable | None:
-        lexemes, self._lexer = self._lexer.feed(one_byte_each(self._held))
+        lexemes, after = self._lexer.feed(one_byte_each(self._held))
+        self._lexer = Lexer(after.mode)  # Without the string that was begun, which it would copy for each token.
         for lexeme, _, end in lexemes:
             self._depth += (lexeme == b"{") - (lexeme == b"}")
             if lexeme == b"}" and self._depth == 0:
@@ -97,3 +107,9 @@ class CallReader:
         if length:
             self._pieces.append(Piece(kind, self._held[:length]))
             self._held = self._held[length:]
+
+
+def _joined(pieces: list[Piece]) -> Iterator[Piece]:
+    for kind, run in groupby(pieces, attrgetter("kind")):
+        texts = [piece.text for piece in run]
+        yield from (Piece(kind, text) for text in (texts if kind == "call" else ["".join(texts)]))

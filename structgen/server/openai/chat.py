@@ -7,6 +7,7 @@ from fastapi import Request, Response
 from structgen.engine.errors import EngineError, RequestError
 from structgen.engine.wire.requests import ChatOptions, TextPart
 from structgen.engine.wire.sizes import by_size
+from structgen.host.pacing import paced
 from structgen.server.exchange import Exchange, exchange_of
 from structgen.server.openai.chat_choice import ChatChoiceWriter
 from structgen.server.openai.conversation import fit_conversation
@@ -34,9 +35,10 @@ async def chat_completions(http: Request) -> Response:
         call.params["use_remaining_context"] = True
 
     reply = await call.send(exchange, grammar, chat, (thinking.opener, thinking.closer) if thinking else ())
-    choices = [ChatChoiceWriter(i, grammar, with_logprobs=request.logprobs) for i in range(call.settings.get("n", 1))]
+    indices = paced(range(call.settings.get("n", 1)))
+    choices = [ChatChoiceWriter(index, grammar, with_logprobs=request.logprobs) async for index in indices]
     if not request.stream:
-        return JsonReply(call.envelope.whole("chat.completion", reply, lambda i, one: choices[i].whole(one)))
+        return JsonReply(await call.envelope.whole("chat.completion", reply, lambda i, one: choices[i].whole(one)))
     first = [choice.opening_chunk() for choice in choices]
     chunks = call.envelope.stream("chat.completion.chunk", reply, lambda i, one: choices[i].chunks(one), first)
     return EventStream(chunks)

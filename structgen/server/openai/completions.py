@@ -44,7 +44,7 @@ async def completions(http: Request) -> Response:
     choices = _Choices(await _prompt_texts(exchange, request.prompt) if request.echo else [], n, with_logprobs)
     if request.stream:
         return EventStream(call.envelope.stream("text_completion", reply, choices.chunks))
-    return JsonReply(call.envelope.whole("text_completion", reply, choices.choice))
+    return JsonReply(await call.envelope.whole("text_completion", reply, choices.choice))
 
 
 class _Choices:

@@ -2,10 +2,13 @@
 
 import base64
 import struct
+from array import array
+from typing import Any
 
 from fastapi import Request, Response
 
 from structgen.engine.errors import EngineError, RequestError
+from structgen.engine.wire.lazy import LazyList
 from structgen.engine.wire.validation import quote
 from structgen.server.exchange import exchange_of
 from structgen.server.openai.envelope import usage
@@ -31,12 +34,16 @@ async def embeddings(http: Request) -> Response:
     size = len(replies[0]["embedding"])
     if request.dimensions not in (None, size):
         raise RequestError(f"this model's embeddings have {size}, not {quote(request.dimensions)}", "dimensions")
-    spell = _base64 if request.encoding_format == "base64" else list
-    data = [{"object": "embedding", "index": i, "embedding": spell(one["embedding"])} for i, one in replies.items()]
+    spell = _base64 if request.encoding_format == "base64" else array.tolist
+
+    def entry(index: int) -> dict[str, Any]:
+        return {"object": "embedding", "index": index, "embedding": spell(replies[index]["embedding"])}
+
+    data = LazyList(range(len(replies)), entry, size)
     return JsonReply(
         {"object": "list", "model": request.model or served.name, "data": data, "usage": usage(replies, 1)}
     )
 
 
-def _base64(vector: list[float]) -> str:
+def _base64(vector: "array[float]") -> str:
     return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()

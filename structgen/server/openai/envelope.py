@@ -5,6 +5,7 @@ import uuid
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any
 
+from structgen.host.pacing import paced
 from structgen.server.openai.requests import GenerationRequest
 
 Event = dict[str, Any]
@@ -21,10 +22,10 @@ class Envelope:
         self._options = request.stream_options
         self._n = n
 
-    def whole(self, kind: str, replies: Event | list[Event], choice: Callable[[int, Event], Choice]) -> dict[str, Any]:
+    async def whole(self, kind: str, replies: Event | list[Event], choice: Callable[[int, Event], Choice]) -> Event:
         """The unstreamed reply, with one choice for each native reply."""
         numbered = dict(enumerate(replies if isinstance(replies, list) else [replies]))
-        choices = [choice(index, reply) for index, reply in numbered.items()]
+        choices = [choice(index, reply) async for index, reply in paced(numbered.items())]
         return {**self._fields, "object": kind, "choices": choices, "usage": usage(numbered, self._n)}
 
     async def stream(

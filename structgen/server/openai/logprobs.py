@@ -1,18 +1,27 @@
 """Native logprob triples, whose third item is the token's bytes, in OpenAI's two shapes."""
 
 import codecs
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
+
+from structgen.engine.wire.lazy import LazyList
+
+# How many times as long as a native triple each of these takes to make and write.
+_CHAT_ENTRY = 3
+_BY_SPELLING = 2
 
 
 def chat_logprobs(meta: dict[str, Any]) -> dict[str, Any]:
     """The `logprobs` of a chat choice."""
+    own, top = meta.get("output_token_logprobs", ()), meta.get("output_top_logprobs", ())
 
     def entry(triple: list[Any]) -> dict[str, Any]:
         return {"token": _spelling(triple[2]), "logprob": triple[0], "bytes": list(triple[2])}
 
-    positions = _positions(meta, "output")
-    return {"content": [{**entry(own), "top_logprobs": [entry(other) for other in top]} for own, top in positions]}
+    def position(index: int) -> dict[str, Any]:
+        return {**entry(own[index]), "top_logprobs": [entry(other) for other in top[index]] if top else []}
+
+    return {"content": LazyList(range(len(own)), position, _CHAT_ENTRY * _weight(meta))}
 
 
 class CompletionLogprobsWriter:
@@ -25,23 +34,32 @@ class CompletionLogprobsWriter:
 
     def take(self, meta: dict[str, Any]) -> dict[str, Any]:
         """The lists for the tokens of this event. The first event has those of an echoed prompt too."""
-        prompt, output = _positions(meta, "input"), _positions(meta, "output")
-        offsets = list(_prompt_offsets(self._echoed, [own[2] for own, _ in prompt]))
-        for own, _ in output:
+        prompt, output = meta.get("input_token_logprobs", ()), meta.get("output_token_logprobs", ())
+        offsets = list(_prompt_offsets(self._echoed, (own[2] for own in prompt)))
+        for own in output:
             offsets.append(self._offset)
             self._offset += len(self._decoder.decode(own[2]))
-        positions = prompt + output
+
+        def at(kind: str, index: int) -> Any:
+            side, index = ("input", index) if index < len(prompt) else ("output", index - len(prompt))
+            triples = meta.get(f"{side}_{kind}_logprobs")
+            return triples[index] if triples else []
+
+        def top(index: int) -> dict[str, float] | None:
+            return None if at("token", index)[0] is None else _by_spelling(at("top", index))
+
+        indices, weight = range(len(offsets)), _BY_SPELLING * _weight(meta)
         return {
-            "tokens": [_spelling(own[2]) for own, _ in positions],
-            "token_logprobs": [own[0] for own, _ in positions],
-            "top_logprobs": [None if own[0] is None else _by_spelling(top) for own, top in positions],
+            "tokens": LazyList(indices, lambda index: _spelling(at("token", index)[2]), weight),
+            "token_logprobs": LazyList(indices, lambda index: at("token", index)[0], weight),
+            "top_logprobs": LazyList(indices, top, weight),
             "text_offset": offsets,
         }
 
 
-def _positions(meta: dict[str, Any], side: str) -> list[tuple[list[Any], list[list[Any]]]]:
-    own = meta.get(f"{side}_token_logprobs", [])
-    return list(zip(own, meta.get(f"{side}_top_logprobs") or [[]] * len(own), strict=True))
+def _weight(meta: dict[str, Any]) -> int:
+    """That of the native triples of one position."""
+    return sum(meta[name].item_weight for name in ("output_token_logprobs", "output_top_logprobs") if name in meta) or 1
 
 
 def _spelling(token: bytes) -> str:
@@ -57,7 +75,7 @@ def _by_spelling(alternatives: list[list[Any]]) -> dict[str, float]:
     return spelt
 
 
-def _prompt_offsets(prompt: str, tokens: list[bytes]) -> Iterator[int]:
+def _prompt_offsets(prompt: str, tokens: Iterable[bytes]) -> Iterator[int]:
     """What the tokenizer added, such as an opening token or a leading space, takes no room in the prompt's text."""
     decoder, offset = codecs.getincrementaldecoder("utf-8")("replace"), 0
     for position, token in enumerate(tokens):

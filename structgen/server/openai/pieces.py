@@ -2,12 +2,30 @@
 
 from typing import Literal, NamedTuple
 
+_LONG_RUN = 256
+
 
 class Piece(NamedTuple):
     """A "call" holds a function's name, and the "arguments" after it belong to that call."""
 
     kind: Literal["reasoning_content", "content", "call", "arguments"]
     text: str
+
+
+class WhitespaceRun:
+    """Keeps the tokens of a long run of whitespace from a reader, which would search all that it holds for each."""
+
+    def __init__(self) -> None:
+        self._parts: list[str] = []
+
+    def passed(self, text: str, held: str) -> str | None:
+        """The text for a reader that holds `held`, with any that was kept before it; or None, if it is kept."""
+        self._parts.append(text)
+        return None if len(held) > _LONG_RUN and not text.strip() else self.rest()
+
+    def rest(self) -> str:
+        parts, self._parts = self._parts, []
+        return "".join(parts)
 
 
 def unsettled_start(text: str, marker: str) -> int:

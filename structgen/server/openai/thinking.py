@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from structgen.server.openai.pieces import unsettled_start
+from structgen.server.openai.pieces import WhitespaceRun, unsettled_start
 
 EXACT_GAP = "\n\n"  # All that may stand between the thinking and an answer whose own whitespace counts.
 
@@ -55,17 +55,20 @@ class ThinkingReader:
         self._thinking = thinking
         self._exact_answer = exact_answer
         self._held = ""
+        self._run = WhitespaceRun()
         self._trims_start = True
         self._read = self._read_start
 
     def push(self, text: str) -> tuple[str, str]:
         """The thinking and the answer that are now certain."""
-        self._held += text
+        if (passed := self._run.passed(text, self._held)) is None:
+            return "", ""
+        self._held += passed
         return self._read()
 
     def flush(self) -> tuple[str, str]:
         """What was held back in case it became a marker."""
-        held, self._held = self._held, ""
+        held, self._held = self._held + self._run.rest(), ""
         is_thought = self._read == self._read_thought or (self._read == self._read_start and self._thinking.begun)
         return (self._trimmed(held.rstrip()), "") if is_thought else ("", held)
 

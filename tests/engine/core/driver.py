@@ -1,6 +1,7 @@
 """Runs an EngineCore on a thread and gathers its updates, with no front end between."""
 
 import itertools
+import math
 import queue
 import threading
 from concurrent.futures import Future
@@ -8,7 +9,17 @@ from dataclasses import dataclass, field
 
 from structgen.engine.config import EngineConfig
 from structgen.engine.core.loop import EngineCore
-from structgen.engine.ipc.messages import Call, CallResult, Finish, SampleSpec, Sampling, Shutdown, Submit
+from structgen.engine.ipc.messages import (
+    Call,
+    CallResult,
+    Finish,
+    LogprobOptions,
+    SampleSpec,
+    Sampling,
+    Shutdown,
+    Submit,
+)
+from structgen.engine.ipc.packed_logprobs import PAIR, best_of, chosen_of
 
 _ids = itertools.count()
 
@@ -27,7 +38,22 @@ def spec(prompt_ids, max_new_tokens=8, *, constraint=None, logprobs=None, confid
 
 
 @dataclass
+class Position:
+    token_id: int
+    logprob: float | None
+    top: list
+    chosen: list
+
+    @classmethod
+    def unpack(cls, packed, options):
+        logprob, token_id = PAIR.unpack_from(packed)
+        lists = (list(PAIR.iter_unpack(part(packed, len(options.token_ids)))) for part in (best_of, chosen_of))
+        return cls(token_id, None if math.isnan(logprob) else logprob, *lists)
+
+
+@dataclass
 class Outcome:
+    options: LogprobOptions | None = None
     tokens: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
     confidence: list = field(default_factory=list)
@@ -44,9 +70,10 @@ class Outcome:
         self.tokens += update.token_ids
         self.forced_at += range(len(self.tokens) - update.num_forced, len(self.tokens))
         self.num_updates += 1
-        self.logprobs += update.logprobs or []
+        self.logprobs += [Position.unpack(packed, self.options) for packed in update.logprobs or []]
         self.confidence += update.confidence or []
-        self.prompt_logprobs = self.prompt_logprobs or update.prompt_logprobs
+        if update.prompt_logprobs:
+            self.prompt_logprobs = [Position.unpack(packed, self.options) for packed in update.prompt_logprobs]
         self.num_forced += update.num_forced
         self.cached_tokens, self.num_preemptions = update.cached_tokens, update.num_preemptions
         self.finish = update.finish
@@ -69,7 +96,7 @@ class Driver:
         self._thread.join()
 
     def submit(self, *specs):
-        self._outcomes.update({spec.id: Outcome() for spec in specs})
+        self._outcomes.update({spec.id: Outcome(spec.logprobs) for spec in specs})
         self.core.send(Submit(list(specs)))
         return [self._outcomes[spec.id] for spec in specs]
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from structgen.engine.core import outbox
-from structgen.engine.core.sample import LOWEST
 from structgen.engine.ipc.messages import LogprobOptions
+from structgen.engine.ipc.packed_logprobs import LOWEST
 from tests.engine.core.driver import Driver, spec
 
 PROMPT = [504, 2644, 2643, 335]

@@ -8,8 +8,8 @@ from scipy.stats import chisquare
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from structgen.engine.core.sample import CoreSample
-from structgen.engine.core.sampling.logprobs import LOWEST
 from structgen.engine.ipc.messages import LogprobOptions
+from structgen.engine.ipc.packed_logprobs import LOWEST
 from tests.engine.core.driver import Driver, spec
 
 PROMPT = [504, 2644, 2643, 335, 260, 1171, 28, 284]

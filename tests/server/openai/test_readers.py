@@ -6,6 +6,7 @@ import random
 
 import pytest
 
+from structgen.server.openai import call_reader
 from structgen.server.openai.call_reader import CallReader
 from structgen.server.openai.call_syntax import BY_FLAG
 from structgen.server.openai.thinking import Thinking, ThinkingReader
@@ -76,3 +77,19 @@ def test_thinking_is_parted_from_the_answer(text, begun, exact, expected):
         reader = ThinkingReader(Thinking("<think>", "</think>", begun), exact_answer=exact)
         pairs = [*map(reader.push, cut(text, rng)), reader.flush()]
         assert tuple(map("".join, zip(*pairs, strict=True))) == expected
+
+
+def test_many_calls_in_one_reply_are_lexed_in_linear_time(monkeypatch):
+    lexed, syntax, calls = [], BY_FLAG["auto"][0], [("f", "{}")] * 500
+    monkeypatch.setattr(call_reader, "one_byte_each", lambda text: lexed.append(len(text)) or text.encode())
+    assert read_calls(syntax, [syntax.spell(calls)]) == ("", calls)
+    assert sum(lexed) < 4 * len(syntax.spell(calls))
+
+
+def test_a_long_run_of_whitespace_is_kept_or_dropped_as_a_short_one_is():
+    syntax, run = BY_FLAG["auto"][0], [" "] * 600
+    assert read_calls(syntax, ["a", *run, "b", *run]) == ("".join(["a", *run, "b", *run]), [])
+    assert read_calls(syntax, ["a", *run, syntax.spell([("f", "{}")])]) == ("a", [("f", "{}")])
+    reader = ThinkingReader(Thinking("<think>", "</think>", begun=True), exact_answer=False)
+    thoughts, answers = zip(*map(reader.push, ["a", *run, "b", *run, "</think>", "c"]), strict=True)
+    assert ("".join(thoughts), "".join(answers)) == ("".join(["a", *run, "b"]), "c")

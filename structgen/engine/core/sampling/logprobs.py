@@ -1,12 +1,12 @@
 """Reads logprobs and confidence from rows of logits."""
 
-from itertools import islice
-
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from structgen.engine.core.sample import LOWEST
 from structgen.engine.ipc.messages import LogprobOptions, TokenConfidence, TokenLogprobs
+from structgen.engine.ipc.packed_logprobs import LOWEST, PAIRS
 from structgen_kernels import apply_token_bitmask
 
 
@@ -17,23 +17,26 @@ def read_logprobs(
 ) -> list[TokenLogprobs]:
     """Each row's logprob of its token, with the alternatives that its options ask for."""
     logprobs = logits.log_softmax(-1).nan_to_num_(nan=LOWEST, neginf=LOWEST)
-    width = max(len(option.token_ids) for option in options)
-    wanted = [
-        [token, *option.token_ids, *[0] * (width - len(option.token_ids))]
-        for token, option in zip(tokens, options, strict=True)
-    ]
-    picked = logprobs.gather(1, torch.tensor(wanted, device=logits.device)).tolist()
-    best = logprobs.topk(min(max(option.top for option in options), logits.shape[1]))
-    rows = zip(tokens, options, picked, best.values.tolist(), best.indices.tolist(), strict=True)
+    rows_of: dict[LogprobOptions, list[int]] = {}
+    for row, option in enumerate(options):
+        rows_of.setdefault(option, []).append(row)
+    wanted = np.zeros((len(tokens), 1 + max(len(option.token_ids) for option in rows_of)), np.int64)
+    wanted[:, 0] = tokens
+    for option, rows in rows_of.items():
+        wanted[rows, 1 : 1 + len(option.token_ids)] = option.token_ids
+    ids = torch.from_numpy(wanted)
+    picked = _pairs(logprobs.gather(1, ids.to(logits.device)), ids)
+    best = _pairs(*logprobs.topk(min(max(option.top for option in rows_of), logits.shape[1])))
     return [
-        TokenLogprobs(
-            token,
-            own,
-            list(islice(zip(top_values, top_ids, strict=True), option.top)),
-            list(zip(chosen, option.token_ids, strict=False)),
-        )
-        for token, option, (own, *chosen), top_values, top_ids in rows
+        own[:1].tobytes() + top[: option.top].tobytes() + own[1 : 1 + len(option.token_ids)].tobytes()
+        for option, own, top in zip(options, picked, best, strict=True)
     ]
+
+
+def _pairs(logprobs: Tensor, ids: Tensor) -> NDArray[np.void]:
+    pairs = np.empty(logprobs.shape, PAIRS)
+    pairs["logprob"], pairs["token"] = logprobs.cpu().numpy(), ids.cpu().numpy()
+    return pairs
 
 
 def read_confidence(

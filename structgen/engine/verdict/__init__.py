@@ -1,0 +1,1 @@
+"""The final check of finished outputs, under a budget."""

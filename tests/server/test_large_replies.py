@@ -1,0 +1,84 @@
+"""Replies too large to be written at once, and streams whose events would repeat too much."""
+
+import json
+import pickle
+from array import array
+
+import pytest
+
+from structgen.engine.errors import RequestError, UnavailableError
+from structgen.engine.inflight import reader
+from structgen.engine.inflight.fields import field_reports
+from structgen.engine.inflight.logprob_room import LogprobRoom
+from structgen.engine.inflight.logprobs import logprob_lists
+from structgen.engine.ipc.messages import LogprobOptions
+from structgen.engine.ipc.packed_logprobs import LOWEST, certain, unscored
+from structgen.engine.wire.lazy import LazyList
+from structgen.server.json_pieces import json_pieces
+
+
+def test_pieces_are_small_and_join_to_the_whole():
+    rows = [{"text": "é" * size, "ids": list(range(size)), "none": {}} for size in (0, 3, 100_000)]
+    lazy = LazyList(range(20_000), lambda number: [number, None], 3)
+    pieces = list(json_pieces({"rows": rows, "lazy": lazy, "vector": array("f", [0.5] * 50_000), "huge": 2**70}))
+    expected = {"rows": rows, "lazy": list(lazy), "vector": [0.5] * 50_000, "huge": 2**70}
+    assert json.loads(b"".join(pieces)) == expected
+    assert max(map(len, pieces)) < 210_000
+
+
+def test_logprobs_survive_the_way_from_a_replica():
+    options = LogprobOptions(top=3, token_ids=(7, 1))
+    lists = logprob_lists("input", [unscored(9), certain(1, options)], options, lambda token: f"<{token}>")
+    assert {name: list(lazy) for name, lazy in pickle.loads(pickle.dumps(lists)).items()} == {
+        "input_token_logprobs": [[None, 9, "<9>"], [0.0, 1, "<1>"]],
+        "input_top_logprobs": [None, [[0.0, 1, "<1>"], [LOWEST, 0, "<0>"], [LOWEST, 2, "<2>"]]],
+        "input_token_ids_logprobs": [None, [[LOWEST, 7, "<7>"], [0.0, 1, "<1>"]]],
+    }
+
+
+def test_a_large_reply_and_a_large_event_hold_the_same(served):
+    body = {"input_ids": [5] * 12, "return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 1000}
+    body["sampling_params"] = {"max_new_tokens": 1, "temperature": 0}
+    response, [event] = served.http.post("/generate", json=body), served.generate(**body, stream=True)
+    assert response.headers["Transfer-Encoding"] == "chunked"
+    for reply in (response.json(), event):
+        first, *rest = reply["meta_info"]["input_top_logprobs"]
+        assert (first, [len({token for _, token, _ in top}) for top in rest]) == (None, [1000] * 11)
+
+
+def test_cumulative_events_are_spaced_out_and_deltas_are_not(served, monkeypatch):
+    monkeypatch.setattr(reader, "FREE_VALUES", 20)
+    monkeypatch.setattr(reader, "REPEATS", 4)
+    body = {"text": "a", "stream": True, "sampling_params": {"max_new_tokens": 40, "ignore_eos": True}}
+    counts = [len(event["output_ids"]) for event in served.generate(**body)]
+    assert (counts[:8], counts[-1]) == (list(range(1, 9)), 40)
+    assert sum(counts) <= 20 + 4 * 40
+    assert [len(event["output_ids"]) for event in served.generate(**body, incremental_streaming_output=True)] == [
+        1
+    ] * 40
+
+
+def test_a_reply_that_makes_the_validator_give_up_is_valid_unless_cut_off(served):
+    schema = {"const": "a" * 40 + "c", "pattern": "^(?:(a|aa)+(?=b)b|a+c)$"}
+    replies = served.generate(text=["a", "a"], json_schema=schema, sampling_params=[{}, {"max_new_tokens": 2}])
+    assert [reply["meta_info"]["valid"] for reply in replies] == [True, False]
+
+
+def test_scored_prompt_positions_count_though_they_have_no_alternatives(served):
+    body = {"input_ids": [5] * 1000, "return_logprob": True, "logprob_start_len": 0, "sampling_params": {"n": 4096}}
+    assert "--max-logprob-alternatives" in served.refusal(**body)["message"]
+
+
+def test_the_request_with_most_logprobs_makes_room():
+    room = LogprobRoom(100)
+    room.admit("large", 80)
+    with pytest.raises(UnavailableError, match="--max-pending-logprobs 100"):
+        room.admit("late", 30)
+    assert [room.add("small", 15), room.add("small", 15)] == [None, "large"]
+    room.release("large")
+    assert room.add("small", 70) is None
+
+
+def test_pointers_cannot_grow_as_the_square_of_the_text():
+    with pytest.raises(RequestError, match="return_fields"):
+        field_reports(json.dumps({"k" * 5000: [0] * 2000}), [])
