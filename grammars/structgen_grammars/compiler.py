@@ -18,6 +18,7 @@ from structgen_grammars.constraint import Constraint, Lowered, json_text
 from structgen_grammars.disk_cache import DiskCache
 from structgen_grammars.errors import GrammarError, GrammarLimitError
 from structgen_grammars.grammar import Grammar
+from structgen_grammars.matching.kept import Kept
 from structgen_grammars.vocabulary import Vocabulary
 
 DEFAULT_CACHE_BYTES = 256 << 20
@@ -32,7 +33,8 @@ class GrammarCompiler:
         vocab_size: The masks' width in tokens, where the model's logits are wider or narrower than the tokenizer.
         eos_token_ids: The tokens that end an output. By default, the tokenizer's own.
         backend: "auto", or one of "llguidance", "xgrammar" and "outlines" to refuse what that one cannot enforce.
-        cache_bytes: The bound on the memory that cached grammars hold.
+        cache_bytes: The bound on the memory that cached grammars hold. Their latest sources may hold half as much
+            again, or one alone what it needs.
         cache_dir: A folder in which lowered constraints outlive the process.
 
     A pickled compiler has the same settings and an empty memory cache.
@@ -57,6 +59,7 @@ class GrammarCompiler:
         self.vocabulary: Vocabulary = tokenizer
         self.backend = backend
         self._grammars: LRUCache[Hashable, tuple[Grammar, int]] = LRUCache(cache_bytes, getsizeof=itemgetter(1))
+        self._kept = Kept(cache_bytes // 2)
         self._lock = threading.Lock()
         self._disk = None if cache_dir is None else DiskCache(cache_dir)
 
@@ -119,7 +122,7 @@ class GrammarCompiler:
         grammar = self._cached(lowered.key)
         if grammar is None:
             program = select.load(lowered, self.vocabulary)
-            grammar = Grammar(lowered, program, self.vocabulary)
+            grammar = Grammar(lowered, program, self.vocabulary, self._kept)
             self._keep(lowered.key, grammar, lowered.size_bytes + program.size_bytes)
         return grammar
 
@@ -131,7 +134,7 @@ class GrammarCompiler:
         grammar = self._cached(key)
         if grammar is None:
             bound_on_use = Program(0, lambda: self.bind(lowered).unsourced_matcher())
-            grammar = Grammar(lowered, bound_on_use, self.vocabulary)
+            grammar = Grammar(lowered, bound_on_use, self.vocabulary, self._kept)
             self._keep(key, grammar, lowered.size_bytes + _VALIDATOR_BYTES * len(lowered.constraint.text))
         return grammar
 
@@ -145,8 +148,8 @@ class GrammarCompiler:
 
     @property
     def cached_bytes(self) -> int:
-        """About how much memory the cached grammars hold."""
-        return int(self._grammars.currsize)
+        """About how much memory the cached grammars and their sources hold."""
+        return int(self._grammars.currsize) + self._kept.size_bytes
 
     def _cached(self, key: Hashable) -> Grammar | None:
         with self._lock:

@@ -6,7 +6,8 @@ from structgen_grammars.backends import Program, select
 from structgen_grammars.backends.llguidance import branches
 from structgen_grammars.constraint import Lowered
 from structgen_grammars.errors import GrammarError
-from structgen_grammars.matching.budget import BudgetMatcher, Closer, make_closer
+from structgen_grammars.matching.budget import BudgetMatcher, Closer, closer_bytes, make_closer
+from structgen_grammars.matching.kept import Kept
 from structgen_grammars.matching.matcher import Matcher
 from structgen_grammars.schema.handover import PackedSchema
 from structgen_grammars.schema.source import Source
@@ -17,12 +18,11 @@ from structgen_grammars.vocabulary import Vocabulary
 class Grammar:
     """Gives out matchers and checks finished texts. It holds no output's state, and threads may share it."""
 
-    def __init__(self, lowered: Lowered, program: Program, vocabulary: Vocabulary) -> None:
+    def __init__(self, lowered: Lowered, program: Program, vocabulary: Vocabulary, kept: Kept | None = None) -> None:
         self.lowered = lowered
         self.vocabulary = vocabulary
         self._program = program
-        self._last_quoting: tuple[str, Program] | None = None  # Several outputs often share one source.
-        self._last_closer: tuple[str | None, Closer] | None = None
+        self._kept = kept or Kept()  # Several outputs often share one source.
 
     @property
     def backend(self) -> str:
@@ -35,12 +35,7 @@ class Grammar:
             return self._program.matcher()
         if source is None:
             raise GrammarError("the schema has x-verbatim strings, but there is no source to take them from")
-        last = self._last_quoting
-        if last is None or last[0] != source:
-            quoted = Source(source)
-            narrowed = filter(None, (schema.rules_for(quoted) for schema in self._schemas))
-            last = self._last_quoting = (source, branches.load(self.lowered, self.vocabulary, quoted, narrowed))
-        return last[1].matcher()
+        return self._kept.get((self.lowered.key, "program"), source, lambda: self._quoting(source)).matcher()
 
     def unsourced_matcher(self) -> Matcher:
         """A matcher for which any string counts as verbatim, to try a schema without a source."""
@@ -48,12 +43,10 @@ class Grammar:
 
     def budget_matcher(self, max_tokens: int, source: str | None = None) -> BudgetMatcher:
         """A matcher whose output is complete within `max_tokens`. Raises BudgetTooSmallError if none can be."""
-        matcher, last = self.matcher(source), self._last_closer
+        matcher = self.matcher(source)
         source = source if self.lowered.needs_source else None
-        if last is None or last[0] != source:
-            closer = make_closer(self.lowered.constraint, self._schemas, self.vocabulary, source)
-            last = self._last_closer = (source, closer)
-        return BudgetMatcher(matcher, last[1], self.vocabulary, max_tokens)
+        closer = self._kept.get((self.lowered.key, "closer"), source, lambda: self._closer(source))
+        return BudgetMatcher(matcher, closer, self.vocabulary, max_tokens)
 
     def check(self, text: str, source: str | None = None) -> bool:
         """Whether a whole text satisfies the constraint.
@@ -74,6 +67,16 @@ class Grammar:
         if not self.lowered.needs_source or source is None or self.lowered.constraint.kind != "json_schema":
             return {}
         return self._validator.source_spans(self._after_marker(text), source)
+
+    def _quoting(self, source: str) -> tuple[Program, int]:
+        quoted = Source(source)
+        narrowed = filter(None, (schema.rules_for(quoted) for schema in self._schemas))
+        program = branches.load(self.lowered, self.vocabulary, quoted, narrowed)
+        return program, program.size_bytes
+
+    def _closer(self, source: str | None) -> tuple[Closer, int]:
+        closer = make_closer(self.lowered.constraint, self._schemas, self.vocabulary, source)
+        return closer, closer_bytes(self.lowered, source)
 
     def _after_marker(self, text: str) -> str:
         marker = self.lowered.constraint.after

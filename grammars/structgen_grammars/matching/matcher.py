@@ -78,7 +78,8 @@ class Matcher(ABC):
     def forced_tokens(self) -> list[int]:
         """The tokens that must come next, never an end-of-sequence token. Changes nothing.
 
-        The last forced bytes are left out where a longer token could take them in.
+        The last forced bytes are left out where a longer token could take them in. A run of kilobytes comes in
+        several parts.
         """
 
     def accept_forced(self) -> list[int]:

@@ -19,6 +19,7 @@ from structgen_grammars.matching.matcher import Mask, Matcher
 from structgen_grammars.vocabulary import Vocabulary
 
 _OPENING = re.compile(rb"[{\[]")
+_RECENT = 128  # Readings are kept for so many tokens, and before those for one token in so many.
 
 _SpanReading = tuple[int, int, State]  # A span, where in the output its value starts, and how far that is read
 
@@ -75,8 +76,10 @@ class GuardedMatcher(LarkMatcher):
         self._locator = Probe(lambda: program.locator.copy()[0])
         first = program.spans[0]
         self._is_whole = first.opener is None and not program.marker
-        # The readings, and the length of the text, before each token and after the last.
+        # The readings, and the length of the text, before each token and after the last. Each reading of a unique
+        # list holds all its items, so most old ones are dropped, and read again after a long rollback.
         self._history: list[tuple[tuple[_SpanReading, ...], int]] = [(((0, 0, first.start),) * self._is_whole, 0)]
+        self._num_thinned = 0
 
     def accept_forced(self) -> list[int]:
         tokens = super().accept_forced()
@@ -103,8 +106,13 @@ class GuardedMatcher(LarkMatcher):
 
     def _retreat(self, num_tokens: int) -> None:
         super()._retreat(num_tokens)
-        del self._history[-num_tokens:]
+        kept = len(self._tokens)
+        if kept < self._num_thinned:
+            kept = self._num_thinned = kept - kept % _RECENT
+        del self._history[kept + 1 :]
         del self._text[self._history[-1][1] :]
+        for token in self._tokens[kept:]:
+            self._pass_over(token)
 
     def _detach(self) -> None:
         super()._detach()
@@ -160,6 +168,10 @@ class GuardedMatcher(LarkMatcher):
     def _record(self, readings: tuple[_SpanReading, ...], data: bytes) -> None:
         self._text += data
         self._history.append((readings, len(self._text)))
+        if len(self._history) > self._num_thinned + _RECENT:
+            if self._num_thinned % _RECENT:
+                self._history[self._num_thinned] = ((), 0)
+            self._num_thinned += 1
 
     def _watch(self, index: int, offset: int) -> Watch:
         if (index, offset) not in self._watches:

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 from llguidance import LLMatcher, LLParserLimits
 
 from structgen_grammars.errors import GrammarError, GrammarLimitError, UnsatisfiableSchemaError, UnsupportedSchemaError
+from structgen_grammars.matching.long_text import WINDOW_BYTES, first_tokens
 from structgen_grammars.matching.matcher import Mask, Matcher
 from structgen_grammars.vocabulary import Vocabulary
 
@@ -91,7 +92,10 @@ class LarkProgram:
 
 
 class LarkMatcher(Matcher):
-    """Wraps an LLMatcher, which reports failure by a state and never by an exception."""
+    """Wraps an LLMatcher, which reports failure by a state and never by an exception.
+
+    llguidance tokenizes all of a forced run for each mask inside it. So in a long run it is only told the tokens.
+    """
 
     accepts_in_parallel = True
 
@@ -101,12 +105,16 @@ class LarkMatcher(Matcher):
         self._program = program
         self._native = native
         self._shares_lexer = True
+        self._in_long_run = False  # As of the last look at what is forced.
 
     def is_complete(self) -> bool:
         return self._native.is_accepting() or (self._recover() and self.is_complete())
 
     def forced_tokens(self) -> list[int]:
-        return self._native.compute_ff_tokens() or (self.forced_tokens() if self._recover() else [])
+        text = self._native.compute_ff_bytes()
+        tokens = first_tokens(self._vocabulary, text, self._tokens[-1:]) if len(text) > WINDOW_BYTES else []
+        self._in_long_run, self.accepts_in_parallel = bool(tokens), not tokens
+        return tokens or self._native.compute_ff_tokens() or (self.forced_tokens() if self._recover() else [])
 
     def accept_forced(self) -> list[int]:
         tokens = self.forced_tokens()
@@ -117,20 +125,23 @@ class LarkMatcher(Matcher):
         return tokens
 
     def parallel_part(self) -> LLMatcher | None:
-        return None if self._num_ends else self._native
+        return None if self._num_ends or self._in_long_run else self._native
 
     def finish_mask(self, mask: Mask) -> None:
         if self._recover():
             self._fill(mask)
 
     def _fill(self, mask: Mask) -> None:
-        self._native.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
+        if self._in_long_run and (forced := self.forced_tokens()):
+            mask[:] = self._vocabulary.mask_of(forced[:1])
+        else:
+            self._native.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
         self.finish_mask(mask)
 
     def _advance(self, token: int) -> bool:
         if self._native.try_consume_tokens([token]) == 1:
             return True
-        if not self._native.is_stopped():
+        if not (self._native.is_stopped() or self._in_long_run):
             self._native.compute_bitmask()  # A lexer out of fuel refuses every token, and only a mask says why.
         return self._recover() and self._advance(token)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import lru_cache
 
+from structgen_grammars.matching import long_text
 from structgen_grammars.vocabulary import Vocabulary
 
 _MAX_REMEMBERED = 2048
@@ -16,7 +17,7 @@ class Prices:
 
     def __init__(self, vocabulary: Vocabulary, before: bytes = b"", after: bytes = b"") -> None:
         def price(text: bytes) -> tuple[int, int]:
-            return len(vocabulary.encode(before + text + after)), len(text)
+            return len(long_text.encode(vocabulary, before + text + after)), len(text)
 
         self._price, self._remembered_price = price, lru_cache(_MAX_REMEMBERED)(price)
 

@@ -6,6 +6,7 @@ from itertools import takewhile
 from typing import Any
 
 from structgen_grammars.errors import GrammarLimitError
+from structgen_grammars.matching import long_text
 from structgen_grammars.matching.budget.closers import Closer
 from structgen_grammars.matching.budget.work import Work
 from structgen_grammars.matching.matcher import Matcher
@@ -106,7 +107,7 @@ class Search:
         """As text, and with its own token for each marker that it names."""
         if (spellings := self._work.spellings.get(ending)) is None:
             self._work.spend(10 + len(ending) // 2)
-            spellings = self._work.spellings[ending] = [self._vocabulary.encode(ending)]
+            spellings = self._work.spellings[ending] = [long_text.encode(self._vocabulary, ending)]
             parts = self._vocabulary.split_at_markers(ending.decode(errors="surrogateescape"), control=True)
             if len(parts) > 1:
                 spellings.append(self._vocabulary.encode_parts(parts))

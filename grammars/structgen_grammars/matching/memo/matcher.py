@@ -13,6 +13,7 @@ from structgen_grammars.vocabulary import Vocabulary
 _MAX_TABLES = 16
 _MAX_KEYS_SEEN = 1024
 _MAX_MISSES_IN_A_ROW = 24  # An output that keeps meeting new states is left to its own matcher.
+_MAX_LAG = 1024  # Tokens that the real matcher has missed. It is shown them all in one step.
 
 
 class MaskMemo:
@@ -67,9 +68,11 @@ class MemoMatcher(Matcher):
             return self._caught_up().forced_tokens()
         if state.forced is None:
             state.forced = self._caught_up().forced_tokens()
+            self._table.count_forced(state.forced)
         return state.forced.copy()
 
     def accept_forced(self) -> list[int]:
+        self._limit_lag()
         state, tokens = self._state, self.forced_tokens()
         if state is not None and state.after_forced is not None:
             self._state = state.after_forced
@@ -100,6 +103,7 @@ class MemoMatcher(Matcher):
             self._num_misses += 1
 
     def _advance(self, token: int) -> bool:
+        self._limit_lag()
         mask = self._state.mask if self._state else None
         if mask is None or not mask[token >> 3] >> (token & 7) & 1:
             if not self._caught_up().accept(token):
@@ -120,6 +124,10 @@ class MemoMatcher(Matcher):
     def _move(self, token: int) -> None:
         if self._state is not None:
             self._state = self._table.after(self._state, token) if self._num_misses < _MAX_MISSES_IN_A_ROW else None
+
+    def _limit_lag(self) -> None:
+        if len(self._tokens) - self._num_shown > _MAX_LAG:
+            self._caught_up()
 
     def _caught_up(self) -> Matcher:
         for token in self._tokens[self._num_shown :]:

@@ -70,6 +70,10 @@ class StateTable:
         """One copy of a mask for all states that have it."""
         return self._masks.setdefault(mask, mask)
 
+    def count_forced(self, tokens: list[int]) -> None:
+        """A state has come to hold these. Each takes about as much memory as an edge."""
+        self._num_edges += len(tokens)
+
     def _clear(self) -> None:
         self.start = MemoState(Outline())
         self._states: dict[tuple[bytes, int], MemoState] = {}
