@@ -85,7 +85,8 @@ def load(lowered: Lowered, vocabulary: Vocabulary) -> Program:
 def loaded_bytes(lowered: Lowered, source: str | None = None) -> int:
     """About how much memory loading will take, with the source if there is one."""
     per_byte = 100 if lowered.backend == "llguidance" else 8
-    return 300_000 + per_byte * len(lowered.program) + 200 * len(source or "")
+    source_bytes = len(source) * (200 if source.isascii() else 400) if source else 0
+    return 300_000 + per_byte * len(lowered.program) + source_bytes
 
 
 def whole_expression(constraint: Constraint) -> Node:

@@ -26,6 +26,7 @@ class SchemaRules(TypedDict):
     guard: GuardPlan | None
     is_partial: bool  # Its negations were too many to multiply out, so some valid values are never written
     quotings: list[Quoting]  # The kinds of verbatim string in it, whose terminals a source must define
+    needed_chars: float  # The most that any one value takes at its shortest
 
 
 class Blueprint(NamedTuple):
@@ -64,7 +65,7 @@ def write_rules(space: ValueSpace, name: str, padded: bool) -> tuple[SchemaRules
     if writer.unique_series:
         writer = RuleWriter(space, name, canonical=True)
         value = writer.write()
-    check_lengths(space, writer.terms)
+    needed_chars = check_lengths(space, writer.terms)
     if padded and space.options.whitespace == "flexible":
         value = f"{WHITESPACE}? {value} {WHITESPACE}?"
     rules = SchemaRules(
@@ -73,5 +74,6 @@ def write_rules(space: ValueSpace, name: str, padded: bool) -> tuple[SchemaRules
         guard=make_plan(space, writer),
         is_partial=space.normaliser.is_partial,
         quotings=list(dict.fromkeys(shape.verbatim for shape in writer.verbatim)),
+        needed_chars=needed_chars,
     )
     return rules, Blueprint(space, name, padded, writer.verbatim, bool(writer.verbatim and writer.unique_series))

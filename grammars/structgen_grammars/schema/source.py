@@ -26,6 +26,7 @@ _CUT_ANYWHERE = "".join(f"\\p{{scx={script}}}" for script in _UNSPACED_SCRIPTS +
 _LETTER = rf"[\w--[\d{_CUT_ANYWHERE}]]"
 _CHUNK = regex.compile(rf"(?V1) |\d[\d\p{{M}}]*|{_LETTER}[{_LETTER}\p{{M}}]*|\X")
 _NEARBY_CHARS = 128
+_CHUNKS_AT_ONCE = 8192  # Writing JSON holds the GIL.
 _SURROGATE = regex.compile("[\ud800-\udfff]")
 
 
@@ -55,7 +56,8 @@ class Pieces:
 
     @cached_property
     def chunks(self) -> list[str]:
-        return _CHUNK.findall(self.text)
+        known: dict[str, str] = {}
+        return [known.setdefault(chunk, chunk) for chunk in _CHUNK.findall(self.text)]  # Equal ones share a string.
 
     @cached_property
     def spelling(self) -> tuple[bytes, list[int]]:
@@ -80,7 +82,9 @@ class Pieces:
         """The body of a Lark terminal for the pieces as JSON spells them, and for the empty string."""
         # Half a surrogate pair cannot be written. A raw NUL stands in for it, since no JSON string matches that.
         texts = {chunk: "\0" if _SURROGATE.search(chunk) else spelt(chunk).decode() for chunk in set(self.chunks)}
-        return "%regex " + json.dumps({"substring_chunks": [texts[chunk] for chunk in self.chunks] or ["\0"]})
+        chunks = [texts[chunk] for chunk in self.chunks] or ["\0"]
+        parts = (json.dumps(chunks[at : at + _CHUNKS_AT_ONCE])[1:-1] for at in range(0, len(chunks), _CHUNKS_AT_ONCE))
+        return f'%regex {{"substring_chunks": [{", ".join(parts)}]}}'
 
     def count(self, shape: Strings, limit: int, automata: Automata) -> int:
         """How many different pieces surely have the shape, counted up to `limit`."""
@@ -123,7 +127,7 @@ class _SingleSpaced(Pieces):
     """The pieces of a text once each run of whitespace in it is one space. Spans are still those of the original."""
 
     def __init__(self, original: str) -> None:
-        super().__init__(re.sub(r"\s+", " ", original))
+        super().__init__(re.sub(r"\s{2,}|[^\S ]", " ", original))
         self._original = original
 
     def spans(self, piece: str) -> Iterator[Span]:

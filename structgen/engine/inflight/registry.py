@@ -21,6 +21,7 @@ from structgen.engine.ipc.client import CoreClient
 from structgen.engine.ipc.messages import Abort, SampleSpec, Submit, Update
 from structgen.engine.metrics import EngineMetrics
 from structgen.engine.wire.validation import quote
+from structgen.host.pacing import paced
 
 logger = logging.getLogger(__name__)
 
@@ -108,7 +109,7 @@ class Registry:
     async def follow_core(self) -> None:
         """Hand each update to its sample. When the core ends, give every waiting caller an error."""
         async for updates in self._core.updates():
-            for update in updates:
+            async for update in paced(updates):
                 if update.id not in self._samples:
                     continue  # The sample ended while this was on its way.
                 inflight, sample = self._samples[update.id]

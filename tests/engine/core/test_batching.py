@@ -176,6 +176,19 @@ def test_costly_matchers_are_made_off_the_loop_and_only_as_slots_come_free(tiny_
     assert all(name.startswith("structgen-bind") for name in threads)
 
 
+def test_a_request_loads_no_more_sources_while_it_holds_many(tiny_model_dir, lower):
+    verbatim = lower("json_schema", {"type": "string", "x-verbatim": True, "minLength": 12})
+    specs = [spec(PROMPT, 6, constraint=verbatim) for _ in range(8)]
+    specs = [replace(each, request=specs[0].id, source=f"{each.id} a b c d e f g h") for each in specs]
+    with pytest.MonkeyPatch.context() as patch, Driver(tiny_model_dir, max_inflight_bytes=1) as frugal:
+        patch.setattr(binder, "SLICE_S", -1.0)
+        outcomes, most = frugal.submit(*specs), 0
+        while not all(outcome.finish for outcome in outcomes):
+            most = max(most, frugal.call("stats").running)
+    assert most <= 2
+    assert all(outcome.tokens for outcome in outcomes)
+
+
 def test_an_idle_core_notices_a_lost_page(tiny_model_dir, monkeypatch):
     release = PagePool.release
     monkeypatch.setattr(PagePool, "release", lambda pool, pages: release(pool, pages[1:]))

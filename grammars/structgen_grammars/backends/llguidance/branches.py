@@ -15,17 +15,20 @@ from structgen_grammars.backends import Program
 from structgen_grammars.backends.llguidance.guarded import GuardedProgram, GuardedSpan
 from structgen_grammars.backends.llguidance.lark import print_lark
 from structgen_grammars.backends.llguidance.locator import print_locator
-from structgen_grammars.backends.llguidance.program import LarkProgram, try_out
+from structgen_grammars.backends.llguidance.program import NO_FORCING, LarkProgram, try_out
 from structgen_grammars.backends.llguidance.spans import find_spans, split_branches
 from structgen_grammars.backends.llguidance.union import union
 from structgen_grammars.constraint import Constraint, Lowered
-from structgen_grammars.regex.tree import Node, sequence
+from structgen_grammars.regex.tree import Node, Repeat, sequence, shortest_lengths, walk
 from structgen_grammars.schema.compile import SchemaRules
 from structgen_grammars.schema.emit.string_lexemes import SOURCE_TERMINALS
 from structgen_grammars.schema.ir.shapes import Quoting
 from structgen_grammars.schema.source import Source
 from structgen_grammars.syntax.nodes import Json
 from structgen_grammars.vocabulary import Vocabulary
+
+# llguidance works out a whole forced run at once, holding the GIL. Where one could be longer, nothing is forced.
+MAX_FORCED_CHARS = 50_000
 
 # Stands in for the pieces of a source when there is none: any text, or for "words" any with only single spaces.
 _ANY_PIECE: dict[Quoting, str] = {
@@ -46,13 +49,14 @@ def build(
     for expression in split_branches(root):
         spans = find_spans(expression)
         used = [schemas[text] for text in dict.fromkeys(node.schema_text for node, _ in spans)]
+        options = NO_FORCING if _needed_chars(expression, used) > MAX_FORCED_CHARS else ""
         branch: dict[str, Any] = {
-            "lark": print_lark(sequence(prefix, expression), vocabulary, json_rule),
+            "lark": options + print_lark(sequence(prefix, expression), vocabulary, json_rule),
             "schemas": used,
             "spans": list({(json_rule(node), lead.text): None for node, lead in spans}),
         }
         if constraint.kind != "json_schema" and any(rules["guard"] is not None for rules in used):
-            branch["locator"] = print_locator(sequence(prefix, expression), json_rule)
+            branch["locator"] = options + print_locator(sequence(prefix, expression), json_rule)
         try_out(_lark(branch["lark"], used, None), vocabulary)
         program.append(branch)
     return json.dumps(program).encode()
@@ -78,14 +82,21 @@ def is_partial(program: bytes) -> bool:
     return any(rules["is_partial"] for branch in json.loads(program) for rules in branch["schemas"])
 
 
+def _needed_chars(expression: Node, schemas: list[SchemaRules]) -> float:
+    """About the most that a part of the expression takes at its shortest."""
+    copies = max([1, *(node.least for node in walk(expression) if isinstance(node, Repeat))])
+    return max([*shortest_lengths(expression).values(), *(copies * rules["needed_chars"] for rules in schemas)])
+
+
 def _load_branch(
     branch: dict[str, Any], constraint: Constraint, vocabulary: Vocabulary, source: Source | None
 ) -> Program:
     schemas: list[SchemaRules] = branch["schemas"]
     spans: list[GuardedSpan] = []
+    options = NO_FORCING if branch["lark"].startswith(NO_FORCING) else ""
     for rules in schemas:
         if rules["guard"] is not None:
-            alone = _lark(f"start: {rules['start']}\n", [rules], source)
+            alone = _lark(f"{options}start: {rules['start']}\n", [rules], source)
             spans += (
                 GuardedSpan(None if constraint.kind == "json_schema" else opener.encode(), start, rules["guard"], alone)
                 for start, opener in branch["spans"]

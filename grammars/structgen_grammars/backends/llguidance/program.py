@@ -21,6 +21,7 @@ _LIMITS = LLParserLimits(
     max_grammar_size=2_000_000,
     verbose_errors=False,
 )
+NO_FORCING = '%llguidance {"no_forcing": true}\n'  # As a grammar's first line
 _LIMIT_WORDS = ("too many", "too big", "too large", "too complex", "too deep", "fuel", "limit", "max is", "u16::max")
 
 # Copies of one LLMatcher share its lexer, which stays warm but has a lock and only ever grows. So a busy grammar
@@ -54,6 +55,7 @@ class LarkProgram:
     def __init__(self, lark: str, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         self.size_bytes = 300_000 + 100 * len(lark)  # llguidance does not say; a small schema in use holds this.
+        self.forces = not lark.startswith(NO_FORCING)
         self._lark = lark
         tried, original = _last_tried.pop(vocabulary, (None, None))
         self._originals = {0: original if original and tried == lark else self.load()}
@@ -111,7 +113,7 @@ class LarkMatcher(Matcher):
         return self._native.is_accepting() or (self._recover() and self.is_complete())
 
     def forced_tokens(self) -> list[int]:
-        text = self._native.compute_ff_bytes()
+        text = self._native.compute_ff_bytes() if self._program.forces else b""
         tokens = first_tokens(self._vocabulary, text, self._tokens[-1:]) if len(text) > WINDOW_BYTES else []
         self._in_long_run, self.accepts_in_parallel = bool(tokens), not tokens
         return tokens or self._native.compute_ff_tokens() or (self.forced_tokens() if self._recover() else [])

@@ -181,7 +181,7 @@ def is_at_risk(state: State) -> bool:
     return any(spelt.startswith(digits) for number in numbers for spelt in _significant_digits(number))
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=32768)  # A list is read from end to end, so one that does not fit gets no hits.
 def _significant_digits(number: float) -> tuple[bytes, ...]:
     """Those of the number, and of the double just short of it."""
     return tuple(f"{size:.17e}".replace(".", "").encode() for size in (abs(number), math.nextafter(abs(number), 0)))

@@ -18,14 +18,17 @@ class _Size(NamedTuple):
     forced_values: int  # How many values in it have no alternative
 
 
-def check_lengths(space: ValueSpace, terms: Iterable[Term]) -> None:
+def check_lengths(space: ValueSpace, terms: Iterable[Term]) -> float:
+    """Returns the most characters that any one value needs."""
     known: dict[Term, _Size] = {}
+    lengths: list[float] = []
 
     def of_term(term: Term) -> _Size:
         if term not in known:
             known[term] = _Size(1, 0)
             sizes = [of_layout(layout, term.pointer) for layout in space.choices(term)]
-            if max(size.chars for size in sizes) > limits.MAX_SHORTEST_CHARS:
+            lengths.append(max(size.chars for size in sizes))
+            if lengths[-1] > limits.MAX_SHORTEST_CHARS:
                 raise limits.exceeded("even the shortest value is too long", "MAX_SHORTEST_CHARS", term.pointer)
             if max(size.forced_values for size in sizes) > limits.MAX_FORCED_VALUES:
                 raise limits.exceeded("too much of the value is fixed", "MAX_FORCED_VALUES", term.pointer)
@@ -37,10 +40,13 @@ def check_lengths(space: ValueSpace, terms: Iterable[Term]) -> None:
             return _of_scalar(layout, pointer)
         parts = [(of_term(term), count) for term, count in _required_parts(layout)]
         chars = 1 + sum((size.chars + 1) * count for size, count in parts)
+        if isinstance(layout, RecordLayout):
+            chars += sum(len(member.name) for member in layout.members if member.required)
         return _Size(chars, sum(size.forced_values * count for size, count in parts) or int(_is_empty(layout)))
 
     for term in terms:
         of_term(term)
+    return max(lengths, default=0)
 
 
 def _required_parts(layout: RecordLayout | SeriesLayout) -> list[tuple[Term, int]]:
