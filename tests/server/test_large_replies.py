@@ -6,15 +6,18 @@ from array import array
 
 import pytest
 
+from structgen.engine.core.outbox import split_update
 from structgen.engine.errors import RequestError, UnavailableError
 from structgen.engine.inflight import reader
 from structgen.engine.inflight.fields import field_reports
 from structgen.engine.inflight.logprob_room import LogprobRoom
 from structgen.engine.inflight.logprobs import logprob_lists
-from structgen.engine.ipc.messages import LogprobOptions
+from structgen.engine.ipc.messages import Finish, LogprobOptions, Update
 from structgen.engine.ipc.packed_logprobs import LOWEST, certain, unscored
 from structgen.engine.wire.lazy import LazyList
 from structgen.server.json_pieces import json_pieces
+from structgen.server.openai import envelope
+from tests.server.live import events_of
 
 
 def test_pieces_are_small_and_join_to_the_whole():
@@ -67,6 +70,27 @@ def test_a_reply_that_makes_the_validator_give_up_is_valid_unless_cut_off(served
 def test_scored_prompt_positions_count_though_they_have_no_alternatives(served):
     body = {"input_ids": [5] * 1000, "return_logprob": True, "logprob_start_len": 0, "sampling_params": {"n": 4096}}
     assert "--max-logprob-alternatives" in served.refusal(**body)["message"]
+
+
+def test_a_long_forced_run_is_split_into_updates_that_add_up():
+    ids, finish = list(range(2500)), Finish("grammar")
+    parts = split_update(Update("0", ids, 1400, confidence=ids, prompt_logprobs=[b""], finish=finish))
+    assert [(len(part.token_ids), part.num_forced) for part in parts] == [(1024, 0), (1024, 948), (452, 452)]
+    assert [token for part in parts for token in part.confidence] == ids
+    assert [(part.prompt_logprobs, part.finish) for part in parts] == [([b""], None), (None, None), (None, finish)]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_choice_is_the_same_when_it_is_made_off_the_loop(served, monkeypatch, stream):
+    def choices():
+        body = {"prompt": "a b", "echo": True, "logprobs": 0, "max_tokens": 2, "temperature": 0, "stream": stream}
+        response = served.http.post("/v1/completions", json=body)
+        chunks = events_of(response) if stream else [response.json()]
+        return [(one["text"], one["logprobs"]["text_offset"]) for chunk in chunks for one in chunk["choices"]]
+
+    on_loop = choices()
+    monkeypatch.setattr(envelope, "_LONG_TOKENS", 0)
+    assert choices() == on_loop
 
 
 def test_the_request_with_most_logprobs_makes_room():

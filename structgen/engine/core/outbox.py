@@ -1,11 +1,13 @@
 """Decides when each sample's news goes to the front end."""
 
 import time
+from dataclasses import replace
 
 from structgen.engine.core.sample import CoreSample
-from structgen.engine.ipc.messages import Emit, Event
+from structgen.engine.ipc.messages import Emit, Event, Update
 
 QUIET_S = 0.025
+_MOST_TOKENS = 1024  # In one update, which the front end decodes without a pause.
 
 
 class Outbox:
@@ -24,14 +26,14 @@ class Outbox:
 
     def note_opening(self, sample: CoreSample) -> None:
         """The forced text that an output opens with gets an update of its own, as forced tokens stand last in one."""
-        self._ready.append(sample.take_update())
+        self._ready += split_update(sample.take_update())
 
     def send(self) -> None:
         now, changed = time.perf_counter(), self._changed
         self._changed = {}
         for sample in changed:
             if sample.finish or sample.num_forced or now >= sample.quiet_until:
-                self._ready.append(sample.take_update())
+                self._ready += split_update(sample.take_update())
                 if not sample.spec.each_step:
                     sample.quiet_until = now + QUIET_S
             else:
@@ -39,3 +41,24 @@ class Outbox:
         if self._ready:
             self._emit(self._ready)
             self._ready = []
+
+
+def split_update(update: Update) -> list[Update]:
+    """The update, or for a long forced run several that add up to it."""
+    total = len(update.token_ids)
+    if total <= _MOST_TOKENS:
+        return [update]
+    parts = []
+    for start in range(0, total, _MOST_TOKENS):
+        end = min(start + _MOST_TOKENS, total)
+        part = replace(
+            update,
+            token_ids=update.token_ids[start:end],
+            num_forced=max(0, end - max(start, total - update.num_forced)),
+            logprobs=update.logprobs and update.logprobs[start:end],
+            confidence=update.confidence and update.confidence[start:end],
+            prompt_logprobs=None if start else update.prompt_logprobs,
+            finish=update.finish if end == total else None,
+        )
+        parts.append(part)
+    return parts

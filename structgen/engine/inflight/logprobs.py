@@ -55,5 +55,6 @@ class _Triples:
         tokens: set[int] = set()
         for start in range(0, len(self.positions), _POSITIONS_AT_ONCE):
             pairs = np.frombuffer(b"".join(self.positions[start : start + _POSITIONS_AT_ONCE]), PAIRS)
-            tokens.update(np.flatnonzero(np.bincount(pairs["token"])).tolist())
+            ids = pairs["token"]
+            tokens.update((np.flatnonzero(np.bincount(ids)) if len(ids) > _POSITIONS_AT_ONCE else ids).tolist())
         return _Triples, (self.positions, self.num_chosen, {token: self.spell(token) for token in tokens}.get)

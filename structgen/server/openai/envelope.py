@@ -2,14 +2,17 @@
 
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any
 
 from structgen.host.pacing import paced
+from structgen.host.threads import run_aside
 from structgen.server.openai.requests import GenerationRequest
 
 Event = dict[str, Any]
 Choice = dict[str, Any]
+
+_LONG_TOKENS = 4096
 
 
 class Envelope:
@@ -25,14 +28,17 @@ class Envelope:
     async def whole(self, kind: str, replies: Event | list[Event], choice: Callable[[int, Event], Choice]) -> Event:
         """The unstreamed reply, with one choice for each native reply."""
         numbered = dict(enumerate(replies if isinstance(replies, list) else [replies]))
-        choices = [choice(index, reply) async for index, reply in paced(numbered.items())]
+        choices = [
+            await run_aside(choice, index, reply) if _is_long(reply) else choice(index, reply)
+            async for index, reply in paced(numbered.items())
+        ]
         return {**self._fields, "object": kind, "choices": choices, "usage": usage(numbered, self._n)}
 
     async def stream(
         self,
         kind: str,
         events: AsyncIterator[Event],
-        choices: Callable[[int, Event], Iterable[Choice]],
+        choices: Callable[[int, Event], Iterator[Choice]],
         first: Iterable[Choice] = (),
     ) -> AsyncIterator[dict[str, Any]]:
         """A chunk for each of the `first` choices, then for each of those that a native event gives."""
@@ -45,10 +51,16 @@ class Envelope:
             latest[index] = event
             if self._options.continuous_usage_stats:
                 fields["usage"] = usage({0: event}, 1)
-            for choice in choices(index, event):
+            made = choices(index, event)
+            for choice in await run_aside(list, made) if _is_long(event) else made:
                 yield {**fields, "choices": [choice]}
         if self._options.include_usage:
             yield {**fields, "choices": [], "usage": usage(latest, self._n)}
+
+
+def _is_long(event: Event) -> bool:
+    """Whether reading its tokens would keep the event loop for more than a few milliseconds."""
+    return len(event["output_ids"]) + len(event["meta_info"].get("input_token_logprobs", ())) > _LONG_TOKENS
 
 
 def usage(replies: dict[int, Event], n: int) -> dict[str, Any]:
