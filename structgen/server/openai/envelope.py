@@ -51,8 +51,10 @@ class Envelope:
             latest[index] = event
             if self._options.continuous_usage_stats:
                 fields["usage"] = usage({0: event}, 1)
-            made = choices(index, event)
-            for choice in await run_aside(list, made) if _is_long(event) else made:
+            made: Iterable[Choice] = choices(index, event)
+            if _is_long(event):
+                made = await run_aside(list, made)
+            for choice in made:
                 yield {**fields, "choices": [choice]}
         if self._options.include_usage:
             yield {**fields, "choices": [], "usage": usage(latest, self._n)}
