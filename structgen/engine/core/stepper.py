@@ -29,6 +29,7 @@ from structgen_grammars import GrammarCompiler
 _AUDIT_AFTER_S = 0.5  # Of idleness. An audit reads every page, which a client's next request should not wait for.
 _COMMIT_S = 0.02  # Once a step's accepts have taken this long, the mask threads get the rest.
 _MAX_SCORED_ON_CPU, _MAX_SCORED_ON_GPU = 32, 1024  # Prompt logprobs in a step. Each needs a row of logits.
+_DEEP_ON_CPU = 2048  # See Scheduler.
 
 
 class Stepper:
@@ -66,6 +67,7 @@ class Stepper:
             max_adapters=config.max_loras_per_batch,
             rope_switch=model.rope_switch,
             max_scored=_MAX_SCORED_ON_GPU if self._on_gpu else _MAX_SCORED_ON_CPU,
+            deep_position=None if self._on_gpu or config.chunked_prefill_size else _DEEP_ON_CPU,
         )
         self.max_total_tokens = (num_pages - 1) * sizes.page_size
         self.sizes = replace(sizes, context_length=min(sizes.context_length, self.max_total_tokens))

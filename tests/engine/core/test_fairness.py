@@ -121,6 +121,17 @@ def test_waiting_samples_share_their_tokens_and_keys():
     assert (len(samples[1].tokens), len(samples[1].page_keys), len(samples[1].spec.prompt_ids)) == (41, 10, 40)
 
 
+def test_chunks_shrink_deep_in_a_prompt_and_its_samples_still_share_it():
+    run = Run(chunk_size=256, deep_position=512)
+    samples = run.add(request(4, length=3001, outputs=1))
+    run.step(12)
+    before = run.num_tokens
+    run.step()
+    assert run.num_tokens - before == 1 + 256 * 512 // before
+    run.steps_for(samples)
+    assert run.num_tokens < 3001 + 4 * 32
+
+
 def test_few_prompt_tokens_are_scored_in_a_step():
     (scored,), (plain,) = request(length=60, logprobs=LogprobOptions(prompt_start=10)), request(length=30)
     assert scheduler(scored, plain, max_scored=4).plan().chunks == [(scored, 0, 14), (plain, 0, 30)]

@@ -15,6 +15,7 @@ Chunk = tuple[CoreSample, int, int]  # The start and end of the sample's tokens 
 NewPages = tuple[int, int, list[int]]  # A slot, the first column of its page table row to set, and the pages.
 
 _MUCH = 8
+_MIN_CHUNK = 32
 _PAGES_PER_STEP = 16_384  # Admitted. A cached prompt uses up no tokens, but each of its pages takes time.
 
 
@@ -53,7 +54,7 @@ class Scheduler:
 
     Every running sample gets at least one token in each step. Prompt chunks and forced text share `chunk_size` further
     tokens, oldest first, so a long prompt slows the others' streams by a bounded amount. At most `max_scored` of those
-    get prompt logprobs.
+    get prompt logprobs. Attention costs more the further a prompt has got, so past `deep_position` they are fewer.
 
     A sample may pass what is _MUCH times its length. It then gets up to half of the step's tokens, or pages that the
     head of the line cannot use yet, and gives those back as soon as the head can.
@@ -70,6 +71,7 @@ class Scheduler:
         max_adapters: int | None = None,
         rope_switch: int | None = None,
         max_scored: int | None = None,
+        deep_position: int | None = None,
     ) -> None:
         self.pool = PagePool(num_pages)
         self.running: list[CoreSample] = []
@@ -82,6 +84,7 @@ class Scheduler:
         self._cache = PrefixCache(self.pool, page_size) if prefix_cache else None
         self._max_adapters = max_adapters
         self._rope_switch = rope_switch
+        self._deep_position = deep_position
         self._max_scored = max_scored or chunk_size
         self._passers: dict[CoreSample, None] = {}  # Running samples that went ahead of the present head of the line.
 
@@ -131,13 +134,13 @@ class Scheduler:
         """Hand out `chunk_size` tokens to the running samples that lack more than one, and to new ones."""
         lagging = (sample for sample in self.running if sample.num_computed + 1 < len(sample.tokens))
         behind = {sample: self._reach(sample, draft) - sample.num_computed - 1 for sample in lagging}
-        budget, backlog = self._chunk_size, sum(behind.values())
+        budget, backlog = self._budget(behind), sum(behind.values())
         if backlog < budget:
             # Prompts go first, so that new samples can share their pages.
             self._catch_up([sample for sample in behind if sample.num_computed < sample.num_prompt], budget, draft)
-            budget = backlog
+            budget, spare = backlog, budget - backlog
             if may_admit:
-                self._admit_some(self._chunk_size - backlog, draft, lambda sample: True)
+                self._admit_some(spare, draft, lambda sample: True)
         else:
             ahead: Counter[str] = Counter()
             short, total = [], 0
@@ -153,6 +156,12 @@ class Scheduler:
                 )
             budget -= budget // 2 - spare
         self._catch_up([each for each in behind if each.slot != NO_SLOT and each not in draft.chunks], budget, draft)
+
+    def _budget(self, behind: dict[CoreSample, int]) -> int:
+        deepest = max((sample.num_computed for sample, lag in behind.items() if lag > _MIN_CHUNK), default=0)
+        if self._deep_position is None or deepest <= self._deep_position:
+            return self._chunk_size
+        return max(_MIN_CHUNK, self._chunk_size * self._deep_position // deepest)
 
     def _catch_up(self, samples: list[CoreSample], budget: int, draft: _Draft) -> int:
         """Give each sample its one token and what it needs of the budget, while that lasts. Returns what is left."""
