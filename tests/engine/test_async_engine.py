@@ -76,6 +76,7 @@ def test_small_requests_pass_two_batches_that_fill_the_queue_and_keep_their_seed
         beside = await engine.generate(small)
         for reader in (*readers, filler):
             await reader.aclose()
+        assert not any(engine._ready().registry.held().values())
         return [[reply["output_ids"] for reply in replies] for replies in (alone, beside)]
 
     sent, send = [], CoreClient.send

@@ -48,6 +48,14 @@ class Registry:
         """How many samples are in flight."""
         return len(self._samples)
 
+    def held(self) -> dict[str, int]:
+        """What the requests in flight count for against each bound."""
+        return {
+            "held_places": self._places.total,
+            "held_bytes": self._memory.allowance.total,
+            "held_images": sum(self._images.values()),
+        }
+
     def check_room(self, num_prompts: int, n: int, param: str) -> None:
         """Refuse a request that is too large, or too large just now."""
         size = num_prompts * n
