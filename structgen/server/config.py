@@ -26,6 +26,12 @@ class ServerConfig:
 
     max_body_bytes: int = Field(default=64 << 20, ge=1, description="largest request body")
     max_json_depth: int = Field(default=256, ge=4, le=800, description="deepest nesting in a request body")
+    max_json_values: int = Field(
+        default=400_000, ge=1, description="most strings, keys, lists and objects in a request body"
+    )
+    max_json_numbers: int = Field(default=4_000_000, ge=1, description="most numbers, such as token ids, in a body")
+    max_body_memory: int = Field(default=1 << 30, ge=1, description="bytes that all the bodies in flight may take")
+    max_connections: int = Field(default=20_000, ge=1, description="most open connections")
     max_extract_chunks: int = Field(default=256, ge=1, description="most chunks that /extract cuts one text into")
     max_extract_examples: int = Field(default=2000, ge=0, description="most examples in one request to /extract")
     max_pending_files: int = Field(default=8, ge=0, description="files that /convert holds at once; 0 turns it off")

@@ -1,16 +1,21 @@
-"""The listening socket, and the limits on a request's headers, which arrive before any middleware runs."""
+"""The listening socket, and the limits on connections and headers, which come before any middleware runs."""
 
 import asyncio
 import errno
+import resource
 import socket
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from structgen.engine.errors import ConfigError
+from structgen.engine.errors import ConfigError, UnavailableError
 from structgen.server.config import ServerConfig
+from structgen.server.responses import error_reply
 
-MAX_HEAD_BYTES = 1 << 20
+MAX_HEAD_BYTES = 1 << 16
+MAX_HEADERS = 256
+_MOST_PIPELINED = 16
+_SPARE_DESCRIPTORS = 256  # For workers, files and images, or a quarter of all if that is less.
 _BACKLOG = 4096
 
 
@@ -36,8 +41,29 @@ def listen(config: ServerConfig) -> socket.socket:
     return listener
 
 
-def bounded_protocol(timeout_s: float) -> type[asyncio.Protocol]:
-    """uvicorn's httptools protocol, plus the limits that it lacks: on the headers' size and their time to arrive."""
+def _most_connections(config: ServerConfig) -> int:
+    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if descriptors == resource.RLIM_INFINITY:
+        return config.max_connections
+    return min(config.max_connections, descriptors - min(_SPARE_DESCRIPTORS, descriptors // 4))
+
+
+def _overload_bytes(config: ServerConfig) -> bytes:
+    limit = f"--max-connections {config.max_connections}, or the system's limit on open files"
+    reply = error_reply(UnavailableError(f"too many connections are open ({limit})"), {"Connection": "close"})
+    lines = [b"HTTP/1.1 503 Service Unavailable", *map(b": ".join, reply.raw_headers), b"", reply.body]
+    return b"\r\n".join(lines)
+
+
+def bounded_protocol(config: ServerConfig) -> type[asyncio.Protocol]:
+    """uvicorn's httptools protocol, plus the limits that it lacks: on connections, and on headers and their time.
+
+    A connection too many takes the place of the one that has waited longest for a whole request. So it is itself
+    refused only while all the others are being answered.
+    """
+    timeout_s, most, overload = config.client_timeout, _most_connections(config), _overload_bytes(config)
+    admitted: set[Any] = set()
+    waiting: dict[Any, None] = {}  # The oldest first.
 
     class BoundedProtocol(HttpToolsProtocol):
         _head_timer: asyncio.TimerHandle | None = None
@@ -46,10 +72,33 @@ def bounded_protocol(timeout_s: float) -> type[asyncio.Protocol]:
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
             self._begin_head()
+            admitted.add(self)
+            waiting[self] = None
+            if len(admitted) > most:
+                next(iter(waiting))._turn_away()
 
         def connection_lost(self, exc: Exception | None) -> None:
             self._end_head()
+            admitted.discard(self)
+            waiting.pop(self, None)
             super().connection_lost(exc)
+
+        def on_message_complete(self) -> None:
+            if not self.cycle.response_complete:
+                waiting.pop(self, None)
+            super().on_message_complete()
+
+        def on_response_complete(self) -> None:
+            if self in admitted and not self.pipeline:
+                waiting[self] = None
+            super().on_response_complete()
+
+        def _turn_away(self) -> None:
+            admitted.discard(self)
+            del waiting[self]
+            if self._head_timer is not None or not self.cycle.response_started:
+                self.transport.write(overload)
+            self.transport.close()
 
         def data_received(self, data: bytes) -> None:
             super().data_received(data)
@@ -59,8 +108,15 @@ def bounded_protocol(timeout_s: float) -> type[asyncio.Protocol]:
                     self.send_400_response(f"The request's headers are larger than {MAX_HEAD_BYTES} bytes.")
 
         def on_message_begin(self) -> None:
+            if len(self.pipeline) >= _MOST_PIPELINED:
+                raise ValueError("too many requests wait on one connection")
             super().on_message_begin()
             self._begin_head()
+
+        def on_header(self, name: bytes, value: bytes) -> None:
+            if len(self.headers) >= MAX_HEADERS:
+                raise ValueError("too many headers")  # The parser stops, and uvicorn answers 400.
+            super().on_header(name, value)
 
         def on_headers_complete(self) -> None:
             self._end_head()

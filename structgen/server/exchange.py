@@ -9,8 +9,11 @@ from fastapi import Request
 
 from structgen.engine.errors import EngineError
 from structgen.engine.wire.requests import GenerateOptions
+from structgen.host.threads import run_aside
 from structgen.server.backend import Backend
-from structgen.server.bodies import parse_body
+from structgen.server.bodies.memory import BYTE_COST, NUMBER_COST, VALUE_COST, BodyMemory
+from structgen.server.bodies.outline import outline
+from structgen.server.bodies.parsing import is_small, parse_body
 from structgen.server.config import ServerConfig
 
 SCOPE_KEY = "structgen.exchange"
@@ -21,22 +24,35 @@ _COUNTED = ("prompt_tokens", "cached_tokens", "completion_tokens", "forced_token
 class Exchange:
     """One request. When it ends, for whatever reason, the work that it started is aborted."""
 
-    def __init__(self, backend: Backend, config: ServerConfig) -> None:
+    def __init__(self, backend: Backend, config: ServerConfig, memory: BodyMemory) -> None:
         self.backend = backend
         self.config = config
-        self.raw_body = b""
+        self.raw_body = bytearray()
         self.error: EngineError | None = None
+        self._memory = memory
+        self._held_bytes = 0
         self._streams: list[Any] = []
         self._rid: str | None = None
         self._totals: Counter[str] = Counter()
 
+    def receive(self, chunk: bytes) -> None:
+        """Take the next bytes of the body. They count as they come, so a declared length alone reserves nothing."""
+        self._hold(self._held_bytes + BYTE_COST * len(chunk))
+        self.raw_body += chunk
+
     def body(self) -> dict[str, Any]:
-        """The JSON object that was sent, or a RequestError."""
-        return parse_body(self.raw_body, self.config.max_json_depth)
+        """`json`, on the calling thread."""
+        return parse_body(self.raw_body, self.config)
 
     async def json(self) -> dict[str, Any]:
-        """The JSON object that was sent, or a RequestError."""
-        return self.body()
+        """The JSON object that was sent, or a RequestError. It can be taken once."""
+        raw, self.raw_body = self.raw_body, bytearray()
+        if is_small(raw):
+            self._hold(self._held_bytes + NUMBER_COST * raw.count(b",") + VALUE_COST * raw.count(b"{"))
+            return parse_body(raw, self.config)
+        counted = await run_aside(outline, raw, self.config)
+        self._hold(self._held_bytes + VALUE_COST * counted.values + NUMBER_COST * counted.numbers)
+        return await run_aside(parse_body, raw, self.config, counted)
 
     async def generate(self, body: Mapping[str, Any], options: GenerateOptions | None = None) -> Any:
         """The backend's `generate`: a reply, a list of them, or an async iterator that needs no closing."""
@@ -55,7 +71,9 @@ class Exchange:
         return self._noted(await self.backend.encode(body))
 
     async def close(self) -> None:
-        """Abort the streams that were not read to their end."""
+        """Abort the streams that were not read to their end, and give the body's memory back."""
+        self._hold(0)
+        self.raw_body, self.error = bytearray(), None
         for stream in self._streams:
             await stream.aclose()
 
@@ -65,6 +83,10 @@ class Exchange:
         if self.error is not None:
             notes.update(error=self.error.status, param=self.error.param)
         return "".join(f" {name}={json.dumps(value)}" for name, value in notes.items() if value is not None)
+
+    def _hold(self, num_bytes: int) -> None:
+        self._memory.charge(self._held_bytes, num_bytes)
+        self._held_bytes = num_bytes
 
     async def _follow(self, stream: AsyncIterator[dict[str, Any]]) -> AsyncIterator[dict[str, Any]]:
         try:

@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import logging
 import time
+import traceback
 from urllib.parse import quote as url_quote
 
 from prometheus_client import Counter
@@ -12,6 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from structgen.engine.errors import RequestError, UnavailableError
 from structgen.server.backend import Backend
+from structgen.server.bodies.memory import BodyMemory
 from structgen.server.config import ServerConfig
 from structgen.server.exchange import SCOPE_KEY, Exchange
 from structgen.server.playground.route import FILES as PLAYGROUND_FILES
@@ -48,6 +50,7 @@ class Gate:
         self._backend = backend
         self._config = config
         self._state = state
+        self._memory = BodyMemory(config.max_body_memory)
         self._key = None if config.api_key is None else hashlib.sha256(config.api_key.encode()).digest()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -55,7 +58,7 @@ class Gate:
             await self._app(scope, receive, send)
             return
         start = time.perf_counter()
-        exchange = scope[SCOPE_KEY] = Exchange(self._backend, self._config)
+        exchange = scope[SCOPE_KEY] = Exchange(self._backend, self._config, self._memory)
         transfer = Transfer(receive, send, self._config.client_timeout)
         self._state.in_flight += 1
         try:
@@ -69,12 +72,15 @@ class Gate:
         try:
             headers = dict(scope["headers"])
             self._admit(scope["path"], headers)
-            exchange.raw_body = await transfer.read_body(headers.get(b"content-length"), self._config.max_body_bytes)
+            await transfer.read_body(headers.get(b"content-length"), self._config.max_body_bytes, exchange.receive)
             await self._app(scope, empty_receive, transfer.send)  # Routes get the body from the exchange.
         except Exception as error:
             exchange.error = as_engine_error(error)
             if not transfer.status:
                 await error_reply(exchange.error)(scope, empty_receive, transfer.send)
+            traceback.clear_frames(
+                error.__traceback__
+            )  # They hold the body, in a cycle that would outlive the request.
 
     def _admit(self, path: str, headers: dict[bytes, bytes]) -> None:
         if self._key is not None and path not in OPEN_PATHS:

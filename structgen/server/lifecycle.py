@@ -89,7 +89,7 @@ class Server:
         """Serve until stopped. Raises if the model cannot be loaded or the engine dies."""
         settings = uvicorn.Config(
             self._app,
-            http=bounded_protocol(self._config.client_timeout),
+            http=bounded_protocol(self._config),
             lifespan="off",
             ws="none",
             log_config=None,

@@ -49,7 +49,7 @@ def _route(methods: str, paths: str, extra: dict[str, Any] | None = None) -> Cal
 async def generate(request: Request) -> Response:
     """Continue a prompt, or a batch of them, under an optional constraint."""
     exchange = exchange_of(request)
-    reply = await exchange.generate(exchange.body())
+    reply = await exchange.generate(await exchange.json())
     return JsonReply(reply) if isinstance(reply, dict | list) else EventStream(reply)
 
 
@@ -57,35 +57,35 @@ async def generate(request: Request) -> Response:
 async def encode(request: Request) -> Response:
     """Embed texts. The server must have been started with --is-embedding."""
     exchange = exchange_of(request)
-    return JsonReply(await exchange.encode(exchange.body()))
+    return JsonReply(await exchange.encode(await exchange.json()))
 
 
 @_route("POST", "/check", documented(requests.CheckRequest, replies.CheckReply))
 async def check(request: Request) -> Response:
     """Say whether a schema is enforced, without running the model."""
     exchange = exchange_of(request)
-    return JsonReply(await exchange.backend.check(exchange.body()))
+    return JsonReply(await exchange.backend.check(await exchange.json()))
 
 
 @_route("POST", "/tokenize /v1/tokenize", documented(requests.TokenizeRequest, replies.TokenizeReply))
 async def tokenize(request: Request) -> Response:
     """The tokens of a prompt or of a conversation."""
     exchange = exchange_of(request)
-    return JsonReply(await exchange.backend.tokenize(exchange.body()))
+    return JsonReply(await exchange.backend.tokenize(await exchange.json()))
 
 
 @_route("POST", "/detokenize /v1/detokenize", documented(requests.DetokenizeRequest, replies.DetokenizeReply))
 async def detokenize(request: Request) -> Response:
     """The text of tokens."""
     exchange = exchange_of(request)
-    return JsonReply(await exchange.backend.detokenize(exchange.body()))
+    return JsonReply(await exchange.backend.detokenize(await exchange.json()))
 
 
 @_route("POST", "/abort_request", documented(requests.AbortRequest))
 async def abort_request(request: Request) -> Response:
     """End a request, which then returns the text that it has. An unknown id is no error."""
     exchange = exchange_of(request)
-    await exchange.backend.abort(exchange.body())
+    await exchange.backend.abort(await exchange.json())
     return Response()
 
 

@@ -37,19 +37,20 @@ class Transfer:
             if self._watcher is not None:
                 self._watcher.cancel()
 
-    async def read_body(self, declared_bytes: bytes | None, max_bytes: int) -> bytes:
-        """The whole body. One that is declared too large is refused unread."""
-        size, chunks, more = 0, [], True
-        too_large = declared_bytes is not None and int(declared_bytes) > max_bytes
-        while more and not too_large:
+    async def read_body(self, declared_bytes: bytes | None, max_bytes: int, take: Callable[[bytes], None]) -> None:
+        """Give the whole body to `take`, in chunks. One that is declared too large is refused unread."""
+        too_large = f"the request body is larger than --max-body-bytes ({max_bytes})"
+        if declared_bytes is not None and int(declared_bytes) > max_bytes:
+            raise RequestError(too_large, status=413)
+        size, more = 0, True
+        while more:
             message = await self._next_chunk()
-            chunks.append(message.get("body", b""))
-            size += len(chunks[-1])
-            more, too_large = message.get("more_body", False), size > max_bytes
-        if too_large:
-            raise RequestError(f"the request body is larger than --max-body-bytes ({max_bytes})", status=413)
+            chunk, more = message.get("body", b""), message.get("more_body", False)
+            size += len(chunk)
+            if size > max_bytes:
+                raise RequestError(too_large, status=413)
+            take(chunk)
         self._watcher = asyncio.ensure_future(self._watch())
-        return b"".join(chunks)
 
     async def send(self, message: Message) -> None:
         """The ASGI `send`. It waits only while the client's buffers are full."""

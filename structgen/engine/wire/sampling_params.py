@@ -5,11 +5,13 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from structgen.engine.wire.validation import Items, Text, WireModel, quote, suggest
+from structgen.engine.wire.sizes import outweighs
+from structgen.engine.wire.validation import Items, Table, Text, WireModel, quote, suggest
 
 CONSTRAINT_FIELDS = ("json_schema", "regex", "ebnf", "structural_tag")
 MAX_STOPS = 32
 MAX_STOP_CHARS = 4096
+MAX_PARAM_SIZE = 1_200_000  # More tokens than any vocabulary has, at 4 for each.
 
 TokenId = Annotated[int, Field(ge=0)]
 JsonText = Text | dict[str, Any]
@@ -30,12 +32,12 @@ class SamplingParams(WireModel):
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     presence_penalty: float = Field(default=0.0, ge=-2, le=2)
     repetition_penalty: float = Field(default=1.0, gt=0, le=2)
-    logit_bias: dict[int | str, Annotated[float, Field(ge=-1e30, le=1e30)]] = Field(
+    logit_bias: Table[int | str, Annotated[float, Field(ge=-1e30, le=1e30)]] = Field(
         default_factory=dict, description="Token id to a number that is added to its logit."
     )
     sampling_seed: int | None = Field(default=None, ge=-(2**63), lt=2**63, description="Makes the draws repeatable.")
     n: int = Field(default=1, ge=1, le=4096, description="Independent samples for each prompt.")
-    custom_params: dict[str, _Scalar | Items[_Scalar] | dict[str, _Scalar]] | None = Field(
+    custom_params: Table[str, _Scalar | Items[_Scalar] | Table[str, _Scalar]] | None = Field(
         default=None, description="Handed to the request's custom logit processor."
     )
 
@@ -86,6 +88,14 @@ class SamplingParams(WireModel):
             if not (str(key).isascii() and str(key).isdigit() and len(str(key)) < 10):
                 raise ValueError(f"the key {quote(key)} is not a token id")
         return bias
+
+    @field_validator("custom_params", "stop_token_ids", mode="before")
+    @classmethod
+    def _check_size(cls, value: Any) -> Any:
+        """These go to the core in one piece."""
+        if value and outweighs(value, MAX_PARAM_SIZE, 4):
+            raise ValueError(f"is too large: it may hold {MAX_PARAM_SIZE // 4} values or {MAX_PARAM_SIZE} characters")
+        return value
 
     @cached_property
     def stop_token_set(self) -> frozenset[int]:

@@ -1,16 +1,18 @@
 """Strict pydantic models whose errors name the field and the cause."""
 
 import difflib
+import itertools
 import json
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, WrapValidator, model_validator
 from pydantic_core import ErrorDetails
 
 from structgen.engine.errors import RequestError
 
+K = TypeVar("K")
 T = TypeVar("T")
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -26,20 +28,50 @@ _TYPE_NAMES = {
     "model_type": "an object",
     "string_type": "a string",
 }
+_MOST_FIELDS = 256
+_SLICE_CHARS = 1 << 20
+_SLICE_ITEMS = 2048
 _UNKNOWN = {"extra_forbidden", "unexpected_keyword_argument"}
 
 
-def _check_unicode(text: str) -> str:
-    if not text.isascii():
+def first_surrogate(text: str) -> int | None:
+    """The place of the first lone surrogate, which no encoding of Unicode can hold."""
+    for start in () if text.isascii() else range(0, len(text), _SLICE_CHARS):
         try:
-            text.encode()
+            text[start : start + _SLICE_CHARS].encode()
         except UnicodeEncodeError as error:
-            raise ValueError(f"character {error.start} is a lone surrogate, which is not Unicode text") from None
+            return start + error.start
+    return None
+
+
+def _check_unicode(text: str) -> str:
+    if (place := first_surrogate(text)) is not None:
+        raise ValueError(f"character {place} is a lone surrogate, which is not Unicode text")
     return text
 
 
+def _in_slices(data: Any, validate: Callable[[Any], Any]) -> Any:
+    """Pydantic holds the GIL for as long as one call takes, and lists every fault that the call finds."""
+    if not isinstance(data, list | dict) or len(data) <= _SLICE_ITEMS:
+        return validate(data)
+    kind = dict if isinstance(data, dict) else list
+    whole: Any = kind()
+    members, add = (iter(data.items()), whole.update) if isinstance(data, dict) else (iter(data), whole.extend)
+    while piece := kind(itertools.islice(members, _SLICE_ITEMS)):
+        try:
+            add(validate(piece))
+        except ValidationError as error:
+            faults: Any = error.errors(include_url=False)
+            for fault in faults:
+                if kind is list and fault["loc"]:
+                    fault["loc"] = (len(whole) + fault["loc"][0], *fault["loc"][1:])
+            raise ValidationError.from_exception_data(error.title, faults) from None
+    return whole
+
+
 Text = Annotated[str, AfterValidator(_check_unicode)]
-Items = Annotated[list[T], Field(fail_fast=True)]  # A million bad items make one error.
+Items = Annotated[list[T], Field(fail_fast=True), WrapValidator(_in_slices)]  # A million bad items make one error.
+Table = Annotated[dict[K, T], WrapValidator(_in_slices)]
 
 
 def _complete_schema(schema: dict[str, Any], model: Any) -> None:
@@ -74,6 +106,8 @@ class WireModel(BaseModel):
     def _drop_nulls(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
+        if len(data) > _MOST_FIELDS:  # Each unknown one costs an error, or a search for the name that was meant.
+            raise ValueError(f"has {len(data)} fields; no object of the protocol has more than {_MOST_FIELDS}")
         return {key: value for key, value in data.items() if value is not None or key in cls.null_is_a_value}
 
 
@@ -127,13 +161,22 @@ def _cause(fault: ErrorDetails) -> str:
     return text if fault["type"] in ("too_long", "too_short") else f"{text}, got {quote(fault['input'])}"
 
 
+class _Brief(reprlib.Repr):
+    def repr_dict(self, x: dict[Any, Any], level: int) -> str:
+        return super().repr_dict(dict(itertools.islice(x.items(), self.maxdict + 1)), level)  # It sorts all the keys.
+
+
+_BRIEF = _Brief()
+_BRIEF.maxlevel = 3
+
+
 def quote(value: Any) -> str:
     """A caller's value, short enough for a message."""
     if value is None or isinstance(value, bool):
         return json.dumps(value)
     if isinstance(value, int) and value.bit_length() > 128:
         return "a huge integer"
-    return reprlib.repr(value)
+    return _BRIEF.repr(value)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -66,7 +66,7 @@ async def convert(request: Request, name: str) -> Response:
     takes_images = (await exchange.backend.model_info())["has_image_understanding"]
     with request.app.state.pending_files.admitted():
         try:
-            return JsonReply(await _converted(File(name, exchange.raw_body), takes_images))
+            return JsonReply(await _converted(File(name, await _on_thread(bytes, exchange.raw_body)), takes_images))
         except InputError as error:
             raise RequestError(_without_flags(f"{name[:200]}: {error}")) from None
 

@@ -9,8 +9,10 @@ from fastapi import APIRouter, Request, Response
 from structgen.client import exact_json
 from structgen.client.extract.result import Result
 from structgen.engine.errors import EngineError, RequestError
+from structgen.engine.wire.sizes import by_size
 from structgen.engine.wire.validation import parse, suggest
-from structgen.server.bodies import parse_body
+from structgen.server.bodies.parsing import parse_body
+from structgen.server.config import ServerConfig
 from structgen.server.exchange import Exchange, exchange_of
 from structgen.server.extract.hosted_client import HostedClient, off_loop
 from structgen.server.extract.wire import ExtractReply, ExtractRequest
@@ -33,7 +35,8 @@ router = APIRouter(default_response_class=Response)
 async def extract(request: Request) -> Response:
     """Turn a document of any length into a record, with a confidence for each field."""
     exchange = exchange_of(request)
-    body = await off_loop(_checked_body, exchange)
+    sent = await exchange.json()
+    body = await by_size(sent, _checked_body, sent, exchange.config)
     client = HostedClient(exchange, request.app.state.extractions)
     results = exchange.closed_at_end(client.results(body))
     first = await anext(results)  # Before any header is sent, so that bad input is a real 400 in a stream too.
@@ -42,9 +45,8 @@ async def extract(request: Request) -> Response:
     return EventStream(_replies(first, results, exchange, client.notices))
 
 
-def _checked_body(exchange: Exchange) -> ExtractRequest:
-    body = exchange.body()
-    examples, most = body.get("examples"), exchange.config.max_extract_examples
+def _checked_body(body: dict[str, Any], config: ServerConfig) -> ExtractRequest:
+    examples, most = body.get("examples"), config.max_extract_examples
     if isinstance(examples, list) and len(examples) > most:
         raise RequestError(f"holds {len(examples)}, more than --max-extract-examples ({most})", "examples")
     if body.get("validation_retries") is not None:
@@ -55,7 +57,7 @@ def _checked_body(exchange: Exchange) -> ExtractRequest:
     request = parse(ExtractRequest, body)
     if isinstance(request.json_schema, str):  # As text it has escaped the checks of the body.
         try:
-            parse_body(request.json_schema.encode(), exchange.config.max_json_depth)
+            parse_body(request.json_schema.encode(), config)
         except RequestError as error:
             raise RequestError(error.cause.removeprefix("the request body "), "json_schema") from None
     return request

@@ -9,6 +9,7 @@ from fastapi import Request, Response
 
 from structgen.engine.errors import EngineError, RequestError
 from structgen.engine.wire.lazy import LazyList
+from structgen.engine.wire.sizes import by_size
 from structgen.engine.wire.validation import quote
 from structgen.server.exchange import exchange_of
 from structgen.server.openai.envelope import usage
@@ -22,7 +23,8 @@ from structgen.server.responses import JsonReply
 async def embeddings(http: Request) -> Response:
     """Embed texts. The server must have been started with --is-embedding."""
     exchange, served = exchange_of(http), await served_model(http)
-    request = parse_request(EmbeddingRequest, exchange.body())
+    body = await exchange.json()
+    request = await by_size(body, parse_request, EmbeddingRequest, body)
     if served.adapter_in(request.model):
         raise RequestError("adapters do not apply to embeddings", "model")
     field = prompt_field(request.input)
