@@ -121,7 +121,7 @@ class AsyncClient(BaseClient):
             return await anext(items)
 
     async def _advance(self, flow: Flow[None], outcome: Any) -> Step | None:
-        """All of a flow's own work happens here. The server moves it to a thread."""
+        """All of a flow's own work happens here. The server times it."""
         return advance(flow, outcome)
 
     def _close_flow(self, flow: Flow[None]) -> None:

@@ -15,7 +15,7 @@ from structgen.server.backend import Backend
 from structgen.server.config import ServerConfig
 from structgen.server.extract import convert
 from structgen.server.extract import route as extract_route
-from structgen.server.extract.extractions import Extractions
+from structgen.server.extract.relay import Relay
 from structgen.server.gate import Gate, GateState
 from structgen.server.openai import routes as openai_routes
 from structgen.server.openapi import describe
@@ -34,7 +34,7 @@ def create_app(backend: Backend, config: ServerConfig) -> FastAPI:
         exception_handlers={HTTPException: _routing_error, RequestValidationError: _parameter_error},
     )
     app.state.gate = GateState()
-    app.state.extractions = Extractions(config.max_extract_chunks)
+    app.state.extract_relay = Relay(config)
     app.state.pending_files = convert.PendingFiles(config.max_pending_files)
     app.add_middleware(Gate, backend=backend, config=config, state=app.state.gate)
     for module in (routes, extract_route, convert, openai_routes, playground_route):

@@ -7,6 +7,8 @@ from pydantic.dataclasses import dataclass
 
 from structgen.engine.config import STRICT
 
+MAX_JSON_DEPTH = 800  # Python's own parser recurses.
+
 
 @dataclass(frozen=True, config=STRICT)
 class ServerConfig:
@@ -25,7 +27,7 @@ class ServerConfig:
     )
 
     max_body_bytes: int = Field(default=64 << 20, ge=1, description="largest request body")
-    max_json_depth: int = Field(default=256, ge=4, le=800, description="deepest nesting in a request body")
+    max_json_depth: int = Field(default=256, ge=4, le=MAX_JSON_DEPTH, description="deepest nesting in a request body")
     max_json_values: int = Field(
         default=400_000, ge=1, description="most strings, keys, lists and objects in a request body"
     )
@@ -34,6 +36,8 @@ class ServerConfig:
     max_connections: int = Field(default=20_000, ge=1, description="most open connections")
     max_extract_chunks: int = Field(default=256, ge=1, description="most chunks that /extract cuts one text into")
     max_extract_examples: int = Field(default=2000, ge=0, description="most examples in one request to /extract")
+    max_extract_seconds: float = Field(default=30.0, gt=0, description="CPU seconds for one step of an extraction")
+    max_extract_workers: int = Field(default=4, ge=1, description="costly extractions at once, each in its own process")
     max_pending_files: int = Field(default=8, ge=0, description="files that /convert holds at once; 0 turns it off")
     client_timeout: float = Field(
         default=60.0, gt=0, description="seconds that a client may stall while it sends a body or reads a stream"

@@ -88,7 +88,7 @@ class Exchange:
         self._memory.charge(self._held_bytes, num_bytes)
         self._held_bytes = num_bytes
 
-    async def _follow(self, stream: AsyncIterator[dict[str, Any]]) -> AsyncIterator[dict[str, Any]]:
+    async def _follow(self, stream: Any) -> AsyncIterator[dict[str, Any]]:
         try:
             async for event in stream:
                 self._rid = self._rid or event["meta_info"]["id"]
@@ -96,6 +96,8 @@ class Exchange:
         except EngineError as error:
             self.error = error
             raise
+        finally:
+            await stream.aclose()
 
     def _noted(self, replies: Any) -> Any:
         for reply in replies if isinstance(replies, list) else [replies]:

@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import json
-import threading
 
 import httpx
 import jsonschema
@@ -11,12 +10,12 @@ import pytest
 
 from structgen import Client
 from structgen.client.base_client import DEFAULT_CONCURRENCY
-from structgen.client.extract import extraction
 from structgen.client.extract.extraction import ExtractOptions
 from structgen.client.extract.result import FieldReport
 from structgen.engine.errors import RequestError, UnavailableError
 from structgen.server.app import create_app
 from structgen.server.config import ServerConfig
+from structgen.server.extract.workers import Worker
 from tests.client.fake_server import SCHEMA as ECHO
 from tests.client.fake_server import FakeServer, count_tokens, document_of, echo, is_probe, reply
 from tests.server.live import events_of, wait_until
@@ -222,11 +221,38 @@ def test_images_are_the_engines_to_judge_and_no_file_is_read_for_them(tmp_path):
     assert backend.bodies[-1]["image_data"] == images
 
 
-def test_the_flow_does_not_run_on_the_event_loop(monkeypatch):
-    threads, merge = [], extraction.merge
-    monkeypatch.setattr(extraction, "merge", lambda *parts: threads.append(threading.current_thread()) or merge(*parts))
+BACKTRACKING = {"type": "array", "items": {"type": "string", "pattern": "^(?:(a|aa)+(?=b)b|a+c)$"}}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"json_schema": BACKTRACKING, "examples": [["a", ["a" * 24 + "c"] * 5000]]},
+        {"text": "1.5 " * 90_000, "json_schema": {"type": "number"}, "sampling_params": {"max_new_tokens": 9}},
+    ],
+    ids=["native", "python"],
+)
+def test_a_costly_extraction_is_stopped_and_the_next_is_served(body):
+    response = post(ScriptedBackend(), {"max_extract_seconds": 0.1}, **body)
+    assert response.status_code == 400 and "--max-extract-seconds (0.1)" in response.text
     assert post(ScriptedBackend()).status_code == 200
-    assert threads and threading.current_thread() not in threads
+
+
+@pytest.mark.parametrize(("deaths", "status"), [(1, 200), (2, 503)])
+def test_it_outlives_the_shared_worker_and_a_killed_one_is_not_the_callers_fault(
+    deaths, status, monkeypatch
+):
+    started, link = [], Worker.link
+
+    def answer(body):
+        if len(started) <= deaths:
+            started[-1].kill()
+            started[-1].wait()
+        return echo(body)
+
+    monkeypatch.setattr(Worker, "link", lambda worker: started.append(worker) or link(worker))
+    assert post(ScriptedBackend(answer)).status_code == status
+    assert len(started) == 2 and started[-1].wait(30) is not None
 
 
 @pytest.mark.parametrize("stream", [False, True])

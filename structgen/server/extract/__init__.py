@@ -1,1 +1,1 @@
-"""`POST /extract`: the Python client's extraction, run inside the server for callers in any language."""
+"""`POST /extract`: the Python client's extraction, run by the server's workers for callers in any language."""

@@ -5,7 +5,6 @@ with every document.
 """
 
 import json
-import threading
 from typing import Any
 
 from cachetools import LRUCache, cached
@@ -20,13 +19,13 @@ _LEAST_CHARS = 64 << 10  # What each counts for at least, so that they are few.
 
 
 class Extractions:
-    """One server's. An Extraction does no I/O itself, so requests on any thread can share it."""
+    """One server's. An Extraction does no I/O itself, so requests can share it."""
 
     def __init__(self, max_chunks: int) -> None:
         self._api = Api(BACKEND_URL, api_key="", timeout=None, max_retries=0)  # Retrying is for the caller to decide.
         self._max_chunks = max_chunks
         cache: LRUCache[Any, tuple[Extraction, int]] = LRUCache(_MOST_CHARS, getsizeof=lambda entry: entry[1])
-        self._entry = cached(cache, lock=threading.Lock())(self._new_entry)
+        self._entry = cached(cache)(self._new_entry)
 
     def get(self, schema: Any, options: dict[str, Any]) -> Extraction:
         """The extraction of a schema and options that are JSON data."""

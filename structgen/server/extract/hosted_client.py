@@ -1,11 +1,8 @@
-"""The async client as the server runs it: its requests go straight to the backend, and its logic runs on threads."""
+"""The async client as a worker runs it: its requests go back to the server, and its steps are timed."""
 
 import asyncio
-import inspect
-import json
-import threading
+import itertools
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import httpx
@@ -16,35 +13,39 @@ from structgen.client.errors import ClientError, InputError, InvalidOutputError,
 from structgen.client.extract.result import ChunkError, Result
 from structgen.client.http.side_by_side import Lanes
 from structgen.client.http.steps import Flow, Step, advance, emitting
-from structgen.engine.errors import EngineError, RequestError, UnavailableError
-from structgen.engine.wire.requests import GenerateOptions
-from structgen.server.exchange import Exchange
+from structgen.engine.errors import EngineError, RequestError
+from structgen.server.extract.allowance import Allowance, OverrunError
 from structgen.server.extract.extractions import BACKEND_URL, Extractions
+from structgen.server.extract.link import Answer, Call, Drop, Link
 from structgen.server.extract.wire import ExtractRequest
-from structgen.server.responses import event_bytes, json_bytes
+from structgen.server.responses import json_bytes
 
 T = TypeVar("T")
 
-_THREADS = ThreadPoolExecutor(4, "structgen-extract")  # None is started before it is needed.
 # The field of /extract behind each field of the requests that the client makes.
 _PARAMS = {"sampling_params.json_schema": "json_schema", "messages": "text", "source": "text", "image_data": "images"}
 
 
-async def off_loop(function: Callable[..., T], *arguments: Any) -> T:
-    """Run a part of an extraction on a thread, so that a long document pauses nobody's stream."""
-    return await asyncio.get_running_loop().run_in_executor(_THREADS, function, *arguments)
+class TooCostlyError(Exception):
+    """The extraction has passed its allowance."""
 
 
 class HostedClient(AsyncClient):
     """Drives the flow of one request."""
 
-    def __init__(self, exchange: Exchange, extractions: Extractions) -> None:
+    def __init__(self, transport: "ServerTransport", extractions: Extractions, allowance: Allowance) -> None:
         self.notices: list[str] = []
         self._extractions = extractions
-        self._turn = threading.Lock()
-        self._one_thread = asyncio.Lock()  # Or its chunks would fill the pool, waiting for their turn.
-        self._transport = _BackendTransport(exchange)
-        super().__init__(BACKEND_URL, api_key="", transport=self._transport)
+        self._allowance = allowance
+        self._transport = transport
+        super().__init__(BACKEND_URL, api_key="", transport=transport)
+
+    def step(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Do some of the extraction's work, within its allowance."""
+        try:
+            return self._allowance.run(function, *arguments)
+        except OverrunError:
+            raise TooCostlyError from None
 
     async def results(self, request: ExtractRequest) -> AsyncGenerator[Result, None]:
         """The partial results of a stream, and the final one. Raises EngineError."""
@@ -68,17 +69,7 @@ class HostedClient(AsyncClient):
             await self.close()
 
     async def _advance(self, flow: Flow[None], outcome: Any) -> Step | None:
-        async with self._one_thread:
-            return await off_loop(self._in_turn, advance, flow, outcome)
-
-    def _close_flow(self, flow: Flow[None]) -> None:
-        if inspect.getgeneratorstate(flow) != inspect.GEN_CLOSED:
-            _THREADS.submit(self._in_turn, flow.close)
-
-    def _in_turn(self, function: Callable[..., T], *arguments: Any) -> T:
-        """A step goes on running after its request is cancelled, and the flow can be closed only after that."""
-        with self._turn:
-            return function(*arguments)
+        return self.step(advance, flow, outcome)
 
     def _engine_error(self, error: ClientError) -> EngineError:
         if isinstance(error, ChunkError):
@@ -95,48 +86,53 @@ class HostedClient(AsyncClient):
         return EngineError(str(error), status=400 if isinstance(error, InputError) else error.status)
 
 
-class _BackendTransport(httpx.AsyncBaseTransport):
-    """A refusal becomes a reply, since the flow may have another way to go on. Any other failure ends the flow."""
+class ServerTransport(httpx.AsyncBaseTransport):
+    """Has the server make each call. A stream's events are fetched one by one, so none piles up here."""
 
-    def __init__(self, exchange: Exchange) -> None:
+    def __init__(self, link: Link) -> None:
         self.refusals: dict[str, EngineError] = {}  # By message. The client's errors keep fewer details.
-        self._exchange = exchange
+        self._link = link
+        self._numbers = itertools.count()
+        self._awaited: dict[int, asyncio.Future[tuple[Answer, bytes]]] = {}
+
+    def deliver(self, answer: Answer, content: bytes) -> None:
+        """Hand an answer to the call that waits for it, if one still does."""
+        if (future := self._awaited.pop(answer.number, None)) and not future.done():
+            future.set_result((answer, content))
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        try:
-            reply = await self._call(request.url.path, await off_loop(json.loads, request.content or "{}"))
-        except EngineError as error:
-            return httpx.Response(error.status, content=json_bytes(self._refusal(error)))
-        if isinstance(reply, dict | list):
-            return httpx.Response(200, content=json_bytes(_unless_aborted(reply)))
-        return httpx.Response(200, content=self._events(reply))
+        number = next(self._numbers)
+        status, content = await self.ask(Call(number, request.url.path), request.content)
+        if content:
+            return httpx.Response(status, content=content)
+        return httpx.Response(status, stream=_Events(self, number))
 
-    async def _call(self, path: str, body: dict[str, Any]) -> Any:
-        if path == "/model_info":
-            return await self._exchange.backend.model_info()
-        if path == "/tokenize":
-            return {"count": (await self._exchange.backend.tokenize(body))["count"]}
-        assert path == "/generate", path
-        return await self._exchange.generate(body, GenerateOptions(incremental=False))
-
-    async def _events(self, events: AsyncIterator[dict[str, Any]]) -> AsyncIterator[bytes]:
+    async def ask(self, call: Call, body: bytes = b"") -> tuple[int, bytes]:
+        """The status and the JSON of an answer."""
+        future = self._awaited[call.number] = asyncio.get_running_loop().create_future()
+        self._link.send(call, body)
         try:
-            async for event in events:
-                yield event_bytes(_unless_aborted(event))
-        except EngineError as error:
-            yield event_bytes(self._refusal(error))
+            answer, content = await future
+        except asyncio.CancelledError:
+            self.drop(call.number)
+            raise
+        if answer.refusal is None:
+            return 200, content
+        self.refusals[str(answer.refusal)] = answer.refusal
+        return answer.refusal.status, json_bytes(answer.refusal.to_dict())
+
+    def drop(self, number: int) -> None:
+        self._link.send(Drop(number))
+
+
+class _Events(httpx.AsyncByteStream):
+    def __init__(self, transport: ServerTransport, number: int) -> None:
+        self._transport, self._number = transport, number
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        while event := (await self._transport.ask(Call(self._number)))[1]:
+            yield b"data: " + event + b"\n\n"
         yield b"data: [DONE]\n\n"
 
-    def _refusal(self, error: EngineError) -> dict[str, Any]:
-        if error.status != 400:
-            raise error
-        self.refusals[str(error)] = error
-        return error.to_dict()
-
-
-def _unless_aborted(reply: Any) -> Any:
-    """An operator who aborts one chunk means the whole document, which the flow would go on with."""
-    for sample in reply if isinstance(reply, list) else [reply]:
-        if (finish := sample.get("meta_info", {}).get("finish_reason")) and finish["type"] == "abort":
-            raise UnavailableError(f"the request was aborted: {finish.get('message')}")
-    return reply
+    async def aclose(self) -> None:
+        self._transport.drop(self._number)

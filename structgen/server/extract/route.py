@@ -6,18 +6,15 @@ from typing import Any
 import orjson
 from fastapi import APIRouter, Request, Response
 
-from structgen.client import exact_json
-from structgen.client.extract.result import Result
 from structgen.engine.errors import EngineError, RequestError
 from structgen.engine.wire.sizes import by_size
 from structgen.engine.wire.validation import parse, suggest
 from structgen.server.bodies.parsing import parse_body
 from structgen.server.config import ServerConfig
 from structgen.server.exchange import Exchange, exchange_of
-from structgen.server.extract.hosted_client import HostedClient, off_loop
 from structgen.server.extract.wire import ExtractReply, ExtractRequest
 from structgen.server.openapi import documented
-from structgen.server.responses import EventStream, JsonReply
+from structgen.server.responses import EventStream
 
 _EXAMPLE = {
     "text": "Oakfield Cycles sold a folding bike.",
@@ -35,14 +32,14 @@ router = APIRouter(default_response_class=Response)
 async def extract(request: Request) -> Response:
     """Turn a document of any length into a record, with a confidence for each field."""
     exchange = exchange_of(request)
+    raw = exchange.raw_body
     sent = await exchange.json()
     body = await by_size(sent, _checked_body, sent, exchange.config)
-    client = HostedClient(exchange, request.app.state.extractions)
-    results = exchange.closed_at_end(client.results(body))
-    first = await anext(results)  # Before any header is sent, so that bad input is a real 400 in a stream too.
+    replies = exchange.closed_at_end(request.app.state.extract_relay.replies(exchange, raw, len(body.text)))
+    first = await anext(replies)  # Before any header is sent, so that bad input is a real 400 in a stream too.
     if not body.stream:
-        return JsonReply(await off_loop(_reply, first, client.notices))
-    return EventStream(_replies(first, results, exchange, client.notices))
+        return Response(first, media_type="application/json")
+    return EventStream(_events(first, replies, exchange))
 
 
 def _checked_body(body: dict[str, Any], config: ServerConfig) -> ExtractRequest:
@@ -63,29 +60,11 @@ def _checked_body(body: dict[str, Any], config: ServerConfig) -> ExtractRequest:
     return request
 
 
-async def _replies(
-    first: Result, rest: AsyncIterator[Result], exchange: Exchange, notices: list[str]
-) -> AsyncIterator[ExtractReply]:
+async def _events(first: bytes, rest: AsyncIterator[bytes], exchange: Exchange) -> AsyncIterator[orjson.Fragment]:
     try:
-        yield await off_loop(_reply, first, notices)
-        async for result in rest:
-            yield await off_loop(_reply, result, notices)
+        yield orjson.Fragment(first)
+        async for reply in rest:
+            yield orjson.Fragment(reply)
     except EngineError as error:
         exchange.error = error
         raise
-
-
-def _reply(result: Result, notices: list[str]) -> ExtractReply:
-    value: Any = result.value
-    if not result.partial:  # Written from the text, which has every digit, and on one line, as an event must be.
-        value = orjson.Fragment(exact_json.dumps(exact_json.loads(result.text)).encode(errors="backslashreplace"))
-    fields: Any = result.fields
-    return {
-        "value": value,
-        "fields": fields,
-        "confidence": result.confidence,
-        "text": result.text.encode(errors="backslashreplace").decode(),
-        "steered": result.steered,
-        "partial": result.partial,
-        "notices": notices,
-    }

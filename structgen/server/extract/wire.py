@@ -2,11 +2,14 @@
 
 from typing import Annotated, Any, ClassVar, NotRequired
 
+import orjson
 from pydantic import Field
 from typing_extensions import TypedDict  # Pydantic needs this one before Python 3.12.
 
+from structgen.client import exact_json
 from structgen.client.extract.documents import Document, ImageData
 from structgen.client.extract.extraction import ExtractOptions
+from structgen.client.extract.result import Result
 from structgen.engine.wire.replies import FieldReport
 from structgen.engine.wire.sampling_params import JsonText, SamplingParams
 from structgen.engine.wire.validation import Items, Text, WireModel
@@ -89,3 +92,20 @@ class ExtractReply(TypedDict):
     steered: bool
     partial: bool
     notices: list[str]
+
+
+def reply_of(result: Result, notices: list[str]) -> ExtractReply:
+    """What is sent for a result."""
+    value: Any = result.value
+    if not result.partial:  # Written from the text, which has every digit, and on one line, as an event must be.
+        value = orjson.Fragment(exact_json.dumps(exact_json.loads(result.text)).encode(errors="backslashreplace"))
+    fields: Any = result.fields
+    return {
+        "value": value,
+        "fields": fields,
+        "confidence": result.confidence,
+        "text": result.text.encode(errors="backslashreplace").decode(),
+        "steered": result.steered,
+        "partial": result.partial,
+        "notices": notices,
+    }
