@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import errno
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -23,8 +24,7 @@ class TextThreads:
         self._heavy = concurrent.futures.ThreadPoolExecutor(2, "structgen-heavy", lower_thread_priority)
 
     async def run(self, function: Callable[..., T], *arguments: Any, heavy: bool = False) -> T:
-        threads = self._heavy if heavy else self._light
-        return await asyncio.get_running_loop().run_in_executor(threads, function, *arguments)
+        return await run_in(self._heavy if heavy else self._light, function, *arguments)
 
     def close(self) -> None:
         self._light.shutdown(wait=False)
@@ -33,7 +33,16 @@ class TextThreads:
 
 async def run_aside(function: Callable[..., T], *arguments: Any) -> T:
     """Do a large request's Python work on a thread. It must make no long call that holds the GIL."""
-    return await asyncio.get_running_loop().run_in_executor(_ASIDE, function, *arguments)
+    return await run_in(_ASIDE, function, *arguments)
+
+
+async def run_in(threads: concurrent.futures.Executor, function: Callable[..., T], *arguments: Any) -> T:
+    """Await a call on a pool. If no thread can be started, the error is the system's own: an OSError of EAGAIN."""
+    try:
+        outcome = asyncio.get_running_loop().run_in_executor(threads, function, *arguments)
+    except RuntimeError as error:
+        raise OSError(errno.EAGAIN, str(error)) from error
+    return await outcome
 
 
 async def run_on_own_thread(function: Callable[[], T]) -> T:

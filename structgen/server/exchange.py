@@ -40,10 +40,6 @@ class Exchange:
         self._hold(self._held_bytes + BYTE_COST * len(chunk))
         self.raw_body += chunk
 
-    def body(self) -> dict[str, Any]:
-        """`json`, on the calling thread."""
-        return parse_body(self.raw_body, self.config)
-
     async def json(self) -> dict[str, Any]:
         """The JSON object that was sent, or a RequestError. It can be taken once."""
         raw, self.raw_body = self.raw_body, bytearray()

@@ -1,5 +1,6 @@
 """What every HTTP request passes through: the key, the limits, the watch for a hang-up, and the log line."""
 
+import errno
 import hashlib
 import hmac
 import logging
@@ -75,7 +76,10 @@ class Gate:
             await transfer.read_body(headers.get(b"content-length"), self._config.max_body_bytes, exchange.receive)
             await self._app(scope, empty_receive, transfer.send)  # Routes get the body from the exchange.
         except Exception as error:
-            exchange.error = as_engine_error(error)
+            if isinstance(error, OSError) and error.errno in (errno.EAGAIN, errno.ENOMEM):
+                exchange.error = UnavailableError("the server can start no more threads or processes just now")
+            else:
+                exchange.error = as_engine_error(error)
             if not transfer.status:
                 await error_reply(exchange.error)(scope, empty_receive, transfer.send)
             traceback.clear_frames(

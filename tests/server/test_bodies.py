@@ -89,11 +89,12 @@ def test_a_fault_in_a_large_body_is_placed():
 def test_memory_is_kept_for_small_bodies_and_a_lone_body_gets_in():
     memory = BodyMemory(4 << 20)
     memory.charge(0, 9 << 20)
+    memory.charge(0, 1000)
     memory.charge(9 << 20, 3 << 20)
     with pytest.raises(UnavailableError, match="--max-body-memory"):
         memory.charge(0, 1 << 19)
-    memory.charge(0, 1000)
-    assert memory.used == (3 << 20) + 1000
+    memory.charge(3 << 20, 0)
+    memory.charge(0, 1 << 19)
 
 
 class Holding:

@@ -239,9 +239,7 @@ def test_a_costly_extraction_is_stopped_and_the_next_is_served(body):
 
 
 @pytest.mark.parametrize(("deaths", "status"), [(1, 200), (2, 503)])
-def test_it_outlives_the_shared_worker_and_a_killed_one_is_not_the_callers_fault(
-    deaths, status, monkeypatch
-):
+def test_it_outlives_the_shared_worker_and_a_killed_one_is_not_the_callers_fault(deaths, status, monkeypatch):
     started, link = [], Worker.link
 
     def answer(body):

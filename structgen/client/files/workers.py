@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import signal
 import subprocess
 import threading
 import time
@@ -22,6 +23,10 @@ _MOST_KEPT_MB = 400  # A worker that a file has left larger than this is replace
 
 class TransientError(InputError):
     """A file was not read, for a cause that may lie in the machine, so that another try may succeed."""
+
+
+class MachineError(TransientError):
+    """The process that read a file was killed from outside."""
 
 
 class Workers:
@@ -86,7 +91,10 @@ def _outcome(worker: ChildProcess, request: tuple[Any, ...], limits: FileLimits)
                 raise TransientError(f"reading it takes longer than the limit of {limits.seconds:g} s")
         return worker.connection.recv()
     except (EOFError, OSError):
-        raise TransientError(f"the process that read it {describe_exit(worker.wait())}; it may be damaged") from None
+        cause = f"the process that read it {describe_exit(worker.wait())}"
+        if -worker.returncode in (signal.SIGKILL, signal.SIGTERM):
+            raise MachineError(cause) from None
+        raise TransientError(f"{cause}; it may be damaged") from None
 
 
 def _memory_mb(worker: ChildProcess) -> float:

@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import errno
 import io
 import time
 from pathlib import Path
@@ -12,10 +13,13 @@ import PIL.Image
 from PIL.Image import Image
 
 from structgen.engine.config import EngineConfig
+from structgen.engine.errors import UnavailableError
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow hands some others to outside programs.
 _FETCH_TIMEOUT_S = 10.0
 _MAX_PATH_CHARS = 4096
+_MAX_URL_CHARS = 65_536
+_SLICE_CHARS = 1 << 18
 
 
 def read_image(source: str, config: EngineConfig) -> Image:
@@ -28,16 +32,32 @@ def read_image(source: str, config: EngineConfig) -> Image:
 
 def _read_bytes(source: str, config: EngineConfig) -> bytes:
     scheme = source[:8].partition(":")[0].lower()
+    if scheme in ("http", "https", "file") and len(source) > _MAX_URL_CHARS:
+        raise ValueError(f"is a URL of more than {_MAX_URL_CHARS} characters")
     if scheme in ("http", "https"):
         return _fetch(source, config)
     if scheme == "file":
         return _read_file(unquote(source[len("file:") :].removeprefix("//")), config)
     try:
-        return base64.b64decode("".join(source.split(",", scheme == "data")[-1].split()), validate=True)
+        return _from_base64(source, source.find(",") + 1 if scheme == "data" else 0)
     except (binascii.Error, ValueError):
         if scheme == "data" or len(source) > _MAX_PATH_CHARS:
             raise ValueError("is not valid base64") from None
     return _read_file(source, config)
+
+
+def _from_base64(text: str, start: int) -> bytes:
+    """In slices, since decoding holds the GIL. White space is passed over."""
+    pieces, rest = [], ""
+    for at in range(start, len(text), _SLICE_CHARS):
+        whole = len(rest) - len(rest) % 4 - 4  # Only the last group may be padded, so that one is held back.
+        if whole > 0:
+            if "=" in rest[:whole]:
+                raise ValueError("padding in the middle")
+            pieces.append(base64.b64decode(rest[:whole], validate=True))
+            rest = rest[whole:]
+        rest += "".join(text[at : at + _SLICE_CHARS].split())
+    return b"".join([*pieces, base64.b64decode(rest, validate=True)])
 
 
 def _read_file(name: str, config: EngineConfig) -> bytes:
@@ -49,8 +69,8 @@ def _read_file(name: str, config: EngineConfig) -> bytes:
         if path.is_relative_to(folder) and path.is_file():
             with path.open("rb") as file:
                 return file.read(config.max_image_bytes + 1)
-    except (OSError, RuntimeError, ValueError):
-        pass
+    except (OSError, RuntimeError, ValueError) as error:
+        _check_descriptors(error)
     # One message for every cause, so that it does not tell which files exist elsewhere.
     raise ValueError("is neither base64 nor a readable file inside --allowed-media-dir")
 
@@ -75,7 +95,16 @@ def _fetch(address: str, config: EngineConfig) -> bytes:
                     break
         return bytes(data)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
+        _check_descriptors(error)
         raise ValueError(f"could not be fetched: {error}") from None
+
+
+def _check_descriptors(error: BaseException | None) -> None:
+    """A lack of them is not the fault of the image."""
+    while error is not None:
+        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+            raise UnavailableError("the server has no file descriptors left") from None
+        error = error.__cause__ or error.__context__
 
 
 def _decode(data: bytes, max_pixels: int) -> Image:
@@ -90,5 +119,6 @@ def _decode(data: bytes, max_pixels: int) -> Image:
     except PIL.UnidentifiedImageError:
         raise ValueError(f"is not an image in one of the formats {', '.join(_FORMATS)}") from None
     except Exception as error:  # Decoders fail in many ways on a damaged file.
+        _check_descriptors(error)
         raise ValueError(f"the image is damaged: {error}") from None
     raise too_large

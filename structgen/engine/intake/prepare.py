@@ -1,16 +1,19 @@
 """Checking a prompt against the loaded model, and turning it into specs for the core."""
 
 import hashlib
-from collections.abc import Iterable
+import itertools
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from structgen.engine.config import EngineConfig
 from structgen.engine.errors import RequestError
-from structgen.engine.inflight.stops.buffer import StopSet
+from structgen.engine.inflight.stops.buffer import StopSet, StopSets
 from structgen.engine.inflight.stops.nfa import StopPatternError
 from structgen.engine.intake.images import read_image
-from structgen.engine.intake.prompts import PromptEncoder, check_length
+from structgen.engine.intake.prompts import PromptEncoder, TooLongError, check_length
 from structgen.engine.intake.split import Item
 from structgen.engine.ipc.messages import CoreInfo, SampleSpec, Sampling
 from structgen.engine.wire.requests import ChatOptions
@@ -19,6 +22,8 @@ from structgen.models.images import PromptImage
 from structgen_grammars import Lowered
 
 DEFAULT_NEW_TOKENS = 128
+TOKEN_BYTES = 80  # An int in a list, in the front end and again in the core.
+_SLICE_IDS = 1 << 16
 
 
 @dataclass(slots=True)
@@ -106,9 +111,10 @@ def sample_seed(seed: int, sample: int) -> int:
 
 def check_token_ids(ids: Iterable[int], vocab_size: int, param: str) -> None:
     """Refuse ids that the model or the tokenizer lacks."""
-    largest = max(ids, default=0)
-    if largest >= vocab_size:
-        raise RequestError(f"the token id {quote(largest)} is outside the vocabulary of {vocab_size}", param)
+    rest = iter(ids)
+    while (largest := max(itertools.islice(rest, _SLICE_IDS), default=None)) is not None:
+        if largest >= vocab_size:
+            raise RequestError(f"the token id {quote(largest)} is outside the vocabulary of {vocab_size}", param)
 
 
 class Preparer:
@@ -122,15 +128,17 @@ class Preparer:
     def prepare(self, items: list[Item], chat: ChatOptions) -> list[PreparedPrompt]:
         """Prompts without their grammars, which are compiled elsewhere."""
         prompts: list[PreparedPrompt] = []
+        stop_sets = StopSets()
         for item in items:
             self._check(item)
-            prepared = self._prepare_prompt(item, chat)
+        for prepared in self._prepare_each(items, chat):
+            item = prepared.item
             self._set_limit(prepared)
             if prompts and prompts[0].item.params is item.params:
                 prepared.stops = prompts[0].stops
             else:
                 self._check_params(item)
-                prepared.stops = _stop_set(item)
+                prepared.stops = _stop_set(item, stop_sets)
             prompts.append(prepared)
         wanted, most = sum(prepared.num_alternatives for prepared in prompts), self._config.max_logprob_alternatives
         if wanted > most:
@@ -140,7 +148,18 @@ class Preparer:
 
     def prepare_embeddings(self, items: list[Item]) -> list[PreparedPrompt]:
         """Prompts that are to get no output."""
-        return [self._prepare_prompt(item, ChatOptions()) for item in items]
+        return list(self._prepare_each(items, ChatOptions()))
+
+    def _prepare_each(self, items: list[Item], chat: ChatOptions) -> Iterator[PreparedPrompt]:
+        """A batch that could never be admitted is not tokenized to its end."""
+        most, num_tokens = self._config.max_inflight_bytes, 0
+        for item in items:
+            prepared = self._prepare_prompt(item, chat)
+            num_tokens += len(prepared.prompt_ids)
+            if num_tokens * TOKEN_BYTES > most:
+                cause = f"the request's prompts have over {most // TOKEN_BYTES} tokens"
+                raise RequestError(f"{cause}; --max-inflight-bytes allows {most}. Send fewer at a time")
+            yield prepared
 
     def _prepare_prompt(self, item: Item, chat: ChatOptions) -> PreparedPrompt:
         if item.images and self._encoder.images is None:
@@ -158,13 +177,17 @@ class Preparer:
         prompt: Any = item.prompt
         if item.prompt_param.startswith("input_ids"):
             return prompt
-        text = prompt if isinstance(prompt, str) else self._encoder.render(prompt, chat)
+        text = prompt if isinstance(prompt, str) else self._encoder.render(prompt, chat, self._config.max_prompt_chars)
         check_length(text, self._config.max_prompt_chars, item.prompt_param)
         context = self._info.context_length
-        if len(text) > context * self._encoder.max_token_chars and not self._config.allow_auto_truncate:
-            cause = f"the prompt has {len(text)} characters, too many for the context length of {context} tokens"
-            raise RequestError(cause, item.prompt_param)
-        return self._encoder.encode(text) if text is prompt else self._encoder.encode_chat(prompt, chat, text)
+        most = sys.maxsize if self._config.allow_auto_truncate else context
+        with suppress(TooLongError):
+            if len(text) <= most * self._encoder.max_token_chars:
+                if text is prompt:
+                    return self._encoder.encode(text, most=most)
+                return self._encoder.encode_chat(prompt, chat, text, most)
+        cause = f"the prompt has {len(text)} characters, too many for the context length of {context} tokens"
+        raise RequestError(cause, item.prompt_param)
 
     def _add_images(self, prepared: PreparedPrompt) -> None:
         assert self._encoder.images is not None
@@ -241,12 +264,12 @@ def _check_name(name: str | None, known: Iterable[str], param: str, flag: str) -
         raise RequestError(f"{quote(name)} is not among the names given to {flag}: {', '.join(known) or 'none'}", param)
 
 
-def _stop_set(item: Item) -> StopSet | None:
+def _stop_set(item: Item, stop_sets: StopSets) -> StopSet | None:
     params = item.params
     strings, patterns = ([s for s in ([v] if isinstance(v, str) else v) if s] for v in (params.stop, params.stop_regex))
     if not strings and not patterns:
         return None
     try:
-        return StopSet(strings, patterns)
+        return stop_sets.get(tuple(strings), tuple(patterns))
     except StopPatternError as error:
         raise RequestError(str(error), f"{item.params_param}.{error.param}") from None

@@ -3,9 +3,11 @@
 # ruff: noqa: SIM905 (long lists of names read better as words)
 
 import copy
+import itertools
 import re
+import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,9 @@ from typing import Any
 import jinja2
 
 from structgen.engine.errors import ConfigError, RequestError
+from structgen.engine.intake import windows
 from structgen.engine.wire.requests import ChatOptions, Message, TextPart
+from structgen.engine.wire.sizes import outweighs
 from structgen.models.images import ImageEncoder
 
 # Arguments of `apply_chat_template` itself, which a request's template variables must not reach.
@@ -25,6 +29,14 @@ _RESERVED = frozenset(
 _GENERATION_TAG = re.compile(r"\{%-?\s*(end)?generation\s*-?%\}")
 _LONG_CHARS = 100_000
 _IMAGE = {"type": "image"}
+_WHOLE_CHARS = 2 * windows.WINDOW_CHARS
+_LONG_IDS = 20_000
+_MOST_DATA = 8_000_000
+MAX_TURNS = 10_000
+
+
+class TooLongError(Exception):
+    """A text has more tokens than were wanted."""
 
 
 def read_chat_template(setting: str) -> str:
@@ -44,6 +56,19 @@ def read_chat_template(setting: str) -> str:
     except jinja2.TemplateSyntaxError as error:
         raise ConfigError(f"chat_template: is not a valid Jinja template: line {error.lineno}: {error}") from None
     return template
+
+
+def check_turns(count: int) -> None:
+    """Some templates go through all the turns for each one."""
+    if count > MAX_TURNS:
+        raise RequestError(f"has {count} turns; at most {MAX_TURNS} are allowed", "messages")
+
+
+def check_data(data: Any) -> None:
+    """What stands beside the messages' text is written into the prompt as JSON, by a call that holds the GIL."""
+    if outweighs(data, _MOST_DATA, 32):
+        cause = f"the tools, calls and template variables are over {_MOST_DATA} characters, at 32 for each value"
+        raise RequestError(cause, "messages")
 
 
 def check_length(text: str, max_chars: int, param: str) -> str:
@@ -73,33 +98,75 @@ class PromptEncoder:
         tokenizer.chat_template = chat_template or (images and images.chat_template) or tokenizer.chat_template
         templates = tokenizer.chat_template or ""
         self.template_text: str = "\n".join(templates.values()) if isinstance(templates, dict) else templates
-        self.max_token_chars = max(map(len, tokenizer.get_vocab()))
+        vocabulary = tokenizer.get_vocab()
+        self.max_token_chars = max(map(len, vocabulary))
+        self._ids = list(range(max(vocabulary.values()) + 1))  # Prompts share these ints, and take 8 bytes a token.
         specials = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, specials)) or "(?!)")
         self._sanitizer_lock = threading.Lock()
         self.encode("")  # The first call clears saved padding and truncation, which is not safe among threads.
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """The ids of a raw prompt, in which a special token's spelling is that token."""
-        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+    def encode(self, text: str, *, add_special_tokens: bool = True, most: int = sys.maxsize) -> list[int]:
+        """The ids of a raw prompt, in which a special token's spelling is that token.
 
-    def render(self, messages: list[Message], chat: ChatOptions) -> str:
-        """The prompt that the chat template makes of a conversation."""
+        A long text is given up with a TooLongError as soon as it has more than `most`.
+        """
+        ids: list[int] = []
+        for run in self._runs(text, add_special_tokens):
+            ids += map(self._ids.__getitem__, run)
+            if len(ids) > most and len(text) > _WHOLE_CHARS:
+                raise TooLongError
+        return ids
+
+    def decode(self, ids: list[int], *, skip_special_tokens: bool) -> str:
+        """The tokenizer's own text for some ids."""
+        tokenizer = self.tokenizer
+        if len(ids) <= _LONG_IDS or not tokenizer.is_fast or tokenizer.clean_up_tokenization_spaces:
+            return tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
+        return tokenizer.backend_tokenizer.decode_batch([ids], skip_special_tokens)[0]  # This one frees the GIL.
+
+    def spelling_chars(self, ids: list[int]) -> int:
+        """About how long the text of some ids is, found without making it."""
+        lengths = self._token_lengths
+        return sum(lengths[token] for token in ids if token < len(lengths))
+
+    def render(self, messages: list[Message], chat: ChatOptions, max_chars: int = sys.maxsize) -> str:
+        """The prompt that the chat template makes of a conversation, unless its texts are over `max_chars`."""
+        check_turns(len(messages))
+        check_data([[message.model_extra for message in messages], chat.tools, chat.template_kwargs])
+        size = sum(len(part.text) for message in messages for part in message.parts() if isinstance(part, TextPart))
+        if size > max_chars:
+            raise RequestError(f"has {size} characters; --max-prompt-chars allows {max_chars}", "messages")
         return self._apply_template(self.tokenizer, messages, chat, tokenize=False)
 
-    def encode_chat(self, messages: list[Message], chat: ChatOptions, rendered: str) -> list[int]:
+    def encode_chat(
+        self, messages: list[Message], chat: ChatOptions, rendered: str, most: int = sys.maxsize
+    ) -> list[int]:
         """The ids of a rendered conversation. What a user or a tool wrote cannot close its turn and open another."""
         written = (part for message in messages if message.role in ("user", "tool") for part in message.parts())
         if any(isinstance(part, TextPart) and self._special.search(part.text) for part in written):
+            if len(rendered) > _WHOLE_CHARS and most < sys.maxsize:  # The sanitizer takes it whole.
+                self.encode(rendered, add_special_tokens=False, most=most)
             with self._sanitizer_lock:  # Sanitizing switches the tokenizer's mode back and forth.
                 ids = self._apply_template(
                     self._sanitizer, messages, chat, tokenize=True, return_dict=False, sanitize_control_tokens=True
                 )
         else:
-            ids = self.encode(rendered, add_special_tokens=False)
+            ids = self.encode(rendered, add_special_tokens=False, most=most)
         # An image processor's template may leave the opening token to the tokenizer.
         opening = self.encode("")[:1] if self.images else []
         return opening + ids if opening == [self.tokenizer.bos_token_id] and ids[:1] != opening else ids
+
+    def _runs(self, text: str, add_special_tokens: bool) -> Iterator[list[int]]:
+        if len(text) <= _WHOLE_CHARS or not self.tokenizer.is_fast:
+            yield self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+            return
+        backend = self.tokenizer.backend_tokenizer
+        probe = backend.encode("a", add_special_tokens=add_special_tokens)
+        own = [place for place, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+        yield from itertools.chain(
+            [probe.ids[: own[0]]], windows.windowed_ids(backend, text), [probe.ids[own[-1] + 1 :]]
+        )
 
     def _apply_template(self, tokenizer: Any, messages: list[Message], chat: ChatOptions, **arguments: Any) -> Any:
         if not self.template_text:
@@ -134,6 +201,10 @@ class PromptEncoder:
             "role": "system" if unknown_role else message.role,
             "content": parts if self.images else "\n".join(part["text"] for part in parts),
         }
+
+    @cached_property
+    def _token_lengths(self) -> list[int]:
+        return [len(self.tokenizer.convert_ids_to_tokens(token) or "") for token in self._ids]
 
     @cached_property
     def _sanitizer(self) -> Any:

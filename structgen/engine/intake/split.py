@@ -1,6 +1,7 @@
 """Splitting a request into its prompts, each with the values that apply to it."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +9,14 @@ from structgen.engine.errors import RequestError
 from structgen.engine.ipc.messages import LogprobOptions
 from structgen.engine.wire.requests import GenerateOptions, GenerateRequest, ImagePart, Message, PromptRequest
 from structgen.engine.wire.sampling_params import CONSTRAINT_FIELDS, SamplingParams
+from structgen.engine.wire.sizes import outweighs
 from structgen_grammars import Constraint, GrammarError
 from structgen_grammars.constraint import json_text
+
+MAX_CONSTRAINT_CHARS = 16_000_000
+MAX_SALT_CHARS = 4096
+_VALUE_CHARS = 16  # What a value counts for, beside its text.
+_QUICK_CHARS = 500_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +76,7 @@ def split_request(request: GenerateRequest, batch: Batch, options: GenerateOptio
     """One item for each prompt."""
     shared = not isinstance(request.sampling_params, list)
     items: list[Item] = []
+    texts: dict[int, str] = {}  # By the id of a constraint's value, since thousands of prompts may share one.
     for index, prompt in enumerate(batch.prompts):
         params = batch.pick("sampling_params", index)
         where = "sampling_params" if shared else f"sampling_params[{index}]"
@@ -77,8 +85,8 @@ def split_request(request: GenerateRequest, batch: Batch, options: GenerateOptio
         if items and shared:
             constraint, constraint_param = items[0].constraint, items[0].constraint_param
         else:
-            constraint, constraint_param = _constraint(request, params, where, options)
-        salts = (batch.pick("cache_salt", index) or "", batch.pick("extra_key", index) or "")
+            constraint, constraint_param = _constraint(request, params, where, options, texts)
+        salts = (_salt(batch, "cache_salt", index), _salt(batch, "extra_key", index))
         images = _images(request, batch, index)
         if request.messages is not None:
             prompt, images = _place_images(request.messages, images)
@@ -104,6 +112,12 @@ def split_request(request: GenerateRequest, batch: Batch, options: GenerateOptio
 
 def constraint_text(value: Any, param: str) -> str:
     """A schema or tag as JSON text, with its keys in the caller's order."""
+    if outweighs(value, _QUICK_CHARS, _VALUE_CHARS):
+        if outweighs(value, MAX_CONSTRAINT_CHARS, _VALUE_CHARS):
+            raise RequestError(f"is larger than the limit of {MAX_CONSTRAINT_CHARS} characters", param)
+        if isinstance(value, dict | list):
+            with suppress(TypeError, ValueError, RecursionError):  # `json_text` says what is wrong.
+                return "".join(json.JSONEncoder(allow_nan=False).iterencode(value))  # In Python, so it shares the GIL.
     try:
         return json_text(value)
     except GrammarError as error:
@@ -111,7 +125,7 @@ def constraint_text(value: Any, param: str) -> str:
 
 
 def _constraint(
-    request: GenerateRequest, params: SamplingParams, where: str, options: GenerateOptions
+    request: GenerateRequest, params: SamplingParams, where: str, options: GenerateOptions, texts: dict[int, str]
 ) -> tuple[Constraint | None, str]:
     places = [(f"{where}.{kind}", kind, getattr(params, kind)) for kind in CONSTRAINT_FIELDS]
     places += [(kind, kind, getattr(request, kind)) for kind in ("json_schema", "structural_tag")]
@@ -122,10 +136,17 @@ def _constraint(
     if not given:
         return options.constraint, options.constraint_param
     param, kind, value = given[0]
-    text = constraint_text(value, param)
+    text = texts[id(value)] = texts.get(id(value)) or constraint_text(value, param)
     if kind in ("regex", "ebnf"):
         return Constraint(kind, text), param
     return Constraint(kind, text, params.whitespace, params.key_order, params.extra_keys), param
+
+
+def _salt(batch: Batch, name: str, index: int) -> str:
+    salt = batch.pick(name, index) or ""
+    if len(salt) > MAX_SALT_CHARS:
+        raise RequestError(f"has {len(salt)} characters; at most {MAX_SALT_CHARS} are allowed", name)
+    return salt
 
 
 def _logprobs(request: GenerateRequest, batch: Batch, index: int) -> LogprobOptions | None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from structgen.engine.errors import RequestError
 from structgen.engine.intake.prepare import check_token_ids
 from structgen.engine.intake.prompts import PromptEncoder, check_length
 from structgen.engine.ipc.messages import CoreInfo
@@ -13,10 +14,12 @@ def tokenize(request: TokenizeRequest, encoder: PromptEncoder, info: CoreInfo, m
     prompt, messages = request.prompt, request.messages
     param = request.chosen_field()
     if messages is not None:
-        rendered = check_length(encoder.render(messages, ChatOptions()), max_chars, param)
+        rendered = check_length(encoder.render(messages, ChatOptions(), max_chars), max_chars, param)
         rows = [encoder.encode_chat(messages, ChatOptions(), rendered)]
     else:
         texts = [check_length(text, max_chars, param) for text in request.prompts]
+        if (total := sum(map(len, texts))) > max_chars:
+            raise RequestError(f"has {total} characters in all; --max-prompt-chars allows {max_chars}", param)
         rows = [encoder.encode(text, add_special_tokens=request.add_special_tokens) for text in texts]
     tokens, count = (rows, list(map(len, rows))) if isinstance(prompt, list) else (rows[0], len(rows[0]))
     return {"tokens": tokens, "count": count, "max_model_len": info.context_length}
@@ -28,8 +31,10 @@ def detokenize(
     """The tokenizer's own decoding, which undoes `tokenize`."""
     is_batch = bool(request.tokens) and isinstance(request.tokens[0], list)
     rows: Any = request.tokens if is_batch else [request.tokens]
-    texts = []
     for row in rows:
         check_token_ids(row, info.vocab_size, "tokens")
-        texts.append(encoder.tokenizer.decode(row, skip_special_tokens=request.skip_special_tokens))
+    may_be_long = sum(map(len, rows)) * encoder.max_token_chars > max_chars
+    if may_be_long and (total := sum(map(encoder.spelling_chars, rows))) > max_chars:
+        raise RequestError(f"spell about {total} characters; --max-prompt-chars allows {max_chars}", "tokens")
+    texts = [encoder.decode(row, skip_special_tokens=request.skip_special_tokens) for row in rows]
     return {"text": texts if is_batch else texts[0]}

@@ -12,12 +12,13 @@ class BodyMemory:
 
     def __init__(self, most: int) -> None:
         self._most = most
-        self.used = 0
+        self._used = {True: 0, False: 0}  # By small bodies, and by the others.
 
     def charge(self, held: int, wanted: int) -> None:
         """Let a request that holds some bytes hold so many instead, or raise an UnavailableError."""
-        others = self.used - held
-        room = self._most if wanted <= _SMALL_COST else self._most * 3 // 4
-        if wanted > held and others and others + wanted > room:
+        was_small, is_small = held <= _SMALL_COST, wanted <= _SMALL_COST
+        others = self._used[is_small] - (held if was_small == is_small else 0)
+        if wanted > held and others and others + wanted > self._most * (1 if is_small else 3) // 4:
             raise UnavailableError(f"the bodies in flight take too much memory (--max-body-memory {self._most})")
-        self.used = others + wanted
+        self._used[was_small] -= held
+        self._used[is_small] += wanted

@@ -1,6 +1,5 @@
 """`POST /convert`: a file as the `text` and `images` of /extract, by the client's converters."""
 
-import asyncio
 import base64
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,9 @@ from typing_extensions import TypedDict
 from structgen.client.errors import InputError
 from structgen.client.files.contents import File, Page
 from structgen.client.files.reading import page_image, read
+from structgen.client.files.workers import MachineError
 from structgen.engine.errors import RequestError, UnavailableError
+from structgen.host.threads import run_in
 from structgen.server.exchange import exchange_of
 from structgen.server.openapi import documented
 from structgen.server.responses import JsonReply
@@ -67,6 +68,8 @@ async def convert(request: Request, name: str) -> Response:
     with request.app.state.pending_files.admitted():
         try:
             return JsonReply(await _converted(File(name, await _on_thread(bytes, exchange.raw_body)), takes_images))
+        except MachineError as error:
+            raise UnavailableError(f"{name[:200]}: {error}") from None
         except InputError as error:
             raise RequestError(_without_flags(f"{name[:200]}: {error}")) from None
 
@@ -104,4 +107,4 @@ def _data_url(file: File, page: Page) -> str:
 
 
 async def _on_thread(function: Callable[..., T], *arguments: Any) -> T:
-    return await asyncio.get_running_loop().run_in_executor(_THREADS, function, *arguments)
+    return await run_in(_THREADS, function, *arguments)

@@ -14,7 +14,7 @@ from structgen.client.extract.result import ChunkError, Result
 from structgen.client.http.side_by_side import Lanes
 from structgen.client.http.steps import Flow, Step, advance, emitting
 from structgen.engine.errors import EngineError, RequestError
-from structgen.server.extract.allowance import Allowance, OverrunError
+from structgen.server.extract.cpu_limit import CpuLimit, OverrunError
 from structgen.server.extract.extractions import BACKEND_URL, Extractions
 from structgen.server.extract.link import Answer, Call, Drop, Link
 from structgen.server.extract.wire import ExtractRequest
@@ -27,23 +27,23 @@ _PARAMS = {"sampling_params.json_schema": "json_schema", "messages": "text", "so
 
 
 class TooCostlyError(Exception):
-    """The extraction has passed its allowance."""
+    """The extraction has passed its limit of CPU time."""
 
 
 class HostedClient(AsyncClient):
     """Drives the flow of one request."""
 
-    def __init__(self, transport: "ServerTransport", extractions: Extractions, allowance: Allowance) -> None:
+    def __init__(self, transport: "ServerTransport", extractions: Extractions, limit: CpuLimit) -> None:
         self.notices: list[str] = []
         self._extractions = extractions
-        self._allowance = allowance
+        self._limit = limit
         self._transport = transport
         super().__init__(BACKEND_URL, api_key="", transport=transport)
 
     def step(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Do some of the extraction's work, within its allowance."""
+        """Do some of the extraction's work, within its limit of CPU time."""
         try:
-            return self._allowance.run(function, *arguments)
+            return self._limit.run(function, *arguments)
         except OverrunError:
             raise TooCostlyError from None
 

@@ -12,7 +12,7 @@ from contextlib import aclosing, suppress
 from structgen.client.async_client import cancel_all
 from structgen.engine.wire.validation import parse
 from structgen.host.priority import lower_thread_priority
-from structgen.server.extract.allowance import Allowance, overrun
+from structgen.server.extract.cpu_limit import CpuLimit, overrun
 from structgen.server.extract.extractions import Extractions
 from structgen.server.extract.hosted_client import HostedClient, ServerTransport, TooCostlyError
 from structgen.server.extract.link import Begin, Link, Record, TooCostly
@@ -29,7 +29,7 @@ def _extractions(server: str, max_chunks: int) -> Extractions:
 
 async def _extract(link: Link, transport: ServerTransport, begin: Begin, body: bytes) -> None:
     client = HostedClient(
-        transport, _extractions(begin.server, begin.max_chunks), Allowance(begin.seconds, is_alone=begin.is_alone)
+        transport, _extractions(begin.server, begin.max_chunks), CpuLimit(begin.seconds, is_alone=begin.is_alone)
     )
     try:
         request = client.step(lambda: parse(ExtractRequest, json.loads(body.decode("utf-8-sig"))))

@@ -5,6 +5,8 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from structgen.engine.intake.prompts import check_data, check_turns
+from structgen.server.openai import embedded_json
 from structgen.server.openai.call_syntax import CallSyntax
 from structgen.server.openai.requests import ChatMessage, PastToolCall
 from structgen.server.openai.template_probe import TemplateSkills
@@ -22,7 +24,11 @@ class Turn(NamedTuple):
 
 def fit_conversation(messages: list[ChatMessage], tools: ToolUse | None, skills: TemplateSkills) -> list[Turn]:
     """What the template has no words for (tools, calls, results or a system turn) becomes plain text."""
+    arguments = [call.function.arguments for message in messages for call in message.tool_calls]
+    check_turns(len(messages) + len(arguments) * skills.syntax.one_call_a_turn)
+    check_data([arguments, tools and tools.listed])
     if skills.replays_calls:
+        embedded_json.check_count(arguments, "messages")
         turns = [Turn(one, i) for i, message in enumerate(messages) for one in _with_calls(message, skills.syntax)]
     else:
         turns = list(_as_text(messages, skills))
@@ -69,7 +75,7 @@ def _fit_id(call_id: str, syntax: CallSyntax) -> str:
 def _parsed(arguments: str | dict[str, Any]) -> Any:
     """Templates want an object. Arguments that were cut short stay text."""
     try:
-        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+        return embedded_json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):
         return arguments
 
@@ -128,7 +134,9 @@ def _give_to_user(turns: list[Turn], roles: tuple[str, ...]) -> list[Turn]:
         if given:
             message = {"role": "user", "content": message["content"]}
         if (given or after_given) and joined and message["role"] == joined[-1].message["role"] == "user":
-            message = {"role": "user", "content": _parts(joined.pop().message) + _parts(message)}
+            parts = _parts(joined.pop().message)
+            parts += _parts(message)  # In place, or a long run of turns would be copied once for each.
+            message = {"role": "user", "content": parts}
         joined.append(Turn(message, origin))
         after_given = given
     return joined

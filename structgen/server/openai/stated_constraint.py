@@ -1,12 +1,12 @@
 """The one constraint that a request states, in whichever of the protocols' many fields."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from structgen.engine.errors import RequestError
 from structgen.engine.wire.sampling_params import CONSTRAINT_FIELDS
+from structgen.server.openai import embedded_json
 from structgen.server.openai.foreign_fields import is_neutral
 from structgen.server.openai.requests import GenerationRequest, ResponseFormat, StructuredOutputs
 
@@ -35,8 +35,9 @@ class StatedConstraint:
 
     def parsed(self) -> Any:
         """A schema or tag as data, though it was given as JSON text."""
+        embedded_json.check_count([self.value], self.param)
         try:
-            return json.loads(self.value) if isinstance(self.value, str) else self.value
+            return embedded_json.loads(self.value) if isinstance(self.value, str) else self.value
         except (ValueError, RecursionError) as error:
             raise RequestError(f"is not valid JSON: {error}", self.param) from None
 

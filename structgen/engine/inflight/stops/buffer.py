@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from structgen.engine.inflight.stops.nfa import StopPatternError
-from structgen.engine.inflight.stops.patterns import PatternScanner, PatternSet
+from structgen.engine.inflight.stops.patterns import PatternScanner, PatternSet, PatternWork
 from structgen.engine.inflight.stops.strings import StringScanner
 from structgen.engine.wire.sampling_params import MAX_STOPS
 
@@ -23,7 +24,9 @@ class StopMatch:
 class StopSet:
     """A request's stop strings and stop patterns, validated. Raises StopPatternError."""
 
-    def __init__(self, strings: Iterable[str] = (), patterns: Iterable[str] = ()) -> None:
+    def __init__(
+        self, strings: Iterable[str] = (), patterns: Iterable[str] = (), work: PatternWork | None = None
+    ) -> None:
         self.strings = tuple(strings)
         self.patterns = tuple(patterns)
         for param, stops in (("stop", self.strings), ("stop_regex", self.patterns)):
@@ -31,7 +34,7 @@ class StopSet:
                 raise StopPatternError(f"at most {MAX_STOPS} are allowed, got {len(stops)}", param)
         if "" in self.strings:
             raise StopPatternError("an empty string would stop every output at once", "stop")
-        self._pattern_set = PatternSet(self.patterns) if self.patterns else None
+        self._pattern_set = PatternSet(self.patterns, work or PatternWork()) if self.patterns else None
 
     def buffer(self, keep_match: bool = False) -> StopBuffer:
         """A buffer for one output. With `keep_match`, the text is cut at a match's end and not at its start."""
@@ -41,6 +44,13 @@ class StopSet:
         if self._pattern_set:
             scanners.append((PatternScanner(self._pattern_set), self.patterns))
         return StopBuffer(scanners, keep_match)
+
+
+class StopSets:
+    """Makes the stops of one request's prompts. Equal ones are built once, and all share one budget."""
+
+    def __init__(self) -> None:
+        self.get = functools.cache(functools.partial(StopSet, work=PatternWork()))
 
 
 Scanner = tuple[StringScanner | PatternScanner, tuple[str, ...]]  # With the stops that its matches index.

@@ -54,12 +54,12 @@ class Vertex:
     live: int = 0  # The contexts from which some further text leads to a match.
 
 
-def build_nfa(patterns: Sequence[str]) -> Vertex:
-    """The automaton's start."""
+def build_nfa(patterns: Sequence[str]) -> tuple[Vertex, int]:
+    """The automaton's start, and its size."""
     builder = _StopUnroller()
     start = builder.fork([builder.add_pattern(pattern, index) for index, pattern in enumerate(patterns)])
     _mark_live(builder.vertices)
-    return start
+    return start, len(builder.vertices) + MAX_STATES - builder.budget
 
 
 class _StopUnroller(Unroller[Vertex]):
@@ -67,7 +67,7 @@ class _StopUnroller(Unroller[Vertex]):
         self.vertices: list[Vertex] = []
         self._tests: dict[tuple[str, int], CharTest] = {}
         self._built: set[tree.Node] = set()
-        self._budget = MAX_STATES
+        self.budget = MAX_STATES
         self._pattern = ""
 
     def add_pattern(self, pattern: str, index: int) -> Vertex:
@@ -115,8 +115,8 @@ class _StopUnroller(Unroller[Vertex]):
         return CharTest(compiled.match, frozenset(kinds))
 
     def _spend(self, states: int) -> None:
-        self._budget -= states
-        if self._budget < 0:
+        self.budget -= states
+        if self.budget < 0:
             raise self._error(f"takes the patterns past their limit of {MAX_STATES} states; use smaller repeat counts")
 
     def _error(self, problem: str) -> StopPatternError:

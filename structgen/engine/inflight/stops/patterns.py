@@ -10,10 +10,14 @@ from weakref import WeakValueDictionary
 
 from cachetools import FIFOCache
 
+from structgen.engine.errors import RequestError
 from structgen.engine.inflight.stops import context
-from structgen.engine.inflight.stops.nfa import Vertex, build_nfa
+from structgen.engine.inflight.stops.nfa import StopPatternError, Vertex, build_nfa
 
 _MAX_REMEMBERED = 50_000  # Vertices, in all the remembered steps of one request.
+_MOST_REQUEST_STATES = 100_000
+_MOST_CREDIT = 50_000  # Vertices visited.
+_CREDIT_PER_CHAR = 128
 
 Attempts = tuple[tuple[Vertex, ...], ...]
 Hit = tuple[int, int]  # Which attempt matched, and which pattern.
@@ -36,13 +40,43 @@ class _ScanStep:
         return 16 + sum(len(vertices) + 4 for vertices in self.target.attempts)
 
 
-class PatternSet:
-    """The patterns of one request, shared by its outputs."""
+class PatternWork:
+    """What all the patterns of one request share: their remembered steps, and a budget for working out new ones.
 
-    def __init__(self, patterns: Sequence[str]) -> None:
-        self._start = build_nfa(patterns)
+    That is done on the event loop. Each character that is read adds to the budget, up to what one pause may take.
+    """
+
+    def __init__(self) -> None:
+        self.steps: FIFOCache[tuple[_ScanState, str, int], _ScanStep] = FIFOCache(_MAX_REMEMBERED, _ScanStep.size)
+        self.size = 0
+        self.is_spent = False
+        self._credit = _MOST_CREDIT
+
+    def earn(self, num_chars: int) -> None:
+        self._credit = min(_MOST_CREDIT, self._credit + _CREDIT_PER_CHAR * num_chars)
+
+    def spend(self, num_vertices: int) -> None:
+        """Raises a RequestError when the budget runs out."""
+        self._credit -= num_vertices
+        if self._credit < 0:
+            self.is_spent = True
+            cause = f"the patterns follow over {_CREDIT_PER_CHAR} states for each character; use smaller repeat counts"
+            raise RequestError(cause, "sampling_params.stop_regex")
+
+
+class PatternSet:
+    """The patterns of one prompt, shared by its outputs."""
+
+    def __init__(self, patterns: Sequence[str], work: PatternWork) -> None:
+        self.work = work
+        self._start, size = build_nfa(patterns)
+        work.size += size
+        if work.size > _MOST_REQUEST_STATES:
+            raise StopPatternError(
+                f"the different patterns of the batch have over {_MOST_REQUEST_STATES} states in all"
+            )
         self._states: WeakValueDictionary[tuple[int, Attempts], _ScanState] = WeakValueDictionary()
-        self._steps: FIFOCache[tuple[_ScanState, str, int], _ScanStep] = FIFOCache(_MAX_REMEMBERED, _ScanStep.size)
+        self._steps = work.steps
 
     def state(self, before: int, attempts: Attempts) -> _ScanState:
         """The one state with these contents."""
@@ -53,12 +87,13 @@ class PatternSet:
         try:
             return self._steps[state, char, kind]
         except KeyError:
-            step = self._steps[state, char, kind] = self._compute(state, char, kind)
+            seen: set[Vertex] = set()
+            step = self._steps[state, char, kind] = self._compute(state, char, kind, seen)
+            self.work.spend(len(seen))
             return step
 
-    def _compute(self, state: _ScanState, char: str, kind: int) -> _ScanStep:
+    def _compute(self, state: _ScanState, char: str, kind: int, seen: set[Vertex]) -> _ScanStep:
         here, behind = context.context(state.before, kind), context.BEHIND[kind]
-        seen: set[Vertex] = set()
         survivors: dict[int, tuple[Vertex, ...]] = {}
         for attempt, vertices in enumerate((*state.attempts, (self._start,))):
             reached, patterns = [], []
@@ -103,6 +138,9 @@ class PatternScanner:
 
     def scan(self, text: str) -> Found | None:
         """Read the text of one token, after which `$` holds."""
+        if self._patterns.work.is_spent:  # The request has failed, and its outputs are being closed.
+            return None
+        self._patterns.work.earn(len(text))
         for char in text[:-1]:
             if found := self._read(char, context.kind_of(char)):
                 return found

@@ -1,5 +1,6 @@
 """Looks for stop strings in a growing text."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
 from structgen.engine.inflight.stops.patterns import Found
@@ -10,6 +11,7 @@ class StringScanner:
 
     def __init__(self, strings: Sequence[str]) -> None:
         self._strings = strings
+        self._sorted = sorted(strings)
         self._initials = frozenset(string[0] for string in strings)
         self._tail = ""  # The longest ending of the text that begins some stop string.
         self.earliest_start = 0  # Where the tail begins: no later match can begin before it.
@@ -37,4 +39,5 @@ class StringScanner:
         if window[start] not in self._initials:
             return False
         ending = window[start:]
-        return any(string.startswith(ending) for string in self._strings)
+        place = bisect_left(self._sorted, ending)
+        return place < len(self._sorted) and self._sorted[place].startswith(ending)

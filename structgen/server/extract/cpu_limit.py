@@ -19,7 +19,7 @@ def overrun(*_: Any) -> NoReturn:
     raise OverrunError
 
 
-class Allowance:
+class CpuLimit:
     """For each step if the worker is the extraction's own, and else for all its slow steps together."""
 
     def __init__(self, seconds: float, *, is_alone: bool) -> None:
