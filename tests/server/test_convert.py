@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import errno
 import io
 import threading
 from email.message import EmailMessage
@@ -10,6 +11,7 @@ import httpx
 import PIL.Image
 import pytest
 
+from structgen.client.files import workers
 from structgen.client.files.contents import Contents
 from structgen.server.app import create_app
 from structgen.server.config import ServerConfig
@@ -107,3 +109,17 @@ def test_a_slow_file_holds_up_no_other_route_and_the_queue_is_bounded(monkeypatc
 
     monkeypatch.setattr(convert, "read", slow)
     assert [reply.status_code for reply in asyncio.run(run(client(max_pending_files=1)))] == [200, 503, 200, 200]
+
+
+@pytest.mark.parametrize("mishap", ["killed", "no descriptors"])
+def test_a_mishap_of_the_machine_is_no_fault_of_the_file(mishap, monkeypatch):
+    def take(_):
+        if mishap != "killed":
+            raise OSError(errno.EMFILE, "Too many open files")
+        worker = workers.ChildProcess(workers.PROGRAM, {})
+        worker.kill()
+        return worker
+
+    monkeypatch.setattr(workers.Workers, "_take", take)
+    response = post("a.html", b"<p>Fine.</p>")
+    assert (response.status_code, response.headers["Retry-After"]) == (503, "1")

@@ -1,6 +1,7 @@
 """`POST /convert`: a file as the `text` and `images` of /extract, by the client's converters."""
 
 import base64
+import errno
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ T = TypeVar("T")
 
 MAX_SCANS = 8  # They all go into one prompt, since /extract never splits a document with images.
 
+_LACKS = (errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # The machine's, when a worker is to be started.
 # Each waits on a process that converts. They are not those of /extract, which a slow file must not hold up.
 _THREADS = ThreadPoolExecutor(2, "structgen-convert")
 _BODY = {"required": True, "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
@@ -68,9 +70,9 @@ async def convert(request: Request, name: str) -> Response:
     with request.app.state.pending_files.admitted():
         try:
             return JsonReply(await _converted(File(name, await _on_thread(bytes, exchange.raw_body)), takes_images))
-        except MachineError as error:
-            raise UnavailableError(f"{name[:200]}: {error}") from None
         except InputError as error:
+            if isinstance(error, MachineError) or getattr(error.__context__, "errno", None) in _LACKS:
+                raise UnavailableError(f"{name[:200]}: {error}") from None
             raise RequestError(_without_flags(f"{name[:200]}: {error}")) from None
 
 

@@ -4,8 +4,9 @@ import re
 
 import pytest
 
+from structgen.engine.errors import RequestError
 from structgen.engine.inflight.stops import patterns
-from structgen.engine.inflight.stops.buffer import StopMatch, StopSet
+from structgen.engine.inflight.stops.buffer import StopMatch, StopSet, StopSets
 from structgen.engine.inflight.stops.nfa import StopPatternError
 
 
@@ -103,6 +104,23 @@ def test_remembered_steps_stay_bounded():
     buffer, text = stops.buffer(), "".join(rng.choices("ab", k=3000)) + "a" + "b" * 40 + "c"
     assert "".join(map(buffer.push, text)) == text[:-42]
     assert len(stops._pattern_set._states) < 1000
+
+
+def test_patterns_that_keep_hundreds_of_states_alive_fail_their_request_once():
+    buffer = StopSet([], [r".{400}\x00"]).buffer()
+    with pytest.raises(RequestError, match="stop_regex: the patterns follow over"):
+        for code in range(0x4E00, 0x5200):
+            buffer.push(chr(code))
+    buffer.push("closing")
+
+
+def test_a_batch_builds_equal_stops_once_and_only_so_many_others(monkeypatch):
+    monkeypatch.setattr(patterns, "_MOST_REQUEST_STATES", 1000)
+    sets = StopSets()
+    assert len({sets.get((), ("a{90}",)) for _ in range(50)}) == 1
+    with pytest.raises(StopPatternError, match="over 1000 states in all"):
+        for count in range(50, 90):
+            sets.get((), (f"a{{{count}}}",))
 
 
 ALPHABET = "ab \né"

@@ -43,7 +43,7 @@ class CharTest:
     kinds: frozenset[int]
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)  # A repr would follow every path.
 class Vertex:
     """Reads a character if it has a `test`, ends a match if it has a `pattern`, and else just leads on."""
 
