@@ -57,7 +57,8 @@ class Vertex:
 def build_nfa(patterns: Sequence[str]) -> tuple[Vertex, int]:
     """The automaton's start, and its size."""
     builder = _StopUnroller()
-    start = builder.fork([builder.add_pattern(pattern, index) for index, pattern in enumerate(patterns)])
+    starts = [builder.add_pattern(pattern, index) for index, pattern in enumerate(patterns)]
+    start = builder.fork([starts[patterns.index(pattern)] for pattern in dict.fromkeys(patterns)])
     _mark_live(builder.vertices)
     return start, len(builder.vertices) + MAX_STATES - builder.budget
 
