@@ -5,10 +5,8 @@ from collections.abc import Hashable
 
 from structgen.engine.config import EngineConfig
 from structgen.engine.errors import RequestError, UnavailableError
-from structgen.engine.intake.prepare import PreparedPrompt
+from structgen.engine.intake.prepare import TOKEN_BYTES, PreparedPrompt
 from structgen_grammars.backends.select import loaded_bytes
-
-TOKEN_BYTES = 80  # An int in a list, in the front end and again in the core.
 
 
 class Allowance:
