@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,7 +14,6 @@ from structgen.engine.config import EngineConfig
 from structgen.engine.errors import EngineError, RequestError, UnavailableError
 from structgen.engine.front_end import FrontEnd
 from structgen.engine.intake import tokenizing
-from structgen.engine.intake.prompts import is_long
 from structgen.engine.ipc.client import CoreClient
 from structgen.engine.wire.requests import (
     AbortRequest,
@@ -23,8 +23,12 @@ from structgen.engine.wire.requests import (
     GenerateOptions,
     TokenizeRequest,
 )
+from structgen.engine.wire.sizes import by_size, is_large
 from structgen.engine.wire.validation import parse
 from structgen.host.threads import run_on_own_thread
+from structgen.models.errors import ModelError
+
+logger = logging.getLogger(__name__)
 
 _POLL_S = 0.05
 _PROBE_TIMEOUT_S = 20.0
@@ -46,12 +50,17 @@ class AsyncEngine:
     """
 
     def __init__(self, config: EngineConfig, *, own_process: bool = True) -> None:
-        """The core runs in a process of its own, or else on a thread."""
+        """The core runs in a process of its own, as for a server, or else on a thread.
+
+        Only the former makes `start` wait for all that a first request would otherwise load.
+        """
         startup.check_config(config)
         self._config, self._default_lora = tuned.with_base_model(config)
         self._own_process = own_process
         self._core: CoreClient | None = None
         self._front: FrontEnd | None = None
+        self._supervisor: asyncio.Future[None] | None = None
+        self._is_started = False
         self._sampling_defaults: dict[str, Any] = {}
         self._tunings: dict[str, Any] = {}
 
@@ -67,7 +76,11 @@ class AsyncEngine:
             core = self._core = core or CoreClient(config, own_process=False)
             info = await core.started()
             compiler = await run_on_own_thread(lambda: startup.load_compiler(config, encoder, info))
-            self._front = FrontEnd(config, core, info, encoder, compiler)
+            front = self._front = FrontEnd(config, core, info, encoder, compiler)
+            self._supervisor = asyncio.ensure_future(self._supervise(core, front))
+            if self._own_process and not config.is_embedding:
+                await self._rehearse(core, front, self._supervisor)
+            self._is_started = True
         except BaseException:
             await self.close()
             raise
@@ -77,8 +90,8 @@ class AsyncEngine:
         if self._core is not None:
             await self._core.close()
         front, self._front = self._front, None
-        if front is not None:
-            await asyncio.wait([front.following_core])
+        if front is not None and self._supervisor is not None:
+            await asyncio.wait([self._supervisor])
             await run_on_own_thread(front.close)
 
     async def wait_ended(self) -> str:
@@ -102,30 +115,29 @@ class AsyncEngine:
 
     async def tokenize(self, body: Mapping[str, Any]) -> dict[str, Any]:
         """The reply of /tokenize."""
-        front, request = self._ready(), parse(TokenizeRequest, body)
+        front, request = self._ready(), await by_size(body, parse, TokenizeRequest, body)
         arguments = (request, front.encoder, front.info, self._config.max_prompt_chars)
-        return await front.threads.run(
-            tokenizing.tokenize, *arguments, heavy=is_long([*request.prompts, request.messages or []])
-        )
+        return await front.threads.run(tokenizing.tokenize, *arguments, heavy=is_large(body))
 
     async def detokenize(self, body: Mapping[str, Any]) -> dict[str, Any]:
         """The reply of /detokenize."""
-        front = self._ready()
-        return await front.threads.run(tokenizing.detokenize, parse(DetokenizeRequest, body), front.encoder, front.info)
+        front, request = self._ready(), await by_size(body, parse, DetokenizeRequest, body)
+        arguments = (request, front.encoder, front.info, self._config.max_prompt_chars)
+        return await front.threads.run(tokenizing.detokenize, *arguments, heavy=is_large(body))
 
     async def check(self, body: Mapping[str, Any]) -> dict[str, Any]:
         """The reply of /check."""
-        return await self._ready().grammars.check(parse(CheckRequest, body))
+        return await self._ready().grammars.check(await by_size(body, parse, CheckRequest, body))
 
     async def render_chat(self, messages: list[dict[str, Any]], chat: ChatOptions) -> str:
         """The prompt text that `generate` would make of these messages."""
         front = self._ready()
-        checked = parse(TokenizeRequest, {"messages": messages}).messages or []
-        return await front.threads.run(front.encoder.render, checked, chat, heavy=is_long([checked]))
+        checked = (await by_size(messages, parse, TokenizeRequest, {"messages": messages})).messages or []
+        return await front.threads.run(front.encoder.render, checked, chat, heavy=is_large((messages, vars(chat))))
 
     async def abort(self, body: Mapping[str, Any]) -> None:
         """Do what /abort_request does."""
-        request, registry = parse(AbortRequest, body), self._ready().registry
+        request, registry = await by_size(body, parse, AbortRequest, body), self._ready().registry
         if request.abort_all:
             registry.abort_all()
         else:
@@ -197,11 +209,33 @@ class AsyncEngine:
         front = self._ready()
         return front.metrics.collect(await self._live_core().stats(), len(front.registry))
 
+    async def _rehearse(self, core: CoreClient, front: FrontEnd, supervisor: asyncio.Future[Any]) -> None:
+        workers = asyncio.wrap_future(front.grammars.warm_up())
+        await run_on_own_thread(lambda: startup.rehearse(front.encoder, front.grammars.compiler))
+        await asyncio.wait([workers, supervisor], return_when=asyncio.FIRST_COMPLETED)
+        if core.ending is not None:
+            raise ModelError(core.ending)
+
+    async def _supervise(self, core: CoreClient, front: FrontEnd) -> None:
+        """End the engine with any part that it cannot do without. Returns once every caller has been told."""
+        following = front.following_core
+        pool = [] if self._config.is_embedding else [asyncio.wrap_future(front.grammars.ended)]
+        parts: list[asyncio.Future[Any]] = [following, *pool]
+        await asyncio.wait(parts, return_when=asyncio.FIRST_COMPLETED)
+        if not following.done():
+            core.give_up(pool[0].result())
+            await asyncio.wait([following])
+        if following.cancelled() or following.exception():
+            error = None if following.cancelled() else following.exception()
+            logger.error("could not follow the core", exc_info=error)
+            core.give_up(f"the task that reads its updates ended: {error!r}")
+            await front.registry.follow_core()  # No update is left, so it goes straight to failing the requests.
+
     def _live_core(self) -> CoreClient:
         core = self._core
         if core is not None and core.ending is not None:
             raise UnavailableError(core.ending)
-        if core is None or self._front is None:
+        if core is None or not self._is_started:
             raise UnavailableError("the model is still loading")
         return core
 

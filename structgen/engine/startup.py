@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ from structgen.engine.config import EngineConfig
 from structgen.engine.errors import ConfigError, RequestError
 from structgen.engine.intake.prompts import PromptEncoder, read_chat_template
 from structgen.engine.ipc.messages import CoreInfo
+from structgen.engine.rehearsal import rehearse_masks
+from structgen.engine.wire.requests import ChatOptions, Message
 from structgen.engine.wire.sampling_params import CONSTRAINT_FIELDS, SamplingParams
 from structgen.engine.wire.validation import parse
 from structgen.models.errors import ModelError
@@ -57,6 +60,13 @@ def load_compiler(config: EngineConfig, encoder: PromptEncoder, info: CoreInfo) 
         raise ModelError(f"grammars cannot be compiled for {config.model_path}: {error}") from error
     compiler.vocabulary.token_bytes(info.vocab_size // 2)  # Builds the table now, not in the first reply's time.
     return compiler
+
+
+def rehearse(encoder: PromptEncoder, compiler: GrammarCompiler) -> None:
+    """Compile the chat template, and load what the final checks need."""
+    with suppress(RequestError):  # The model has no template, or one that wants more of a conversation.
+        encoder.render([Message(role="user", content="Hello")], ChatOptions())
+    rehearse_masks(compiler)
 
 
 def read_sampling_defaults(config: EngineConfig) -> dict[str, Any]:

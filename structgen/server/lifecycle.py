@@ -101,6 +101,7 @@ class Server:
         )
         http = _Uvicorn(settings)
         serving = asyncio.ensure_future(http.serve([self._socket]))
+        serving.add_done_callback(lambda _: self.stop())  # If it has failed, its error is raised below.
         try:
             await self._live(on_ready)
         finally:

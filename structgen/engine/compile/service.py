@@ -12,6 +12,7 @@ from structgen.engine.intake.prepare import PreparedPrompt
 from structgen.engine.intake.split import constraint_text
 from structgen.engine.metrics import EngineMetrics
 from structgen.engine.wire.requests import CheckRequest
+from structgen.engine.wire.sizes import by_size
 from structgen_grammars import Constraint, GrammarCompiler, GrammarError, Lowered
 
 
@@ -30,6 +31,8 @@ class GrammarService:
             on_compile=metrics.compile_seconds.observe,
         )
         self.close = self._pool.close
+        self.warm_up = self._pool.warm_up
+        self.ended = self._pool.ended
 
     async def attach(self, prompts: list[PreparedPrompt]) -> None:
         """Give each prompt its grammar. One at a time, so that a large batch cannot fill the pool."""
@@ -50,7 +53,7 @@ class GrammarService:
 
     async def check(self, request: CheckRequest) -> dict[str, Any]:
         """The report of /check."""
-        text = constraint_text(request.json_schema, "json_schema")
+        text = await by_size(request.json_schema, constraint_text, request.json_schema, "json_schema")
         with self._errors_of("json_schema"):
             return await asyncio.wrap_future(self._pool.check(text, **request.model_dump(exclude={"json_schema"})))
 
@@ -72,5 +75,7 @@ class GrammarService:
         except GrammarError as error:
             details = {"kind": type(error).__name__, "pointer": error.pointer, "keyword": error.keyword}
             raise RequestError(str(error), param, details=details) from None
+        except UnavailableError as error:
+            raise UnavailableError(error.cause, param) from None
         except Exception as error:
             raise EngineError(f"could not be compiled: {error}", param) from error

@@ -10,6 +10,7 @@ import os
 import resource
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -20,36 +21,45 @@ from typing import Any
 import psutil
 
 import structgen_grammars
+from structgen.engine.errors import UnavailableError
+from structgen.engine.rehearsal import rehearse_compiles
 from structgen_grammars import Constraint, GrammarCompiler, GrammarError, GrammarLimitError
 from structgen_grammars.backends import Importing, load_xgrammar
 
-_NICENESS = 15  # A CPU step waits for the slowest of its threads, so workers get little more than the idle time.
+_NICENESS = 3  # For a quick compile, which a request waits for. The pool lowers a slow one further.
 _MAX_KEPT_BYTES = 256 << 20  # A worker that one compile has grown by more is replaced.
 
 
 def run_nursery(pool: Connection) -> None:
-    """Answer None with a new worker's pid, and a pid by killing that worker and giving its exit code."""
+    """Answer a request to fork with a new worker's pid, and a pid by killing that worker and giving its exit code."""
     parent = os.getppid()
     os.nice(_NICENESS)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     compiler, memory_bytes = pool.recv()
     compiler.warm_up(masks=False)
-    gc.freeze()  # Collecting would copy the shared pages into each worker.
+    rehearsed = False
     while os.getppid() == parent:  # The connection alone may be held open by something that the parent forked.
         if not pool.poll(1.0):
             continue
-        pid = pool.recv()
-        if pid is None:
-            pool.send(_fork_worker(pool, compiler, memory_bytes))
-        else:
-            os.kill(pid, signal.SIGKILL)  # It has not been waited for, so the pid is still its own.
-            pool.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        request = pool.recv()
+        if isinstance(request, int):
+            os.kill(request, signal.SIGKILL)  # It has not been waited for, so the pid is still its own.
+            pool.send(os.waitstatus_to_exitcode(os.waitpid(request, 0)[1]))
+            continue
+        if request == "rehearse and fork" and not rehearsed:
+            rehearse_compiles(compiler)
+            rehearsed = True
+        gc.freeze()  # Collecting would copy the shared pages into each worker.
+        pool.send(_fork_worker(pool, compiler, memory_bytes))
 
 
-def _fork_worker(pool: Connection, compiler: GrammarCompiler, memory_bytes: int) -> int:
+def _fork_worker(pool: Connection, compiler: GrammarCompiler, memory_bytes: int) -> int | OSError:
     with Connection(recv_handle(pool)) as tasks:
-        if pid := os.fork():
-            return pid
+        try:
+            if pid := os.fork():
+                return pid
+        except OSError as error:
+            return error
         try:
             pool.close()
             while True:
@@ -59,23 +69,24 @@ def _fork_worker(pool: Connection, compiler: GrammarCompiler, memory_bytes: int)
 
 
 def _run_task(tasks: Connection, compiler: GrammarCompiler, memory_bytes: int) -> None:
-    """Send ("started",), then ("done", outcome, whether the worker is fit for another task)."""
+    """Send ("started", its CPU time so far), then ("done", outcome, whether the worker is fit for another task)."""
     action, constraint = tasks.recv()
     process = psutil.Process()
-    used = 0
+    used, began = 0, time.process_time()
 
-    def start() -> None:
+    def start(spent: float = 0.0) -> None:
         nonlocal used
         used = process.memory_info().rss
         _limit_memory(process.memory_info().vms + memory_bytes)
-        tasks.send(("started",))
+        tasks.send(("started", time.process_time() - spent))
 
     @contextlib.contextmanager
     def off_the_clock() -> Iterator[None]:
         tasks.send(("importing",))
+        spent = time.process_time() - began
         _limit_memory(None)
         yield
-        start()
+        start(spent)
 
     start()
     outcome = _outcome(partial(_work, action, compiler, constraint, off_the_clock), memory_bytes)
@@ -100,6 +111,8 @@ def _outcome(work: Callable[[], Any], memory_bytes: int) -> Any:
         return error.with_traceback(None)
     except MemoryError:
         pass  # The error is made below, once the traceback has let go of what filled the memory.
+    except OSError as error:
+        return UnavailableError(f"the system could not compile the constraint just now: {error.strerror}")
     except BaseException:  # A panic in Rust is no Exception.
         return RuntimeError(f"the grammar compiler failed:\n{traceback.format_exc(limit=-8)}")
     return GrammarLimitError(f"compiling needs more than the limit of {memory_bytes >> 20} MB", hint="Simplify it.")

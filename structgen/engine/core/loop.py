@@ -11,6 +11,7 @@ from structgen.engine.core.embedding import EmbeddingStepper
 from structgen.engine.core.sampling.processors import LogitProcessors
 from structgen.engine.core.stepper import Stepper
 from structgen.engine.ipc.messages import Abort, Call, CallResult, Command, CoreInfo, Emit, Shutdown, Submit
+from structgen.engine.rehearsal import rehearse_masks
 from structgen.models.loading import load_model
 from structgen.models.options import ModelOptions
 from structgen.models.tokenizer import load_tokenizer
@@ -24,7 +25,7 @@ _Message = Abort | Call | Shutdown | Callable[[], None]
 class EngineCore:
     """Loads the model, then serves commands. Construct and run it on one thread; `send` from any."""
 
-    def __init__(self, config: EngineConfig, emit: Emit) -> None:
+    def __init__(self, config: EngineConfig, emit: Emit, *, rehearse: bool = False) -> None:
         self._emit = emit
         self._inbox: SimpleQueue[_Message] = SimpleQueue()
         processors = LogitProcessors(config.logit_processors)
@@ -46,6 +47,8 @@ class EngineCore:
                     tokenizer, vocab_size=vocab_size, eos_token_ids=eos_token_ids, backend=config.grammar_backend
                 )
                 compiler.warm_up()
+                if rehearse:
+                    rehearse_masks(compiler)
                 with torch.inference_mode():
                     self._work = Stepper(config, model, compiler, processors, self._inbox.put, emit)
         except BaseException:

@@ -9,7 +9,7 @@ from typing import Any
 
 from structgen.engine.config import EngineConfig
 from structgen.engine.errors import UnavailableError
-from structgen.engine.ipc.links import CoreLink, News, ProcessLink, ThreadLink
+from structgen.engine.ipc.links import CoreLink, News, ProcessLink, ThreadLink, describe_failure
 from structgen.engine.ipc.messages import Call, CallResult, Command, CoreInfo, CoreStats, Update
 from structgen.host.threads import run_on_own_thread
 from structgen.models.errors import ModelError
@@ -85,6 +85,13 @@ class CoreClient:
             await self._refresh_stats(_STATS_WAIT_S)
         return self._stats
 
+    def give_up(self, cause: str) -> None:
+        """End the engine because a part of the front end has failed. The updates that are still unread are dropped."""
+        self._end(f"the engine died: {cause}")
+        while not self._updates.empty():
+            self._updates.get_nowait()
+        self._updates.put_nowait(None)
+
     async def close(self) -> None:
         """Stop the core and wait for it."""
         self._end("the engine is closed")
@@ -137,3 +144,5 @@ class CoreClient:
                 await asyncio.sleep(_HEARTBEAT_S)
         except TimeoutError:
             self._end(f"the engine is stuck: one step took longer than --watchdog-timeout ({timeout:g} s)")
+        except Exception as error:
+            self._end(f"the engine died: {describe_failure(error)}")

@@ -34,7 +34,7 @@ class CoreLink(Protocol):
         """Stop the core and wait for it."""
 
 
-def describe_failure(error: Exception) -> str:
+def describe_failure(error: BaseException) -> str:
     """Why the core ended. A traceback is logged where the cause is not one that we can explain."""
     if isinstance(error, ModelError):
         return str(error)
@@ -72,7 +72,7 @@ class ThreadLink:
                 self._core.send(Shutdown())
             report(self._core.info)
             self._core.run()
-        except Exception as error:
+        except BaseException as error:  # A panic in native code is no Exception.
             ending = describe_failure(error)
         finally:
             self._core = None
@@ -116,6 +116,6 @@ class ProcessLink:
                     break
                 self._started = True
                 report(unpack_events(message) if isinstance(message, list) else message)
-        except Exception as error:
+        except BaseException as error:
             ending = describe_failure(error)
         report(ending or f"the engine's process {describe_exit(self._reap(_STOP_TIMEOUT_S))}")

@@ -43,6 +43,14 @@ class _Inbox:
         os._exit(1)
 
 
+def _exit_with_thread(death: threading.ExceptHookArgs) -> None:
+    """Each of our threads here is one that requests would wait for, and the pipe's cannot report its own death."""
+    name = death.thread.name if death.thread else ""
+    logging.getLogger("structgen.engine").error("the thread %s failed", name, exc_info=death.exc_value)
+    if name.startswith("structgen-"):
+        os._exit(1)
+
+
 def main(descriptor: int) -> int:
     """Run the core until it is shut down, fails or loses its parent."""
     os.set_inheritable(descriptor, False)  # A grandchild that held the pipe would hide this process's death.
@@ -50,16 +58,17 @@ def main(descriptor: int) -> int:
     inbox = _Inbox(channel)
     config, log_level = inbox.first()
     log_to_stderr(log_level)
+    threading.excepthook = _exit_with_thread
     try:
         from structgen.engine.core.loop import EngineCore
 
-        core = EngineCore(config, lambda events: channel.send(pack_events(events)))
+        core = EngineCore(config, lambda events: channel.send(pack_events(events)), rehearse=True)
         gc.freeze()  # A full collection over torch and transformers would stall every stream.
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
         inbox.deliver = core.send
         channel.send(core.info)
         core.run()
-    except Exception as error:
+    except BaseException as error:  # A panic in native code is no Exception.
         channel.send(describe_failure(error))
         return 1
     finally:

@@ -1,11 +1,17 @@
+import errno
+import os
+import signal
 import subprocess
 import sys
 import time
+from unittest.mock import Mock
 
 import psutil
 import pytest
 
+from structgen.engine.compile import nursery
 from structgen.engine.compile.pool import CompilePool, PoolFullError
+from structgen.engine.errors import UnavailableError
 from structgen_grammars import Constraint, GrammarCompiler, GrammarError, GrammarLimitError, Vocabulary
 
 
@@ -41,9 +47,11 @@ def wait_until(condition):
     return result
 
 
-def busy_worker(pool):
-    workers = wait_until(lambda: [worker for worker, job in list(pool._running.items()) if job.started])
-    return psutil.Process(workers[0].pid)
+def busy_worker(pool, but=None):
+    def pids():
+        return [worker.pid for worker, task in list(pool._running.items()) if task.started and worker.pid != but]
+
+    return psutil.Process(wait_until(pids)[0])
 
 
 def is_gone(process):
@@ -65,7 +73,7 @@ def test_results_refusals_and_checks_come_back(make_pool):
     assert pool.check('{"type": "strng"}').result()["errors"][0]["pointer"] == "#/type"
     assert len(times) == 5 and all(seconds > 0 for seconds in times)
     (worker,) = pool._idle
-    assert not worker.has_xgrammar and psutil.Process(worker.pid).nice() >= min(19, psutil.Process().nice() + 5)
+    assert not worker.has_xgrammar and psutil.Process(worker.pid).nice() >= min(19, psutil.Process().nice() + 1)
 
 
 def test_a_compile_stops_when_its_last_future_is_cancelled(make_pool):
@@ -82,14 +90,26 @@ def test_a_compile_stops_when_its_last_future_is_cancelled(make_pool):
     assert pool.lower(ordinary()).result().backend == "outlines"
 
 
-def test_a_timeout_kills_that_compile(make_pool):
-    pool = make_pool()
-    pool._timeout_s = 0.3
+def test_a_compile_is_judged_by_its_cpu_time(make_pool):
+    pool = make_pool(timeout_s=0.3)
+    idle = psutil.Process(pool._idle[0].pid)
+    idle.suspend()
+    delayed = pool.lower(ordinary())
+    time.sleep(0.5)
+    idle.resume()
+    assert delayed.result().backend == "outlines"
+
     future = pool.lower(hostile())
     worker = busy_worker(pool)
-    with pytest.raises(GrammarLimitError, match=r"limit of 0\.3 s"):
+    with pytest.raises(GrammarLimitError, match=r"limit of 0\.3 s of CPU time \(--compile-timeout\)"):
         future.result()
     assert is_gone(worker)
+
+    starved = pool.lower(hostile(1))
+    busy_worker(pool).suspend()
+    pool._patience_s = 0.5
+    with pytest.raises(UnavailableError, match="too busy"):
+        starved.result()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a limit on address space")
@@ -106,24 +126,57 @@ def test_hostile_compiles_do_not_starve_an_ordinary_one(make_pool):
     assert pool.lower(ordinary()).result().backend == "outlines"
     assert not any(future.done() for future in hostiles)
     assert len(pool._running) <= 2
+    assert busy_worker(pool).nice() >= min(19, psutil.Process().nice() + 10)
     pool.close()
-    assert all(isinstance(future.exception(), RuntimeError) for future in hostiles)
-    with pytest.raises(RuntimeError, match="closed"):
+    assert all(isinstance(future.exception(), UnavailableError) for future in hostiles)
+    with pytest.raises(UnavailableError, match="closed"):
         pool.lower(ordinary())
 
 
-def test_a_killed_process_affects_only_its_own_compile(make_pool):
+def test_a_killed_worker_is_not_the_constraints_fault_but_a_crash_is(make_pool):
     pool = make_pool()
     psutil.Process(pool._idle[0].pid).kill()
-    doomed, queued = pool.lower(hostile()), pool.lower(ordinary(1))
-    wait_until(lambda: pool._running and not doomed.done() and queued.done())
+    wait_until(lambda: not pool._idle)
+    unlucky = pool.lower(hostile())
+    first = busy_worker(pool)
+    first.kill()
+    busy_worker(pool, but=first.pid).terminate()
+    assert isinstance(unlucky.exception(), UnavailableError)
+
+    again = pool.lower(hostile())  # The failure was not kept.
+    busy_worker(pool).send_signal(signal.SIGSEGV)
+    assert isinstance(again.exception(), GrammarLimitError)
+
+
+def test_a_dead_nursery_is_replaced_before_it_is_needed(make_pool):
+    pool = make_pool()
+    pool.warm_up().result()
+    old = psutil.Process(pool._idle[0].pid).parent()
+    assert old.num_threads() == 1  # Or it could not fork safely.
+    old.kill()
+    wait_until(lambda: [worker for worker in list(pool._idle) if worker.nursery._process.pid != old.pid])
+    assert pool.lower(ordinary()).result().backend == "outlines"
+
+
+def test_a_lack_of_descriptors_spares_the_compiles_under_way(make_pool, monkeypatch):
+    pool = make_pool()
+    running = pool.lower(hostile())
     worker = busy_worker(pool)
-    nursery = worker.parent()
-    worker.kill()
-    assert isinstance(doomed.exception(), GrammarLimitError) and queued.exception() is None
-    nursery.kill()
-    futures = [pool.lower(hostile(1)), pool.lower(ordinary(2))]
-    assert futures[1].result().backend == "outlines" and not futures[0].done()
+    with monkeypatch.context() as short:
+        short.setattr(nursery, "Pipe", Mock(side_effect=OSError(errno.EMFILE, os.strerror(errno.EMFILE))))
+        with pytest.raises(UnavailableError, match="Too many open files"):
+            pool.lower(ordinary()).result()
+    assert pool.lower(ordinary()).result().backend == "outlines"
+    assert not running.done() and not is_gone(worker)
+
+
+def test_the_pool_outlives_a_fault_of_its_own_and_ends_if_that_stays(make_pool, monkeypatch):
+    pool = make_pool()
+    monkeypatch.setattr("structgen.engine.compile.pool._MAX_FAULTS_IN_A_ROW", 2)
+    pool._on_compile = Mock(side_effect=[KeyError("once"), None, KeyError("twice"), KeyError("again")])
+    outcomes = [pool.lower(ordinary(index)).exception() for index in range(4)]
+    assert [type(outcome) for outcome in outcomes] == [UnavailableError, type(None), UnavailableError, UnavailableError]
+    assert "again" in pool.ended.result()
 
 
 def test_workers_die_with_a_parent_that_has_no_main_guard(tmp_path):
