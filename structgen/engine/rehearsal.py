@@ -19,22 +19,22 @@ _CONSTRAINTS = (
     Constraint("json_schema", _PLAIN_SCHEMA),
     Constraint("regex", r"(?i)\w\d\s"),
     Constraint("choice", '["yes", "no"]'),
+    Constraint("ebnf", 'root ::= "(" root ")" | "a"'),
 )
-_RECURSIVE = Constraint("ebnf", 'root ::= "(" root ")" | "a"')
 _SOURCE = "a source"
 _BUDGET = 64
 
 
 def rehearse_compiles(compiler: GrammarCompiler) -> None:
-    """For the nursery. Unless every grammar needs xgrammar, the torch that it imports is not worth its memory here."""
-    _lower(compiler, _CONSTRAINTS)
+    """For the nursery, whose workers then share one import of xgrammar and its torch."""
+    _lower(compiler)
     check_schema(_PLAIN_SCHEMA)
 
 
 def rehearse_masks(compiler: GrammarCompiler) -> None:
     """For the core and the front end: bind, mask and check with each back end."""
     scratch = _without_caches(compiler)
-    for lowered in _lower(compiler, (*_CONSTRAINTS, _RECURSIVE)):
+    for lowered in _lower(compiler):
         with suppress(GrammarError):
             grammar = scratch.bind(lowered)
             grammar.check("{}", _SOURCE)
@@ -43,9 +43,9 @@ def rehearse_masks(compiler: GrammarCompiler) -> None:
                 matcher.fill_mask(compiler.vocabulary.mask_of(()))
 
 
-def _lower(compiler: GrammarCompiler, constraints: tuple[Constraint, ...]) -> list[Lowered]:
+def _lower(compiler: GrammarCompiler) -> list[Lowered]:
     scratch, lowered = _without_caches(compiler), []
-    for constraint in constraints:
+    for constraint in _CONSTRAINTS:
         with suppress(GrammarError):  # A forced back end, or a vocabulary, may not manage them all.
             lowered.append(scratch.lower(constraint, for_budget=True))
     return lowered

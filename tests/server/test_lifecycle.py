@@ -33,8 +33,11 @@ def _is_alive(process):
 
 def test_sigterm_drains_and_leaves_no_child(spares, says):
     server = spares[0].wait_ready()
-    assert server.generate(text="a", sampling_params={"regex": "yes|no"})["meta_info"]["valid"]
     children = server.children()
+    (nursery,) = {child.parent() for child in children if child.ppid() != server.process.pid}
+    assert nursery.num_threads() == 1  # Or it could not fork safely.
+    assert any("xgrammar" in mapped.path for mapped in nursery.memory_maps())
+    assert server.generate(text="a", sampling_params={"regex": "yes|no"})["meta_info"]["valid"]
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(server.generate, **says(" one" * 20, delay=0.1))
         wait_until(lambda: server.state()["running"])

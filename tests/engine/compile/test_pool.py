@@ -152,7 +152,6 @@ def test_a_dead_nursery_is_replaced_before_it_is_needed(make_pool):
     pool = make_pool()
     pool.warm_up().result()
     old = psutil.Process(pool._idle[0].pid).parent()
-    assert old.num_threads() == 1  # Or it could not fork safely.
     old.kill()
     wait_until(lambda: [worker for worker in list(pool._idle) if worker.nursery._process.pid != old.pid])
     assert pool.lower(ordinary()).result().backend == "outlines"
