@@ -194,6 +194,7 @@ class AsyncEngine:
         """The settings, with what the engine chose in place of those left open, and its state."""
         config, front, names = self._config, self._ready(), await self.model_info()
         state = {**dataclasses.asdict(await self._live_core().stats()), "in_flight": len(front.registry)}
+        state["held_compiles"] = 0 if config.is_embedding else front.grammars.num_pending
         return {
             **{field.name: getattr(config, field.name) for field in dataclasses.fields(config)},
             **dataclasses.asdict(front.info),
@@ -210,8 +211,10 @@ class AsyncEngine:
         return front.metrics.collect(await self._live_core().stats(), len(front.registry))
 
     async def _rehearse(self, core: CoreClient, front: FrontEnd, supervisor: asyncio.Future[Any]) -> None:
-        workers = asyncio.wrap_future(front.grammars.warm_up())
+        assert front.judge is not None
+        workers, checker = asyncio.wrap_future(front.grammars.warm_up()), front.judge.warm_up()
         await run_on_own_thread(lambda: startup.rehearse(front.encoder, front.grammars.compiler))
+        await checker
         await asyncio.wait([workers, supervisor], return_when=asyncio.FIRST_COMPLETED)
         if core.ending is not None:
             raise ModelError(core.ending)

@@ -8,6 +8,7 @@ import pytest
 from structgen.engine.async_engine import AsyncEngine
 from structgen.engine.compile.pool import CompilePool
 from structgen.engine.config import EngineConfig
+from structgen.engine.core.masks import builder
 from structgen.engine.errors import UnavailableError
 from structgen.engine.inflight.registry import Registry
 
@@ -18,11 +19,13 @@ class PanicError(BaseException):
     pass
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 @pytest.mark.parametrize(
     ("owner", "method", "error", "cause"),
     [
         (CompilePool, "_start_tasks", PanicError, "the compile pool failed"),
         (Registry, "_apply", asyncio.CancelledError, "the task that reads its updates ended"),
+        (builder, "note_time", SystemExit, "mask thread"),
     ],
 )
 def test_the_engine_ends_with_a_part(tiny_model_dir, monkeypatch, owner, method, error, cause):

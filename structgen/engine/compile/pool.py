@@ -102,6 +102,11 @@ class CompilePool:
         self._thread = threading.Thread(target=self._run, name="compile-pool", daemon=True)
         self._thread.start()
 
+    @property
+    def num_pending(self) -> int:
+        """What `max_pending` bounds."""
+        return len(self._tasks)
+
     def lower(self, constraint: Constraint, for_budget: bool = False) -> Future[Lowered]:
         """`GrammarCompiler.lower`. Raises PoolFullError at once if `max_pending` compiles are unfinished."""
         return self._submit(("lower for budget" if for_budget else "lower", constraint))

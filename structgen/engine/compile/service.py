@@ -34,16 +34,27 @@ class GrammarService:
         self.warm_up = self._pool.warm_up
         self.ended = self._pool.ended
 
+    @property
+    def num_pending(self) -> int:
+        """How many different constraints are being compiled, or wait to be."""
+        return self._pool.num_pending
+
     async def attach(self, prompts: list[PreparedPrompt]) -> None:
         """Give each prompt its grammar. One at a time, so that a large batch cannot fill the pool."""
         lowered: dict[tuple[Constraint, bool], Lowered] = {}
+        bytes_left = self._config.max_batch_grammar_bytes
         for prepared in prompts:
             item = prepared.item
             if item.constraint is None:
                 continue
             wanted = (item.constraint, item.params.finish_within_budget)
             if wanted not in lowered:
+                if lowered:
+                    await asyncio.sleep(0)  # Thousands that are all cached would hold the loop.
                 lowered[wanted] = await self._lower(*wanted, item.constraint_param)
+                if (bytes_left := bytes_left - lowered[wanted].size_bytes) < 0:
+                    limit = f"--max-batch-grammar-bytes allows ({self._config.max_batch_grammar_bytes})"
+                    raise RequestError(f"the request's grammars take more memory than {limit}", item.constraint_param)
             prepared.lowered = lowered[wanted]
             if prepared.lowered.needs_source and item.source is None:
                 raise RequestError("is required, because the schema has x-verbatim strings", "source")

@@ -84,6 +84,7 @@ class EngineCore:
             with torch.inference_mode():
                 while self._serve_commands():
                     work.step()
+                    work.check_alive()
             for core_id in work.core_ids:
                 work.abort(core_id)
             work.report()
@@ -115,6 +116,7 @@ class EngineCore:
         try:
             return self._inbox.get(timeout=_IDLE_CHECK_S)
         except Empty:
+            self._work.check_alive()
             return self._model.check_alive
 
     def _answer(self, call: Call) -> CallResult:

@@ -87,15 +87,19 @@ class ProcessLink:
 
     def __init__(self, config: EngineConfig, report: Callable[[News], None]) -> None:
         self._process = ChildProcess("structgen.engine.ipc.main", TORCH_DEFAULTS | dict(os.environ))
-        self._started = False
+        self._started = self._closed = False
+        self._report = report
         self._channel = Channel(self._process.connection)
         self._channel.send((config, logging.getLogger("structgen").getEffectiveLevel()))
         threading.Thread(target=self._read, args=(report,), name="structgen-events", daemon=True).start()
 
     def send(self, command: Command) -> None:
+        if not self._channel.is_writing and not self._closed and self._process.poll() is None:
+            self._report("the thread that sends it commands has ended")  # The heartbeat comes by every second.
         self._channel.send(command)
 
     def close(self) -> None:
+        self._closed = True
         if self._started:
             self.send(Shutdown())
         self._channel.flush(0)
