@@ -67,9 +67,9 @@ def prompts(monkeypatch):
     """The conversations that a model was given during the test, as its template rendered them."""
     seen, encode_chat = [], PromptEncoder.encode_chat
 
-    def record(self, messages, chat, rendered):
+    def record(self, messages, chat, rendered, *rest):
         seen.append(rendered)
-        return encode_chat(self, messages, chat, rendered)
+        return encode_chat(self, messages, chat, rendered, *rest)
 
     monkeypatch.setattr(PromptEncoder, "encode_chat", record)
     return seen
