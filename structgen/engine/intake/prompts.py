@@ -7,7 +7,7 @@ import itertools
 import re
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,6 @@ _RESERVED = frozenset(
     "tokenizer_kwargs tools truncation".split()
 )
 _GENERATION_TAG = re.compile(r"\{%-?\s*(end)?generation\s*-?%\}")
-_LONG_CHARS = 100_000
 _IMAGE = {"type": "image"}
 _WHOLE_CHARS = 2 * windows.WINDOW_CHARS
 _LONG_IDS = 20_000
@@ -76,17 +75,6 @@ def check_length(text: str, max_chars: int, param: str) -> str:
     if len(text) > max_chars:
         raise RequestError(f"has {len(text)} characters; --max-prompt-chars allows {max_chars}", param)
     return text
-
-
-def is_long(prompts: Iterable[str | list[int] | list[Message]]) -> bool:
-    """Whether tokenizing these would keep a thread busy for a noticeable time."""
-    return sum(map(_size, prompts)) > _LONG_CHARS
-
-
-def _size(prompt: Any) -> int:
-    if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], Message)):
-        return len(prompt)
-    return sum(len(part.text) + 1 for message in prompt for part in message.parts() if isinstance(part, TextPart))
 
 
 class PromptEncoder:
