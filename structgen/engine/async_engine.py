@@ -194,6 +194,7 @@ class AsyncEngine:
         """The settings, with what the engine chose in place of those left open, and its state."""
         config, front, names = self._config, self._ready(), await self.model_info()
         state = {**dataclasses.asdict(await self._live_core().stats()), "in_flight": len(front.registry)}
+        state |= front.registry.held()
         state["held_compiles"] = 0 if config.is_embedding else front.grammars.num_pending
         return {
             **{field.name: getattr(config, field.name) for field in dataclasses.fields(config)},
