@@ -7,9 +7,12 @@ them all. And `\\p{...}` and `(?<name>...)`, which other engines accept, are und
 
 import itertools
 import re
+import threading
 from dataclasses import dataclass
 from re import _compiler, _parser  # type: ignore[attr-defined]
 from typing import Any
+
+from cachetools import LRUCache, cached
 
 from structgen_grammars.errors import GrammarError, UnsupportedSchemaError
 from structgen_grammars.regex import charsets, tree
@@ -159,7 +162,7 @@ def _simplify(node: Node, at_start: bool, at_end: bool) -> Node:
     """`at_start` and `at_end` say whether the node is sure to touch those ends of the output."""
     match node:
         case PythonChar():
-            return node.resolve()
+            return node.resolve() if node.item[0] is not _parser.IN else _resolve_class(node)
         case Sequence(items):
             consuming = [index for index, item in enumerate(items) if not isinstance(item, Anchor)] or [len(items), -1]
             starts = (at_start and index <= consuming[0] for index in range(len(items)))
@@ -179,6 +182,12 @@ def _simplify(node: Node, at_start: bool, at_end: bool) -> Node:
     if not holds:
         raise _unsupported("an anchor (^ or $) that is not at an end of the pattern")
     return EMPTY
+
+
+@cached(LRUCache(64), key=lambda node: (node.item[0], tuple(node.item[1]), node.flags), lock=threading.Lock())
+def _resolve_class(node: PythonChar) -> Node:
+    """A class such as `\\w` has hundreds of ranges, and a pattern may hold it thousands of times."""
+    return node.resolve()
 
 
 def _unsupported(feature: str) -> GrammarError:
