@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,6 +21,7 @@ from structgen.client.extract.prompt import IMAGE_TEXT, Prompt
 from structgen.client.extract.pruning import prune
 from structgen.client.extract.replies import PartialView, result_of
 from structgen.client.extract.result import Result
+from structgen.client.extract.revising import revise
 from structgen.client.extract.spelling import Spelling
 from structgen.client.extract.splitting import Span
 from structgen.client.extract.tree import Leaf, Tree, tree_of, written
@@ -27,6 +29,7 @@ from structgen.client.http.protocol import Api, Json
 from structgen.client.http.steps import Flow
 
 _MOST_LOOPS = 3  # How many lists of one record may be found to loop.
+_NO_SECOND_ANSWER = (TruncatedError, InvalidOutputError, RequestError)  # A question may not fit the context.
 
 
 @dataclass(frozen=True)
@@ -61,15 +64,13 @@ class Asking:
         body = self._body([*prompt.messages(evidence.text or IMAGE_TEXT, examples), *correction], schema, evidence)
         body |= ASK_FOR_ODDS if self.spelling.has_choices else {}
         body |= {"image_data": list(document.images)} if document.images else {}
-        for loops in range(_MOST_LOOPS + 1):
-            reply = yield from self._generate(body, view)
-            try:
-                result = result_of(reply, source_offset=chunk[0])
-                break
-            except TruncatedError as error:
-                if loops == _MOST_LOOPS or not (may_help and bound_loop(error.text, schema, evidence)):
-                    raise
-        tree, root = tree_of(result, chunk), self.spelling.root
+        root, most_loops = self.spelling.root, _MOST_LOOPS if may_help else 0
+        reply, result = yield from self._answer(body, view, chunk, evidence, most_loops)
+        if narrows and (bent := second_look.rule_out_bent_nulls(schema, tree_of(result, chunk), root)):
+            with suppress(*_NO_SECOND_ANSWER):
+                reply, result = yield from self._answer(body, view, chunk, evidence, most_loops)
+                second_look.excuse_quotation_marks(bent, result, evidence)
+        tree = tree_of(result, chunk)
         weigh(
             tree,
             root,
@@ -89,7 +90,21 @@ class Asking:
                 second_look.replace_dates(invented, second)
         if self.guesses and may_help:
             tree = prune(tree, root, evidence, examples)
+        if narrows:
+            revise(tree, root, evidence)
         return replace(written(tree), steered=result.steered)
+
+    def _answer(
+        self, body: Json, view: PartialView | None, chunk: Span, evidence: Evidence, most_loops: int
+    ) -> Flow[tuple[Json, Result]]:
+        """A finished reply and its record. A list that loops is bounded in the body's schema, and asked for again."""
+        reply = yield from self._generate(body, view)
+        try:
+            return reply, result_of(reply, source_offset=chunk[0])
+        except TruncatedError as error:
+            if not (most_loops and bound_loop(error.text, body["sampling_params"]["json_schema"], evidence)):
+                raise
+        return (yield from self._answer(body, view, chunk, evidence, most_loops - 1))
 
     def _look_again(self, name: str, first: Any, chunk: Span, evidence: Evidence) -> Flow[Tree]:
         root = self.spelling.root
@@ -105,7 +120,7 @@ class Asking:
         try:
             reply = yield from self.api.generate(self._body(messages, schema, evidence))
             tree = tree_of(result_of(reply, source_offset=chunk[0]), chunk)
-        except (TruncatedError, InvalidOutputError, RequestError):  # The question may not fit the context.
+        except _NO_SECOND_ANSWER:
             return None
         odds = Odds(reply, self.request["sampling_params"])
         weigh(tree, self.spelling.root, odds, None, None, is_tuned=self.is_tuned)

@@ -20,11 +20,11 @@ from structgen.client.extract.tree import Column, Leaf, Tree, leaves
 _BELIEVED = 0.8  # The confidence from which a value stands although the text does not hold it.
 _BELIEVED_NUMBER = 0.3  # Numbers are often spelt in words or implied.
 _PARAPHRASE = 0.6  # The share of a string that must be the text's own words.
-_OVERRULED = 0.1  # The `allowed_mass` below which the model meant to write something else.
+OVERRULED = 0.1  # The `allowed_mass` below which the model meant to write something else.
 _ABSENT = 0.85  # The confidence that a field is empty, once a value of no probability was taken out of it.
 _SURE = 0.5
 _CERTAIN = 0.95  # The confidence from which a value may share its mention with another field.
-_DOUBT = 0.6  # What one sign against a value leaves of its confidence.
+DOUBT = 0.6  # What one sign against a value leaves of its confidence.
 
 
 @dataclass(eq=False)
@@ -69,14 +69,14 @@ def prune(tree: Tree, root: Slot, evidence: Evidence, examples: Sequence[Example
             claim.is_refuted, claim.is_founded = False, True
         is_unnamed = not claim.places and (claim.may_go or None in claim.column) and isinstance(claim.leaf.value, str)
         if claim.is_refuted or claim.is_shared or claim.has_rival or is_unnamed:
-            claim.report["confidence"] *= _DOUBT
+            claim.report["confidence"] *= DOUBT
         elif claim.places and claim.slot.labels and claim.is_item:
             # Much of an item's improbability is only that another might have come first.
             claim.report["confidence"] **= 0.5
     tree = _without(tree, root, {claim.leaf: claim for claim in claims})
     for column, slot, leaf in slotted(tree, root):
         if leaf.report and leaf.value in (None, []) and _may_be_missed(column, slot, evidence, taken):
-            leaf.report["confidence"] *= _DOUBT
+            leaf.report["confidence"] *= DOUBT
     return tree
 
 
@@ -96,9 +96,9 @@ def _judge_alone(claims: list[_Claim], evidence: Evidence) -> None:
     for claim in claims:
         value, confidence, is_label = claim.leaf.value, claim.report["confidence"], bool(claim.slot.labels)
         is_text = isinstance(value, str) and not (is_label or claim.slot.convertible)
-        if is_text and claim.report["allowed_mass"] < _OVERRULED and len(value.split()) == 1:
+        if is_text and claim.report["allowed_mass"] < OVERRULED and len(value.split()) == 1:
             forced.add(value)
-        if is_text and value in forced:
+        if is_text and (value in forced or value.isspace()):
             claim.is_refuted = True
         elif claim.places:
             claim.is_founded = not isinstance(value, str)  # Strings have yet to share out their mentions.

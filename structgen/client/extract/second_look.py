@@ -7,9 +7,12 @@ asked again with nothing but the text's dates on offer.
 
 from __future__ import annotations
 
-from structgen.client.extract.evidence import Evidence
+from structgen.client.extract.evidence import Evidence, words_of
+from structgen.client.extract.pruning import OVERRULED
+from structgen.client.extract.result import Result
 from structgen.client.extract.slots import Node, Slot, slotted
 from structgen.client.extract.tree import Leaf, Tree, leaves
+from structgen.client.pointers import child, children
 
 _SETTLED = 0.7  # The confidence from which a value is left alone.
 _LONG_CHARS = 400
@@ -28,6 +31,32 @@ def doubted(tree: Tree, root: Slot, evidence: Evidence) -> list[str]:
             if is_unsure and (has_mentions or len(evidence.text) > _LONG_CHARS):
                 confidences[name] = leaf.report["confidence"]
     return sorted(confidences, key=confidences.__getitem__)[:_MOST_FIELDS]
+
+
+def rule_out_bent_nulls(sent: Node, tree: Tree, root: Slot) -> list[str]:
+    """Demand a string in each top-level field where the mask brought about a null, and give their names.
+
+    A model that means to write a count or a postcode as a bare number likes null better than a quotation mark.
+    """
+    properties = sent.get("properties", {})
+    bent = [
+        name
+        for name, leaf in children(tree)
+        if isinstance(leaf, Leaf) and leaf.value is None and leaf.report and leaf.report["allowed_mass"] < OVERRULED
+        if name in properties and "string" in root.inner(name).types and not root.inner(name).convertible
+    ]
+    for name in bent:
+        properties[name] = {"allOf": [properties[name], {"type": "string"}]}
+    return bent
+
+
+def excuse_quotation_marks(bent: list[str], second: Result, evidence: Evidence) -> None:
+    """Where such a field now holds the text's own words, the mask did no more than put them in quotes."""
+    for name in bent:
+        if words_of(second.value[name]) and evidence.copies(second.value[name]):
+            for report in second.fields:
+                if report["pointer"] == child("", name):
+                    report["allowed_mass"] = 1.0
 
 
 def invented_dates(tree: Tree, root: Slot, evidence: Evidence) -> dict[str, Leaf]:

@@ -217,6 +217,39 @@ def test_a_second_look_that_does_not_fit_leaves_the_first_answer():
     assert extract("Total 38.60", record(total={"type": "number"}), answers)[0].value == {"total": 38.6}
 
 
+@pytest.mark.parametrize(("allowed_mass", "postcode"), [(0.001, "4051"), (0.9, None)])
+def test_a_string_is_not_null_just_because_the_model_meant_a_bare_number(allowed_mass, postcode):
+    town = "Basel Stadt"
+    answers = in_turn(*(reply({"postcode": one, "town": town}, allowed_mass=allowed_mass) for one in (None, "4051")))
+    result, bodies = extract(f"In 4051 {town}", record(postcode=STRING, town=STRING), answers)
+    assert result.value == {"postcode": postcode, "town": town}
+    assert allows(bodies[-1], {"postcode": None, "town": None}) == (postcode is None)
+    assert allows(bodies[-1], {"postcode": "4051", "town": None})
+
+
+@pytest.mark.parametrize(
+    "second", [failure(400), reply({"postcode": " "}), reply({"postcode": "none"}, allowed_mass=0.001)]
+)
+def test_a_null_stays_where_the_text_has_no_such_string(second):
+    answers = in_turn(reply({"postcode": None}, allowed_mass=0.001), second)
+    assert extract("In Basel", record(postcode=STRING), answers)[0].value == {"postcode": None}
+
+
+def confidences(text, schema, value):
+    result, _ = extract(text, schema, writing(value, confidence=0.81))
+    return [round(report["confidence"], 2) for report in result.fields]
+
+
+def test_a_field_that_only_goes_on_where_the_last_one_ended_is_doubted():
+    schema, value = record(firm={"type": "string"}, town={"type": "string"}), {"firm": "Ames Ltd", "town": "Leeds"}
+    assert confidences("Ames Ltd is based in Leeds", schema, value) == [0.81, 0.81]
+    assert confidences("Ames Ltd,\nLeeds", schema, value) == [0.81, 0.49]
+
+
+def test_a_number_that_the_text_holds_gains():
+    assert confidences("Total 38.60", record(total={"type": "number"}), {"total": "38.60"}) == [0.9]
+
+
 def cut_off(items):
     return reply(json.dumps({"names": items})[:-4], finish="length")
 
