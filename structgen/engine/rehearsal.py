@@ -46,7 +46,8 @@ def rehearse_masks(compiler: GrammarCompiler) -> None:
 def _lower(compiler: GrammarCompiler) -> list[Lowered]:
     scratch, lowered = _without_caches(compiler), []
     for constraint in _CONSTRAINTS:
-        with suppress(GrammarError):  # A forced back end, or a vocabulary, may not manage them all.
+        # A forced back end, or a vocabulary, may not manage them all. Schemas are served even without xgrammar.
+        with suppress(GrammarError, ImportError):
             lowered.append(scratch.lower(constraint, for_budget=True))
     return lowered
 
