@@ -18,7 +18,7 @@ import hypothesis
 import schemathesis
 from schemathesis import GenerationMode
 
-from benchmarks.server.soak import launch_tiny
+from benchmarks.server.tiny import launch_tiny
 
 _SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 4}}, "required": ["city"]}
 _QUOTING = {"type": "array", "items": {"type": "string", "x-verbatim": True}, "maxItems": 2}

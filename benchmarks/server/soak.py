@@ -1,63 +1,108 @@
 """Soak a real server on a loopback port with mixed requests, a tenth malformed and a tenth abandoned.
 
-    python -m benchmarks.server.soak [--requests 10000] [--clients 32]      # from the repository's root
+    python -m benchmarks.server.soak [--requests 50000] [--clients 32]      # from the repository's root
 
-It prints the memory of the server's processes as it goes, and exits 1 on a wrong reply or a slot or page not freed.
+One in 200 is a costly kind of `benchmarks.server.hostile` at a usual size. One in 700 is such a kind at or past its
+limit, and is dropped after a second. It exits 1 on a wrong reply, a hang, anything not freed, or memory that grows.
 """
 
 import argparse
 import sys
 import tempfile
+import time
 from collections import Counter
 
-import psutil
-from transformers import AutoTokenizer, LlamaConfig
+from prometheus_client.parser import text_string_to_metric_families
 
-from tests.models_used import SMOL
-from tests.server.launched import LaunchedServer
-from tests.server.soak import EXPECTED, soak
+from benchmarks.server import cases, events
+from benchmarks.server.calls import Calls
+from benchmarks.server.tiny import launch_tiny
+from benchmarks.server.usage import MIB, Usage
+from tests.server.soak import EXPECTED, held, send_mixed, soak
 
 ROUNDS = 10
 SLOTS = 16
+# The queue and the KV cache are small enough to overflow.
+FLAGS = ["--max-running-requests", str(SLOTS), "--max-total-tokens", "512", "--max-queued-requests", "48"]
+MOST_GROWTH = 1.1
+
+_USUAL_EVERY, _EXTREME_EVERY = 200, 700
+_DROP_S, _HANG_S = 1, 120
+_EXTREMES = [
+    case
+    for case in cases.EXAMPLES + cases.AT_LIMITS
+    if case.event is events.nothing and not case.entry and case.name != "sources in flight"  # That one takes 2 GiB.
+]
 
 
-def launch_tiny(folder, *flags):
-    """A server of a two-layer Llama with random weights, whose steps are quick enough to strain the rest."""
-    tokenizer = AutoTokenizer.from_pretrained(SMOL)
-    tokenizer.save_pretrained(folder)
-    shape = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
-    LlamaConfig(vocab_size=len(tokenizer), **shape, **ids).save_pretrained(folder)
-    return LaunchedServer(folder, "--load-format", "dummy", "--random-seed", "0", *flags)
+def send(server, number):
+    if number % _EXTREME_EVERY == 3:
+        return _send_costly(server, _EXTREMES[number // _EXTREME_EVERY % len(_EXTREMES)], _DROP_S)
+    if number % _USUAL_EVERY == 2:
+        return _send_costly(server, cases.USUAL[number // _USUAL_EVERY % len(cases.USUAL)], _HANG_S)
+    return send_mixed(server, number)
 
 
-def usage(server):
-    front, core = psutil.Process(server.process.pid), server.core()
-    parts = {"front end": [front], "core": [core], "compilers": [c for c in server.children() if c != core]}
-    megabytes = (f"{name} {sum(p.memory_info().rss for p in group) >> 20} MB" for name, group in parts.items())
-    front_s, core_s = (sum(process.cpu_times()[:2]) for process in (front, core))
-    return f"{', '.join(megabytes)}; CPU {front_s:.1f} s front end, {core_s:.1f} s core"
+def _send_costly(server, case, seconds):
+    """The small context and queue refuse some of these. `faults_counted` tells of the replies' validity."""
+    with Calls(server, case.requests(), case.in_turn) as calls:
+        if not calls.start().wait(seconds) and seconds == _HANG_S:
+            return f"{case.name}: hung"
+    wrong = [call for call in calls.each if call.status not in (200, 400, 413, 503, "dropped")]
+    return f"{case.name}: {wrong[0].status} {wrong[0].start}" if wrong else "costly"
+
+
+def faults_counted(server):
+    """The server's own counts of 500s and of finished replies that were not valid."""
+    families = text_string_to_metric_families(server.http.get("/metrics").text)
+    return [
+        f"{name} {labels} is {value:g}"
+        for name, labels, value, *_ in (sample for family in families for sample in family.samples)
+        if value
+        and name.endswith("_total")
+        and (labels.get("status") == "500" or ("invalid_replies" in name and labels["outcome"] == "stop"))
+    ]
+
+
+def describe(usage):
+    front, core = usage.large_bytes()
+    memory = f"first process {front // MIB}, model's {core // MIB}, workers {usage.worker_bytes() // MIB} MiB"
+    return f"{memory}; CPU {usage.cpu_seconds():.0f} s"
+
+
+def run_rounds(server, num_requests, clients):
+    """The verdicts, and the memory of all processes at rest after each round."""
+    usage, verdicts, memory, began = Usage(server), Counter(), [], time.monotonic()
+    print(f"     0 requests: {describe(usage)}")
+    for round_number in range(ROUNDS):
+        numbers = range(num_requests * round_number // ROUNDS, num_requests * (round_number + 1) // ROUNDS)
+        verdicts += soak(server, numbers, clients, send)
+        server.wait_idle()
+        memory.append(usage.total_bytes())
+        print(f"{numbers.stop:6} requests: {describe(usage)} in {time.monotonic() - began:.0f} s", flush=True)
+    return verdicts, memory
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--requests", type=int, default=10_000)
+    parser.add_argument("--requests", type=int, default=50_000)
     parser.add_argument("--clients", type=int, default=32)
     args = parser.parse_args()
-    flags = ["--max-running-requests", str(SLOTS), "--max-total-tokens", "384", "--max-queued-requests", "20"]
-    verdicts = Counter()
-    with tempfile.TemporaryDirectory() as folder, launch_tiny(folder, *flags) as server:
-        print(f"     0 requests: {usage(server.wait_ready())}")
-        for round_number in range(ROUNDS):
-            numbers = range(args.requests * round_number // ROUNDS, args.requests * (round_number + 1) // ROUNDS)
-            verdicts += soak(server, numbers, args.clients)
-            server.wait_idle()
-            print(f"{numbers.stop:6} requests: {usage(server)}", flush=True)
+    with tempfile.TemporaryDirectory() as folder, launch_tiny(folder, *FLAGS) as server:
+        verdicts, memory = run_rounds(server.wait_ready(), args.requests, args.clients)
+        faults = [verdict for verdict in verdicts if verdict not in {*EXPECTED, "costly"}] + faults_counted(server)
+        faults += [f"{name} is {amount}" for name, amount in held(server).items() if amount]
         state, log = server.state(), server.log()
-    print(dict(verdicts), state, sep="\n")
+    growth = max(memory[ROUNDS // 2 + 1 :]) / max(memory[: ROUNDS // 2 + 1])
+    print(dict(verdicts), state, f"the last rounds' memory is {growth:.3f} times the earlier ones'", sep="\n")
+    if state["free_slots"] != SLOTS:
+        faults.append(f"{state['free_slots']} of {SLOTS} slots are free")
+    if growth > MOST_GROWTH and args.requests >= 2 * _EXTREME_EVERY * len(_EXTREMES):  # Each came in the first half.
+        faults.append("memory grows")
     if "Traceback" in log:
-        print(log[log.index("Traceback") :][:4000])
-    return int(not verdicts.keys() <= EXPECTED or state["free_slots"] != SLOTS or "Traceback" in log)
+        faults.append(log[log.index("Traceback") :][:4000])
+    print("faults:", "\n".join(faults) or "none")
+    return int(bool(faults))
 
 
 if __name__ == "__main__":

@@ -34,13 +34,7 @@ _FAULTS = [
 ]
 
 
-def soak(server, numbers, clients):
-    """Send the requests of these numbers. Any verdict outside EXPECTED describes a fault."""
-    with ThreadPoolExecutor(clients) as pool:
-        return Counter(pool.map(lambda number: _send(server, number), numbers))
-
-
-def _send(server, number):
+def send_mixed(server, number):
     rng = random.Random(number)
     body = _body(rng, number)
     if number % 10 == 0:
@@ -60,6 +54,18 @@ def _send(server, number):
     finished = [reply for reply in replies if "error" in reply or reply["meta_info"]["finish_reason"]]
     sound = len(finished) == body["sampling_params"]["n"] and all(_is_sound(reply, body) for reply in finished)
     return "answered" if sound else f"{number}: {finished}"
+
+
+def soak(server, numbers, clients, send=send_mixed):
+    """Send the requests of these numbers. Any verdict outside EXPECTED describes a fault."""
+    with ThreadPoolExecutor(clients) as pool:
+        return Counter(pool.map(lambda number: send(server, number), numbers))
+
+
+def held(server):
+    """What counts against each of the server's shared bounds."""
+    info = server.http.get("/server_info").json()
+    return {name: amount for name, amount in (info | info["internal_states"][0]).items() if name.startswith("held_")}
 
 
 def _body(rng, number):
