@@ -15,22 +15,22 @@ class LogprobRoom:
     def __init__(self, most: int) -> None:
         self._most = most
         self._held: Counter[InflightRequest] = Counter()
-        self._total = 0
+        self.total = 0
 
     def admit(self, inflight: InflightRequest, count: int) -> None:
         """Count those of a request's prompts, or raise UnavailableError."""
-        if count and self._total + count > self._most:
+        if count and self.total + count > self._most:
             raise self.refusal()
         self.add(inflight, count)
 
     def add(self, inflight: InflightRequest, count: int) -> InflightRequest | None:
         """Count more. If the bound is passed, gives the request that holds most, which must end."""
         self._held[inflight] += count
-        self._total += count
-        return self._held.most_common(1)[0][0] if self._total > self._most else None
+        self.total += count
+        return self._held.most_common(1)[0][0] if self.total > self._most else None
 
     def release(self, inflight: InflightRequest) -> None:
-        self._total -= self._held.pop(inflight, 0)
+        self.total -= self._held.pop(inflight, 0)
 
     def refusal(self) -> UnavailableError:
         return UnavailableError(f"too many logprobs are in flight (--max-pending-logprobs {self._most})")

@@ -53,6 +53,7 @@ class Registry:
         return {
             "held_places": self._places.total,
             "held_bytes": self._memory.allowance.total,
+            "held_logprobs": self._logprobs.total,
             "held_images": sum(self._images.values()),
         }
 
