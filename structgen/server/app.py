@@ -33,7 +33,7 @@ def create_app(backend: Backend, config: ServerConfig) -> FastAPI:
         redirect_slashes=False,
         exception_handlers={HTTPException: _routing_error, RequestValidationError: _parameter_error},
     )
-    app.state.gate = GateState()
+    app.state.gate = GateState(config)
     app.state.extract_relay = Relay(config)
     app.state.pending_files = convert.PendingFiles(config.max_pending_files)
     app.add_middleware(Gate, backend=backend, config=config, state=app.state.gate)

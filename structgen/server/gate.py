@@ -32,7 +32,8 @@ _HUNG_UP = 499  # Logged, as nginx does, when the client goes away first. It is 
 class GateState:
     """What the gate shares with the routes and with whoever stops the server."""
 
-    def __init__(self) -> None:
+    def __init__(self, config: ServerConfig) -> None:
+        self.body_memory = BodyMemory(config.max_body_memory)
         self.draining = False
         self.in_flight = 0
         self.replies = Counter("http_requests", "HTTP requests.", ("route", "status"), registry=None)
@@ -51,7 +52,6 @@ class Gate:
         self._backend = backend
         self._config = config
         self._state = state
-        self._memory = BodyMemory(config.max_body_memory)
         self._key = None if config.api_key is None else hashlib.sha256(config.api_key.encode()).digest()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -59,7 +59,7 @@ class Gate:
             await self._app(scope, receive, send)
             return
         start = time.perf_counter()
-        exchange = scope[SCOPE_KEY] = Exchange(self._backend, self._config, self._memory)
+        exchange = scope[SCOPE_KEY] = Exchange(self._backend, self._config, self._state.body_memory)
         transfer = Transfer(receive, send, self._config.client_timeout)
         self._state.in_flight += 1
         try:

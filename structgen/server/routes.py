@@ -129,7 +129,8 @@ async def server_info(request: Request) -> Response:
     exchange = exchange_of(request)
     settings = dataclasses.asdict(exchange.config)
     del settings["api_key"]
-    return JsonReply({**settings, **await exchange.backend.server_info()})
+    held = {"held_body_bytes": request.app.state.gate.body_memory.used}
+    return JsonReply({**settings, **held, **await exchange.backend.server_info()})
 
 
 @_route("GET", "/metrics", _PLAIN)

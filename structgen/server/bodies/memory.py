@@ -14,6 +14,10 @@ class BodyMemory:
         self._most = most
         self._used = {True: 0, False: 0}  # By small bodies, and by the others.
 
+    @property
+    def used(self) -> int:
+        return sum(self._used.values())
+
     def charge(self, held: int, wanted: int) -> None:
         """Let a request that holds some bytes hold so many instead, or raise an UnavailableError."""
         was_small, is_small = held <= _SMALL_COST, wanted <= _SMALL_COST
