@@ -124,15 +124,11 @@ class AsyncClient(BaseClient):
         """All of a flow's own work happens here. The server times it."""
         return advance(flow, outcome)
 
-    def _close_flow(self, flow: Flow[None]) -> None:
-        """Others may be waiting for its lanes, or for a reply that it was to share with them."""
-        flow.close()
-
     async def _drive(self, flow: Flow[None]) -> AsyncGenerator[Any, None]:
         outcome: Any = None
         started = _Started(self._drive)
         async with AsyncExitStack() as call, AsyncExitStack() as exchange:
-            call.callback(self._close_flow, flow)
+            call.callback(flow.close)  # Others may be waiting for its lanes, or for a reply that it was to share.
             call.push_async_callback(started.stop)
             while step := await self._advance(flow, outcome):
                 outcome = None

@@ -8,6 +8,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from multiprocessing import Pipe
 
+# For a worker's environment. Forking is only safe in a process with one thread, and the cores are the model's.
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+
 
 class ChildProcess(subprocess.Popen[bytes]):
     """`python -m MODULE DESCRIPTOR`, where the descriptor is the other end of `connection`.

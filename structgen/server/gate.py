@@ -1,11 +1,9 @@
 """What every HTTP request passes through: the key, the limits, the watch for a hang-up, and the log line."""
 
-import errno
 import hashlib
 import hmac
 import logging
 import time
-import traceback
 from urllib.parse import quote as url_quote
 
 from prometheus_client import Counter
@@ -13,6 +11,7 @@ from starlette.requests import empty_receive
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from structgen.engine.errors import RequestError, UnavailableError
+from structgen.host.shortages import causes
 from structgen.server.backend import Backend
 from structgen.server.bodies.memory import BodyMemory
 from structgen.server.config import ServerConfig
@@ -76,15 +75,13 @@ class Gate:
             await transfer.read_body(headers.get(b"content-length"), self._config.max_body_bytes, exchange.receive)
             await self._app(scope, empty_receive, transfer.send)  # Routes get the body from the exchange.
         except Exception as error:
-            if isinstance(error, OSError) and error.errno in (errno.EAGAIN, errno.ENOMEM):
-                exchange.error = UnavailableError("the server can start no more threads or processes just now")
-            else:
-                exchange.error = as_engine_error(error)
+            exchange.error = as_engine_error(error)
+            # Its frames hold the body, in a cycle that would outlive the request. They are dropped and not cleared,
+            # since one may belong to a task that goes on, and clearing would end that.
+            for cause in causes(error):
+                cause.__traceback__ = None
             if not transfer.status:
                 await error_reply(exchange.error)(scope, empty_receive, transfer.send)
-            traceback.clear_frames(
-                error.__traceback__
-            )  # They hold the body, in a cycle that would outlive the request.
 
     def _admit(self, path: str, headers: dict[bytes, bytes]) -> None:
         if self._key is not None and path not in OPEN_PATHS:

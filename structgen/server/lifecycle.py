@@ -22,6 +22,7 @@ from structgen.server.app import create_app
 from structgen.server.backend import Backend
 from structgen.server.config import ServerConfig
 from structgen.server.connections import bounded_protocol, listen
+from structgen.server.extract.workers import SHARED as EXTRACT_WORKER
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +43,8 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     with contextlib.suppress(ValueError, OSError):  # The usual soft limit of 1,024 would cap the connections.
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    if not engine_config.is_embedding:
+        EXTRACT_WORKER.get()  # It starts while the model loads, so the first /extract does not wait for it.
     with asyncio.Runner(loop_factory=uvicorn.Config(app="", log_config=None).get_loop_factory()) as runner:
         for signal_number in (signal.SIGINT, signal.SIGTERM):
             runner.get_loop().add_signal_handler(signal_number, server.stop)
@@ -49,6 +52,7 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
             # A full collection over transformers' modules would stall every stream for a quarter of a second.
             runner.run(server.run(on_ready=gc.freeze))
         finally:
+            EXTRACT_WORKER.close()
             FILE_WORKERS.close()  # Or the exit would wait for a file that /convert is stuck on.
 
 

@@ -1,6 +1,5 @@
 """JSON replies, error replies and event streams."""
 
-import errno
 import json
 import logging
 from collections.abc import AsyncIterator, Iterable, Mapping
@@ -12,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from structgen.engine.errors import EngineError, UnavailableError
 from structgen.host.pacing import paced
+from structgen.host.shortages import shortage_behind
 from structgen.server.json_pieces import is_one_piece, json_bytes, json_pieces
 
 logger = logging.getLogger(__name__)
@@ -47,9 +47,8 @@ def as_engine_error(error: Exception) -> EngineError:
     """Any other exception is a fault of ours. It is logged, and the caller is told no more than its type."""
     if isinstance(error, EngineError):
         return error
-    causes = (error, error.__cause__, error.__context__)
-    if any(isinstance(cause, OSError) and cause.errno in (errno.EMFILE, errno.ENFILE) for cause in causes):
-        return UnavailableError("the server has no file descriptors left")
+    if shortage := shortage_behind(error):
+        return UnavailableError(shortage)
     logger.error("a request failed", exc_info=error)
     return EngineError(f"internal error ({type(error).__name__}); the server's log has the details")
 

@@ -157,3 +157,13 @@ def test_headers_are_counted():
         for count, status in ((200, 200), (300, 400)):
             headers = {f"x-{number}": "a" for number in range(count)}
             assert server.http.post("/check", json={}, headers=headers).status_code == status
+
+
+def test_small_bodies_may_use_the_memory_that_large_ones_leave():
+    memory = BodyMemory(4 << 20)
+    memory.charge(0, 1 << 20)
+    for _ in range(12):
+        memory.charge(0, 1 << 18)
+    for size in (1 << 18, 1 << 19):
+        with pytest.raises(UnavailableError, match="--max-body-memory"):
+            memory.charge(0, size)

@@ -92,3 +92,10 @@ def test_failure_after_the_first_chunk_is_an_error_event(served, says):
     assert first["text"] == "a"
     assert last["error"]["code"] == 500
     assert "the script failed" in last["error"]["message"]
+
+
+def test_stop_patterns_past_their_budget_fail_only_their_request(served, says):
+    text = "".join(map(chr, range(33, 127))) * 8
+    error = served.refusal(**says(text, stop_regex=r".{700}\x00", max_new_tokens=800))
+    assert error["param"] == "sampling_params.stop_regex"
+    assert served.generate(**says("ok"))["text"] == "ok"

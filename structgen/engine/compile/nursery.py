@@ -16,11 +16,9 @@ from typing import Any
 import psutil
 
 from structgen.host.priority import lower_process_priority
-from structgen.host.processes import ChildProcess
+from structgen.host.processes import ONE_THREAD, ChildProcess
 from structgen_grammars import GrammarCompiler
 
-# Forking is only safe in a process with one thread.
-_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 _ANSWER_TIMEOUT_S = 600.0  # The first answer waits for the vocabulary to load.
 
 
@@ -62,7 +60,7 @@ class Nursery:
     """For one thread, except that any may call `interrupt`. Between calls, `connection` is readable only if it died."""
 
     def __init__(self, compiler: GrammarCompiler, memory_bytes: int) -> None:
-        environment = os.environ | _ONE_THREAD
+        environment = os.environ | ONE_THREAD
         self._process = ChildProcess("structgen.engine.compile.worker", environment, stdout=subprocess.DEVNULL)
         self.connection = self._process.connection
         self._settings: tuple[GrammarCompiler, int] | None = (compiler, memory_bytes)

@@ -7,6 +7,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from structgen.engine.config import EngineConfig
@@ -210,7 +211,8 @@ class Registry:
             self._core.send(Abort(core_ids))
         for sample in live:
             if sample.output:
-                sample.output.close()
+                with suppress(RequestError):  # Its last characters may use up the stop patterns' budget.
+                    sample.output.close()
             reason = {"type": "abort", "message": message, "status_code": None, "err_type": None}
             self._end(inflight, sample, reason, outcome)
 

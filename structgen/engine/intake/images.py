@@ -2,7 +2,6 @@
 
 import base64
 import binascii
-import errno
 import io
 import time
 from pathlib import Path
@@ -14,6 +13,7 @@ from PIL.Image import Image
 
 from structgen.engine.config import EngineConfig
 from structgen.engine.errors import UnavailableError
+from structgen.host.shortages import shortage_behind
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow hands some others to outside programs.
 _FETCH_TIMEOUT_S = 10.0
@@ -70,7 +70,7 @@ def _read_file(name: str, config: EngineConfig) -> bytes:
             with path.open("rb") as file:
                 return file.read(config.max_image_bytes + 1)
     except (OSError, RuntimeError, ValueError) as error:
-        _check_descriptors(error)
+        _check_shortage(error)
     # One message for every cause, so that it does not tell which files exist elsewhere.
     raise ValueError("is neither base64 nor a readable file inside --allowed-media-dir")
 
@@ -95,16 +95,14 @@ def _fetch(address: str, config: EngineConfig) -> bytes:
                     break
         return bytes(data)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        _check_descriptors(error)
+        _check_shortage(error)
         raise ValueError(f"could not be fetched: {error}") from None
 
 
-def _check_descriptors(error: BaseException | None) -> None:
-    """A lack of them is not the fault of the image."""
-    while error is not None:
-        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
-            raise UnavailableError("the server has no file descriptors left") from None
-        error = error.__cause__ or error.__context__
+def _check_shortage(error: Exception) -> None:
+    """One is not the fault of the image."""
+    if shortage := shortage_behind(error):
+        raise UnavailableError(shortage) from None
 
 
 def _decode(data: bytes, max_pixels: int) -> Image:
@@ -119,6 +117,6 @@ def _decode(data: bytes, max_pixels: int) -> Image:
     except PIL.UnidentifiedImageError:
         raise ValueError(f"is not an image in one of the formats {', '.join(_FORMATS)}") from None
     except Exception as error:  # Decoders fail in many ways on a damaged file.
-        _check_descriptors(error)
+        _check_shortage(error)
         raise ValueError(f"the image is damaged: {error}") from None
     raise too_large

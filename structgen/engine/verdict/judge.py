@@ -17,7 +17,7 @@ from structgen.engine.inflight.sample import Sample
 from structgen.engine.verdict.finding import Finding, Question, examine
 from structgen.engine.verdict.lane import Lane
 from structgen.host.pacing import paced
-from structgen.host.threads import TextThreads
+from structgen.host.threads import TextThreads, run_in
 from structgen_grammars import GrammarCompiler, GrammarError
 
 LANE_CPU_S = (0.1, 5.0)
@@ -80,8 +80,7 @@ class Judge:
                 undecided.append(sample)
 
         for number, lane in enumerate(self._lanes):
-            run = partial(asyncio.get_running_loop().run_in_executor, lane.thread)
-            await _in_turns(run, partial(ask, number), samples)
+            await _in_turns(partial(run_in, lane.thread), partial(ask, number), samples)
             samples, undecided = undecided, []
         async for sample in paced(samples):
             sample.settle(Finding(None))

@@ -7,11 +7,9 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from structgen.engine.verdict.finding import Finding, Question
-from structgen.host.processes import ChildProcess
+from structgen.host.processes import ONE_THREAD, ChildProcess
 
 logger = logging.getLogger(__name__)
-
-_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # Forking is only safe in a process with one.
 
 
 class Lane:
@@ -53,7 +51,7 @@ class Lane:
                 raise EOFError
             if self._process is None:
                 module = "structgen.engine.verdict.worker"
-                self._process = ChildProcess(module, os.environ | _ONE_THREAD, stdout=subprocess.DEVNULL)
+                self._process = ChildProcess(module, os.environ | ONE_THREAD, stdout=subprocess.DEVNULL)
             return self._process
 
     def _end_process(self) -> None:

@@ -22,7 +22,9 @@ class BodyMemory:
         """Let a request that holds some bytes hold so many instead, or raise an UnavailableError."""
         was_small, is_small = held <= _SMALL_COST, wanted <= _SMALL_COST
         others = self._used[is_small] - (held if was_small == is_small else 0)
-        if wanted > held and others and others + wanted > self._most * (1 if is_small else 3) // 4:
+        kept, large = self._most // 4, self._used[False]
+        room = max(kept, self._most - large) if is_small else self._most - max(kept, self._used[True])
+        if wanted > held and others and others + wanted > room:
             raise UnavailableError(f"the bodies in flight take too much memory (--max-body-memory {self._most})")
         self._used[was_small] -= held
         self._used[is_small] += wanted

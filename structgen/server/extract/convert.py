@@ -1,7 +1,6 @@
 """`POST /convert`: a file as the `text` and `images` of /extract, by the client's converters."""
 
 import base64
-import errno
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from structgen.client.files.contents import File, Page
 from structgen.client.files.reading import page_image, read
 from structgen.client.files.workers import MachineError
 from structgen.engine.errors import RequestError, UnavailableError
+from structgen.host.shortages import shortage_behind
 from structgen.host.threads import run_in
 from structgen.server.exchange import exchange_of
 from structgen.server.openapi import documented
@@ -24,7 +24,6 @@ T = TypeVar("T")
 
 MAX_SCANS = 8  # They all go into one prompt, since /extract never splits a document with images.
 
-_LACKS = (errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOMEM)  # The machine's, when a worker is to be started.
 # Each waits on a process that converts. They are not those of /extract, which a slow file must not hold up.
 _THREADS = ThreadPoolExecutor(2, "structgen-convert")
 _BODY = {"required": True, "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
@@ -71,7 +70,7 @@ async def convert(request: Request, name: str) -> Response:
         try:
             return JsonReply(await _converted(File(name, await _on_thread(bytes, exchange.raw_body)), takes_images))
         except InputError as error:
-            if isinstance(error, MachineError) or getattr(error.__context__, "errno", None) in _LACKS:
+            if isinstance(error, MachineError) or shortage_behind(error):
                 raise UnavailableError(f"{name[:200]}: {error}") from None
             raise RequestError(_without_flags(f"{name[:200]}: {error}")) from None
 

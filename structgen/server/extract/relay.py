@@ -10,7 +10,6 @@ from typing import Any
 
 from structgen.client.async_client import cancel_all
 from structgen.engine.errors import EngineError, RequestError, UnavailableError
-from structgen.engine.wire.requests import GenerateOptions
 from structgen.host.processes import describe_exit
 from structgen.host.threads import run_aside, run_on_own_thread
 from structgen.server.bodies.parsing import is_small, parse_body
@@ -144,7 +143,7 @@ class _Calls:
         if call.path == "/tokenize":
             return {"count": (await backend.tokenize(body))["count"]}
         assert call.path == "/generate", call.path
-        reply = await self._exchange.generate(body, GenerateOptions(incremental=False))
+        reply = await self._exchange.generate(body)
         if isinstance(reply, dict | list):
             return reply
         self._streams[call.number] = reply

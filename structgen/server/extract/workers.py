@@ -7,7 +7,7 @@ import subprocess
 import threading
 from contextlib import suppress
 
-from structgen.host.processes import ChildProcess
+from structgen.host.processes import ONE_THREAD, ChildProcess
 from structgen.server.extract.link import Link
 
 _RETRY_S = 0.01
@@ -17,8 +17,7 @@ class Worker(ChildProcess):
     """Is handed a socket for each extraction. It ends when the server does."""
 
     def __init__(self) -> None:
-        one_thread = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-        super().__init__("structgen.server.extract.worker", os.environ | one_thread, stdout=subprocess.DEVNULL)
+        super().__init__("structgen.server.extract.worker", os.environ | ONE_THREAD, stdout=subprocess.DEVNULL)
         with self.connection:
             self._sockets = socket.socket(fileno=os.dup(self.connection.fileno()))
         self._sockets.setblocking(False)
@@ -65,6 +64,12 @@ class SharedWorker:
                 self._worker = None
             self._worker = self._worker or Worker()
             return self._worker
+
+    def close(self) -> None:
+        with self._lock:
+            if self._worker is not None:
+                self._worker.end()
+                self._worker = None
 
 
 SHARED = SharedWorker()
