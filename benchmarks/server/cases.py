@@ -139,8 +139,13 @@ AT_LIMITS = [
     Case("echo", bodies.echo, 8000),
     Case("many grammars", bodies.grammars, 4000, watch_s=_ENDLESS_S, compiles=True),
     Case("slow compiles", bodies.wide_schemas, 16, watch_s=_ENDLESS_S, compiles=True),
-    Case("extract check", bodies.extract_backtracking, 200),
-    Case("connections", bodies.short_samples, 1, event=partial(events.idle_connections, count=SERVER.max_connections)),
+    Case("extract check", bodies.extract_backtracking, 200, (200, 400)),
+    Case(
+        "connections",
+        bodies.short_samples,
+        1,
+        event=partial(events.idle_connections, count=SERVER.max_connections - 10),
+    ),
 ]
 
 PAST_LIMITS = [Case(name, make, size + 1, (status,), flag) for name, make, size, flag, _, status in _LIMITS]

@@ -10,7 +10,7 @@ import time
 
 import psutil
 
-_SPARE_DESCRIPTORS = 200
+_SPARE_DESCRIPTORS = 300  # More than the server keeps, or it would turn the case's own connection away.
 
 
 @contextlib.contextmanager
