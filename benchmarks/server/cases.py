@@ -61,7 +61,7 @@ EXAMPLES = [
     Case("12 MB of empty lists", bodies.empty_lists, 4_000_000, (413,)),
     Case("60 MB of token ids", bodies.input_ids, 15_000_000, (413,)),
     Case("30,000 tokens, n of 4,096", bodies.shared_prompt, 30_000, watch_s=10),
-    Case("50 sources", bodies.sources, 50, in_turn=True),
+    Case("50 sources", bodies.sources, 50, in_turn=True, watch_s=90),
     Case("wide schema, busy model", _busy_compiles, 1, watch_s=8),
     Case("killed workers", bodies.wide_schemas, 2, (200, 503), event=events.killed_workers),
     Case("fault in the compile pool", _boom, 1, (503,), entry=str(Path(__file__).with_name("faulty_pool.py"))),
