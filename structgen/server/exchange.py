@@ -8,7 +8,9 @@ from typing import Any
 from fastapi import Request
 
 from structgen.engine.errors import EngineError
+from structgen.engine.wire.lazy import packed_bytes
 from structgen.engine.wire.requests import GenerateOptions
+from structgen.host.pacing import paced
 from structgen.host.threads import run_aside
 from structgen.server.backend import Backend
 from structgen.server.bodies.memory import BYTE_COST, NUMBER_COST, VALUE_COST, BodyMemory
@@ -18,6 +20,7 @@ from structgen.server.config import ServerConfig
 
 SCOPE_KEY = "structgen.exchange"
 
+_LARGE_REPLY_BYTES = 1 << 20
 _COUNTED = ("prompt_tokens", "cached_tokens", "completion_tokens", "forced_tokens")
 
 
@@ -54,7 +57,7 @@ class Exchange:
         """The backend's `generate`: a reply, a list of them, or an async iterator that needs no closing."""
         reply = await self.backend.generate(body, options)
         if isinstance(reply, dict | list):
-            return self._noted(reply)
+            return await self._held(self._noted(reply))
         return self._follow(self.closed_at_end(reply))
 
     def closed_at_end(self, stream: Any) -> Any:
@@ -64,7 +67,7 @@ class Exchange:
 
     async def encode(self, body: Mapping[str, Any]) -> Any:
         """The backend's `encode`."""
-        return self._noted(await self.backend.encode(body))
+        return await self._held(self._noted(await self.backend.encode(body)))
 
     async def close(self) -> None:
         """Abort the streams that were not read to their end, and give the body's memory back."""
@@ -83,6 +86,13 @@ class Exchange:
     def _hold(self, num_bytes: int) -> None:
         self._memory.charge(self._held_bytes, num_bytes)
         self._held_bytes = num_bytes
+
+    async def _held(self, replies: Any) -> Any:
+        """The engine has stopped counting whole replies, and a slow reader may keep a large one here for long."""
+        sizes = [packed_bytes(reply) async for reply in paced(replies if isinstance(replies, list) else [replies])]
+        if sum(sizes) > _LARGE_REPLY_BYTES:
+            self._hold(self._held_bytes + sum(sizes))
+        return replies
 
     async def _follow(self, stream: Any) -> AsyncIterator[dict[str, Any]]:
         try:

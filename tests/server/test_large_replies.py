@@ -1,20 +1,28 @@
 """Replies too large to be written at once, and streams whose events would repeat too much."""
 
+import asyncio
 import json
 import pickle
 from array import array
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
+from structgen.engine.config import EngineConfig
 from structgen.engine.core.outbox import split_update
 from structgen.engine.errors import RequestError, UnavailableError
 from structgen.engine.inflight import reader
 from structgen.engine.inflight.fields import field_reports
 from structgen.engine.inflight.logprob_room import LogprobRoom
 from structgen.engine.inflight.logprobs import logprob_lists
+from structgen.engine.inflight.registry import Registry
 from structgen.engine.ipc.messages import Finish, LogprobOptions, Update
 from structgen.engine.ipc.packed_logprobs import LOWEST, certain, unscored
+from structgen.engine.verdict import judge
+from structgen.engine.verdict.finding import Finding
 from structgen.engine.wire.lazy import LazyList
+from structgen.server.bodies.memory import BodyMemory
+from structgen.server.exchange import Exchange
 from structgen.server.json_pieces import json_pieces
 from structgen.server.openai import envelope
 from tests.server.live import events_of
@@ -67,6 +75,14 @@ def test_a_reply_that_makes_the_validator_give_up_is_valid_unless_cut_off(served
     assert [reply["meta_info"]["valid"] for reply in replies] == [True, False]
 
 
+@pytest.mark.parametrize(("schema", "valid"), [({"type": "integer"}, True), ({"const": "12.5"}, False)])
+def test_a_stop_token_leaves_the_masks_word_standing(served, says, monkeypatch, schema, valid):
+    monkeypatch.setattr(judge, "examine", lambda question: Finding(None))
+    body = says("12", ".", json_schema=schema, stop_token_ids=[30], logit_bias={30: 100})
+    meta = served.generate(**body)["meta_info"]
+    assert (meta["finish_reason"]["matched"], meta["valid"]) == (30, valid)
+
+
 def test_scored_prompt_positions_count_though_they_have_no_alternatives(served):
     body = {"input_ids": [5] * 1000, "return_logprob": True, "logprob_start_len": 0, "sampling_params": {"n": 4096}}
     assert "--max-logprob-alternatives" in served.refusal(**body)["message"]
@@ -94,13 +110,43 @@ def test_a_choice_is_the_same_when_it_is_made_off_the_loop(served, monkeypatch, 
 
 
 def test_the_request_with_most_logprobs_makes_room():
-    room = LogprobRoom(100)
-    room.admit("large", 80)
+    room, (large, small, unread) = LogprobRoom(100), (Mock(unfinished=count) for count in (1, 1, 0))
+    room.admit(large, 80)
     with pytest.raises(UnavailableError, match="--max-pending-logprobs 100"):
-        room.admit("late", 30)
-    assert [room.add("small", 15), room.add("small", 15)] == [None, "large"]
-    room.release("large")
-    assert room.add("small", 70) is None
+        room.admit(small, 30)
+    assert [room.add(small, 15), room.add(small, 15)] == [None, large]
+    room.release(large)
+    assert room.add(unread, 70) is None
+    assert room.add(small, 1) is small
+
+
+def test_a_streams_logprobs_count_until_it_is_read():
+    async def run():
+        registry = Registry(EngineConfig(model_path="none"), Mock(), 1, Mock())
+        inflight = registry.enter(None, 1, 1, is_batch=False)
+        inflight.stream_intervals = [1]
+        registry.submit(inflight, [Mock(lowered=None, prompt_ids=[1], num_prompt_alternatives=8)], Mock())
+        registry.abort(inflight)
+        unread = registry.held()["held_logprobs"]
+        registry.hang_up(inflight)
+        return unread, registry.held()["held_logprobs"]
+
+    assert asyncio.run(run()) == (8, 0)
+
+
+def test_a_large_reply_counts_until_it_is_written():
+    reply = {"meta_info": {"id": "a", "output_top_logprobs": LazyList(range(1000), str, 8000)}}
+
+    async def run():
+        memory = BodyMemory(12_000_000)
+        first, second = (Exchange(AsyncMock(**{"generate.return_value": reply}), None, memory) for _ in range(2))
+        assert await first.generate({}) is reply
+        with pytest.raises(UnavailableError, match="--max-body-memory"):
+            await second.generate({})
+        await first.close()
+        assert await second.generate({}) is reply
+
+    asyncio.run(run())
 
 
 def test_pointers_cannot_grow_as_the_square_of_the_text():

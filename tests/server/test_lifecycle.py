@@ -34,7 +34,9 @@ def _is_alive(process):
 def test_sigterm_drains_and_leaves_no_child(spares, says):
     server = spares[0].wait_ready()
     children = server.children()
-    (nursery,) = {child.parent() for child in children if child.ppid() != server.process.pid}
+    own = {child.cmdline()[3]: child for child in children if child.ppid() == server.process.pid}
+    assert {"structgen.engine.verdict.worker", "structgen.server.extract.worker"} <= own.keys()
+    nursery = own["structgen.engine.compile.worker"]
     assert nursery.num_threads() == 1  # Or it could not fork safely.
     assert any("xgrammar" in mapped.path for mapped in nursery.memory_maps())
     assert server.generate(text="a", sampling_params={"regex": "yes|no"})["meta_info"]["valid"]

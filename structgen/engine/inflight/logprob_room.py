@@ -24,10 +24,12 @@ class LogprobRoom:
         self.add(inflight, count)
 
     def add(self, inflight: InflightRequest, count: int) -> InflightRequest | None:
-        """Count more. If the bound is passed, gives the request that holds most, which must end."""
+        """Count more. If the bound is passed, gives the unfinished request that holds most, which must end."""
         self._held[inflight] += count
         self.total += count
-        return self._held.most_common(1)[0][0] if self.total > self._most else None
+        if self.total <= self._most:
+            return None
+        return max((each for each in self._held if each.unfinished), key=self._held.__getitem__)
 
     def release(self, inflight: InflightRequest) -> None:
         self.total -= self._held.pop(inflight, 0)

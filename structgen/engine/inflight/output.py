@@ -50,7 +50,7 @@ class Output:
         for index, token_id in enumerate(ids):
             self.token_ids.append(token_id)
             if index == stop_index:
-                match = self._push_stop_token(token_id)
+                match = self._push_stop_token(token_id, bool(update.finish and update.finish.is_complete))
             else:
                 match = self._write(self._detokenizer.push(token_id))
             if update.confidence:
@@ -90,15 +90,15 @@ class Output:
         if update.prompt_logprobs:
             self.prompt_logprobs = update.prompt_logprobs
 
-    def _push_stop_token(self, token_id: int) -> dict[str, Any] | None:
+    def _push_stop_token(self, token_id: int, is_complete: bool) -> dict[str, Any] | None:
         """A stop string that the token completes comes first. Otherwise the token is trimmed."""
         match = self._write(self._detokenizer.flush())
         length = self._decoded_chars
         match = match or self._write(self._detokenizer.push(token_id, is_stop_token=True)) or self.close()
         if not self._keep_stop:
             self._cut_text(length)
-        # Any other stop token may be one that the grammar needed as text.
-        self.is_proved = match is None and token_id in self._eos_token_ids and self._decoded_chars == length
+        is_complete |= token_id in self._eos_token_ids
+        self.is_proved = is_complete and match is None and self._decoded_chars == length
         return match
 
     def _cut_text(self, length: int) -> None:

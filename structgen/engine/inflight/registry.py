@@ -152,6 +152,7 @@ class Registry:
         """The request's reader is gone."""
         self._cut(inflight, inflight.samples, "The reader hung up", "disconnect")
         inflight.events.clear()
+        self._logprobs.release(inflight)
 
     def _send(self, block: list[Sample], n: int, spec_of: Callable[[Sample], SampleSpec]) -> int:
         """Returns how many of the request's samples are now behind it."""
@@ -228,7 +229,8 @@ class Registry:
             self._timeouts.pop(inflight).cancel()
             self._images.pop(inflight, None)
             self._memory.release(inflight)
-            self._logprobs.release(inflight)
+            if inflight.stream_intervals is None or inflight.error:  # A stream's count until it has been read.
+                self._logprobs.release(inflight)
             if feeding := self._feeding.pop(inflight, None):
                 feeding.cancel()
             for name in inflight.names:

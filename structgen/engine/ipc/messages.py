@@ -123,6 +123,7 @@ class Finish:
     message: str = ""
     status: int = 200
     param: str | None = None
+    is_complete: bool = False  # The grammar could have ended where one of the request's own stop tokens came.
 
 
 @dataclass(slots=True)

@@ -27,6 +27,12 @@ class LazyList:
         return list(map(self.make, self.rows[index])) if isinstance(index, slice) else self.make(self.rows[index])
 
 
+def packed_bytes(reply: dict[str, Any]) -> int:
+    """The memory of a reply's logprobs or embedding. A logprob's weight is also its size."""
+    lists = (value for value in reply["meta_info"].values() if isinstance(value, LazyList))
+    return 4 * len(reply.get("embedding", ())) + sum(len(each) * each.item_weight for each in lists)
+
+
 def plain(replies: Any) -> Any:
     """A reply or a list of them, changed in place to hold only ordinary lists."""
     for reply in replies if isinstance(replies, list) else [replies]:

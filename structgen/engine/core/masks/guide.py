@@ -14,6 +14,7 @@ from structgen_grammars import GrammarError, Matcher, Vocabulary
 from structgen_grammars.matching.budget import BudgetMatcher, BudgetTooSmallError
 
 _NOTHING, _STOP_TOKEN, _GRAMMAR = Settled(), Settled(finish=Finish("token")), Finish("grammar")
+_STOP_TOKEN_AT_END = Settled(finish=Finish("token", is_complete=True))
 _QUOTE = ord('"')
 _DELIMITER = re.compile(rb"[^A-Za-z _\x80-\xff]")
 _GLANCE_STRIDE = 61  # Every so many bytes of a mask tell whether it allows most tokens.
@@ -67,7 +68,7 @@ class Guide:
         if token in self.sample.ending_ids:
             try:
                 if self._is_ending(token):
-                    return _STOP_TOKEN
+                    return _STOP_TOKEN_AT_END if self._stops_complete(token) else _STOP_TOKEN
             except BaseException as error:
                 return self.failure(error)
         if self.matcher is None:
@@ -112,6 +113,10 @@ class Guide:
     def _is_ending(self, token: int) -> bool:
         """Under a budget, a stop token that the document cannot do without is text."""
         return token in self.sample.ending_ids and (self.budget is None or self.budget.is_complete())
+
+    def _stops_complete(self, token: int) -> bool:
+        """Unlike an EOS, a request's own stop token may come where the grammar takes it as text."""
+        return token in self.sample.sampling.stop_token_ids and self.matcher is not None and self.matcher.is_complete()
 
     def _stays_in_field(self, text: bytes) -> bool:
         """A guess that a token forces nothing: it goes on with free text, or in JSON with a run such as a number's."""
