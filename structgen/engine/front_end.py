@@ -30,7 +30,7 @@ from structgen.engine.wire.requests import (
     parse_prompt_request,
 )
 from structgen.engine.wire.sampling_params import SamplingParams
-from structgen.engine.wire.sizes import by_size, is_large
+from structgen.engine.wire.sizes import aside_if, by_size, is_large
 from structgen.host.pacing import paced
 from structgen.host.threads import TextThreads
 from structgen_grammars import GrammarCompiler
@@ -69,23 +69,21 @@ class FrontEnd:
 
     async def generate(self, body: Mapping[str, Any], options: GenerateOptions) -> Any:
         """The reply of /generate, or a ReplyReader once nothing but decoding can fail."""
-        request = await by_size(
-            body, parse_prompt_request, GenerateRequest, body, self._config.preferred_sampling_params
-        )
+        large = is_large((body, options.constraint and options.constraint.text, vars(options.chat)))
+        preferred = self._config.preferred_sampling_params
+        request = await aside_if(large, parse_prompt_request, GenerateRequest, body, preferred)
         batch = Batch(request)
         n, spell = batch.pick("sampling_params", 0).n, self._speller(request, options)
         inflight = self._enter(request, batch, n)
         try:
-            items = await by_size(
-                (body, options.constraint and options.constraint.text), split_request, request, batch, options
-            )
+            items = await aside_if(large, split_request, request, batch, options)
             seeds = self._draw_seeds(items)
             if num_images := sum(len(item.images) for item in items):
                 self.registry.admit_images(inflight, num_images)
             if request.stream:
                 intervals = (item.params.stream_interval or self._config.stream_interval for item in items)
                 inflight.stream_intervals = [interval for interval in intervals for _ in range(n)]
-            if prompts := await inflight.unless_ended(self._prepare(body, items, options)):
+            if prompts := await inflight.unless_ended(self._prepare(items, options, large)):
                 self._submit(inflight, prompts, seeds, options)
             else:  # The request has ended already, unless a closing compile pool cancelled the work.
                 self.registry.abort(inflight)
@@ -136,11 +134,9 @@ class FrontEnd:
         given = (item.params.sampling_seed for item in items)
         return [self._seeds.getrandbits(63) if seed is None else seed for seed in given]
 
-    async def _prepare(
-        self, body: Mapping[str, Any], items: list[Item], options: GenerateOptions
-    ) -> list[PreparedPrompt]:
+    async def _prepare(self, items: list[Item], options: GenerateOptions, large: bool) -> list[PreparedPrompt]:
         """Tokenize and check each prompt, then compile its constraint."""
-        heavy = is_large((body, vars(options.chat))) or any(item.images or item.params.stop_regex for item in items)
+        heavy = large or any(item.images or item.params.stop_regex for item in items)
         prompts = await self.threads.run(self._preparer.prepare, items, options.chat, heavy=heavy)
         await self.grammars.attach(prompts)
         return prompts

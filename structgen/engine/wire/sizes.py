@@ -11,6 +11,7 @@ T = TypeVar("T")
 
 _LARGE = 100_000  # Data of this weight takes a few milliseconds to validate, split or write as text.
 _VALUE_WEIGHT = 32
+_SEQUENCES = (list, tuple)
 
 
 def outweighs(data: Any, most: int, value_weight: int = 1) -> bool:
@@ -20,14 +21,16 @@ def outweighs(data: Any, most: int, value_weight: int = 1) -> bool:
         value = pending.pop()
         if isinstance(value, str):
             most -= len(value)
+        elif isinstance(value, dict):
+            if (most := most - value_weight * len(value)) >= 0:
+                pending += value
+                pending += value.values()
+        elif isinstance(value, _SEQUENCES):
+            if (most := most - value_weight * len(value)) >= 0:
+                pending += value
         elif isinstance(value, int):
             most -= value.bit_length() ** 2 >> 12  # The time to write its digits is quadratic.
-        elif isinstance(value, dict | list | tuple):
-            most -= value_weight * len(value)
-            if most >= 0:
-                pending += value
-                pending += value.values() if isinstance(value, dict) else ()
-        elif isinstance(value, BaseModel):
+        elif value is not None and isinstance(value, BaseModel):
             pending += (value.__dict__, value.model_extra)
     return most < 0
 
@@ -39,4 +42,9 @@ def is_large(data: Any) -> bool:
 
 async def by_size(data: Any, function: Callable[..., T], *arguments: Any) -> T:
     """Call a function whose work grows with `data`: at once if that is small, and else off the event loop."""
-    return await run_aside(function, *arguments) if is_large(data) else function(*arguments)
+    return await aside_if(is_large(data), function, *arguments)
+
+
+async def aside_if(large: bool, function: Callable[..., T], *arguments: Any) -> T:
+    """As `by_size`, for data that has been weighed already."""
+    return await run_aside(function, *arguments) if large else function(*arguments)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -50,7 +49,13 @@ class StopSets:
     """Makes the stops of one request's prompts. Equal ones are built once, and all share one budget."""
 
     def __init__(self) -> None:
-        self.get = functools.cache(functools.partial(StopSet, work=PatternWork()))
+        self._work = PatternWork()
+        self._made: dict[tuple[tuple[str, ...], tuple[str, ...]], StopSet] = {}
+
+    def get(self, strings: tuple[str, ...], patterns: tuple[str, ...]) -> StopSet:
+        if (strings, patterns) not in self._made:
+            self._made[strings, patterns] = StopSet(strings, patterns, work=self._work)
+        return self._made[strings, patterns]
 
 
 Scanner = tuple[StringScanner | PatternScanner, tuple[str, ...]]  # With the stops that its matches index.
