@@ -20,6 +20,7 @@ _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}
 # Python's splitlines, and so httpx's iter_lines, would break an event at these.
 _LINE_BREAKS = {character.encode(): json.dumps(character)[1:-1].encode() for character in "\x85\u2028\u2029"}
 _CHUNK_BYTES = 1 << 16
+_WHOLE_BYTES = 4 << 20  # A reply up to this size has a Content-Length, which a client of HTTP/1.0 needs.
 
 
 class JsonReply(Response):
@@ -38,8 +39,15 @@ class JsonReply(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._large is None:
             return await super().__call__(scope, receive, send)
+        pieces, opening = json_pieces(self._large), bytearray()
+        async for piece in paced(pieces):
+            opening += piece
+            if len(opening) > _WHOLE_BYTES:
+                break
+        else:
+            self.headers["content-length"] = str(len(opening))
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        await _send_pieces(json_pieces(self._large), send)
+        await _send_pieces(chain([opening], pieces), send)
         await send({"type": "http.response.body", "body": b""})
 
 
@@ -95,7 +103,7 @@ def _on_one_line(data: bytes) -> bytes:
     return data
 
 
-async def _send_pieces(pieces: Iterable[bytes], send: Send) -> None:
+async def _send_pieces(pieces: Iterable[bytes | bytearray], send: Send) -> None:
     """A piece is made only once the socket has room, so a slow reader holds up no more than its own reply."""
     chunk = bytearray()
     async for piece in paced(pieces):

@@ -21,6 +21,7 @@ from structgen.engine.ipc.packed_logprobs import LOWEST, certain, unscored
 from structgen.engine.verdict import judge
 from structgen.engine.verdict.finding import Finding
 from structgen.engine.wire.lazy import LazyList
+from structgen.server import responses
 from structgen.server.bodies.memory import BodyMemory
 from structgen.server.exchange import Exchange
 from structgen.server.json_pieces import json_pieces
@@ -47,11 +48,13 @@ def test_logprobs_survive_the_way_from_a_replica():
     }
 
 
-def test_a_large_reply_and_a_large_event_hold_the_same(served):
+@pytest.mark.parametrize(("whole_bytes", "header"), [(1 << 20, "Content-Length"), (1000, "Transfer-Encoding")])
+def test_a_large_reply_and_a_large_event_hold_the_same(served, monkeypatch, whole_bytes, header):
+    monkeypatch.setattr(responses, "_WHOLE_BYTES", whole_bytes)
     body = {"input_ids": [5] * 12, "return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 1000}
     body["sampling_params"] = {"max_new_tokens": 1, "temperature": 0}
     response, [event] = served.http.post("/generate", json=body), served.generate(**body, stream=True)
-    assert response.headers["Transfer-Encoding"] == "chunked"
+    assert header in response.headers
     for reply in (response.json(), event):
         first, *rest = reply["meta_info"]["input_top_logprobs"]
         assert (first, [len({token for _, token, _ in top}) for top in rest]) == (None, [1000] * 11)

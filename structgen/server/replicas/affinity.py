@@ -5,6 +5,8 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator
 
+from structgen.engine.errors import RequestError
+from structgen.engine.intake.split import constraint_text
 from structgen.engine.wire.requests import GenerateOptions, GenerateRequest
 from structgen.engine.wire.sampling_params import CONSTRAINT_FIELDS
 
@@ -19,7 +21,10 @@ def group_of(request: GenerateRequest, options: GenerateOptions) -> str:
     constraints = [options.constraint and options.constraint.text, request.json_schema, request.structural_tag]
     constraints += [getattr(first, kind) for first in params[:1] for kind in CONSTRAINT_FIELDS]
     constraint = next((one for one in constraints if one not in (None, "")), None)
-    return "" if constraint is None else str(zlib.crc32(ascii(constraint).encode()) % NUM_GROUPS)
+    if constraint is not None:
+        with contextlib.suppress(RequestError):  # The replica says what is wrong with it, and where.
+            return str(zlib.crc32(constraint_text(constraint, "").encode(errors="replace")) % NUM_GROUPS)
+    return ""
 
 
 class Affinity:

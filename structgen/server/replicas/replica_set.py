@@ -16,6 +16,7 @@ from structgen.engine import startup
 from structgen.engine.config import EngineConfig
 from structgen.engine.errors import UnavailableError
 from structgen.engine.wire.requests import AbortRequest, EncodeRequest, GenerateOptions, GenerateRequest
+from structgen.engine.wire.sizes import by_size
 from structgen.engine.wire.validation import parse
 from structgen.server.config import ServerConfig
 from structgen.server.replicas.affinity import Affinity, group_of
@@ -59,11 +60,12 @@ class ReplicaSet:
 
     async def generate(self, body: Mapping[str, Any], options: GenerateOptions | None = None) -> Any:
         calls, body, options = self._calls, _with_rid(body), options or GenerateOptions()
-        request = parse(GenerateRequest, body, self._config.preferred_sampling_params)
+        request = await by_size(body, parse, GenerateRequest, body, self._config.preferred_sampling_params)
+        wanted_group = await by_size((body, options.constraint and options.constraint.text), group_of, request, options)
         call = methodcaller("generate", body, options)
         async with contextlib.AsyncExitStack() as held:
             held.enter_context(self._ids.claim(request))
-            group = held.enter_context(self._affinity.pin(group_of(request, options)))
+            group = held.enter_context(self._affinity.pin(wanted_group))
             if not request.stream:
                 return await _retried(lambda: calls.one(call, group))
 
@@ -76,11 +78,11 @@ class ReplicaSet:
 
     async def encode(self, body: Mapping[str, Any]) -> Any:
         body = _with_rid(body)
-        with self._ids.claim(parse(EncodeRequest, body)):
+        with self._ids.claim(await by_size(body, parse, EncodeRequest, body)):
             return await self._ask_one("encode", body)
 
     async def abort(self, body: Mapping[str, Any]) -> None:
-        request = parse(AbortRequest, body)
+        request = await by_size(body, parse, AbortRequest, body)
         targets = self._ids.snapshot(None if request.abort_all else request.rid)
         follow_up = asyncio.ensure_future(self._abort_stragglers(targets))
         self._aborts.add(follow_up)
