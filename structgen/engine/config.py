@@ -85,6 +85,9 @@ class EngineConfig:
     max_batch_size: int = Field(default=8192, ge=1, description="most samples (prompts times n) in one request")
     max_prompt_chars: int = Field(default=8_000_000, ge=1, description="longest text that is tokenized")
     max_source_chars: int = Field(default=1_000_000, ge=1, description="longest source of verbatim strings")
+    max_stop_work: int = Field(
+        default=128, ge=1, description="most states that a request's stop patterns follow for each character"
+    )
     max_logprob_alternatives: int = Field(
         default=20_000_000, ge=1, description="most alternatives, over all positions, that one request may ask for"
     )

@@ -128,7 +128,7 @@ class Preparer:
     def prepare(self, items: list[Item], chat: ChatOptions) -> list[PreparedPrompt]:
         """Prompts without their grammars, which are compiled elsewhere."""
         prompts: list[PreparedPrompt] = []
-        stop_sets = StopSets()
+        stop_sets = StopSets(self._config.max_stop_work)
         for item in items:
             self._check(item)
         for prepared in self._prepare_each(items, chat):

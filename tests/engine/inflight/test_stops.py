@@ -107,16 +107,23 @@ def test_remembered_steps_stay_bounded():
 
 
 def test_patterns_that_keep_hundreds_of_states_alive_fail_their_request_once():
-    buffer = StopSet([], [r".{400}\x00"]).buffer()
-    with pytest.raises(RequestError, match="stop_regex: the patterns follow over"):
+    buffer = StopSets(128).get((), (r".{400}\x00",)).buffer()
+    with pytest.raises(RequestError, match=r"stop_regex: .* --max-stop-work"):
         for code in range(0x4E00, 0x5200):
             buffer.push(chr(code))
     buffer.push("closing")
 
 
+def test_a_larger_budget_admits_a_long_repeat():
+    buffer = StopSets(2048).get((), (".{500}",)).buffer()
+    for code in range(0x4E00, 0x4E00 + 500):
+        buffer.push(chr(code))
+    assert buffer.match is not None
+
+
 def test_a_batch_builds_equal_stops_once_and_only_so_many_others(monkeypatch):
     monkeypatch.setattr(patterns, "_MOST_REQUEST_STATES", 1000)
-    sets = StopSets()
+    sets = StopSets(128)
     assert len({sets.get((), ("a{90}",)) for _ in range(50)}) == 1
     with pytest.raises(StopPatternError, match="over 1000 states in all"):
         for count in range(50, 90):

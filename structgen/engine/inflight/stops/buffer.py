@@ -48,8 +48,8 @@ class StopSet:
 class StopSets:
     """Makes the stops of one request's prompts. Equal ones are built once, and all share one budget."""
 
-    def __init__(self) -> None:
-        self._work = PatternWork()
+    def __init__(self, work_per_char: int) -> None:
+        self._work = PatternWork(work_per_char)
         self._made: dict[tuple[tuple[str, ...], tuple[str, ...]], StopSet] = {}
 
     def get(self, strings: tuple[str, ...], patterns: tuple[str, ...]) -> StopSet:

@@ -4,6 +4,7 @@ A state lists the attempts still alive, oldest first, each with the automaton ve
 attempts meet at a vertex the older keeps it, since the leftmost start wins. Steps between states are remembered.
 """
 
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
@@ -17,7 +18,6 @@ from structgen.engine.inflight.stops.nfa import StopPatternError, Vertex, build_
 _MAX_REMEMBERED = 50_000  # Vertices, in all the remembered steps of one request.
 _MOST_REQUEST_STATES = 100_000
 _MOST_CREDIT = 50_000  # Vertices visited.
-_CREDIT_PER_CHAR = 128
 
 Attempts = tuple[tuple[Vertex, ...], ...]
 Hit = tuple[int, int]  # Which attempt matched, and which pattern.
@@ -46,22 +46,22 @@ class PatternWork:
     That is done on the event loop. Each character that is read adds to the budget, up to what one pause may take.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, per_char: int = sys.maxsize) -> None:
         self.steps: FIFOCache[tuple[_ScanState, str, int], _ScanStep] = FIFOCache(_MAX_REMEMBERED, _ScanStep.size)
         self.size = 0
         self.is_spent = False
-        self._credit = _MOST_CREDIT
+        self._credit, self._per_char = _MOST_CREDIT, per_char
 
     def earn(self, num_chars: int) -> None:
-        self._credit = min(_MOST_CREDIT, self._credit + _CREDIT_PER_CHAR * num_chars)
+        self._credit = min(_MOST_CREDIT, self._credit + self._per_char * num_chars)
 
     def spend(self, num_vertices: int) -> None:
         """Raises a RequestError when the budget runs out."""
         self._credit -= num_vertices
         if self._credit < 0:
             self.is_spent = True
-            cause = f"the patterns follow over {_CREDIT_PER_CHAR} states for each character; use smaller repeat counts"
-            raise RequestError(cause, "sampling_params.stop_regex")
+            cause = f"the patterns follow more states for each character than --max-stop-work ({self._per_char})"
+            raise RequestError(f"{cause}; use smaller repeat counts", "sampling_params.stop_regex")
 
 
 class PatternSet:
