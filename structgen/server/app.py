@@ -36,9 +36,11 @@ def create_app(backend: Backend, config: ServerConfig) -> FastAPI:
     app.state.gate = GateState(config)
     app.state.extract_relay = Relay(config)
     app.state.pending_files = convert.PendingFiles(config.max_pending_files)
-    app.add_middleware(Gate, backend=backend, config=config, state=app.state.gate)
-    for module in (routes, extract_route, convert, openai_routes, playground_route):
-        app.include_router(module.router)
+    routers = [module.router for module in (routes, extract_route, convert, openai_routes, playground_route)]
+    all_routes = [route for router in routers for route in router.routes]
+    app.add_middleware(Gate, backend=backend, config=config, state=app.state.gate, routes=all_routes)
+    for router in routers:
+        app.include_router(router)
     app.openapi = functools.cache(lambda: describe(app, needs_key=config.api_key is not None))  # type: ignore[method-assign]
     return app
 

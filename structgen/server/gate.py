@@ -4,10 +4,12 @@ import hashlib
 import hmac
 import logging
 import time
+from collections.abc import Sequence
 from urllib.parse import quote as url_quote
 
 from prometheus_client import Counter
-from starlette.requests import empty_receive
+from starlette.requests import Request, empty_receive
+from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from structgen.engine.errors import RequestError, UnavailableError
@@ -25,6 +27,7 @@ logger = logging.getLogger(__name__)
 PROBE_PATHS = frozenset({"/health", "/health_generate", "/ready", "/metrics"})
 OPEN_PATHS = PROBE_PATHS | set(PLAYGROUND_FILES)
 _WHILE_DRAINING = PROBE_PATHS | {"/abort_request"}
+_DIRECT_PATHS = ("/generate", "/v1/chat/completions", "/v1/completions")  # Their endpoints take only the request.
 _HUNG_UP = 499  # Logged, as nginx does, when the client goes away first. It is never sent.
 
 
@@ -46,8 +49,12 @@ class GateState:
 class Gate:
     """ASGI middleware. A route runs only once its body is whole, and is cancelled if the client goes away."""
 
-    def __init__(self, app: ASGIApp, backend: Backend, config: ServerConfig, state: GateState) -> None:
+    def __init__(
+        self, app: ASGIApp, backend: Backend, config: ServerConfig, state: GateState, routes: Sequence[BaseRoute]
+    ) -> None:
         self._app = app
+        posts = (route for route in routes if isinstance(route, Route) and "POST" in (route.methods or ()))
+        self._direct = {route.path: route for route in posts if route.path in _DIRECT_PATHS}
         self._backend = backend
         self._config = config
         self._state = state
@@ -73,7 +80,7 @@ class Gate:
             headers = dict(scope["headers"])
             self._admit(scope["path"], headers)
             await transfer.read_body(headers.get(b"content-length"), self._config.max_body_bytes, exchange.receive)
-            await self._app(scope, empty_receive, transfer.send)  # Routes get the body from the exchange.
+            await self._route(scope, transfer.send)
         except Exception as error:
             exchange.error = as_engine_error(error)
             # Its frames hold the body, in a cycle that would outlive the request. They are dropped and not cleared,
@@ -82,6 +89,15 @@ class Gate:
                 cause.__traceback__ = None
             if not transfer.status:
                 await error_reply(exchange.error)(scope, empty_receive, transfer.send)
+
+    async def _route(self, scope: Scope, send: Send) -> None:
+        """Routes get the body from the exchange. Beside a GPU this process sets the pace, so some skip the router."""
+        route = self._direct.get(scope["path"]) if scope["method"] == "POST" else None
+        if route is None:
+            return await self._app(scope, empty_receive, send)
+        scope["route"] = route
+        reply = await route.endpoint(Request(scope))
+        await reply(scope, empty_receive, send)
 
     def _admit(self, path: str, headers: dict[bytes, bytes]) -> None:
         if self._key is not None and path not in OPEN_PATHS:
