@@ -3,6 +3,7 @@
 A compile starts in one of `workers` quick lanes. One that outlasts a short slice gives way to the model, and moves to
 one of as many slow lanes. If those are full while others wait, it is stopped, and begins again when a slow lane is
 free. So an ordinary compile waits for a slice, and not a whole timeout, for each hostile one ahead of it.
+Every second quick lane that falls free may go to a constraint that is much shorter than the one whose turn it is.
 
 Slice and timeout count the worker's own CPU time, read from outside, so a busy machine is never blamed on a constraint.
 """
@@ -32,6 +33,7 @@ logger = logging.getLogger(__name__)
 
 _SLICE_S = 0.1
 _TICK_S = 0.02
+_MUCH = 8
 _PATIENCE = 60  # Timeouts that a compile may last by the clock. A slow one beside a busy model gets a tenth of a core.
 _LEAST_PATIENCE_S = 120.0  # xgrammar brings in torch, which is no fault of the constraint that first needs it.
 _MAX_FAULTS_IN_A_ROW = 5
@@ -55,6 +57,10 @@ class _Task:
     cpu_at_start: float | None = None  # Of its worker. None while the time does not count.
     start_time: float = 0.0
     was_lost: bool = False  # Once already, with a worker that it did not kill.
+
+
+def _length(task: _Task) -> int:
+    return len(task.request[1].text)
 
 
 class CompilePool:
@@ -96,6 +102,7 @@ class CompilePool:
         self._deferred: deque[_Task] = deque()  # This and what follows belong to the pool's thread.
         self._running: dict[Worker, _Task] = {}
         self._idle: list[Worker] = []
+        self._was_passed = False  # The head of `_waiting`.
         self._num_faults = 0  # Since a worker last gave an answer.
         self._bell, self._button = socket.socketpair()
         self._button.setblocking(False)
@@ -259,9 +266,17 @@ class CompilePool:
     def _start_tasks(self) -> None:
         for slow, queue in ((False, self._waiting), (True, self._deferred)):
             while queue and self._has_lane(slow):
-                task = queue.popleft()
+                task = queue.popleft() if slow else self._next_waiting()
                 if task.waiters:
                     self._start(task)
+
+    def _next_waiting(self) -> _Task:
+        with self._lock:
+            head, shortest = self._waiting[0], min(self._waiting, key=_length)
+            self._was_passed = not self._was_passed and _length(shortest) * _MUCH <= _length(head)
+            task = shortest if self._was_passed else head
+            self._waiting.remove(task)
+        return task
 
     def _start(self, task: _Task) -> None:
         try:

@@ -196,3 +196,20 @@ def test_workers_die_with_a_parent_that_has_no_main_guard(tmp_path):
             parent.kill()
     assert len(children) >= 2
     wait_until(lambda: all(map(is_gone, children)))
+
+
+def test_a_much_shorter_constraint_takes_every_second_turn(make_pool):
+    pool, order = make_pool(), []
+    held = pool.lower(hostile())
+    slow = busy_worker(pool)
+    wait_until(lambda: all(task.slow for task in list(pool._running.values())))
+    quick = pool.lower(hostile(1))
+    busy_worker(pool, but=slow.pid).suspend()  # It uses no CPU time, so it keeps the quick lane.
+    texts = ["x" * 40, "y" * 40, "a", "b"]
+    futures = [pool.lower(Constraint("regex", text)) for text in texts]
+    for text, future in zip(texts, futures, strict=True):
+        future.add_done_callback(lambda _, text=text: order.append(text[0]))
+    quick.cancel()
+    held.cancel()
+    wait_until(lambda: len(order) == len(texts))
+    assert order == ["a", "x", "b", "y"]
