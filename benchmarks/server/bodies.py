@@ -194,8 +194,8 @@ def extract_backtracking(count):
 
 
 def extract_chunks(count):
-    """Each paragraph nearly fills a chunk."""
-    return _extract("\n\n".join(["one two " * 28 + "end."] * count), chunk_tokens=64)
+    """Each paragraph nearly fills a chunk, and has no place where the next chunk could begin."""
+    return _extract("\n\n".join(["one-two-" * 12 + "end."] * count), chunk_tokens=64)
 
 
 def web_pages(count):

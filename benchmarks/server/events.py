@@ -48,10 +48,13 @@ def no_descriptors(server):
 
 @contextlib.contextmanager
 def idle_connections(server, count):
-    """So many connections that send nothing, or as many as this process may open."""
+    """So many connections that send nothing, or as many as this process may open. They come and go in 10 s each."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with contextlib.ExitStack() as stack:
-        for _ in range(min(count, most - _SPARE_DESCRIPTORS)):
+        for number in range(min(count, most - _SPARE_DESCRIPTORS)):
+            if number % 100 == 0:
+                time.sleep(0.05)
+                stack.callback(time.sleep, 0.05)
             stack.enter_context(socket.create_connection((server.http.base_url.host, server.http.base_url.port)))
         yield
