@@ -35,9 +35,13 @@ class EngineMetrics:
         for outcome in ("stop", "length", "abort", "disconnect", "error"):
             self._samples.labels(outcome)
 
-    def count_sample(self, sample: Sample, outcome: str) -> None:
-        """Count a sample that reached the core and has now ended."""
-        self._samples.labels(outcome).inc()
+    def count_samples(self, samples: list[Sample], outcome: str) -> None:
+        """Count samples that were prepared and have now ended."""
+        self._samples.labels(outcome).inc(len(samples))
+        for sample in samples:
+            self._count_tokens(sample, outcome)
+
+    def _count_tokens(self, sample: Sample, outcome: str) -> None:
         if sample.first_token_at is None or sample.prepared is None:
             return
         tokens, _, forced = sample.mark()

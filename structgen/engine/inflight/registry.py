@@ -40,7 +40,7 @@ class Registry:
         self._metrics = metrics
         self._core_ids = map(str, itertools.count())
         self._samples: dict[str, tuple[InflightRequest, Sample]] = {}
-        self._named: dict[str, tuple[InflightRequest, list[Sample]]] = {}
+        self._named: dict[str, InflightRequest] = {}
         self._timeouts: dict[InflightRequest, asyncio.TimerHandle] = {}
         self._images: dict[InflightRequest, int] = {}
         self._feeding: dict[InflightRequest, asyncio.Task[None]] = {}
@@ -75,14 +75,12 @@ class Registry:
         size = num_prompts * n
         parents, rids = sample_ids(rid, num_prompts, n, is_batch)
         names = rids if parents == rids else parents + rids
-        for name, count in Counter(names).items():
+        for name, count in Counter(names).items() if rid else ():
             if count > 1 or name in self._named:
                 raise RequestError(f"{quote(name)} is {'given twice' if count > 1 else 'still in flight'}", "rid")
         samples = [Sample(index, rids[index], next(self._core_ids)) for index in range(size)]
         inflight = InflightRequest(samples, names)
-        share = size // len(parents)
-        self._named.update({name: (inflight, samples[i * share : (i + 1) * share]) for i, name in enumerate(parents)})
-        self._named.update({sample.rid: (inflight, [sample]) for sample in samples})
+        self._named.update(dict.fromkeys(names, inflight))
         self._samples.update({sample.core_id: (inflight, sample) for sample in samples})
         self._places.take(inflight, size)
         seconds = self._config.request_timeout
@@ -141,8 +139,8 @@ class Registry:
 
     def abort_named(self, rid: str) -> None:
         """End the sample of this id, or all the samples whose ids were derived from it."""
-        if rid in self._named:
-            self._cut(*self._named[rid], "Aborted")
+        if inflight := self._named.get(rid):
+            self._cut(inflight, inflight.named(rid), "Aborted")
 
     def abort_all(self) -> None:
         for inflight in list(self._timeouts):
@@ -190,7 +188,7 @@ class Registry:
         elif reason := sample.add(update):
             if finish is None:
                 self._core.send(Abort([sample.core_id]))
-            self._end(inflight, sample, reason, reason["type"])
+            self._end(inflight, [sample], reason, reason["type"])
         elif finish is not None:
             self._cut(inflight, [sample], finish.message or "Aborted")
         else:
@@ -214,17 +212,19 @@ class Registry:
             if sample.output:
                 with suppress(RequestError):  # Its last characters may use up the stop patterns' budget.
                     sample.output.close()
+        if live:
             reason = {"type": "abort", "message": message, "status_code": None, "err_type": None}
-            self._end(inflight, sample, reason, outcome)
+            self._end(inflight, live, reason, outcome)
 
-    def _end(self, inflight: InflightRequest, sample: Sample, reason: dict[str, Any], outcome: str) -> None:
+    def _end(self, inflight: InflightRequest, samples: list[Sample], reason: dict[str, Any], outcome: str) -> None:
         """Every way in which a sample ends passes through here. `outcome` is what the metrics call it."""
-        sample.finish_reason, sample.finished_at = reason, time.perf_counter()
-        inflight.note_end(sample)
-        del self._samples[sample.core_id]
+        now = time.perf_counter()
+        for sample in samples:
+            sample.finish_reason, sample.finished_at = reason.copy(), now
+            del self._samples[sample.core_id]
+        inflight.note_end(samples)
         self._places.take(inflight, inflight.unfinished)
-        if sample.prepared is not None:
-            self._metrics.count_sample(sample, outcome)
+        self._metrics.count_samples([sample for sample in samples if sample.prepared is not None], outcome)
         if not inflight.unfinished:
             self._timeouts.pop(inflight).cancel()
             self._images.pop(inflight, None)

@@ -18,7 +18,7 @@ class InflightRequest:
 
     def __init__(self, samples: list[Sample], names: list[str]) -> None:
         self.samples = samples
-        self.names = names  # The ids that /abort_request knows it by.
+        self.names = names  # The ids that /abort_request knows it by: any that others derive from, then the samples'.
         self.unfinished = len(samples)
         self.error: Exception | None = None
         self.stream_intervals: list[int] | None = None  # One a sample, if the request streams.
@@ -40,10 +40,18 @@ class InflightRequest:
         if self.events:
             self._changed.set()
 
-    def note_end(self, sample: Sample) -> None:
-        self.unfinished -= 1
-        self._unheard.discard(sample.index)
-        self.events.append((sample, None))
+    def named(self, name: str) -> list[Sample]:
+        """The sample of this id, or all those whose ids were derived from it."""
+        place, num_parents = self.names.index(name), len(self.names) - len(self.samples)
+        if place >= num_parents:
+            return [self.samples[place - num_parents]]
+        share = len(self.samples) // num_parents
+        return self.samples[place * share : (place + 1) * share]
+
+    def note_end(self, samples: list[Sample]) -> None:
+        self.unfinished -= len(samples)
+        self._unheard.difference_update(sample.index for sample in samples)
+        self.events.extend((sample, None) for sample in samples)
         self._changed.set()
         if not self.unfinished:
             self._ended.set_result(None)
