@@ -8,6 +8,7 @@ from structgen.engine.ipc.messages import Emit, Event, Update
 
 QUIET_S = 0.025
 _MOST_TOKENS = 1024  # In one update, which the front end decodes without a pause.
+_SCORES_BYTES = 1 << 20
 
 
 class Outbox:
@@ -27,6 +28,11 @@ class Outbox:
     def note_opening(self, sample: CoreSample) -> None:
         """The forced text that an output opens with gets an update of its own, as forced tokens stand last in one."""
         self._ready += split_update(sample.take_update())
+
+    def note_scores(self, sample: CoreSample) -> None:
+        """A long prompt's logprobs go in parts, since all others' updates would wait behind the whole."""
+        if update := sample.take_scores(_SCORES_BYTES):
+            self._ready.append(update)
 
     def send(self) -> None:
         now, changed = time.perf_counter(), self._changed

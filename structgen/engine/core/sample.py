@@ -47,6 +47,7 @@ class CoreSample:
         self.request = spec.request or spec.id
         self.tokens = spec.prompt_ids
         self._shares_lists = True
+        self._num_scores_taken = 0  # Prompt logprobs that have gone ahead of the first token.
         self.num_prompt = len(spec.prompt_ids)
         self.max_tokens = self.num_prompt + spec.sampling.max_new_tokens
         self.ending_ids = frozenset[int]()
@@ -99,8 +100,13 @@ class CoreSample:
         """The first prompt position whose logits are still needed for prompt logprobs."""
         if not self.prompt_logprobs or self.spec.logprobs is None:
             return None
-        position = self.spec.logprobs.prompt_start + len(self.prompt_logprobs) - 1
+        position = self.spec.logprobs.prompt_start + self._num_scores_taken + len(self.prompt_logprobs) - 1
         return position if position < self.num_prompt - 1 else None
+
+    @property
+    def scoring_cost(self) -> int:
+        """What one position's logprobs cost, in those with few alternatives."""
+        return 1 + (self.spec.logprobs.top if self.spec.logprobs else 0) // 256
 
     @property
     def max_cached(self) -> int:
@@ -167,6 +173,15 @@ class CoreSample:
         if self.spec.confidence:
             update.confidence, self.confidence = self.confidence, []
         return update
+
+    def take_scores(self, least_bytes: int) -> Update | None:
+        """An update with the prompt logprobs so far but the last, if they take so many bytes."""
+        scores = self.prompt_logprobs
+        if not scores or (len(scores) - 1) * len(scores[-1]) < least_bytes:
+            return None
+        self.prompt_logprobs = scores[-1:]
+        self._num_scores_taken += len(scores) - 1
+        return Update(self.spec.id, [], 0, prompt_logprobs=scores[:-1])
 
     def _own_lists(self) -> None:
         if self._shares_lists:

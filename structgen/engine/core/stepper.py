@@ -109,7 +109,8 @@ class Stepper:
         self._sampler.state.admit(plan.admitted)
         self._binder.go_on_after(plan.admitted)
         if hidden is not None:
-            self._sampler.score_prompts(plan, hidden)
+            for sample in self._sampler.score_prompts(plan, hidden):
+                self._outbox.note_scores(sample)
         for sample in due:
             if sample.num_forced:
                 self._outbox.note_opening(sample)

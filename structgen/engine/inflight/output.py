@@ -88,7 +88,7 @@ class Output:
         if update.logprobs:
             self.logprobs += update.logprobs[:kept]
         if update.prompt_logprobs:
-            self.prompt_logprobs = update.prompt_logprobs
+            self.prompt_logprobs += update.prompt_logprobs
 
     def _push_stop_token(self, token_id: int, is_complete: bool) -> dict[str, Any] | None:
         """A stop string that the token completes comes first. Otherwise the token is trimmed."""

@@ -42,7 +42,8 @@ class Sample:
 
     def add(self, update: Update) -> dict[str, Any] | None:
         """Take the core's news. Gives the finish reason, if this ends the output."""
-        self.first_token_at = self.first_token_at or time.perf_counter()
+        if self.first_token_at is None and (update.token_ids or update.finish):
+            self.first_token_at = time.perf_counter()
         self.embedding = update.embedding
         if self.output is None:
             return {"type": "stop"} if update.finish else None

@@ -135,7 +135,7 @@ class Update:
     num_forced: int = 0  # This many ids at the end of `token_ids` needed no sampling step.
     logprobs: list[TokenLogprobs] | None = None
     confidence: list[TokenConfidence] | None = None
-    prompt_logprobs: list[TokenLogprobs] | None = None  # Whole, in the first update.
+    prompt_logprobs: list[TokenLogprobs] | None = None  # All come before the first token, or with it.
     cached_tokens: int = 0
     finish: Finish | None = None
     steered: bool = False

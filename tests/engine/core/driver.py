@@ -73,7 +73,8 @@ class Outcome:
         self.logprobs += [Position.unpack(packed, self.options) for packed in update.logprobs or []]
         self.confidence += update.confidence or []
         if update.prompt_logprobs:
-            self.prompt_logprobs = [Position.unpack(packed, self.options) for packed in update.prompt_logprobs]
+            part = [Position.unpack(packed, self.options) for packed in update.prompt_logprobs]
+            self.prompt_logprobs = (self.prompt_logprobs or []) + part
         self.num_forced += update.num_forced
         self.cached_tokens, self.num_preemptions = update.cached_tokens, update.num_preemptions
         self.finish = update.finish

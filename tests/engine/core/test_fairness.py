@@ -135,6 +135,8 @@ def test_chunks_shrink_deep_in_a_prompt_and_its_samples_still_share_it():
 def test_few_prompt_tokens_are_scored_in_a_step():
     (scored,), (plain,) = request(length=60, logprobs=LogprobOptions(prompt_start=10)), request(length=30)
     assert scheduler(scored, plain, max_scored=4).plan().chunks == [(scored, 0, 14), (plain, 0, 30)]
+    (costly,) = request(length=60, logprobs=LogprobOptions(prompt_start=10, top=1000))
+    assert scheduler(costly, max_scored=8).plan().chunks == [(costly, 0, 12)]
 
 
 @pytest.mark.parametrize("seed", range(25))

@@ -48,7 +48,8 @@ def test_logprobs_are_read_after_temperature_and_before_truncation(driver, refer
 
 
 @pytest.mark.parametrize("start", [0, 5, 23, 24])
-def test_prompt_logprobs_survive_a_warm_cache_and_chunking(tiny_model_dir, reference, start):
+def test_prompt_logprobs_survive_a_warm_cache_and_chunking(tiny_model_dir, reference, start, monkeypatch):
+    monkeypatch.setattr("structgen.engine.core.outbox._SCORES_BYTES", 40)  # So that they come in parts.
     prompt = PROMPT * 3
     with Driver(tiny_model_dir, dtype="float32", chunked_prefill_size=7, page_size=4) as driver:
         driver.one(prompt, 1)

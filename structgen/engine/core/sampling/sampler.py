@@ -108,8 +108,9 @@ class Sampler:
                 draws |= {row: draw for row, draw in self._draw(batch.logits, batch).items() if row in ready}
         return draws
 
-    def score_prompts(self, plan: Plan, hidden: Tensor) -> None:
-        """Record the prompt logprobs that a step's hidden states hold, for the samples that want them."""
+    def score_prompts(self, plan: Plan, hidden: Tensor) -> set[CoreSample]:
+        """Record the prompt logprobs that a step's hidden states hold. Gives the samples that wanted some."""
+        scored = set()
         for (sample, start, end), row in zip(plan.chunks, plan.first_rows, strict=False):
             while (first := sample.next_scored) is not None and first < end:
                 assert sample.spec.logprobs is not None and sample.prompt_logprobs is not None
@@ -117,6 +118,8 @@ class Sampler:
                 logits = self._logits(hidden[row + first - start : row + last - start]).float()
                 options = [sample.spec.logprobs] * (last - first)
                 sample.prompt_logprobs += read_logprobs(logits, sample.tokens[first + 1 : last + 1], options)
+                scored.add(sample)
+        return scored
 
     def _logits(self, hidden: Tensor) -> Tensor:
         return self._model.logits(hidden)[:, : self._vocab_size]  # Columns past the tokenizer's end spell nothing.

@@ -188,7 +188,7 @@ class Scheduler:
         start = sample.num_computed
         end = sample.num_computed = start + 1 if limit == 1 else min(self._reach(sample, draft), start + limit)
         if sample.prompt_logprobs and (first := sample.next_scored) is not None:
-            draft.num_scored += max(0, end - max(start, first))
+            draft.num_scored += max(0, end - max(start, first)) * sample.scoring_cost
         draft.chunks[sample] = (sample, start, end)
         if self._cache and end // self._page_size > sample.num_published:
             self._cache.publish(sample)
@@ -198,7 +198,8 @@ class Scheduler:
         """How far this step could take a sample, given enough of its tokens."""
         if (first := sample.next_scored) is None:
             return len(sample.tokens)
-        return min(len(sample.tokens), max(sample.num_computed, first) + max(1, self._max_scored - draft.num_scored))
+        affordable = (self._max_scored - draft.num_scored) // sample.scoring_cost
+        return min(len(sample.tokens), max(sample.num_computed, first) + max(1, affordable))
 
     def _pages_for(self, sample: CoreSample) -> int:
         return -(-len(sample.tokens) // self._page_size)
