@@ -26,6 +26,7 @@ class Case:
     flag: str = ""  # What a refusal must name.
     in_turn: bool = False  # The requests go one after another.
     watch_s: float = 20  # What has not ended by then is dropped.
+    fill_s: float = 0  # For the requests that fill a shared limit to be admitted, before the one too many.
     compiles: bool = False  # The neighbour brings a new schema each time.
     event: Callable = events.nothing
     entry: str = ""  # A script to launch in place of the command.
@@ -148,7 +149,11 @@ AT_LIMITS = [
     ),
 ]
 
-PAST_LIMITS = [Case(name, make, size + 1, (status,), flag) for name, make, size, flag, _, status in _LIMITS]
+_FILL_S = {"body memory": 1.5, "sources in flight": 3, "logprobs in flight": 1.5, "full queue": 1.5}
+PAST_LIMITS = [
+    Case(name, make, size + 1, (status,), flag, fill_s=_FILL_S.get(name, 0.7 if status == 503 else 0))
+    for name, make, size, flag, _, status in _LIMITS
+]
 
 # Sizes that users bring. The table of growth sends ten times each too.
 USUAL = [

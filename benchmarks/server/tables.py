@@ -13,7 +13,6 @@ MOST_REFUSAL_S = 2
 MOST_GROWTH = 20  # For ten times the size. A square would give a hundred.
 
 _CALM_S = 8
-_FILL_S = 1  # For the requests that fill a shared limit to be admitted.
 _LEAST_CPU_S, _LEAST_BYTES = 0.05, 16 * MIB  # Less is lost in the clock's ticks and the allocator's slack.
 
 
@@ -61,7 +60,7 @@ def refusals(stage, cases):
         stage.set_for(case)
         *filling, last = case.requests()
         with Calls(stage.server, filling) as others:
-            others.start().wait(_FILL_S * len(filling) ** 0.5)
+            others.start().wait(case.fill_s)
             with Peak(stage.usage) as peak, Calls(stage.server, [last]) as calls:
                 calls.start().wait(10 * MOST_REFUSAL_S)
         [call] = calls.each
