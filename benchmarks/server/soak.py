@@ -20,6 +20,7 @@ from benchmarks.server.tiny import launch_tiny
 from benchmarks.server.usage import MIB, Usage
 from tests.server.soak import EXPECTED, held, send_mixed, soak
 
+REQUESTS = 50_000
 ROUNDS = 10
 SLOTS = 16
 # The queue and the KV cache are small enough to overflow.
@@ -85,7 +86,7 @@ def run_rounds(server, num_requests, clients):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--requests", type=int, default=50_000)
+    parser.add_argument("--requests", type=int, default=REQUESTS)
     parser.add_argument("--clients", type=int, default=32)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, launch_tiny(folder, *FLAGS) as server:
@@ -97,7 +98,7 @@ def main():
     print(dict(verdicts), state, f"the last rounds' memory is {growth:.3f} times the earlier ones'", sep="\n")
     if state["free_slots"] != SLOTS:
         faults.append(f"{state['free_slots']} of {SLOTS} slots are free")
-    if growth > MOST_GROWTH and args.requests >= 2 * _EXTREME_EVERY * len(_EXTREMES):  # Each came in the first half.
+    if growth > MOST_GROWTH and args.requests >= REQUESTS:  # A shorter run is still meeting new kinds.
         faults.append("memory grows")
     if "Traceback" in log:
         faults.append(log[log.index("Traceback") :][:4000])
