@@ -84,10 +84,8 @@ class Asking:
         if narrows and not correction and isinstance(tree, dict):
             for name in second_look.doubted(tree, root, evidence):
                 tree[name] = yield from self._look_again(name, tree[name], chunk, evidence)
-        if self.is_tuned and may_help and (invented := second_look.invented_dates(tree, root, evidence)):
-            schema = self.spelling.request_schema(evidence, dates_as_quotes=True)
-            if second := (yield from self._ask_again(body["messages"], schema, chunk, evidence)):
-                second_look.replace_dates(invented, second)
+        elif may_help and (self.is_tuned or self.guesses) and not narrows:
+            yield from self._mend_dates(tree, body["messages"], chunk, evidence)
         if self.guesses and may_help:
             tree = prune(tree, root, evidence, examples)
         if narrows:
@@ -115,6 +113,12 @@ class Asking:
         tree = yield from self._ask_again(messages, schema, chunk, evidence)
         second = tree.get(name) if isinstance(tree, dict) else None
         return second_look.better(first, second, root.inner(name)) if isinstance(second, Leaf) else first
+
+    def _mend_dates(self, tree: Tree, messages: list[Json], chunk: Span, evidence: Evidence) -> Flow[None]:
+        if invented := second_look.invented_dates(tree, self.spelling.root, evidence):
+            schema = self.spelling.request_schema(evidence, dates_as_quotes=True)
+            if second := (yield from self._ask_again(messages, schema, chunk, evidence)):
+                second_look.replace_dates(invented, second)
 
     def _ask_again(self, messages: list[Json], schema: Json, chunk: Span, evidence: Evidence) -> Flow[Tree | None]:
         try:

@@ -1,8 +1,8 @@
 """Asking a small model again for the values that it doubted. That costs few tokens, as the server still holds the text.
 
 Far from the list of fields, a model that guesses tends to copy whatever comes next in the text, so it is asked about
-one field, right after the text. A tuned model that has missed a date writes digits that only look like one, so it is
-asked again with nothing but the text's dates on offer.
+one field, right after the text. A model that was tuned, or has examples, misses a date by writing digits that only look
+like one, so it is asked again with nothing but the text's dates on offer.
 """
 
 from __future__ import annotations

@@ -212,6 +212,12 @@ def test_a_doubted_amount_is_asked_for_again_by_itself():
     )
 
 
+def test_with_examples_an_invented_date_is_asked_for_again():
+    schema, examples = record(day={"type": "string", "format": "date"}), [("On 1 May 2020", {"day": "2020-05-01"})]
+    answers = in_turn(reply({"day": "0324-03-03"}, 0.1), reply({"day": "3 March 2024"}))
+    assert extract("Sent 3 March 2024", schema, answers, examples=examples)[0].value == {"day": "2024-03-03"}
+
+
 def test_a_second_look_that_does_not_fit_leaves_the_first_answer():
     answers = in_turn(reply({"total": "38.60"}, 0.3), failure(400))
     assert extract("Total 38.60", record(total={"type": "number"}), answers)[0].value == {"total": 38.6}
