@@ -40,7 +40,7 @@ def rule_out_bent_nulls(sent: Node, tree: Tree, root: Slot) -> list[str]:
     """
     properties = sent.get("properties", {})
     bent = [
-        name
+        str(name)
         for name, leaf in children(tree)
         if isinstance(leaf, Leaf) and leaf.value is None and leaf.report and leaf.report["allowed_mass"] < OVERRULED
         if name in properties and "string" in root.inner(name).types and not root.inner(name).convertible
