@@ -9,9 +9,9 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
-from structgen_grammars.backends.notation import char_class, counts
+from structgen_grammars.backends.llguidance.recursive import RecursiveRules, compose
 from structgen_grammars.errors import GrammarLimitError
-from structgen_grammars.regex.tree import Chars, Choice, Node, Repeat, Sequence, Text, walk
+from structgen_grammars.regex.tree import Choice, Node, Repeat, Sequence, Text, walk
 from structgen_grammars.syntax.nodes import FreeText, GrammarRule, Json
 from structgen_grammars.vocabulary import Vocabulary
 
@@ -34,8 +34,7 @@ class _Printer:
         self._definitions: dict[tuple[str, str], str] = {}  # (prefix, body) to name
         self._anchors: dict[tuple[tuple[tuple[str, tuple[str, ...]], ...], str], str] = {}  # (front, anchor) to name
         self._loops: dict[str, _Front] = {}  # What stood for the start of a loop while its body was printed.
-        self._spelt: dict[Node, str] = {}
-        self._recursive: list[GrammarRule] = []
+        self._recursive = RecursiveRules(self._define)
         self._steps = 0
         self._terminals: dict[Node, str] = {}  # For each node that holds no anchor.
         self._finite: set[Node] = set()  # The nodes that reach no cycle.
@@ -48,8 +47,7 @@ class _Printer:
     def grammar(self, root: Node) -> str:
         lines = [f"start: {self._ways(self._follow(root, {'': ()}), '')}"]
         lines += [f"{name}: {self._ways(dict(front), anchor)}" for (front, anchor), name in self._anchors.items()]
-        for rule in self._recursive:  # The list grows as the bodies are printed.
-            lines.append(f"{self._spelt[rule]}: {self._by_character(rule.body)}")
+        lines += self._recursive.lines()
         lines += [f"{name}: {body}" for (_, body), name in self._definitions.items()]
         return "\n".join(lines) + "\n"
 
@@ -64,7 +62,7 @@ class _Printer:
                 return self._free_text(node, last=True)
             case Text() | FreeText() | Json():
                 return None
-        return self._define(_compose(node, [self._terminals[child] for child in node.children()]))
+        return self._define(compose(node, [self._terminals[child] for child in node.children()]))
 
     def _free_text(self, node: FreeText, last: bool) -> str:
         terms = [_ANY_TEXT]
@@ -112,7 +110,7 @@ class _Printer:
                 return self._anchor(front, self._json_rule(node))
             case GrammarRule(body=body) if node in self._finite:
                 return self._follow(body, front)
-        return self._anchor(front, self._by_character(node))
+        return self._anchor(front, self._recursive.name(node))
 
     def _follow_markers(self, node: Text, front: _Front) -> _Front:
         """A marker may be its token, or be spelt out."""
@@ -179,29 +177,6 @@ class _Printer:
                 yield from ((earlier, start + text) for earlier, start in self._resolve(self._loops[rule]))
             else:
                 yield rule, text
-
-    def _by_character(self, node: Node) -> str:
-        """A rule whose every lexeme is one character: slow, but then no boundary is in doubt."""
-        if node not in self._spelt:
-            if isinstance(node, GrammarRule):
-                self._spelt[node] = f"recursive{len(self._recursive)}"
-                self._recursive.append(node)
-            else:
-                self._spelt[node] = self._define(_compose(node, list(map(self._by_character, node.children()))), "c")
-        return self._spelt[node]
-
-
-def _compose(node: Node, parts: list[str]) -> str:
-    match node:
-        case Text(value):
-            return " ".join(map(json.dumps, value)) or '""'
-        case Chars():
-            return f"/{char_class(node)}/"
-        case Choice():
-            return " | ".join(parts)
-        case Repeat():
-            return parts[0] + counts(node)
-    return " ".join(parts)
 
 
 def _extend(front: _Front, terminal: str) -> _Front:
