@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Hashable
 from typing import Any
 
 from structgen_grammars.backends import Importing, Program, load_xgrammar, outlines
@@ -46,7 +47,7 @@ def lower(
     if backend == "auto":
         backend = _best_backend(constraint, root, vocabulary)
     if backend == "llguidance":
-        rules = {text: rules for text, (rules, _) in schemas.items()}
+        rules = {name: rules for name, (rules, _) in schemas.items()}
         program = branches.build(root, prefix, rules, constraint, vocabulary)
     else:
         root = sequence(prefix, root)
@@ -66,12 +67,12 @@ def pack_schemas(constraint: Constraint) -> tuple[bytes, ...]:
     return tuple(pack(blueprint) for _, blueprint in schemas.values())
 
 
-def schemas_in(root: Node) -> dict[str, Json]:
-    """The first use of each schema, by its text, in the order of `Lowered.spaces`."""
-    found: dict[str, Json] = {}
+def schemas_in(root: Node) -> dict[Hashable, Json]:
+    """The first use of each schema, by its key, in the order of `Lowered.spaces`."""
+    found: dict[Hashable, Json] = {}
     for node in walk(root):
         if isinstance(node, Json):
-            found.setdefault(node.schema_text, node)
+            found.setdefault(node.key, node)
     return found
 
 
@@ -109,13 +110,17 @@ def _parse(constraint: Constraint) -> Node:
     return choice(*map(Text, dict.fromkeys(value)))
 
 
-def _lower_schemas(root: Node, constraint: Constraint) -> dict[str, tuple[SchemaRules, Blueprint]]:
+def _lower_schemas(root: Node, constraint: Constraint) -> dict[Hashable, tuple[SchemaRules, Blueprint]]:
     """Also for a forced back end, since this names the place and cause where a schema is invalid or unsatisfiable."""
     options = Options(constraint.whitespace, constraint.key_order, constraint.extra_keys)
     lowered = {}
-    for index, (text, node) in enumerate(schemas_in(root).items()):
+    for index, (key, node) in enumerate(schemas_in(root).items()):
+        if node.style != "json":
+            place = node.pointer.rpartition("/")[0] + "/style"
+            raise UnsupportedSchemaError(f"style {node.style!r} is not supported", place, "style")
         try:
-            lowered[text] = lower_schema(text, options, f"json{index}", padded=constraint.kind == "json_schema")
+            padded = constraint.kind == "json_schema"
+            lowered[key] = lower_schema(node.schema_text, options, f"json{index}", padded=padded)
         except GrammarError as error:
             raise error.inside(node.pointer) from None
     return lowered

@@ -11,7 +11,7 @@ from structgen_grammars.errors import GrammarError, UnsupportedSchemaError
 _REQUIRED: Any = object()
 _TYPE_NAMES = {str: "a string", bool: "true or false", int: "an integer", list: "a list", dict: "an object"}
 # Keys of xgrammar's formats that we do not implement. Its classes write them out even when they say nothing.
-_ONLY_IF_NEUTRAL = {"style": "json", "syntax": "ebnf"}
+_ONLY_IF_NEUTRAL = {"syntax": "ebnf"}
 
 
 class Fields:

@@ -1,5 +1,6 @@
 """What grammars and tags add to the tree of a regex."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from structgen_grammars.regex.tree import Node
@@ -26,8 +27,14 @@ class FreeText(Node):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Json(Node):
-    """One JSON value under a schema, which sits at `pointer` of the constraint."""
+    """One value under a schema, which sits at `pointer` of the constraint. `style` names the notation it is in."""
 
     schema_text: str
     pointer: str = "#"
+    style: str = "json"
     min_chars = 1
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for values that can share their rules."""
+        return self.schema_text, self.style

@@ -50,8 +50,8 @@ def _embedded(fields: Fields, key: str, parse: Callable[[str], Node]) -> Node:
         raise error.inside(f"{fields.pointer}/{key}") from None
 
 
-def _json(fields: Fields, key: str) -> Node:
-    return Json(json.dumps(fields.take(key, dict, bool)), f"{fields.pointer}/{key}")
+def _json(fields: Fields, key: str, style: str = "json") -> Node:
+    return Json(json.dumps(fields.take(key, dict, bool)), f"{fields.pointer}/{key}", style)
 
 
 def _any_text(fields: Fields, until: Until) -> Node:
@@ -144,7 +144,8 @@ _FORMATS: dict[str, Callable[[Fields, Until], Node]] = {
     "const_string": lambda fields, _: Text(fields.take("value", str), marker=True),
     "regex": lambda fields, _: _embedded(fields, "pattern", parse_regex),
     "grammar": lambda fields, _: _embedded(fields, "grammar", parse_ebnf),
-    "json_schema": lambda fields, _: _json(fields, "json_schema"),
+    "json_schema": lambda fields, _: _json(fields, "json_schema", fields.take("style", str, default="json")),
+    "qwen_xml_parameter": lambda fields, _: _json(fields, "json_schema", "qwen_xml"),
     "any_text": _any_text,
     "sequence": _sequence,
     "or": lambda fields, until: choice(*(_format(element, until) for element in fields.children("elements"))),

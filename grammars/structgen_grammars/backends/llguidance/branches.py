@@ -8,7 +8,7 @@ with a guard also has a "locator", the grammar that tells where a value begins.
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 from structgen_grammars.backends import Program
@@ -38,17 +38,17 @@ _ANY_PIECE: dict[Quoting, str] = {
 
 
 def build(
-    root: Node, prefix: Node, schemas: Mapping[str, SchemaRules], constraint: Constraint, vocabulary: Vocabulary
+    root: Node, prefix: Node, schemas: Mapping[Hashable, SchemaRules], constraint: Constraint, vocabulary: Vocabulary
 ) -> bytes:
-    """The program for `prefix` and then `root`, given the rules of each schema by its text."""
+    """The program for `prefix` and then `root`, given the rules of each schema by its key."""
     program = []
 
     def json_rule(node: Json) -> str:
-        return schemas[node.schema_text]["start"]
+        return schemas[node.key]["start"]
 
     for expression in split_branches(root):
         spans = find_spans(expression)
-        used = [schemas[text] for text in dict.fromkeys(node.schema_text for node, _ in spans)]
+        used = [schemas[key] for key in dict.fromkeys(node.key for node, _ in spans)]
         options = NO_FORCING if _needed_chars(expression, used) > MAX_FORCED_CHARS else ""
         branch: dict[str, Any] = {
             "lark": options + print_lark(sequence(prefix, expression), vocabulary, json_rule),

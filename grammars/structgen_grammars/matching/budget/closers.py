@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from functools import cache
 
 from structgen_grammars.backends.select import schemas_in, whole_expression
@@ -39,19 +40,19 @@ def make_closer(
 ) -> Closer:
     """`schemas` are those of the constraint, in the order of `Lowered.spaces`."""
     work, root = Work(OPENING_STEPS), whole_expression(constraint)
-    by_text = dict(zip(schemas_in(root), schemas, strict=True))
+    by_key = dict(zip(schemas_in(root), schemas, strict=True))
     quoted = None if source is None else Source(source)
 
     @cache
-    def of_schema(text: str) -> JsonCloser:
-        closer = JsonCloser(Values(by_text[text].space(quoted), vocabulary, quoted, work))
+    def of_schema(key: Hashable) -> JsonCloser:
+        closer = JsonCloser(Values(by_key[key].space(quoted), vocabulary, quoted, work))
         if not closer.endings(closer.start, 1, work):
             raise no_ending()
         return closer
 
     try:
         if isinstance(root, Json):
-            return of_schema(root.schema_text)
-        return ExpressionCloser(root, Prices(vocabulary), lambda node: of_schema(node.schema_text), work)
+            return of_schema(root.key)
+        return ExpressionCloser(root, Prices(vocabulary), lambda node: of_schema(node.key), work)
     except OutOfWorkError:
         raise no_ending() from None
