@@ -29,6 +29,7 @@ MOST_GROWTH = 1.1
 
 _USUAL_EVERY, _EXTREME_EVERY = 200, 700
 _DROP_S, _HANG_S = 1, 120
+_REST_S = 6  # The processes give freed memory back every five seconds.
 _EXTREMES = [
     case
     for case in cases.EXAMPLES + cases.AT_LIMITS
@@ -79,6 +80,7 @@ def run_rounds(server, num_requests, clients):
         numbers = range(num_requests * round_number // ROUNDS, num_requests * (round_number + 1) // ROUNDS)
         verdicts += soak(server, numbers, clients, send)
         server.wait_idle()
+        time.sleep(_REST_S)
         memory.append(usage.total_bytes())
         print(f"{numbers.stop:6} requests: {describe(usage)} in {time.monotonic() - began:.0f} s", flush=True)
     return verdicts, memory

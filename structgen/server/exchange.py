@@ -1,5 +1,6 @@
 """One HTTP request as a route sees it: its body, its calls to the backend, and the totals for its log line."""
 
+import asyncio
 import json
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping
@@ -34,6 +35,7 @@ class Exchange:
         self.error: EngineError | None = None
         self._memory = memory
         self._held_bytes = 0
+        self._body_pieces: list[Any] = []
         self._streams: list[Any] = []
         self._rid: str | None = None
         self._totals: Counter[str] = Counter()
@@ -51,7 +53,7 @@ class Exchange:
             return parse_body(raw, self.config)
         counted = await run_aside(outline, raw, self.config)
         self._hold(self._held_bytes + VALUE_COST * counted.values + NUMBER_COST * counted.numbers)
-        return await run_aside(parse_body, raw, self.config, counted)
+        return await run_aside(parse_body, raw, self.config, counted, self._body_pieces)
 
     async def generate(self, body: Mapping[str, Any], options: GenerateOptions | None = None) -> Any:
         """The backend's `generate`: a reply, a list of them, or an async iterator that needs no closing."""
@@ -75,6 +77,10 @@ class Exchange:
         self.raw_body, self.error = bytearray(), None
         for stream in self._streams:
             await stream.aclose()
+        if pieces := self._body_pieces:  # Freeing millions of values in one go would hold the loop.
+            await asyncio.sleep(0)
+            async for _ in paced(range(len(pieces))):
+                pieces.pop()
 
     def summary(self) -> str:
         """The tail of the log line. It holds no prompt, no output and no error text, which may quote them."""

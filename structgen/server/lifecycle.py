@@ -17,6 +17,7 @@ from structgen.client.files.workers import WORKERS as FILE_WORKERS
 from structgen.engine.async_engine import AsyncEngine
 from structgen.engine.config import EngineConfig
 from structgen.engine.errors import EngineError
+from structgen.host.memory import keep_trimming
 from structgen.ray_cluster import require_ray
 from structgen.server.app import create_app
 from structgen.server.backend import Backend
@@ -41,6 +42,7 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
     """Serve as the whole process until SIGTERM or SIGINT, and drain. Raises ConfigError, ModelError or EngineError."""
     server = Server(_backend(engine_config, config), config)
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    keep_trimming()
     with contextlib.suppress(ValueError, OSError):  # The usual soft limit of 1,024 would cap the connections.
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     if not engine_config.is_embedding:

@@ -86,6 +86,13 @@ def test_a_fault_in_a_large_body_is_placed():
         parsing.parse_body(raw, CONFIG)
 
 
+def test_the_members_of_a_long_list_can_be_freed_in_slices(short_slices):
+    raw, pieces = json.dumps({"ids": list(range(1000, 1200))}).encode(), []
+    ids = parsing.parse_body(raw, CONFIG, outline.outline(raw, CONFIG), pieces)["ids"]
+    assert [id(member) for piece in pieces for member in piece] == list(map(id, ids))
+    assert max(map(len, pieces)) < 8
+
+
 def test_memory_is_kept_for_small_bodies_and_a_lone_body_gets_in():
     memory = BodyMemory(4 << 20)
     memory.charge(0, 9 << 20)

@@ -27,7 +27,7 @@ from structgen_grammars import Constraint, GrammarCompiler, GrammarError, Gramma
 from structgen_grammars.backends import Importing, load_xgrammar
 
 _NICENESS = 3  # For a quick compile, which a request waits for. The pool lowers a slow one further.
-_MAX_KEPT_BYTES = 256 << 20  # A worker that one compile has grown by more is replaced.
+_MAX_KEPT_BYTES = 64 << 20  # A worker that its compiles have grown by more is replaced.
 
 
 def run_nursery(pool: Connection) -> None:
@@ -62,14 +62,18 @@ def _fork_worker(pool: Connection, compiler: GrammarCompiler, memory_bytes: int)
             return error
         try:
             pool.close()
+            grown_bytes = 0
             while True:
-                _run_task(tasks, compiler, memory_bytes)
+                grown_bytes = _run_task(tasks, compiler, memory_bytes, grown_bytes)
         finally:
             os._exit(0)
 
 
-def _run_task(tasks: Connection, compiler: GrammarCompiler, memory_bytes: int) -> None:
-    """Send ("started", its CPU time so far), then ("done", outcome, whether the worker is fit for another task)."""
+def _run_task(tasks: Connection, compiler: GrammarCompiler, memory_bytes: int, grown_bytes: int) -> int:
+    """Send ("started", its CPU time so far), then ("done", outcome, whether the worker is fit for another task).
+
+    Returns how much the worker has grown by now, apart from its imports.
+    """
     action, constraint = tasks.recv()
     process = psutil.Process()
     used, began = 0, time.process_time()
@@ -91,7 +95,9 @@ def _run_task(tasks: Connection, compiler: GrammarCompiler, memory_bytes: int) -
     start()
     outcome = _outcome(partial(_work, action, compiler, constraint, off_the_clock), memory_bytes)
     _limit_memory(None)
-    tasks.send(("done", outcome, process.memory_info().rss - used < _MAX_KEPT_BYTES))
+    grown_bytes += process.memory_info().rss - used
+    tasks.send(("done", outcome, grown_bytes < _MAX_KEPT_BYTES))
+    return grown_bytes
 
 
 def _work(action: str, compiler: GrammarCompiler, constraint: Constraint, importing: Importing) -> Any:

@@ -17,6 +17,7 @@ from structgen.engine.ipc.channel import Channel, pack_events
 from structgen.engine.ipc.links import describe_failure
 from structgen.engine.ipc.messages import Shutdown
 from structgen.host.logs import log_to_stderr
+from structgen.host.memory import keep_trimming
 
 _ORPHAN_GRACE_S = 2.0
 # Each torch call gives up the GIL. A busy mask thread then keeps it for this long: 5 ms by Python's default.
@@ -64,6 +65,7 @@ def main(descriptor: int) -> int:
 
         core = EngineCore(config, lambda events: channel.send(pack_events(events)), rehearse=True)
         gc.freeze()  # A full collection over torch and transformers would stall every stream.
+        keep_trimming()
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
         inbox.deliver = core.send
         channel.send(core.info)

@@ -18,7 +18,9 @@ def is_small(raw: Raw) -> bool:
     return len(raw) <= SLICE_BYTES
 
 
-def parse_body(raw: Raw, config: ServerConfig, counted: Outline | None = None) -> dict[str, Any]:
+def parse_body(
+    raw: Raw, config: ServerConfig, counted: Outline | None = None, pieces: list[Any] | None = None
+) -> dict[str, Any]:
     """A JSON object, whatever the Content-Type says. Integers keep every digit, since a schema may need them."""
     if counted is None and _may_pass_a_limit(raw, config):
         counted = outline(raw, config)
@@ -26,7 +28,7 @@ def parse_body(raw: Raw, config: ServerConfig, counted: Outline | None = None) -
         if counted is None or is_small(raw):
             body = DECODER.decode(raw.decode("utf-8-sig"))
         else:
-            body = SlicedJson(raw, counted).value(3 * raw.startswith(codecs.BOM_UTF8), len(raw))
+            body = SlicedJson(raw, counted, pieces).value(3 * raw.startswith(codecs.BOM_UTF8), len(raw))
     except (ValueError, RecursionError) as error:
         raise RequestError(f"the request body is not valid JSON: {error}") from None
     if not isinstance(body, dict):

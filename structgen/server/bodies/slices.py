@@ -24,11 +24,15 @@ DECODER = json.JSONDecoder(parse_constant=_refuse_constant)
 
 
 class SlicedJson:
-    """Cuts a large list or object between its members, and a large string between its characters."""
+    """Cuts a large list or object between its members, and a large string between its characters.
 
-    def __init__(self, raw: Raw, outline: Outline) -> None:
+    The members also stand in `pieces`, a slice in each. So whoever keeps those longest can free them in slices too.
+    """
+
+    def __init__(self, raw: Raw, outline: Outline, pieces: list[Any] | None = None) -> None:
         self._raw = raw
         self._outline = outline
+        self._pieces = [] if pieces is None else pieces
 
     def value(self, start: int, end: int, depth: int = 0) -> Any:
         """The value between two offsets, inside `depth` lists and objects. Raises ValueError."""
@@ -51,7 +55,8 @@ class SlicedJson:
             if low == high and len(cuts) > 2:
                 raise ValueError(f"Expecting value: byte {low}")
             if high - low <= SLICE_BYTES:
-                add(self._load(low, high, edges))
+                self._pieces.append(piece := self._load(low, high, edges))
+                add(piece)
             elif edges == b"[]":
                 whole.append(self.value(low, high, depth + 1))
             else:

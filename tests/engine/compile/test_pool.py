@@ -1,4 +1,5 @@
 import errno
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -10,6 +11,7 @@ import psutil
 import pytest
 
 from structgen.engine.compile import nursery
+from structgen.engine.compile import worker as compile_worker
 from structgen.engine.compile.pool import CompilePool, PoolFullError
 from structgen.engine.errors import UnavailableError
 from structgen_grammars import Constraint, GrammarCompiler, GrammarError, GrammarLimitError, Vocabulary
@@ -213,3 +215,15 @@ def test_a_much_shorter_constraint_takes_every_second_turn(make_pool):
     held.cancel()
     wait_until(lambda: len(order) == len(texts))
     assert order == ["a", "x", "b", "y"]
+
+
+def test_a_worker_is_unfit_once_its_compiles_together_have_swollen_it(monkeypatch):
+    leaked, grown_bytes, fit = [], 0, []
+    monkeypatch.setattr(compile_worker, "_limit_memory", lambda num_bytes: None)
+    monkeypatch.setattr(compile_worker, "_work", lambda *arguments: leaked.append(b"x" * (40 << 20)))
+    ours, theirs = multiprocessing.Pipe()
+    for _ in range(2):
+        ours.send(("lower", None))
+        grown_bytes = compile_worker._run_task(theirs, None, 0, grown_bytes)
+        fit.append([ours.recv(), ours.recv()][1][2])
+    assert fit == [True, False]
