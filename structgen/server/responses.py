@@ -71,21 +71,25 @@ class EventStream(Response):
 
     media_type = "text/event-stream"
 
-    def __init__(self, events: AsyncIterator[Any]) -> None:
+    def __init__(self, events: AsyncIterator[Any], *, named: bool = False) -> None:
+        """A `named` event has its item's `type` as its name. The last one ends the stream, with no [DONE]."""
         self._events = events
+        self._named = named
         self.status_code = 200
         self.background = None
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        ending = b"data: [DONE]\n\n"
+        ending = b"" if self._named else b"data: [DONE]\n\n"
         try:
             async for event in self._events:
+                name = f"event: {event['type']}\n".encode() if self._named else b""
                 if is_one_piece(event):
-                    await send({"type": "http.response.body", "body": event_bytes(event), "more_body": True})
+                    await send({"type": "http.response.body", "body": name + event_bytes(event), "more_body": True})
                 else:
-                    await _send_pieces(chain([b"data: "], map(_on_one_line, json_pieces(event)), [b"\n\n"]), send)
+                    data = map(_on_one_line, json_pieces(event))
+                    await _send_pieces(chain([name, b"data: "], data, [b"\n\n"]), send)
         except Exception as error:
             ending = event_bytes(as_engine_error(error).to_dict()) + ending
         await send({"type": "http.response.body", "body": ending})

@@ -26,15 +26,8 @@ async def chat_completions(http: Request) -> Response:
     exchange, served = exchange_of(http), await served_model(http)
     body = await exchange.json()
     request = await by_size(body, parse_request, ChatRequest, body)
-    _check(request)
     tools = await by_size(body, tool_use, request, served.template.syntax)
-    call, chat = await by_size(body, _native_call, request, served, tools), _chat_options(request, served, tools)
-    thinking = await _thinking(exchange, request, call, chat, served.thinking) if served.thinking else None
-    grammar = await by_size(body, OutputGrammar, call.answer, call.settings, tools, thinking)
-    if grammar.constraint is None:
-        call.params["use_remaining_context"] = True
-
-    reply = await call.send(exchange, grammar, chat, (thinking.opener, thinking.closer) if thinking else ())
+    call, grammar, reply = await start_chat(exchange, served, request, tools, body)
     indices = paced(range(call.settings.get("n", 1)))
     choices = [ChatChoiceWriter(index, grammar, with_logprobs=request.logprobs) async for index in indices]
     if not request.stream:
@@ -42,6 +35,21 @@ async def chat_completions(http: Request) -> Response:
     first = [choice.opening_chunk() for choice in choices]
     chunks = call.envelope.stream("chat.completion.chunk", reply, lambda i, one: choices[i].chunks(one), first)
     return EventStream(chunks)
+
+
+async def start_chat(
+    exchange: Exchange, served: ServedModel, request: ChatRequest, tools: ToolUse | None, body: dict[str, Any]
+) -> tuple[NativeCall, OutputGrammar, Any]:
+    """The native call, the grammar that holds its output, and its reply or events. `body` is only weighed."""
+    _check(request)
+    call, chat = await by_size(body, _native_call, request, served, tools), _chat_options(request, served, tools)
+    thinking = await _thinking(exchange, request, call, chat, served.thinking) if served.thinking else None
+    grammar = await by_size(body, OutputGrammar, call.answer, call.settings, tools, thinking)
+    if grammar.constraint is None:
+        call.params["use_remaining_context"] = True
+
+    reply = await call.send(exchange, grammar, chat, (thinking.opener, thinking.closer) if thinking else ())
+    return call, grammar, reply
 
 
 def _check(request: ChatRequest) -> None:
