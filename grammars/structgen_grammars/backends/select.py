@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from structgen_grammars.backends import Importing, Program, load_xgrammar, outlines
@@ -40,7 +40,7 @@ def lower(
 ) -> Lowered:
     """Do all the slow work, and raise every refusal."""
     root, prefix = _parse(constraint), _prefix(constraint.after)
-    schemas = _lower_schemas(root, constraint)
+    schemas = _lower_schemas(root, constraint, vocabulary.markers)
     if backend in ("xgrammar", "outlines"):
         root = _without_schemas(root, constraint)
     _check_size(root)
@@ -63,7 +63,7 @@ def lower(
 
 def pack_schemas(constraint: Constraint) -> tuple[bytes, ...]:
     """The `spaces` of a constraint that was lowered without them."""
-    schemas = _lower_schemas(_parse(constraint), constraint) if constraint.kind in KINDS_WITH_SCHEMAS else {}
+    schemas = _lower_schemas(_parse(constraint), constraint, {}) if constraint.kind in KINDS_WITH_SCHEMAS else {}
     return tuple(pack(blueprint) for _, blueprint in schemas.values())
 
 
@@ -110,17 +110,18 @@ def _parse(constraint: Constraint) -> Node:
     return choice(*map(Text, dict.fromkeys(value)))
 
 
-def _lower_schemas(root: Node, constraint: Constraint) -> dict[Hashable, tuple[SchemaRules, Blueprint]]:
+def _lower_schemas(
+    root: Node, constraint: Constraint, markers: Mapping[str, int]
+) -> dict[Hashable, tuple[SchemaRules, Blueprint]]:
     """Also for a forced back end, since this names the place and cause where a schema is invalid or unsatisfiable."""
     options = Options(constraint.whitespace, constraint.key_order, constraint.extra_keys)
     lowered = {}
     for index, (key, node) in enumerate(schemas_in(root).items()):
-        if node.style != "json":
-            place = node.pointer.rpartition("/")[0] + "/style"
-            raise UnsupportedSchemaError(f"style {node.style!r} is not supported", place, "style")
         try:
             padded = constraint.kind == "json_schema"
-            lowered[key] = lower_schema(node.schema_text, options, f"json{index}", padded=padded)
+            lowered[key] = lower_schema(
+                node.schema_text, options, f"json{index}", padded=padded, style=node.style, markers=markers
+            )
         except GrammarError as error:
             raise error.inside(node.pointer) from None
     return lowered
@@ -169,6 +170,9 @@ def _without_schemas(root: Node, options: Constraint) -> Node:
     rebuilt: dict[Node, Node] = {}
     for node in walk(root):
         match node:
+            case Json(pointer=pointer, style=style) if style != "json":
+                cause = f"only the llguidance back end enforces the style {style!r}"
+                raise UnsupportedSchemaError(cause, pointer, "style", 'Use the back end "auto".')
             case Json(schema_text, pointer):
                 try:
                     rebuilt[node] = plain_schema(schema_text, options)

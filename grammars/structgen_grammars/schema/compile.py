@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 from structgen_grammars.errors import GrammarError, GrammarLimitError
 from structgen_grammars.matching.guard.plan import GuardPlan, make_plan
@@ -16,6 +17,17 @@ from structgen_grammars.schema.layout.layouts import Options
 from structgen_grammars.schema.layout.space import ValueSpace
 from structgen_grammars.schema.limits import Budget
 from structgen_grammars.schema.read.document import SchemaDocument
+from structgen_grammars.schema.styles.space import StyledSpace
+from structgen_grammars.schema.styles.table import STYLES
+from structgen_grammars.schema.styles.writer import StyledWriter, styled_writer
+
+
+class StyleNotes(TypedDict):
+    """What the guard needs to know of a value that is not JSON."""
+
+    name: str
+    json_keys: dict[str, bool]
+    tokens: list[int]  # The style's markers that are tokens of their own
 
 
 class SchemaRules(TypedDict):
@@ -27,6 +39,7 @@ class SchemaRules(TypedDict):
     is_partial: bool  # Its negations were too many to multiply out, so some valid values are never written
     quotings: list[Quoting]  # The kinds of verbatim string in it, whose terminals a source must define
     needed_chars: float  # The most that any one value takes at its shortest
+    style: NotRequired[StyleNotes]
 
 
 class Blueprint(NamedTuple):
@@ -37,15 +50,32 @@ class Blueprint(NamedTuple):
     padded: bool
     verbatim: list[Strings]
     counts_pieces: bool  # With uniqueItems, it also matters how many pieces there are.
+    tokens: Mapping[str, int]
 
 
-def lower_schema(text: str, options: Options, name: str, *, padded: bool) -> tuple[SchemaRules, Blueprint]:
-    """Lower a schema, or refuse it. If negations multiply out past a limit, only their plainest cases are kept."""
+def lower_schema(
+    text: str,
+    options: Options,
+    name: str,
+    *,
+    padded: bool,
+    style: str = "json",
+    markers: Mapping[str, int] | None = None,
+) -> tuple[SchemaRules, Blueprint]:
+    """Lower a schema, or refuse it. If negations multiply out past a limit, only their plainest cases are kept.
+
+    `markers` are the vocabulary's, which a style may write as tokens.
+    """
     document, first = SchemaDocument(text), Budget()
 
     def attempt(budget: Budget, is_partial: bool) -> tuple[SchemaRules, Blueprint]:
         try:
-            return write_rules(ValueSpace(document, options, is_partial=is_partial, budget=budget), name, padded)
+            if style == "json":
+                return write_rules(
+                    ValueSpace(document, options, is_partial=is_partial, budget=budget), name, padded, {}
+                )
+            space = StyledSpace(document, options, style, is_partial=is_partial, budget=budget)
+            return write_rules(space, name, padded, STYLES[style].tokens(markers or {}))
         except RecursionError:
             raise limits.exceeded("the schema's required parts are nested too deeply", "MAX_NESTING", "#") from None
 
@@ -58,12 +88,18 @@ def lower_schema(text: str, options: Options, name: str, *, padded: bool) -> tup
         raise
 
 
-def write_rules(space: ValueSpace, name: str, padded: bool) -> tuple[SchemaRules, Blueprint]:
+def write_rules(space: ValueSpace, name: str, padded: bool, tokens: Mapping[str, int]) -> tuple[SchemaRules, Blueprint]:
     """With `padded`, flexible whitespace may also stand before and after the value."""
-    writer = RuleWriter(space, name, canonical=False)
+
+    def new_writer(canonical: bool) -> RuleWriter:
+        if isinstance(space, StyledSpace):
+            return styled_writer(space, name, canonical, tokens)
+        return RuleWriter(space, name, canonical)
+
+    writer = new_writer(canonical=False)
     value = writer.write()
     if writer.unique_series:
-        writer = RuleWriter(space, name, canonical=True)
+        writer = new_writer(canonical=True)
         value = writer.write()
     needed_chars = check_lengths(space, writer.terms)
     if padded and space.options.whitespace == "flexible":
@@ -76,4 +112,8 @@ def write_rules(space: ValueSpace, name: str, padded: bool) -> tuple[SchemaRules
         quotings=list(dict.fromkeys(shape.verbatim for shape in writer.verbatim)),
         needed_chars=needed_chars,
     )
-    return rules, Blueprint(space, name, padded, writer.verbatim, bool(writer.verbatim and writer.unique_series))
+    if isinstance(space, StyledSpace) and isinstance(writer, StyledWriter):
+        rules["style"] = StyleNotes(name=space.name, json_keys=writer.json_keys, tokens=list(tokens.values()))
+    return rules, Blueprint(
+        space, name, padded, writer.verbatim, bool(writer.verbatim and writer.unique_series), tokens
+    )

@@ -47,7 +47,7 @@ class PackedSchema:
             return None
         blueprint = self._unpack()
         blueprint.space.narrow_to(source)
-        return write_rules(blueprint.space, blueprint.name, blueprint.padded)[0]
+        return write_rules(blueprint.space, blueprint.name, blueprint.padded, blueprint.tokens)[0]
 
     def _holds_for(self, source: Source) -> bool:
         """Whether the source has a piece for every verbatim string, so that it closes off no branch."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import accumulate
 
@@ -80,8 +80,16 @@ class Pieces:
     @cached_property
     def terminal(self) -> str:
         """The body of a Lark terminal for the pieces as JSON spells them, and for the empty string."""
-        # Half a surrogate pair cannot be written. A raw NUL stands in for it, since no JSON string matches that.
-        texts = {chunk: "\0" if _SURROGATE.search(chunk) else spelt(chunk).decode() for chunk in set(self.chunks)}
+        return self._terminal(lambda chunk: spelt(chunk).decode())
+
+    @cached_property
+    def raw_terminal(self) -> str:
+        """The same for the pieces as they stand."""
+        return self._terminal(str)
+
+    def _terminal(self, spell: Callable[[str], str]) -> str:
+        # Half a surrogate pair cannot be written. A raw NUL stands in for it, since no verbatim string matches that.
+        texts = {chunk: "\0" if _SURROGATE.search(chunk) else spell(chunk) for chunk in set(self.chunks)}
         chunks = [texts[chunk] for chunk in self.chunks] or ["\0"]
         parts = (json.dumps(chunks[at : at + _CHUNKS_AT_ONCE])[1:-1] for at in range(0, len(chunks), _CHUNKS_AT_ONCE))
         return f'%regex {{"substring_chunks": [{", ".join(parts)}]}}'

@@ -53,7 +53,7 @@ class Validator:
         """
         token = _source.set(Source(source or ""))
         try:
-            value = _parse(text)
+            value = parse_json(text)
             return self._native.is_valid(value) or (None if self._gave_up_on(value) else False)
         except (json.JSONDecodeError, _NotJsonError, UnicodeError):
             return False
@@ -62,11 +62,19 @@ class Validator:
         finally:
             _source.reset(token)
 
+    def faults(self, value: Any, source: str | None = None) -> list[jsonschema_rs.ValidationError]:
+        """What is wrong with a value."""
+        token = _source.set(Source(source or ""))
+        try:
+            return list(self._native.iter_errors(value))
+        finally:
+            _source.reset(token)
+
     def source_spans(self, text: str, source: str) -> dict[str, Span]:
         """By JSON pointer, where in the source each verbatim string of a valid text was taken from."""
         token = _source.set(Source(source))
         try:
-            value = _parse(text)
+            value = parse_json(text)
             quotings: dict[str, Quoting] = {}
             for entry in self._native.evaluate(value).annotations():
                 # Where both kinds hold, the span must be the exact one.
@@ -117,7 +125,7 @@ def _strings(value: Any) -> Iterator[str]:
             parts += [*part, *part.values()] if isinstance(part, dict) else part
 
 
-def _parse(text: str) -> Any:
+def parse_json(text: str) -> Any:
     return json.loads(text, object_pairs_hook=_distinct, parse_float=_finite, parse_constant=_finite)
 
 

@@ -10,7 +10,9 @@ from typing import Any
 
 from structgen_grammars.errors import GrammarError, UnsupportedSchemaError
 from structgen_grammars.regex.python import parse_regex
-from structgen_grammars.regex.tree import Choice, Node, Sequence, Text, choice, repeat, sequence, walk
+from structgen_grammars.regex.tree import Choice, Node, Sequence, Text, choice, one_of, repeat, sequence, walk
+from structgen_grammars.schema.limits import MAX_WHITESPACE
+from structgen_grammars.schema.styles.table import BLANKS, style_named
 from structgen_grammars.syntax.ebnf import parse_ebnf
 from structgen_grammars.syntax.fields import Fields
 from structgen_grammars.syntax.nodes import FreeText, GrammarRule, Json
@@ -51,7 +53,10 @@ def _embedded(fields: Fields, key: str, parse: Callable[[str], Node]) -> Node:
 
 
 def _json(fields: Fields, key: str, style: str = "json") -> Node:
-    return Json(json.dumps(fields.take(key, dict, bool)), f"{fields.pointer}/{key}", style)
+    value = Json(json.dumps(fields.take(key, dict, bool)), f"{fields.pointer}/{key}", style)
+    if style == "json" or not style_named(style, f"{fields.pointer}/style").is_markup:
+        return value
+    return sequence(value, repeat(one_of(BLANKS), 0, MAX_WHITESPACE))  # The gap after the last element
 
 
 def _any_text(fields: Fields, until: Until) -> Node:

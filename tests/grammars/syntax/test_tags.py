@@ -205,7 +205,7 @@ def test_xgrammars_own_classes_are_understood(compiler):
         (LEGACY | {"triggers": ["<call"]}, GrammarError, "#/triggers: no trigger is a prefix of the begin '<fn=add>'"),
         (LEGACY | {"triggers": [""]}, GrammarError, "#/triggers: must be a list of strings that are not empty"),
         (whole(fmt("token_dispatch")), UnsupportedSchemaError, "#/format/type: the format type 'token_dispatch'"),
-        (whole(value_of(ADD) | {"style": "qwen_xml"}), UnsupportedSchemaError, "#/format/style: style 'qwen_xml'"),
+        (whole(value_of(ADD) | {"style": "yaml"}), UnsupportedSchemaError, "#/format/style: the style 'yaml'"),
         (whole(fmt("any_text", max_tokens=0)), UnsupportedSchemaError, "#/format/max_tokens"),
         (whole(fmt("or", elements=[])), GrammarError, "#/format/elements: must not be empty"),
         (whole(fmt("repeat", content=text("a"), min=2, max=1)), GrammarError, "#/format/max"),

@@ -24,6 +24,7 @@ from structgen_grammars.schema.compile import SchemaRules
 from structgen_grammars.schema.emit.string_lexemes import SOURCE_TERMINALS
 from structgen_grammars.schema.ir.shapes import Quoting
 from structgen_grammars.schema.source import Source
+from structgen_grammars.schema.styles.lexemes import RAW
 from structgen_grammars.syntax.nodes import Json
 from structgen_grammars.vocabulary import Vocabulary
 
@@ -98,7 +99,13 @@ def _load_branch(
         if rules["guard"] is not None:
             alone = _lark(f"{options}start: {rules['start']}\n", [rules], source)
             spans += (
-                GuardedSpan(None if constraint.kind == "json_schema" else opener.encode(), start, rules["guard"], alone)
+                GuardedSpan(
+                    None if constraint.kind == "json_schema" else opener.encode(),
+                    start,
+                    rules["guard"],
+                    alone,
+                    rules.get("style"),
+                )
                 for start, opener in branch["spans"]
                 if start == rules["start"]
             )
@@ -116,4 +123,9 @@ def _lark(head: str, schemas: list[SchemaRules], source: Source | None) -> str:
         f"{SOURCE_TERMINALS[quoting]}: {source.pieces(quoting).terminal if source else _ANY_PIECE[quoting]}\n"
         for quoting in dict.fromkeys(quoting for rules in schemas for quoting in rules["quotings"])
     ]
+    styled = (quoting for rules in schemas if "style" in rules for quoting in rules["quotings"])
+    terminals += (
+        f"{RAW}{SOURCE_TERMINALS[quoting]}: {source.pieces(quoting).raw_terminal if source else _ANY_PIECE[True]}\n"
+        for quoting in dict.fromkeys(styled)
+    )
     return "".join([head, *(rules["lark"] for rules in schemas), *terminals])

@@ -1,45 +1,54 @@
 """A Lark matcher with the schemas' guard beside it, which keeps keys and unique items from repeating."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from llguidance import LLMatcher
 
-from structgen_grammars.backends.llguidance.locator import may_begin, probe_vocabulary
+from structgen_grammars.backends.llguidance.locator import for_bytes, may_begin, probe_vocabulary
 from structgen_grammars.backends.llguidance.program import LarkMatcher, LarkProgram
 from structgen_grammars.matching.guard import reader
 from structgen_grammars.matching.guard.plan import GuardPlan
 from structgen_grammars.matching.guard.probe import Probe
-from structgen_grammars.matching.guard.reader import State
+from structgen_grammars.matching.guard.styled_reader import ENDED, StyledReader
+from structgen_grammars.matching.guard.styled_watch import StyledWatch
 from structgen_grammars.matching.guard.tokens import token_index
 from structgen_grammars.matching.guard.watch import Watch
 from structgen_grammars.matching.matcher import Mask, Matcher
+from structgen_grammars.schema.compile import StyleNotes
+from structgen_grammars.schema.styles.table import STYLES
 from structgen_grammars.vocabulary import Vocabulary
 
 _OPENING = re.compile(rb"[{\[]")
 _RECENT = 128  # Readings are kept for so many tokens, and before those for one token in so many.
 
-_SpanReading = tuple[int, int, State]  # A span, where in the output its value starts, and how far that is read
+_SpanReading = tuple[int, int, Any]  # A span, where in the output its value starts, and its reader's state
 
 
 @dataclass
 class GuardedSpan:
-    """A place for a guarded JSON value: after the text `opener`, or with None as the whole output."""
+    """A place for a guarded value: after the text `opener`, or with None as the whole output."""
 
     opener: bytes | None
     rule: str
     plan: GuardPlan
     lark: str  # The schema's grammar on its own
+    style: StyleNotes | None = None
 
     @cached_property
-    def start(self) -> State:
-        return reader.start(reader.load_plan(self.plan))
+    def styled(self) -> StyledReader | None:
+        return StyledReader(STYLES[self.style["name"]], self.plan, self.style["json_keys"]) if self.style else None
+
+    @cached_property
+    def start(self) -> Any:
+        return self.styled.start if self.styled else reader.start(reader.load_plan(self.plan))
 
     @cached_property
     def byte_program(self) -> LarkProgram:
-        return LarkProgram(self.lark, probe_vocabulary())
+        return LarkProgram(for_bytes(self.lark), probe_vocabulary())
 
 
 class GuardedProgram(LarkProgram):
@@ -51,6 +60,7 @@ class GuardedProgram(LarkProgram):
         super().__init__(lark, vocabulary)
         self.size_bytes *= 1 + any(span.plan or span.opener is not None for span in spans)  # For the byte matchers
         self.spans = spans
+        self.styled_spans = [(index, span) for index, span in enumerate(spans) if span.style]
         self.marker = (marker or "").encode()
         self.size_bytes += 100 * len(locator)
         self.index = token_index(vocabulary)
@@ -58,7 +68,7 @@ class GuardedProgram(LarkProgram):
 
     @cached_property
     def locator(self) -> LarkProgram:
-        return LarkProgram(self._locator_lark, probe_vocabulary())
+        return LarkProgram(for_bytes(self._locator_lark), probe_vocabulary())
 
     def matcher(self) -> Matcher:
         return GuardedMatcher(self, *self.copy())
@@ -72,7 +82,7 @@ class GuardedMatcher(LarkMatcher):
     def __init__(self, program: GuardedProgram, native: LLMatcher, lock_key: Hashable) -> None:
         super().__init__(program, native, lock_key)
         self._text = bytearray()
-        self._watches: dict[tuple[int, int], Watch] = {}
+        self._watches: dict[tuple[int, int], Watch | StyledWatch] = {}
         self._locator = Probe(lambda: program.locator.copy()[0])
         first = program.spans[0]
         self._is_whole = first.opener is None and not program.marker
@@ -127,6 +137,13 @@ class GuardedMatcher(LarkMatcher):
         """The readings after more text, or None if one of them is doomed by it."""
         readings = []
         for span, offset, state in self._history[-1][0]:
+            if styled := self._program.spans[span].styled:
+                onward = styled.feed(state, data)
+                if check and self._watch(span, offset).is_doomed(onward, data):
+                    return None
+                if onward and onward.mode != ENDED:
+                    readings.append((span, offset, onward))
+                continue
             after = reader.feed(state, data)
             if (
                 check
@@ -136,7 +153,26 @@ class GuardedMatcher(LarkMatcher):
                 return None
             if after and not reader.has_ended(after):
                 readings.append((span, offset, after))
-        return tuple(readings) if self._is_whole else self._with_new_readings(readings, data)
+        if self._is_whole:
+            return tuple(readings)
+        in_json = [reading for reading in readings if not self._program.spans[reading[0]].style]
+        styled = [reading for reading in readings if self._program.spans[reading[0]].style]
+        return (*self._with_new_readings(in_json, data), *styled, *self._new_styled_readings(styled, data))
+
+    def _new_styled_readings(self, others: list[_SpanReading], data: bytes) -> Iterator[_SpanReading]:
+        """Begin to read just after a styled span's opener."""
+        for index, span in self._program.styled_spans:
+            assert span.styled
+            opener = span.opener or b""
+            if not opener and any(other[0] == index for other in others):
+                continue
+            recent = bytes(self._text[max(0, len(self._text) - len(opener)) :])
+            for at in range(len(data)):
+                if data[at] in span.styled.first_bytes and (recent + data[:at]).endswith(opener):
+                    state = span.styled.feed(span.start, data[at:])
+                    if state and state.mode != ENDED and self._may_begin(span, bytes(self._text) + data[:at]):
+                        yield index, len(self._text) + at, state
+                        break
 
     def _with_new_readings(self, readings: list[_SpanReading], data: bytes) -> tuple[_SpanReading, ...]:
         """Begin to read where an array or object follows a span's opener, unless that is inside another value."""
@@ -162,7 +198,7 @@ class GuardedMatcher(LarkMatcher):
         if marker not in before:
             return []
         before = before.partition(marker)[2] if marker else before
-        openers = enumerate(span.opener for span in self._program.spans)
+        openers = ((index, span.opener) for index, span in enumerate(self._program.spans) if not span.style)
         return [span for span, opener in openers if (not before.strip() if opener is None else before.endswith(opener))]
 
     def _record(self, readings: tuple[_SpanReading, ...], data: bytes) -> None:
@@ -173,11 +209,21 @@ class GuardedMatcher(LarkMatcher):
                 self._history[self._num_thinned] = ((), 0)
             self._num_thinned += 1
 
-    def _watch(self, index: int, offset: int) -> Watch:
+    def _watch(self, index: int, offset: int) -> Any:
         if (index, offset) not in self._watches:
             span, text = self._program.spans[index], self._text
             probe = Probe(lambda: span.byte_program.copy()[0])
-            self._watches[index, offset] = Watch(
+            watch = Watch(
                 self._program.index, probe, lambda: bytes(text[offset:]), bool(span.plan), span.opener is None
             )
+            self._watches[index, offset] = watch
+            if span.styled and span.style:
+                whole, start = (probe, offset) if span.opener is None else (self._locator, 0)
+                self._watches[index, offset] = StyledWatch(
+                    span.styled,
+                    self._vocabulary,
+                    span.style["tokens"],
+                    watch,
+                    lambda more: whole.next_bytes(bytes(text[start:]) + more),
+                )
         return self._watches[index, offset]

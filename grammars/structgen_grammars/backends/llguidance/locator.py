@@ -4,6 +4,7 @@ The tag's grammar is printed again over bytes, with one more way on wherever a v
 the name of the value's rule. No output holds that token, so it serves as a question.
 """
 
+import re
 from collections.abc import Callable
 from functools import cache
 
@@ -21,6 +22,11 @@ _QUESTION = 257
 def probe_vocabulary() -> Vocabulary:
     """The bytes, the end of the sequence, and the token that asks."""
     return Vocabulary(byte_tokenizer(_QUESTION + 1))
+
+
+def for_bytes(lark: str) -> str:
+    """The grammar with a dead end wherever a style's marker may be its token, which the bytes lack."""
+    return re.sub(r"(?m)^(json\d+_\d+): <\[\d+\]>$", rf'\1: <[{_QUESTION}]> "?"', lark)
 
 
 def print_locator(root: Node, json_rule: Callable[[Json], str]) -> str:

@@ -7,7 +7,7 @@ from functools import cache
 
 from structgen_grammars.backends.select import schemas_in, whole_expression
 from structgen_grammars.constraint import Constraint, Lowered
-from structgen_grammars.errors import GrammarError, GrammarLimitError
+from structgen_grammars.errors import GrammarError, GrammarLimitError, UnsupportedSchemaError
 from structgen_grammars.matching.budget.expression_closer import ExpressionCloser
 from structgen_grammars.matching.budget.json_closer import JsonCloser
 from structgen_grammars.matching.budget.prices import Prices
@@ -40,6 +40,10 @@ def make_closer(
 ) -> Closer:
     """`schemas` are those of the constraint, in the order of `Lowered.spaces`."""
     work, root = Work(OPENING_STEPS), whole_expression(constraint)
+    for node in schemas_in(root).values():
+        if node.style != "json":
+            cause = f"finish_within_budget cannot steer arguments in the style {node.style!r}"
+            raise UnsupportedSchemaError(cause, node.pointer, "style", "Turn the option off.")
     by_key = dict(zip(schemas_in(root), schemas, strict=True))
     quoted = None if source is None else Source(source)
 

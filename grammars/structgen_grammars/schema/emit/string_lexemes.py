@@ -14,7 +14,7 @@ from structgen_grammars.schema.ir.shapes import Quoting, Strings
 # The terminals for the pieces of the source. They are left undefined, for each request to add its own.
 SOURCE_TERMINALS: dict[Quoting, str] = {True: "SOURCE", "words": "SOURCE_WORDS"}
 _QUOTE = literal('"')
-_ANY_BYTES = r"~/[^\s\S]/"
+ANY_BYTES = r"~/[^\s\S]/"
 
 
 def quoted(text: str) -> str:
@@ -62,7 +62,7 @@ class StringLexemes:
         if regex.op is Op.EITHER and any(part.parts[-1:] == (rx.ANYTHING,) for part in regex.parts):
             return " | ".join(self._test(part, canonical, quote) for part in regex.parts)
         if regex.op is Op.SEQUENCE and regex.parts[-1:] == (rx.ANYTHING,):
-            return f"{quote} {self._terminal(rx.sequence(*regex.parts[:-1]), canonical)} {_ANY_BYTES}"
+            return f"{quote} {self._terminal(rx.sequence(*regex.parts[:-1]), canonical)} {ANY_BYTES}"
         return f"{quote} {self._terminal(regex, canonical)} {quote}"
 
     def _terminal(self, regex: Regex, canonical: bool) -> str:

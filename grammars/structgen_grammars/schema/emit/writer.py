@@ -38,11 +38,15 @@ class RuleWriter:
     def write(self) -> str:
         """Write all rules, and return the Lark text that matches the root."""
         start = self._value(self._space.root)
+        self.finish()
+        return start
+
+    def finish(self) -> None:
+        """Write the rules that have been referred to."""
         while self._unwritten:
             name, term = self._unwritten.pop()
             options = dict.fromkeys(self._layout(layout, term) for layout in self._space.choices(term))
             self.lark.define(name, " | ".join(options))
-        return start
 
     def _value(self, term: Term) -> str:
         term = followed(term)

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from structgen_grammars.errors import GrammarError, UnsatisfiableSchemaError, UnsupportedSchemaError
@@ -30,7 +31,7 @@ class ValueSpace:
     def __init__(self, document: SchemaDocument, options: Options, *, is_partial: bool, budget: Budget) -> None:
         terms = Terms()
         self.options = options
-        self.root = SchemaReader(document, terms, budget).read()
+        self.root = self._as_root(SchemaReader(document, terms, budget).read())
         self.normaliser = Normaliser(terms, budget, is_partial)
         self.records = RecordPlanner(self.normaliser, options, self.has_value)
         self.series = SeriesPlanner(self.normaliser, self.has_value, self.variety)
@@ -104,6 +105,13 @@ class ValueSpace:
                 return self._variety_of_objects(shape, limit)
         return 1
 
+    def _as_root(self, term: Term) -> Term:
+        return term
+
+    def _shapes(self, term: Term) -> Sequence[Shape]:
+        """Those that the notation can spell, which for JSON is all."""
+        return self.normaliser.shapes(term)
+
     def _cut_afresh(self, source: Source | None) -> None:
         self._source = source
         self._choices: dict[Term, list[Layout]] = {}
@@ -133,7 +141,7 @@ class ValueSpace:
         term = followed(term)
         if term not in self._settled:
             shapes: list[Shape] = []
-            for shape in self.normaliser.shapes(term):
+            for shape in self._shapes(term):
                 shapes += self.records.settle(shape, term) if isinstance(shape, Objects) else [shape]
             self._settled[term] = shapes
         return self._settled[term]

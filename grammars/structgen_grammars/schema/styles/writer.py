@@ -1,0 +1,212 @@
+"""Writes a styled space's rules. Which members and items there are, and in what order, is left to `RuleWriter`."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from structgen_grammars.errors import UnsupportedSchemaError
+from structgen_grammars.regex import charsets
+from structgen_grammars.regex import expressions as rx
+from structgen_grammars.schema.emit.lark import literal
+from structgen_grammars.schema.emit.punctuation import WHITESPACE, Brackets, Punctuation, punctuation
+from structgen_grammars.schema.emit.string_lexemes import ANY_BYTES
+from structgen_grammars.schema.emit.unordered import ListEntry
+from structgen_grammars.schema.emit.writer import RuleWriter
+from structgen_grammars.schema.ir import strings
+from structgen_grammars.schema.ir.shapes import Constants, Numbers, Pattern, Scalar, Strings
+from structgen_grammars.schema.ir.terms import ALWAYS, Term, followed
+from structgen_grammars.schema.layout.layouts import Extra, Layout, Member, RecordLayout, SeriesLayout
+from structgen_grammars.schema.styles.lexemes import Fixed, Markup, RawLexemes
+from structgen_grammars.schema.styles.space import StyledSpace, may_hold
+from structgen_grammars.schema.styles.table import BLANKS, GAP, KEY, TYPE, pieces
+
+_NOTHING = Brackets("", '""', '""')
+_NEWLINE_AT_AN_END = r"/\n(?s:.*)|(?s:.*)\n/"
+_BLANKS = rx.repeat(rx.one_of(charsets.of_text(BLANKS)), 0, float("inf"))
+_LIKE_JSON = rx.sequence(_BLANKS, rx.one_of(charsets.of_text("[{")), rx.ANYTHING)
+
+
+def styled_writer(space: StyledSpace, prefix: str, canonical: bool, tokens: Mapping[str, int]) -> "StyledWriter":
+    """`tokens` are the style's markers that are tokens of their own."""
+    return (ElementWriter if space.style.is_markup else BareKeyWriter)(space, prefix, canonical, tokens)
+
+
+class StyledWriter(RuleWriter):
+    _space: StyledSpace
+
+    def __init__(self, space: StyledSpace, prefix: str, canonical: bool, tokens: Mapping[str, int]) -> None:
+        super().__init__(space, prefix, canonical)
+        self.json_keys: dict[str, bool] = {}  # By key, or "" for all others: whether its element may hold JSON
+        self._style = space.style
+        self._markup = Markup(self.lark, tokens)
+        self._texts, self._keys = RawLexemes(self.lark, {}), RawLexemes(self.lark, space.style.escapes)
+
+    def _raw(self, shape: Constants | Strings, lexemes: RawLexemes) -> str:
+        if isinstance(shape, Strings) and shape.verbatim:
+            self.verbatim.append(shape)
+        return lexemes.raw(shape)
+
+    def _any_key(self, extra: Extra) -> str:
+        return self.lark.terminal(" | ".join(self._raw(key, self._keys) for key in extra.keys))
+
+
+class BareKeyWriter(StyledWriter):
+    """JSON with other strings and keys. Its standard spelling has no spaces."""
+
+    def __init__(self, space: StyledSpace, prefix: str, canonical: bool, tokens: Mapping[str, int]) -> None:
+        super().__init__(space, prefix, canonical, tokens)
+        if not self._flexible:
+            self._marks = punctuation("compact", self.lark)
+
+    def _scalar(self, shape: Scalar, canonical: bool, pointer: str = "#") -> str:
+        if isinstance(shape, Numbers) or shape.kind != "string":
+            return super()._scalar(shape, canonical, pointer)
+        quote, lexeme = Fixed(self._style.closing), self._markup.lexeme
+        return self.lark.rule(f"{lexeme(quote)} {lexeme(self._raw(shape, self._texts), quote)}")
+
+    def _member(self, member: Member) -> ListEntry:
+        return ListEntry(self._pair(self._keys.listed(member.name), member.value), member.required)
+
+    def _extras(self, extras: Sequence[Extra]) -> str:
+        return self.lark.rule(" | ".join(self._pair(self._any_key(e), e.value) for e in extras)) if extras else ""
+
+    def _pair(self, key: str, value: Term) -> str:
+        return f"{self._markup.lexeme(key, self._marks.colon)} {self._value(value)}"
+
+
+class _InnerJsonWriter(RuleWriter):
+    """JSON inside an element. What is barred from a string is barred from its spelling, so escapes stay allowed."""
+
+    _space: StyledSpace
+
+    def _scalar(self, shape: Scalar, canonical: bool, pointer: str = "#") -> str:
+        (barred,) = self._space.anything.barred
+        if not isinstance(shape, Strings) or barred not in shape.barred or canonical or shape.verbatim:
+            return super()._scalar(shape, canonical, pointer)
+        free = super()._scalar(shape._replace(barred=tuple(p for p in shape.barred if p != barred)), False, pointer)
+        return self.lark.terminal(f"{free} & ~(/(?s:.*)/ ({' | '.join(map(literal, self._space.barred))}) {ANY_BYTES})")
+
+
+class ElementWriter(StyledWriter):
+    """Objects and arrays as runs of elements. Whitespace after the root's last element is left to what follows."""
+
+    def __init__(self, space: StyledSpace, prefix: str, canonical: bool, tokens: Mapping[str, int]) -> None:
+        super().__init__(space, prefix, canonical, tokens)
+        self._json = _InnerJsonWriter(space, prefix, canonical)  # It shares our tables.
+        vars(self._json).update({name: vars(self)[name] for name in vars(self._json)})
+        self._marks = Punctuation("", "", _NOTHING, _NOTHING)
+        self._gap = self.lark.terminal(f"{WHITESPACE}?")
+        self._seen: dict[Term, None] = {space.root: None}
+        self._contents: dict[int, str] = {}  # The rule for what is inside an array or object, by the layout's id
+        self._unfilled: list[tuple[str, Layout, Term]] = []
+
+    def write(self) -> str:
+        root = self._space.root
+        start = " | ".join(self._run(layout, root) for layout in self._space.choices(root))
+        while self._unfilled:
+            name, layout, term = self._unfilled.pop()
+            self.lark.define(name, self._run(layout, term) if self._style.item else self._json._layout(layout, term))
+        self._json.finish()
+        self.terms.update({term: "" for term in self._seen if term not in self.terms})
+        return start
+
+    def _run(self, layout: Layout, term: Term) -> str:
+        """The elements of an array or object."""
+        if not self._style.closes_by_name:
+            return self._layout(layout, term)
+        if isinstance(layout, RecordLayout):
+            layout = self._named_only(layout, term)
+        body = self._layout(layout, term)
+        if self.unique_series:
+            cause = "this style enforces uniqueItems only on a few listed values"
+            raise UnsupportedSchemaError(cause, term.pointer, "uniqueItems", "Drop it, or give the items an enum.")
+        if self.open_records:
+            cause = "this style cannot keep so many keys in any order from repeating"
+            raise UnsupportedSchemaError(cause, term.pointer, "properties", 'Use key_order "schema".')
+        return body
+
+    def _named_only(self, record: RecordLayout, term: Term) -> RecordLayout:
+        """No grammar can make a free key close as it opened. That is refused where such keys are all there is."""
+        is_short = record.min_optional > sum(not member.required for member in record.members)
+        is_any_call = term is self._space.root and all(extra.value is ALWAYS for extra in record.extras)
+        is_map = record.extras and not record.members and len(self._space.choices(term)) == 1 and not is_any_call
+        if record.witnesses or is_short or is_map:
+            cause = "this style repeats a key where its element closes, so it cannot enforce keys that have no name"
+            raise UnsupportedSchemaError(cause, term.pointer, "additionalProperties", "List them under properties.")
+        return record._replace(extras=())
+
+    def _member(self, member: Member) -> ListEntry:
+        self._note(member.name, member.value)
+        key = self._keys.listed(member.name)
+        return ListEntry(self._element(self._style.opening, key, member.value), member.required)
+
+    def _extras(self, extras: Sequence[Extra]) -> str:
+        for extra in extras:
+            self._note("", extra.value)
+        options = [self._element(self._style.opening, self._any_key(extra), extra.value) for extra in extras]
+        return self.lark.rule(" | ".join(options)) if options else ""
+
+    def _note(self, key: str, value: Term) -> None:
+        choices = self._space.choices(value)
+        is_json = self._space.anything not in choices and any(map(_is_compound, choices))
+        self.json_keys[key] = is_json or self.json_keys.get(key, False)
+
+    def _value(self, term: Term) -> str:
+        """An item."""
+        return self._element(self._style.item, self._keys.listed(self._style.item_key), term)
+
+    def _scalar(self, shape: Scalar, canonical: bool, pointer: str = "#") -> str:
+        """One of the listed items of a unique array."""
+        return self._element(self._style.item, self._keys.listed(self._style.item_key), ALWAYS, [shape])
+
+    def _element(self, opening: str, key: str, term: Term, choices: Sequence[Layout] = ()) -> str:
+        term = followed(term)
+        if not choices:
+            self._seen[term] = None
+        by_type = defaultdict(list)
+        for layout in choices or self._space.choices(term):
+            by_type[self._style.types.get(layout.kind, "")].append(layout)
+        options = []
+        for name, layouts in by_type.items():
+            slots = {KEY: key, TYPE: Fixed(name), GAP: self._gap}
+            head, closing = ([slots.get(p, Fixed(p)) for p in pieces(text)] for text in (opening, self._style.closing))
+            endings = dict.fromkeys(self._ending(layout, term, closing) for layout in self._apart(layouts))
+            options.append(f"{self._markup.lexeme(self._gap, *head)} {self.lark.rule(' | '.join(endings))}")
+        return self.lark.rule(" | ".join(options))
+
+    def _apart(self, layouts: list[Layout]) -> list[Layout]:
+        """Where nothing marks a string as one, the lexer would read an array or object as the start of a string."""
+        if self._space.anything in layouts:  # Every other value's text is a string too.
+            return [self._space.anything, *(layout for layout in layouts if self._style.item and _is_compound(layout))]
+        if self._style.item or not any(map(_is_compound, layouts)):
+            return layouts
+        return [self._unlike_json(layout) if isinstance(layout, Strings) else layout for layout in layouts]
+
+    def _unlike_json(self, shape: Strings) -> Strings:
+        narrow = shape._replace(barred=(*shape.barred, Pattern(_LIKE_JSON, _LIKE_JSON)))
+        return shape if shape.verbatim or strings.is_empty(narrow, self._space.normaliser.automata) else narrow
+
+    def _ending(self, layout: Layout, term: Term, closing: list[Fixed | str]) -> str:
+        """A value, and the closing after it."""
+        gap, lexeme = self._gap, self._markup.lexeme
+        if isinstance(layout, RecordLayout | SeriesLayout):
+            if id(layout) not in self._contents:
+                self._contents[id(layout)] = self.lark.reserve()
+                self._unfilled.append((self._contents[id(layout)], layout, term))
+            return f"{'' if self._style.item else gap} {self._contents[id(layout)]} {lexeme(gap, *closing)}"
+        if isinstance(layout, Numbers) or layout.kind != "string":
+            gap = "" if self._style.is_tight else gap
+            return lexeme(gap, self._json._scalar(layout, self._canonical, term.pointer), gap, *closing)
+        return lexeme(self._string(layout), *closing)
+
+    def _string(self, shape: Constants | Strings) -> str:
+        text = self._raw(shape, self._texts)
+        if not self._style.newlines or shape == self._space.anything:
+            return text
+        if not may_hold(shape, "\n"):
+            return rf'"\n"? {text} "\n"?'
+        inner = self.lark.terminal(f"{text} & ~{_NEWLINE_AT_AN_END}")
+        return self.lark.terminal(rf'"\n" {text} "\n" | "\n"? {inner} "\n"?')
+
+
+def _is_compound(layout: Layout) -> bool:
+    return isinstance(layout, RecordLayout | SeriesLayout)
