@@ -51,6 +51,7 @@ class EngineConfig:
     disable_radix_cache: bool = Field(default=False, description="turn the prefix cache off")
     disable_cuda_graph: bool = Field(default=False, description="run every step eagerly")
     disable_jump_forward: bool = Field(default=False, description="sample even the tokens that a grammar forces")
+    disable_drafts: bool = Field(default=False, description="guess no tokens ahead")
     enable_deterministic_inference: bool = Field(default=False, description="make logits independent of the batch")
 
     grammar_backend: Literal["auto", "llguidance", "xgrammar", "outlines"] = Field(

@@ -29,6 +29,7 @@ class EngineMetrics:
         self._cached_tokens = self._counter("cached_tokens", "Prompt tokens that the prefix cache supplied.")
         self._output_tokens = self._counter("generation_tokens", "Output tokens.")
         self._forced_tokens = self._counter("forced_tokens", "Output tokens that needed no sampling step.")
+        self._drafted_tokens = self._counter("drafted_tokens", "Output tokens that a draft had guessed.")
         self._truncated = self._counter("truncated_replies", "Replies that the token limit cut short.")
         for outcome in ("stop", "length", "abort"):
             self.invalid.labels(outcome)
@@ -49,6 +50,7 @@ class EngineMetrics:
         self._cached_tokens.inc(sample.output.cached_tokens if sample.output else 0)
         self._output_tokens.inc(tokens)
         self._forced_tokens.inc(forced)
+        self._drafted_tokens.inc(sample.output.drafted_tokens if sample.output else 0)
         self._first_token.observe(sample.first_token_at - sample.arrived_at)
         if tokens > 1:
             self._per_token.observe((sample.finished_at - sample.first_token_at) / (tokens - 1))
@@ -83,6 +85,7 @@ def _core_metrics(stats: CoreStats, in_flight: int) -> Iterator[Metric]:
     yield counter("graph_steps", "Forward passes that replayed a CUDA graph.", stats.graph_steps)
     yield counter("step_seconds", "Time spent in steps.", stats.step_seconds)
     yield counter("model_tokens", "Tokens that went through the model.", stats.model_tokens)
+    yield counter("draft_guesses", "Tokens that drafts guessed, rightly or not.", stats.guesses)
     yield counter("preemptions", "Samples that gave up their pages and were recomputed.", stats.preemptions)
     yield counter("grammar_masks", "Token masks filled.", stats.masks)
     yield counter("grammar_mask_seconds", "Time spent filling masks.", stats.mask_seconds)

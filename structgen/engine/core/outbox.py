@@ -25,8 +25,8 @@ class Outbox:
     def note_change(self, sample: CoreSample) -> None:
         self._changed[sample] = None
 
-    def note_opening(self, sample: CoreSample) -> None:
-        """The forced text that an output opens with gets an update of its own, as forced tokens stand last in one."""
+    def note_forced(self, sample: CoreSample) -> None:
+        """Call before a draw follows forced text that is still unsent, as forced tokens stand last in an update."""
         self._ready += split_update(sample.take_update())
 
     def note_scores(self, sample: CoreSample) -> None:
@@ -61,6 +61,7 @@ def split_update(update: Update) -> list[Update]:
             update,
             token_ids=update.token_ids[start:end],
             num_forced=max(0, end - max(start, total - update.num_forced)),
+            num_drafted=0 if start else update.num_drafted,
             logprobs=update.logprobs and update.logprobs[start:end],
             confidence=update.confidence and update.confidence[start:end],
             prompt_logprobs=None if start else update.prompt_logprobs,

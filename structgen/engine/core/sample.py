@@ -21,6 +21,7 @@ class Draw:
     token: int
     logprobs: TokenLogprobs | None = None
     confidence: TokenConfidence | None = None
+    was_guessed: bool = False
 
 
 class Settled(NamedTuple):
@@ -70,6 +71,7 @@ class CoreSample:
         self.num_reported = self.num_prompt
         self.quiet_until = 0.0  # Before this time, drawn tokens alone are not worth an update.
         self.num_forced = 0  # Of the unreported tokens; they are the last ones.
+        self.num_drafted = 0  # Of the same: the drawn ones that a draft had guessed.
         self.logprobs: list[TokenLogprobs] = []  # Parallel to the unreported tokens, as is the next.
         self.confidence: list[TokenConfidence] = []
         self.prompt_logprobs: list[TokenLogprobs] | None = None
@@ -139,6 +141,7 @@ class CoreSample:
     def append_drawn(self, draw: Draw) -> None:
         self._own_lists()
         self.tokens.append(draw.token)
+        self.num_drafted += draw.was_guessed
         if draw.logprobs:
             self.logprobs.append(draw.logprobs)
         if draw.confidence:
@@ -163,10 +166,10 @@ class CoreSample:
 
     def take_update(self) -> Update:
         """Everything since the last update."""
-        update = Update(self.spec.id, self.tokens[self.num_reported :], self.num_forced)
+        update = Update(self.spec.id, self.tokens[self.num_reported :], self.num_forced, self.num_drafted)
         update.cached_tokens, update.num_preemptions = self.cached_tokens, self.num_preemptions
         update.finish, update.steered = self.finish, self.steered
-        self.num_reported, self.num_forced = len(self.tokens), 0
+        self.num_reported, self.num_forced, self.num_drafted = len(self.tokens), 0, 0
         if self.spec.logprobs:
             update.logprobs, self.logprobs = self.logprobs, []
             update.prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from structgen.engine.config import EngineConfig
 from structgen.engine.core.binder import Binder
+from structgen.engine.core.drafts.check import DraftCheck
+from structgen.engine.core.drafts.drafter import Drafter
 from structgen.engine.core.masks.accept_timing import AcceptTiming
 from structgen.engine.core.masks.builder import MaskBuilder
 from structgen.engine.core.masks.guide import Guide
@@ -29,6 +31,7 @@ from structgen_grammars import GrammarCompiler
 _AUDIT_AFTER_S = 0.5  # Of idleness. An audit reads every page, which a client's next request should not wait for.
 _COMMIT_S = 0.02  # Once a step's accepts have taken this long, the mask threads get the rest.
 _MAX_SCORED_ON_CPU, _MAX_SCORED_ON_GPU = 32, 1024  # Prompt logprobs in a step. Each needs a row of logits.
+_CHECKPOINTS_ON_CPU, _CHECKPOINTS_ON_GPU = 64, 192  # Of a step's drafts. Each needs a mask and a row of logits.
 _DEEP_ON_CPU = 2048  # See Scheduler.
 
 
@@ -49,7 +52,8 @@ class Stepper:
         self._on_gpu = model.device.type == "cuda"
         self._post = post
 
-        table = MaskTable(sizes.num_slots, vocabulary.size, model.device)
+        num_checkpoints = 0 if config.disable_drafts else _CHECKPOINTS_ON_GPU if self._on_gpu else _CHECKPOINTS_ON_CPU
+        table = MaskTable(sizes.num_slots, num_checkpoints, vocabulary.size, model.device)
         self._sampler = Sampler(model, table, processors, vocabulary.size, config.enable_deterministic_inference)
         self._runner = Runner(model, sizes)
         if self._on_gpu:
@@ -75,6 +79,7 @@ class Stepper:
         self._binder = Binder(compiler, not config.disable_jump_forward, config.max_loaded_bytes, post, self._start)
         self._masks = MaskBuilder(vocabulary)
         self._draws = DrawQueue(self._sampler, self._masks, table, self._runner.clock)
+        self._drafter = Drafter(self._scheduler, self._masks, vocabulary, sizes, num_checkpoints)
         self._timing = AcceptTiming(can_overlap=self._on_gpu)
         self._outbox = Outbox(emit)
         self._live: dict[str, CoreSample] = {}  # By id, from submission to the end.
@@ -84,23 +89,30 @@ class Stepper:
     def step(self) -> None:
         """Plan, forward, sample, commit."""
         started = time.perf_counter()
-        plan = self._scheduler.plan()
+        plan = self._drafter.extend(self._scheduler.plan())
+        planned = time.perf_counter()
         try:
             hidden = self._runner.forward(plan) if plan.chunks else None
         except ImageError as error:
             self._end(error.sample, Finish("error", str(error), 500, "image_data"))
             self._scheduler.drop_kv()  # The plan's pages count as written, and others may share them.
             return
-        outcomes = self._sample(plan, hidden)
-        self._timing.note_step(time.perf_counter() - started, len(outcomes))
-        self._commit(outcomes)
+        check = DraftCheck(plan, self._masks.guides, self._sampler, self.sizes.num_slots)
+        outcomes = self._sample(plan, hidden, check)
+        sampled = time.perf_counter()
+        self._timing.note_step(sampled - started, len(outcomes) + len(plan.drafts))
+        deadline = sampled + _COMMIT_S
+        self._commit(outcomes, deadline)
+        while outcomes := check.next_turn(deadline):
+            self._commit(outcomes, deadline)
+        self._drafter.settle(plan, sampled - planned)
         if not self._on_gpu:  # A GPU is given its next pass first.
             self._outbox.send()
         self._stepped_at = time.perf_counter()
         self._num_steps += bool(plan.chunks)
         self._step_seconds += self._stepped_at - started
 
-    def _sample(self, plan: Plan, hidden: Tensor | None) -> dict[CoreSample, Draw | Settled]:
+    def _sample(self, plan: Plan, hidden: Tensor | None, check: DraftCheck) -> dict[CoreSample, Draw | Settled]:
         """What comes next for each sample that is due a token. On a GPU, all before the draw overlaps the pass."""
         last_rows = plan.last_rows()
         due = {sample: row for sample, row in last_rows.items() if sample.finish is None}
@@ -111,21 +123,19 @@ class Stepper:
         if hidden is not None:
             for sample in self._sampler.score_prompts(plan, hidden):
                 self._outbox.note_scores(sample)
-        for sample in due:
-            if sample.num_forced:
-                self._outbox.note_opening(sample)
         # An output that was whole from the start, being all forced or of no tokens, only waited for its prompt.
-        outcomes = self._draws.draw(hidden, due) | {sample: Settled() for sample in last_rows if sample.finish}
+        outcomes = self._draws.draw(hidden, due, check) | {sample: Settled() for sample in last_rows if sample.finish}
         self._runner.wait()  # The next step overwrites this one's inputs.
         return outcomes
 
-    def _commit(self, outcomes: dict[CoreSample, Draw | Settled]) -> None:
+    def _commit(self, outcomes: dict[CoreSample, Draw | Settled], deadline: float) -> None:
         """The one place where a drawn token is accepted. The output advances by it, and by what that settles."""
-        deadline = time.perf_counter() + _COMMIT_S
         for sample, outcome in outcomes.items():
             guide = self._masks.guides[sample]
             self._outbox.note_change(sample)
             if isinstance(outcome, Draw):
+                if sample.num_forced:
+                    self._outbox.note_forced(sample)
                 sample.append_drawn(outcome)
                 outcome = guide.accept(outcome.token, self._timing, is_late=time.perf_counter() > deadline)
             sample.append_settled(outcome)
@@ -173,8 +183,9 @@ class Stepper:
         self._masks.check_alive()
 
     def reset(self, model_changed: bool) -> None:
-        """Discard all keys and values, and after a change to the model its graphs too."""
+        """Discard all keys and values, and earlier outputs, and after a change to the model its graphs too."""
         self._scheduler.drop_kv()
+        self._drafter.forget_outputs()
         if model_changed:
             self._runner.capture_graphs()
 
@@ -191,6 +202,7 @@ class Stepper:
             graph_steps=self._runner.num_graph_steps,
             step_seconds=self._step_seconds,
             model_tokens=self._runner.num_tokens,
+            guesses=self._drafter.num_guesses,
             preemptions=scheduler.num_preemptions,
             masks=self._masks.num_built,
             mask_seconds=self._masks.seconds,
@@ -198,6 +210,7 @@ class Stepper:
 
     def close(self) -> None:
         self._binder.close()
+        self._drafter.close()
         self._masks.close()
 
     def _register(self, samples: list[CoreSample]) -> None:
@@ -222,5 +235,6 @@ class Stepper:
         del self._live[sample.spec.id]
         if self._masks.guides.pop(sample, None):  # Or else it was still with the binder.
             self._scheduler.remove(sample)
+            self._drafter.retire(sample)
         self._outbox.note_change(sample)
         self._binder.go_on_after([sample])

@@ -22,6 +22,7 @@ class Output:
         self.prompt_logprobs: list[TokenLogprobs] = []
         self.field_tokens: list[OutputToken] = []
         self.forced_tokens = 0
+        self.drafted_tokens = 0
         self.cached_tokens = 0
         self.num_preemptions = 0
         self.steered = False
@@ -82,6 +83,7 @@ class Output:
     def _note(self, update: Update, kept: int) -> None:
         if update.num_forced:
             self.forced_tokens += max(0, kept - (len(update.token_ids) - update.num_forced))
+        self.drafted_tokens += min(update.num_drafted, kept)
         self.cached_tokens = self.cached_tokens or update.cached_tokens
         self.num_preemptions = update.num_preemptions or self.num_preemptions
         self.steered |= update.steered

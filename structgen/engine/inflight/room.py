@@ -57,6 +57,7 @@ class MemoryRoom:
         grammar_bytes = min(sum(loaded), self._most_loaded + max(loaded, default=0))
         grammar_bytes += sum({key: lowered.size_bytes for (key, _), lowered in grammars.items()}.values())
         source_bytes = sum(4 * len(source or "") for _, source in grammars)
+        source_bytes += sum(4 * len(text or "") for text in {each.prediction for each in prompts})
         size = TOKEN_BYTES * sum(len(each.prompt_ids) for each in prompts) + source_bytes + grammar_bytes
         shared = next((key for key, source in grammars if source is None and len(grammars) == 1), None)
         self._check(size, size - grammar_bytes if shared in self._num_users else size)

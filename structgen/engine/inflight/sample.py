@@ -122,6 +122,7 @@ class Sample:
             **self._logprobs(since, mark, spell, with_prompt=not (delta and self.sent)),
         }
         if upto is None:
+            meta["drafted_tokens"] = output.drafted_tokens if output else 0
             meta["num_retractions"] = output.num_preemptions if output else 0
             meta.update(self.verdict, e2e_latency=self.finished_at - self.arrived_at)
         self.sent = mark

@@ -23,6 +23,7 @@ from structgen_grammars import Lowered
 
 DEFAULT_NEW_TOKENS = 128
 TOKEN_BYTES = 80  # An int in a list, in the front end and again in the core.
+_PREDICTION_CHARS = 1 << 17
 _SLICE_IDS = 1 << 16
 
 
@@ -37,6 +38,7 @@ class PreparedPrompt:
     stops: StopSet | None = None
     images: tuple[PromptImage, ...] = ()
     lowered: Lowered | None = None
+    prediction: str | None = None  # As much of the item's as drafts search.
 
     def spec(self, core_id: str, seed: int, streams: bool) -> SampleSpec:
         """The core's spec for one sample."""
@@ -64,6 +66,7 @@ class PreparedPrompt:
             sampling=sampling,
             constraint=self.lowered,
             source=self.source,
+            prediction=self.prediction,
             finish_within_budget=params.finish_within_budget,
             logprobs=item.logprobs,
             confidence=item.return_fields,
@@ -134,6 +137,9 @@ class Preparer:
         for prepared in self._prepare_each(items, chat):
             item = prepared.item
             self._set_limit(prepared)
+            if item.prediction and not self._config.disable_drafts:
+                same = prompts and prompts[0].item.prediction is item.prediction
+                prepared.prediction = prompts[0].prediction if same else item.prediction[:_PREDICTION_CHARS]
             if prompts and prompts[0].item.params is item.params:
                 prepared.stops = prompts[0].stops
             else:

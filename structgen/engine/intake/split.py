@@ -30,6 +30,7 @@ class Item:
     constraint: Constraint | None = None
     constraint_param: str = ""
     source: str | None = None
+    prediction: str | None = None
     return_fields: bool = False
     logprobs: LogprobOptions | None = None
     processor: str | None = None
@@ -98,6 +99,7 @@ def split_request(request: GenerateRequest, batch: Batch, options: GenerateOptio
             constraint=constraint,
             constraint_param=constraint_param,
             source=batch.pick("source", index),
+            prediction=batch.pick("prediction", index),
             return_fields=batch.pick("return_fields", index),
             logprobs=_logprobs(request, batch, index),
             processor=batch.pick("custom_logit_processor", index) or None,

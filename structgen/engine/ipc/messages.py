@@ -54,6 +54,7 @@ class SampleSpec:
     sampling: Sampling
     constraint: Lowered | None = None
     source: str | None = None  # What verbatim strings are taken from.
+    prediction: str | None = None  # What the output is expected to be like. Drafts guess from it.
     finish_within_budget: bool = False
     logprobs: LogprobOptions | None = None
     confidence: bool = False  # Report a TokenConfidence for each token.
@@ -133,6 +134,7 @@ class Update:
     id: str
     token_ids: list[int]
     num_forced: int = 0  # This many ids at the end of `token_ids` needed no sampling step.
+    num_drafted: int = 0  # This many of the others were guessed. In the tokens of one step, they come first.
     logprobs: list[TokenLogprobs] | None = None
     confidence: list[TokenConfidence] | None = None
     prompt_logprobs: list[TokenLogprobs] | None = None  # All come before the first token, or with it.
@@ -189,6 +191,7 @@ class CoreStats:
     graph_steps: int = 0
     step_seconds: float = 0.0
     model_tokens: int = 0
+    guesses: int = 0
     preemptions: int = 0
     masks: int = 0
     mask_seconds: float = 0.0

@@ -35,6 +35,7 @@ class MetaInfo(TypedDict):
     completion_tokens: int
     cached_tokens: int
     forced_tokens: int
+    drafted_tokens: NotRequired[int]
     e2e_latency: NotRequired[float]
     num_retractions: NotRequired[int]
     dropped_prompt_tokens: NotRequired[int]

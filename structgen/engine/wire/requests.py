@@ -102,6 +102,7 @@ class GenerateRequest(PromptRequest):
     json_schema: JsonText | bool | None = Field(default=None, description="As in sampling_params, for every prompt.")
     structural_tag: JsonText | None = Field(default=None, description="As in sampling_params, for every prompt.")
     source: PerPrompt = Field(default=None, description="What x-verbatim strings come from.")
+    prediction: PerPrompt = Field(default=None, description="Text that the output may repeat. It only saves time.")
     return_fields: bool | Items[bool] = Field(default=False, description="Report each value's place and confidence.")
     stream: bool = Field(default=False, description="Reply with server-sent events.")
     incremental_streaming_output: bool | None = Field(

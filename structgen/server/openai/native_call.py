@@ -43,6 +43,7 @@ class NativeCall:
             self.params["whitespace"] = "flexible"
         self.envelope = Envelope(request, served.name, id_prefix, self.settings.get("n", 1))
         self.body = {name: getattr(request, name) for name in _PASSED_ON}
+        self.body["prediction"] = request.prediction and request.prediction.text
         self.body["rid"] = request.rid or self.envelope.id
         if request.request_id and not request.rid:
             self.fields["rid"] = "request_id"

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from structgen.engine.wire.requests import Alternatives, Message, PerPrompt
+from structgen.engine.wire.requests import Alternatives, Message, PerPrompt, TextPart
 from structgen.engine.wire.sampling_params import JsonText, SamplingParams, TokenId
 from structgen.engine.wire.validation import Items, Text, WireModel, quote
 
@@ -65,6 +65,17 @@ class StreamOptions(_Tolerant):
     continuous_usage_stats: bool = Field(default=False, description="Put its choice's usage so far in every chunk.")
 
 
+class Prediction(_Tolerant):
+    """Text that the output is expected to repeat in large part."""
+
+    type: Literal["content"] = "content"
+    content: Text | Items[TextPart]
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+
+
 class GenerationRequest(SamplingParams, extra="allow"):
     """What chat and completions share. Every native sampling parameter is a field of theirs."""
 
@@ -91,6 +102,7 @@ class GenerationRequest(SamplingParams, extra="allow"):
     rid: Text | Items[Text] | None = Field(default=None, description="The reply's id, which /abort_request takes.")
     request_id: Text | None = Field(default=None, description="The same as rid.")
     source: PerPrompt = Field(default=None, description="What x-verbatim strings come from.")
+    prediction: Prediction | None = Field(default=None, description="Drafts guess from it. It only saves time.")
     lora_path: PerPrompt = Field(default=None, description="The name of a loaded adapter.")
     custom_logit_processor: PerPrompt = Field(default=None, description="A processor registered at start.")
     cache_salt: PerPrompt = Field(default=None, description="Keeps cached prefixes apart.")

@@ -59,6 +59,8 @@ class Outcome:
     confidence: list = field(default_factory=list)
     prompt_logprobs: list | None = None
     num_forced: int = 0
+    num_drafted: int = 0
+    steered: bool = False
     forced_at: list = field(default_factory=list)
     num_updates: int = 0
     cached_tokens: int = 0
@@ -76,6 +78,8 @@ class Outcome:
             part = [Position.unpack(packed, self.options) for packed in update.prompt_logprobs]
             self.prompt_logprobs = (self.prompt_logprobs or []) + part
         self.num_forced += update.num_forced
+        self.num_drafted += update.num_drafted
+        self.steered |= update.steered
         self.cached_tokens, self.num_preemptions = update.cached_tokens, update.num_preemptions
         self.finish = update.finish
 

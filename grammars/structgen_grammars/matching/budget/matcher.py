@@ -60,6 +60,10 @@ class BudgetMatcher(Matcher):
         self._doubted.append(token)
         return False
 
+    def fork_inner(self) -> Matcher:
+        """An independent matcher at the same point, with no budget."""
+        return self._inner.fork()
+
     def is_complete(self) -> bool:
         return self._inner.is_complete()
 

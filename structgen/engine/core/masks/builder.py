@@ -70,6 +70,11 @@ class MaskBuilder:
             self._receive(built, 0)
         return built
 
+    def is_at_ease(self, sample: CoreSample) -> bool:
+        """Whether no thread has the sample's guide, and its next mask should be a quick and plain one."""
+        guide = self.guides[sample]
+        return sample not in self._building and not guide.is_slow and not guide.is_in_doubt
+
     def check_alive(self) -> None:
         """Raise if a thread is gone, since the masks that it owes would never come."""
         if not all(thread.is_alive() for thread in self._threads):
@@ -136,8 +141,8 @@ class MaskBuilder:
         for guide, mask in zip(guides, scratch.view(np.uint32), strict=False):
             if guide.sample not in built:
                 try:
-                    self._endings.apply(guide, mask)
-                    built[guide.sample] = guide.note_mask(mask)
+                    self._endings.apply(guide, mask, guide.sample.num_output)
+                    built[guide.sample] = guide.note_mask(mask.data)
                 except BaseException as error:
                     built[guide.sample] = guide.failure(error)
         return built

@@ -17,11 +17,12 @@ class Endings:
         # Samples share the masks of their stop tokens, so these must not be changed.
         self._mask_of = lru_cache(64)(lambda tokens: vocabulary.mask_of(tokens).view(np.uint32))
 
-    def apply(self, guide: Guide, mask: NDArray[np.uint32]) -> None:
+    def apply(self, guide: Guide, mask: NDArray[np.uint32], position: int) -> None:
+        """Change the mask for this position of the output."""
         sampling, matcher = guide.sample.sampling, guide.matcher
         if matcher is None:
             mask.fill(0xFFFFFFFF)
-        if guide.sample.num_output < sampling.min_new_tokens:
+        if position < sampling.min_new_tokens:
             _ban(mask, self._eos | self._mask_of(sampling.stop_token_ids))
         elif sampling.ignore_eos:
             _ban(mask, self._eos)

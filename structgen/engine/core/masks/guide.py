@@ -1,11 +1,9 @@
 """One sample's matcher, and all that the mask builder knows of that sample."""
 
+import copy
 import re
 import time
 from itertools import takewhile
-
-import numpy as np
-from numpy.typing import NDArray
 
 from structgen.engine.core.masks.accept_timing import AcceptTiming
 from structgen.engine.core.sample import CoreSample, Draw, Settled
@@ -42,6 +40,7 @@ class Guide:
         self.mask_repeated = False  # Whether it equalled the one before.
         self.in_field = False  # Whether the last drawn token only went on with a string or a number.
         self.is_slow = False  # Whether its next mask goes to the slow lane; see `lanes`.
+        self.is_in_doubt = False  # Whether `vet` has turned the last draw down.
         self.masks_apart = 0  # How many more of its masks stay out of the shared lane.
         self._in_free_text = False  # Whether the latest mask allowed most of the vocabulary.
         self._text_bytes = vocabulary.text_bytes if vocabulary else []
@@ -56,6 +55,7 @@ class Guide:
             stands = self.budget is None or self._is_ending(draw.token) or self.budget.vouches_for(draw.token)
         except BaseException as error:
             return self.failure(error)
+        self.is_in_doubt = not stands
         return draw if stands else None
 
     def accept(self, token: int, timing: AcceptTiming, is_late: bool = False) -> Settled:
@@ -92,11 +92,28 @@ class Guide:
         except BaseException as error:
             return self.failure(error)
 
-    def note_mask(self, row: NDArray[np.uint32]) -> bytes:
+    def fork(self) -> "Guide | None":
+        """A guide at the same point, to try guesses on. It knows no budget, which only narrows masks once in doubt."""
+        twin = copy.copy(self)
+        try:
+            twin.matcher = self.budget.fork_inner() if self.budget else self.matcher and self.matcher.fork()
+        except BaseException:
+            return None
+        twin.budget = None
+        return twin
+
+    def suppose(self, token: int) -> Settled:
+        """For a fork: take an allowed token that is no ending."""
+        if self.matcher is None:
+            return _NOTHING
+        self.owed_token = token
+        return self.catch_up()
+
+    def note_mask(self, row: memoryview | bytes) -> bytes:
         """The mask as bytes: the very object as last time if it is the same, so that it is not sent again."""
-        self.mask_repeated = self.mask.startswith(row.data)  # A comparison that copies nothing.
+        self.mask_repeated = self.mask.startswith(row)  # A comparison that copies nothing.
         if not self.mask_repeated:
-            self.mask = row.tobytes()
+            self.mask = bytes(row)
             glance = self.mask[::_GLANCE_STRIDE]
             self._in_free_text = glance.count(0xFF) * 2 > len(glance)
         return self.mask

@@ -10,13 +10,14 @@ NO_MASK = -1
 
 
 class MaskTable:
-    """One row for each slot, on the device."""
+    """One row for each slot, on the device, and then those that a step's drafts share."""
 
-    def __init__(self, num_slots: int, vocab_size: int, device: torch.device) -> None:
-        shape = (num_slots, -(-vocab_size // 32))
+    def __init__(self, num_slots: int, num_draft_rows: int, vocab_size: int, device: torch.device) -> None:
+        self.num_slots = num_slots
+        shape = (num_slots + num_draft_rows, -(-vocab_size // 32))
         self.rows = torch.zeros(shape, dtype=torch.int32, device=device)
         self._vocab_size = vocab_size
-        self._held = [b""] * num_slots
+        self._held = [b""] * len(self.rows)
         self._staging = torch.zeros(shape, dtype=torch.int32, pin_memory=device.type == "cuda")
         self._staged_bytes = self._staging.numpy().data.cast("B")
 

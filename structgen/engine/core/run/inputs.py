@@ -75,6 +75,8 @@ class StepInputs:
                 kv_rows.append(pages[start // page_size] * page_size + start % page_size)
             else:
                 input_ids += sample.tokens[start:end]
+                if end > len(sample.tokens):
+                    input_ids += plan.drafts[sample].tokens
                 positions += range(start + sample.position_offset, end + sample.position_offset)
                 kv_rows += [pages[at // page_size] * page_size + at % page_size for at in range(start, end)]
         query_start = plan.first_rows + [len(input_ids)] * (num_sequences - len(plan.chunks))

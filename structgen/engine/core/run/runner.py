@@ -70,7 +70,7 @@ class Runner:
     def forward(self, plan: Plan) -> Tensor:
         """Start the forward pass. The plan's tokens lead the returned hidden states, in its order.
 
-        Only each chunk's last row means anything, unless the plan has a prompt to score.
+        Only each chunk's last row and those at checkpoints mean anything, unless the plan has a prompt to score.
         """
         hidden, size = self._launch(plan)
         self.clock.stop(size)
@@ -96,8 +96,8 @@ class Runner:
         if images is not None:
             batch = replace(batch, image_rows=images[0], image_embeddings=images[1])
         if num_tokens > len(plan.chunks) and not any(sample.prompt_logprobs for sample, _, _ in plan.chunks):
-            last_rows = [row - 1 for row in plan.first_rows[1:]]
-            batch = replace(batch, wanted_rows=upload(last_rows, np.int64, self._model.device))
+            wanted = {row - 1 for row in plan.first_rows[1:]}.union(*plan.checked_rows().values())
+            batch = replace(batch, wanted_rows=upload(sorted(wanted), np.int64, self._model.device))
         self.clock.start()
         return self._run(batch), None
 

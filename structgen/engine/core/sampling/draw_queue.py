@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
+from structgen.engine.core.drafts.check import DraftCheck
 from structgen.engine.core.masks.builder import MaskBuilder
-from structgen.engine.core.masks.table import MaskTable
+from structgen.engine.core.masks.table import NO_MASK, MaskTable
 from structgen.engine.core.run.pass_clock import PassClock
 from structgen.engine.core.sample import CoreSample, Draw, Settled
-from structgen.engine.core.sampling.sampler import DrawRow, Sampler
+from structgen.engine.core.sampling.sampler import DrawRow, Sampler, depends_on_output
 
 
 class DrawQueue:
@@ -29,18 +30,22 @@ class DrawQueue:
         self._late = {sample: kept for sample, kept in self._late.items() if sample.awaits_draw and sample not in due}
         self._builder.request([*due, *self._late])  # A late one's mask is under way, unless its draw was taken back.
 
-    def draw(self, hidden: Tensor | None, due: dict[CoreSample, int]) -> dict[CoreSample, Draw | Settled]:
-        """What comes next for each sample whose mask is not late."""
+    def draw(
+        self, hidden: Tensor | None, due: dict[CoreSample, int], check: DraftCheck
+    ) -> dict[CoreSample, Draw | Settled]:
+        """What comes next for each sample whose mask is not late. The draws for drafts go to `check`."""
         first_late = 0 if hidden is None else len(hidden)
         indices = due | {sample: index for index, sample in enumerate(self._late, first_late)}
         rows = {sample: DrawRow.next_of(sample, index) for sample, index in indices.items()}
         if self._late:
             hidden = torch.cat([*([] if hidden is None else [hidden]), *self._late.values()])
-        batches = [] if hidden is None else self._sampler.prepare(hidden, list(rows.values()))
+        ready = {row for row in check.rows if not depends_on_output(row)}
+        in_turns = len(ready) < len(check.rows)
+        batches = [] if hidden is None else self._sampler.prepare(hidden, [*rows.values(), *check.rows], in_turns)
 
-        ready = {row for sample, row in rows.items() if not sample.needs_mask}
+        ready.update([row for row in rows.values() if row.mask_row == NO_MASK])
         outcomes: dict[CoreSample, Draw | Settled] = {}
-        masks: dict[int, bytes] = {}
+        masks = check.masks.copy()
         for sample, built in self._builder.collect(self._clock, len(ready)).items():
             if not isinstance(built, bytes):
                 if sample.finish is None:  # Also if it was preempted, since its matcher is past this text.
@@ -50,7 +55,9 @@ class DrawQueue:
                 ready.add(row)
         self._table.write(masks)
 
-        for row, draw in self._sampler.draw(batches, ready).items():
+        draws = self._sampler.draw(batches, ready)
+        check.take(batches, draws)
+        for row, draw in draws.items():
             if outcome := self._builder.guides[row.sample].vet(draw) if isinstance(draw, Draw) else Settled((), draw):
                 outcomes[row.sample] = outcome
 

@@ -1,4 +1,4 @@
-"""Turns the hidden states of a step into one drawn token for each sample."""
+"""Turns the hidden states of a step into drawn tokens."""
 
 from bisect import bisect_left
 from collections.abc import Container
@@ -13,7 +13,7 @@ from structgen.engine.core.run.transfer import upload
 from structgen.engine.core.sample import CoreSample, Draw
 from structgen.engine.core.sampling.logprobs import read_confidence, read_logprobs
 from structgen.engine.core.sampling.processors import LogitProcessors
-from structgen.engine.core.sampling.state import SamplerState, truncates
+from structgen.engine.core.sampling.state import SamplerState, has_penalty, truncates
 from structgen.engine.core.schedule.scheduler import Plan
 from structgen.engine.ipc.messages import Finish
 from structgen.models.paged import PagedModel
@@ -69,7 +69,7 @@ class Sampler:
     def __init__(
         self, model: PagedModel, masks: MaskTable, processors: LogitProcessors, vocab_size: int, deterministic: bool
     ) -> None:
-        self.state = SamplerState(masks.rows, vocab_size)
+        self.state = SamplerState(masks.num_slots, masks.rows, vocab_size)
         self._model = model
         self._masks = masks
         self._processors = processors
@@ -77,8 +77,8 @@ class Sampler:
         # The gathered columns depend on the batch, so their product could round differently.
         self._gathers_columns = not deterministic
 
-    def prepare(self, hidden: Tensor, rows: list[DrawRow]) -> list[DrawBatch]:
-        """Start all that drawing these rows needs, short of the masks."""
+    def prepare(self, hidden: Tensor, rows: list[DrawRow], in_turns: bool = False) -> list[DrawBatch]:
+        """Start all that drawing these rows needs, short of the masks. `in_turns` announces `draw_late`."""
         if not rows:
             return []
         self.state.count_new_tokens([row.sample for row in rows])
@@ -89,7 +89,7 @@ class Sampler:
         else:
             hidden = hidden.index_select(0, upload(indices, np.int64, hidden.device))
         # A CPU has no idle time to fill, and once it knows the masks it may need only a few columns.
-        logits = None if self._model.device.type == "cpu" else self._logits(hidden)
+        logits = None if self._model.device.type == "cpu" and not in_turns else self._logits(hidden)
         num_plain = bisect_left(rows, True, key=_is_detailed)
         parts = (part for part in (slice(num_plain), slice(num_plain, None)) if rows[part])
         return [_batch(rows[part], hidden[part], None if logits is None else logits[part]) for part in parts]
@@ -107,6 +107,11 @@ class Sampler:
             else:  # Drawing a few rows in vain is cheaper than leaving them out.
                 draws |= {row: draw for row, draw in self._draw(batch.logits, batch).items() if row in ready}
         return draws
+
+    def draw_late(self, batches: list[DrawBatch], rows: set[DrawRow]) -> Draws:
+        """Draw rows whose samples have got further tokens since `prepare`."""
+        self.state.count_new_tokens([row.sample for row in rows])
+        return self.draw([batch.only(rows) for batch in batches if not rows.isdisjoint(batch.rows)], rows)
 
     def score_prompts(self, plan: Plan, hidden: Tensor) -> set[CoreSample]:
         """Record the prompt logprobs that a step's hidden states hold. Gives the samples that wanted some."""
@@ -186,6 +191,12 @@ class Sampler:
 def _batch(rows: list[DrawRow], hidden: Tensor, logits: Tensor | None) -> DrawBatch:
     arguments = [[row.sample.slot for row in rows], [row.mask_row for row in rows], [row.position for row in rows]]
     return DrawBatch(rows, hidden, logits, *upload(arguments, np.int32, hidden.device))
+
+
+def depends_on_output(row: DrawRow) -> bool:
+    """Whether it can only be drawn once its sample has all the tokens before it."""
+    sampling = row.sample.sampling
+    return sampling.processor is not None or has_penalty(sampling)
 
 
 def _is_detailed(row: DrawRow) -> bool:

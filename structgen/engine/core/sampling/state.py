@@ -24,15 +24,15 @@ def truncates(sampling: Sampling) -> bool:
     return not is_greedy(sampling) and (sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0)
 
 
-def _has_penalty(sampling: Sampling) -> bool:
+def has_penalty(sampling: Sampling) -> bool:
     return bool(sampling.frequency_penalty or sampling.presence_penalty or sampling.repetition_penalty != 1)
 
 
 class SamplerState:
     """The owner of the SamplerTables."""
 
-    def __init__(self, masks: Tensor, vocab_size: int) -> None:
-        num_slots, self._device = masks.shape[0], masks.device
+    def __init__(self, num_slots: int, masks: Tensor, vocab_size: int) -> None:
+        self._device = masks.device
         self._vocab_size = vocab_size
         self.tables = layouts.SamplerTables(
             params=torch.zeros(num_slots, layouts.NUM_PARAMS, dtype=torch.float32, device=self._device),
@@ -54,7 +54,7 @@ class SamplerState:
         tables.seeds.index_copy_(0, slots, upload([sample.sampling.seed for sample in samples], np.int64, device))
         for sample in samples:
             sample.num_counted = sample.num_prompt
-            if _has_penalty(sample.sampling):
+            if has_penalty(sample.sampling):
                 tables.counts[sample.slot].zero_()
             if bias := sample.sampling.logit_bias:
                 ids, values = upload(list(bias), np.int64, device), upload(list(bias.values()), np.float32, device)
@@ -64,7 +64,7 @@ class SamplerState:
         """Add each penalised sample's latest output, sampled or forced, to its counts."""
         cells: list[int] = []
         for sample in samples:
-            if _has_penalty(sample.sampling):
+            if has_penalty(sample.sampling):
                 row_start = sample.slot * self._vocab_size
                 cells += [row_start + token for token in sample.tokens[sample.num_counted :]]
                 sample.num_counted = len(sample.tokens)

@@ -1,11 +1,12 @@
 """Decides which tokens of which samples go through the model next. No tensors here."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
 
+from structgen.engine.core.drafts.draft import Draft
 from structgen.engine.core.sample import NO_SLOT, CoreSample
 from structgen.engine.core.schedule.line import WaitingLine
 from structgen.engine.core.schedule.pages import PagePool
@@ -21,11 +22,15 @@ _PAGES_PER_STEP = 16_384  # Admitted. A cached prompt uses up no tokens, but eac
 
 @dataclass(frozen=True)
 class Plan:
-    """One step, as a flat batch. A chunk is part of a prompt, or a drawn token with the forced text after it."""
+    """One step, as a flat batch. A chunk is part of a prompt, or a drawn token with the forced text after it.
+
+    The chunk of a sample with a draft goes on past that sample's last token.
+    """
 
     chunks: Sequence[Chunk] = ()
     admitted: Sequence[CoreSample] = ()  # New to their slots.
     new_pages: Sequence[NewPages] = ()
+    drafts: Mapping[CoreSample, Draft] = field(default_factory=dict)
 
     @cached_property
     def first_rows(self) -> list[int]:
@@ -33,13 +38,22 @@ class Plan:
         return [0, *accumulate([end - start for _, start, end in self.chunks])]
 
     def last_rows(self) -> dict[CoreSample, int]:
-        """The last row of each sample that has no token left to compute."""
+        """The last row of each sample that has no token left to compute, and no draft."""
         ends = zip(self.chunks, self.first_rows[1:], strict=True)
         return {sample: row - 1 for (sample, _, end), row in ends if end == len(sample.tokens)}
 
+    def checked_rows(self) -> dict[CoreSample, list[int]]:
+        """For each sample with a draft, the row before each of its checkpoints."""
+        ends = zip(self.chunks if self.drafts else (), self.first_rows[1:], strict=False)
+        return {
+            sample: [row - 1 - len(draft.tokens) + offset for offset, _ in draft.checkpoints]
+            for (sample, _, _), row in ends
+            if (draft := self.drafts.get(sample))
+        }
+
 
 @dataclass(slots=True)
-class _Draft:
+class _Sketch:
     """A plan in the making. A sample that has its chunk may have offered pages to others, so it cannot be preempted."""
 
     chunks: dict[CoreSample, Chunk] = field(default_factory=dict)
@@ -100,6 +114,8 @@ class Scheduler:
         """Forget a sample that has finished, failed or been aborted."""
         self.waiting.remove(sample)
         if sample.slot != NO_SLOT:
+            if self._cache and sample.num_computed // self._page_size > sample.num_published:
+                self._cache.publish(sample)  # What its last sketch got right.
             self._release(sample)
 
     def plan(self) -> Plan:
@@ -108,15 +124,45 @@ class Scheduler:
             for sample in self.running[::-1]:
                 if self._position_offset(sample) != sample.position_offset:
                     self._preempt(sample)
-        draft, preemptions = _Draft(), self.num_preemptions
+        sketch, preemptions = _Sketch(), self.num_preemptions
         for sample in [sample for sample in self.running if len(sample.tokens) > len(sample.pages) * self._page_size]:
-            self._grow(sample, draft)
-        self._share_tokens(draft, may_admit=self.num_preemptions == preemptions)
+            self._grow(sample, sketch)
+        self._share_tokens(sketch, may_admit=self.num_preemptions == preemptions)
         for sample in self.running:
-            if sample.num_computed < len(sample.tokens) and sample not in draft.chunks:  # Or it waits for its mask.
-                self._take(sample, 1, draft)
-        chunks = [draft.chunks[sample] for sample in self.running if sample in draft.chunks]
-        return Plan(chunks, draft.admitted, list(draft.new_pages.values()))
+            if sample.num_computed < len(sample.tokens) and sample not in sketch.chunks:  # Or it waits for its mask.
+                self._take(sample, 1, sketch)
+        chunks = [sketch.chunks[sample] for sample in self.running if sample in sketch.chunks]
+        return Plan(chunks, sketch.admitted, list(sketch.new_pages.values()))
+
+    def room_for_draft(self, sample: CoreSample) -> int:
+        """How many tokens a running sample's draft may have. One more draw follows them."""
+        if self._rope_switch and not sample.position_offset:
+            return min(sample.room - 1, self._rope_switch - len(sample.tokens))
+        return sample.room - 1
+
+    def add_drafts(self, plan: Plan, drafts: Mapping[CoreSample, Draft]) -> Plan:
+        """Lengthen the plan by each draft that the spare pages can hold. Its tokens do not count as computed.
+
+        So no page with a guess in it is offered to others before that guess has proved right.
+        """
+        chunks, new_pages, added = [], list(plan.new_pages), {}
+        for sample, start, end in plan.chunks:
+            if draft := drafts.get(sample):
+                num_pages = -(-(end + len(draft.tokens)) // self._page_size)
+                if (pages := self.pool.acquire([], num_pages - len(sample.pages))) is not None:
+                    new_pages.append((sample.slot, len(sample.pages), pages))
+                    sample.pages = sample.pages + pages
+                    added[sample], end = draft, end + len(draft.tokens)
+            chunks.append((sample, start, end))
+        return Plan(chunks, plan.admitted, new_pages, added)
+
+    def drop_drafts(self, plan: Plan) -> None:
+        """After the commit, take back the pages of wrong guesses. A sample that lacks a draw repeats its last token."""
+        for sample in plan.drafts:
+            if sample.slot != NO_SLOT:
+                sample.num_computed = min(sample.num_computed, len(sample.tokens) - 1)
+                self.pool.release(sample.pages[self._pages_for(sample) :])
+                del sample.pages[self._pages_for(sample) :]
 
     def drop_kv(self) -> None:
         """Discard all keys and values, as after a change to the model. Running samples compute theirs again."""
@@ -130,17 +176,17 @@ class Scheduler:
         slots = self.free_slots + [sample.slot for sample in self.running]
         assert sorted(slots) == list(range(self._num_slots)), "a slot is lost or has two owners"
 
-    def _share_tokens(self, draft: _Draft, may_admit: bool) -> None:
+    def _share_tokens(self, sketch: _Sketch, may_admit: bool) -> None:
         """Hand out `chunk_size` tokens to the running samples that lack more than one, and to new ones."""
         lagging = (sample for sample in self.running if sample.num_computed + 1 < len(sample.tokens))
-        behind = {sample: self._reach(sample, draft) - sample.num_computed - 1 for sample in lagging}
+        behind = {sample: self._reach(sample, sketch) - sample.num_computed - 1 for sample in lagging}
         budget, backlog = self._budget(behind), sum(behind.values())
         if backlog < budget:
             # Prompts go first, so that new samples can share their pages.
-            self._catch_up([sample for sample in behind if sample.num_computed < sample.num_prompt], budget, draft)
+            self._catch_up([sample for sample in behind if sample.num_computed < sample.num_prompt], budget, sketch)
             budget, spare = backlog, budget - backlog
             if may_admit:
-                self._admit_some(spare, draft, lambda sample: True)
+                self._admit_some(spare, sketch, lambda sample: True)
         else:
             ahead: Counter[str] = Counter()
             short, total = [], 0
@@ -149,13 +195,13 @@ class Scheduler:
                     short.append(sample)
                 ahead[sample.request] += lag
                 total += lag
-            spare = self._catch_up(short, budget // 2, draft)
+            spare = self._catch_up(short, budget // 2, sketch)
             if may_admit:
                 spare = self._admit_some(
-                    spare, draft, lambda new: len(new.tokens) * _MUCH <= total - ahead[new.request]
+                    spare, sketch, lambda new: len(new.tokens) * _MUCH <= total - ahead[new.request]
                 )
             budget -= budget // 2 - spare
-        self._catch_up([each for each in behind if each.slot != NO_SLOT and each not in draft.chunks], budget, draft)
+        self._catch_up([each for each in behind if each.slot != NO_SLOT and each not in sketch.chunks], budget, sketch)
 
     def _budget(self, behind: dict[CoreSample, int]) -> int:
         deepest = max((sample.num_computed for sample, lag in behind.items() if lag > _MIN_CHUNK), default=0)
@@ -163,58 +209,58 @@ class Scheduler:
             return self._chunk_size
         return max(_MIN_CHUNK, self._chunk_size * self._deep_position // deepest)
 
-    def _catch_up(self, samples: list[CoreSample], budget: int, draft: _Draft) -> int:
+    def _catch_up(self, samples: list[CoreSample], budget: int, sketch: _Sketch) -> int:
         """Give each sample its one token and what it needs of the budget, while that lasts. Returns what is left."""
         for sample in samples:
             if budget:
-                budget -= self._take(sample, budget + 1, draft) - 1
+                budget -= self._take(sample, budget + 1, sketch) - 1
         return budget
 
-    def _admit_some(self, budget: int, draft: _Draft, is_wanted: Callable[[CoreSample], bool]) -> int:
+    def _admit_some(self, budget: int, sketch: _Sketch, is_wanted: Callable[[CoreSample], bool]) -> int:
         """Start waiting samples. Returns what is left of the budget."""
-        while budget > 0 and self.waiting and draft.pages_looked_up < _PAGES_PER_STEP:
+        while budget > 0 and self.waiting and sketch.pages_looked_up < _PAGES_PER_STEP:
             sample = head = self.waiting.head()
-            if not (is_wanted(head) and self._admit(head, draft, in_turn=True)):
+            if not (is_wanted(head) and self._admit(head, sketch, in_turn=True)):
                 most = len(head.tokens) // _MUCH
                 passer = next(
                     (new for new in self.waiting.firsts() if len(new.tokens) <= most and is_wanted(new)), None
                 )
-                if passer is None or not self._admit(sample := passer, draft, in_turn=False):
+                if passer is None or not self._admit(sample := passer, sketch, in_turn=False):
                     break
-            budget -= self._take(sample, budget, draft)
+            budget -= self._take(sample, budget, sketch)
         return budget
 
-    def _take(self, sample: CoreSample, limit: int, draft: _Draft) -> int:
+    def _take(self, sample: CoreSample, limit: int, sketch: _Sketch) -> int:
         start = sample.num_computed
-        end = sample.num_computed = start + 1 if limit == 1 else min(self._reach(sample, draft), start + limit)
+        end = sample.num_computed = start + 1 if limit == 1 else min(self._reach(sample, sketch), start + limit)
         if sample.prompt_logprobs and (first := sample.next_scored) is not None:
-            draft.num_scored += max(0, end - max(start, first)) * sample.scoring_cost
-        draft.chunks[sample] = (sample, start, end)
+            sketch.num_scored += max(0, end - max(start, first)) * sample.scoring_cost
+        sketch.chunks[sample] = (sample, start, end)
         if self._cache and end // self._page_size > sample.num_published:
             self._cache.publish(sample)
         return end - start
 
-    def _reach(self, sample: CoreSample, draft: _Draft) -> int:
+    def _reach(self, sample: CoreSample, sketch: _Sketch) -> int:
         """How far this step could take a sample, given enough of its tokens."""
         if (first := sample.next_scored) is None:
             return len(sample.tokens)
-        affordable = (self._max_scored - draft.num_scored) // sample.scoring_cost
+        affordable = (self._max_scored - sketch.num_scored) // sample.scoring_cost
         return min(len(sample.tokens), max(sample.num_computed, first) + max(1, affordable))
 
     def _pages_for(self, sample: CoreSample) -> int:
         return -(-len(sample.tokens) // self._page_size)
 
-    def _grow(self, sample: CoreSample, draft: _Draft) -> None:
+    def _grow(self, sample: CoreSample, sketch: _Sketch) -> None:
         """Give a sample pages for its new tokens. For lack of them the youngest is preempted, or one in its place."""
         while sample.slot != NO_SLOT:
             if (pages := self.pool.acquire([], self._pages_for(sample) - len(sample.pages))) is not None:
-                draft.new_pages[sample.slot] = (sample.slot, len(sample.pages), pages)
+                sketch.new_pages[sample.slot] = (sample.slot, len(sample.pages), pages)
                 sample.pages += pages
                 return
             youngest = self.running[-1]
             self._preempt(next(self.waiting.surplus(youngest, 0), youngest))
 
-    def _admit(self, sample: CoreSample, draft: _Draft, in_turn: bool) -> bool:
+    def _admit(self, sample: CoreSample, sketch: _Sketch, in_turn: bool) -> bool:
         could_get_slot = self.free_slots or (in_turn and self._passers) or any(self.waiting.surplus(sample, 0))
         if not could_get_slot or not self._adapter_fits(sample.spec.adapter):
             return False
@@ -222,7 +268,7 @@ class Scheduler:
             sample.position_offset, sample.page_keys = offset, []
         shared = self._cache.find(sample) if self._cache else []
         num_pages, num_borrowed = self._pages_for(sample), self.pool.count_held(shared)
-        self._make_room(sample, num_pages - num_borrowed, draft, in_turn)
+        self._make_room(sample, num_pages - num_borrowed, sketch, in_turn)
         pages = self.pool.acquire(shared, num_pages - len(shared)) if self.free_slots else None
         if pages is None:
             return False
@@ -236,19 +282,19 @@ class Scheduler:
             self._passers.clear()
         else:
             self._passers[sample] = None
-        draft.admitted.append(sample)
-        draft.new_pages[sample.slot] = (sample.slot, 0, sample.pages)
-        draft.pages_looked_up += num_pages
+        sketch.admitted.append(sample)
+        sketch.new_pages[sample.slot] = (sample.slot, 0, sample.pages)
+        sketch.pages_looked_up += num_pages
         return True
 
-    def _make_room(self, sample: CoreSample, num_pages: int, draft: _Draft, in_turn: bool) -> None:
+    def _make_room(self, sample: CoreSample, num_pages: int, sketch: _Sketch, in_turn: bool) -> None:
         """Preempt those who must give way to a sample, if that frees a slot and enough pages."""
         lacking = num_pages - self.pool.num_available
         if lacking <= 0 and self.free_slots:
             return
-        victims = _enough(self.waiting.surplus(sample, num_pages, draft.chunks), lacking)
+        victims = _enough(self.waiting.surplus(sample, num_pages, sketch.chunks), lacking)
         if not victims and in_turn and lacking > 0:
-            victims = _enough((passer for passer in reversed(self._passers) if passer not in draft.chunks), lacking)
+            victims = _enough((passer for passer in reversed(self._passers) if passer not in sketch.chunks), lacking)
         for victim in victims:
             self._preempt(victim)
 

@@ -1,0 +1,71 @@
+"""What earlier samples leave to the guesses of later ones."""
+
+import sys
+from collections import deque
+from collections.abc import Hashable, Iterable
+
+from cachetools import LRUCache
+
+from structgen.engine.ipc.messages import SampleSpec
+
+BREAK = chr(sys.maxunicode)  # Before each output. No token has this id.
+
+_MAX_HISTORIES = 64
+_MAX_OUTPUTS = 256
+_MAX_OUTPUT_TOKENS = 1024
+_MAX_TOKENS = 16_384  # That are searched.
+_PRIOR_TRIES = 3
+_MEMORY = 1 - 1 / 64
+
+
+def as_text(tokens: Iterable[int]) -> str:
+    """One character for each token, so that the methods of `str` can search them with no index."""
+    return "".join(map(chr, tokens))
+
+
+class History:
+    """The latest outputs of one constraint, adapter and salt, and how often each kind of guess was right there."""
+
+    def __init__(self) -> None:
+        self._outputs: deque[str] = deque(maxlen=_MAX_OUTPUTS)
+        self._num_added = 0
+        self._joined = (0, "")
+        self._scores: dict[Hashable, tuple[float, float]] = {}  # Hits and tries, both fading.
+
+    @property
+    def text(self) -> str:
+        """The outputs, oldest first; see `as_text`."""
+        if self._joined[0] != self._num_added:
+            self._joined = (self._num_added, "".join(self._outputs)[-_MAX_TOKENS:])
+        return self._joined[1]
+
+    def add(self, tokens: list[int], start: int) -> None:
+        """Keep the output that begins at `start`."""
+        self._outputs.append(BREAK + as_text(tokens[start : start + _MAX_OUTPUT_TOKENS]))
+        self._num_added += 1
+
+    def chance(self, kind: Hashable, prior: float) -> float:
+        hits, tries = self._scores.get(kind, (0.0, 0.0))
+        return (hits + _PRIOR_TRIES * prior) / (tries + _PRIOR_TRIES)
+
+    def score(self, kind: Hashable, was_right: bool) -> None:
+        hits, tries = self._scores.get(kind, (0.0, 0.0))
+        self._scores[kind] = (_MEMORY * hits + was_right, _MEMORY * tries + 1)
+
+
+class Histories:
+    """Those that were used last. Each holds at most about 1 MB."""
+
+    def __init__(self) -> None:
+        self._kept: LRUCache[Hashable, History] = LRUCache(_MAX_HISTORIES)
+
+    def of(self, spec: SampleSpec) -> History:
+        key = (spec.constraint and spec.constraint.key, spec.adapter, spec.cache_salt)
+        try:
+            return self._kept[key]
+        except KeyError:
+            history = self._kept[key] = History()
+            return history
+
+    def clear(self) -> None:
+        self._kept.clear()

@@ -1,0 +1,206 @@
+"""Drafts change nothing but the number of steps. In deterministic mode that holds bit for bit."""
+
+import threading
+from dataclasses import replace
+
+import pytest
+import transformers
+
+from structgen.engine.core import stepper
+from structgen.engine.core.drafts import drafter, walk
+from structgen.engine.core.drafts.step_cost import StepCost
+from structgen.engine.core.masks.accept_timing import AcceptTiming
+from structgen.engine.core.run.pass_clock import PassClock
+from structgen.engine.ipc.messages import LogprobOptions
+from tests.engine.core.driver import Driver, spec
+from tests.engine.core.test_constraints import PROMPT, RECORD
+from tests.models import tiny
+
+SOURCE = "Ada Lovelace met Charles Babbage in London"
+QUOTES = {"type": "array", "items": {"type": "string", "x-verbatim": True}, "minItems": 3, "maxItems": 3}
+UNIQUE = {"type": "array", "items": {"enum": ["ash", "ash tree", "elm", "oak"]}, "uniqueItems": True, "minItems": 4}
+DETAILS = {"logprobs": LogprobOptions(2, (5,)), "confidence": True}
+SHOWN = []  # The outputs that `noting` was called with.
+
+
+def noting(logits, output_ids, params):
+    SHOWN.append(tuple(output_ids))
+    logits[output_ids[-1:]] -= 2.0
+    return logits
+
+
+def saying(logits, output_ids, params):
+    logits[params["tokens"][len(output_ids)]] = 99.0
+    return logits
+
+
+@pytest.fixture(scope="module", autouse=True)
+def guessing_pays():
+    """Steps count as dear and tokens as cheap, and nothing is late, however busy the machine."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(StepCost, "_fit", lambda cost: vars(cost).update(fixed_s=60.0, token_s=0.2))
+        patch.setattr(stepper, "_COMMIT_S", 60.0)
+        patch.setattr(PassClock, "time_left", lambda *_: 1.0)
+        yield
+
+
+@pytest.fixture(scope="module")
+def start(tiny_model_dir, tmp_path_factory):
+    adapter = tmp_path_factory.mktemp("adapter")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tiny_model_dir)
+    tiny.save_peft_adapter(base, adapter, r=2, target_modules=["v_proj"])
+    common = {"enable_deterministic_inference": True, "logit_processors": {"noting": noting, "saying": saying}}
+    common |= {"lora_paths": {"a": str(adapter)}, "max_total_tokens": 4096, "page_size": 2, "dtype": "float32"}
+    return lambda **settings: Driver(tiny_model_dir, **common | settings)
+
+
+@pytest.fixture(scope="module")
+def plain(start):
+    with start(disable_drafts=True) as driver:
+        yield driver
+
+
+@pytest.fixture(scope="module")
+def drafting(start):
+    with start() as driver:
+        driver.one(PROMPT, 1)  # The first step has no costs to go by.
+        yield driver
+
+
+@pytest.fixture(scope="module")
+def cases(lower, tokenizer):
+    """For each name, what makes a spec from a seed. The bias stands in for a model that is often predictable."""
+    words = tokenizer.encode(" one two three")
+    bias = dict(zip([*words, *tokenizer.encode('"')], (15.0, 14.5, 14.0, 13.0), strict=True))
+    record, stops = lower("json_schema", RECORD), frozenset(words[2:])
+
+    def case(limit=40, constraint=record, fields=None, **sampling):
+        settings = {"temperature": 1.0, "logit_bias": bias, "constraint": constraint} | sampling
+        return lambda seed: replace(spec([*PROMPT, 100 + seed], limit, seed=seed, **settings), **fields or {})
+
+    return {
+        "greedy": case(temperature=0.0),
+        "filtered": case(temperature=0.7, top_p=0.9, top_k=3, **DETAILS),
+        "penalised": case(frequency_penalty=0.7, presence_penalty=0.3, repetition_penalty=1.02, **DETAILS),
+        "cut short": case(17),
+        "stop token": case(stop_token_ids=stops, min_new_tokens=6, **DETAILS),
+        "budget": case(26, fields={"finish_within_budget": True}, **DETAILS),
+        "verbatim": case(24, lower("json_schema", QUOTES), {"source": SOURCE}, confidence=True),
+        "unique": case(30, lower("json_schema", UNIQUE), confidence=True),
+        "regex": case(24, lower("regex", "( one| two){3} and then( one| three){4}"), ignore_eos=True),
+        "adapter": case(fields={"adapter": "a"}, logprobs=LogprobOptions(1, prompt_start=0)),
+        "free": case(20, None, stop_token_ids=stops, min_new_tokens=14, **DETAILS),
+        "free and penalised": case(20, None, frequency_penalty=0.2),
+    }
+
+
+def visible(outcomes):
+    names = ("tokens", "forced_at", "logprobs", "prompt_logprobs", "confidence", "finish", "steered")
+    return [{name: getattr(outcome, name) for name in names} for outcome in outcomes]
+
+
+def run_twice(driver, make):
+    """Outcomes of two rounds, of which the second can guess from the first, with the steps and guesses they took."""
+    before = driver.call("stats")
+    outcomes = [outcome for seeds in ((0, 1), (1, 2)) for outcome in driver.run(*map(make, seeds))]
+    after = driver.call("stats")
+    return outcomes, after.steps - before.steps, after.guesses - before.guesses
+
+
+def num_drafted(outcomes):
+    return sum(outcome.num_drafted for outcome in outcomes)
+
+
+def test_outputs_are_those_of_plain_decoding(plain, drafting, cases):
+    for name, make in cases.items():
+        drafting.call("flush_cache")
+        (expected, plain_steps, none), (found, steps, guesses) = (run_twice(on, make) for on in (plain, drafting))
+        assert visible(found) == visible(expected), name
+        assert 0 < num_drafted(found) < guesses and steps <= plain_steps, name
+        assert none == num_drafted(expected) == 0
+        assert name != "budget" or any(outcome.steered for outcome in found)
+
+
+def test_a_mixed_batch_with_few_pages_and_deferred_accepts(plain, start, cases, monkeypatch):
+    def run(driver):
+        return [outcome for seed in (0, 0) for outcome in driver.run(*(make(seed) for make in cases.values()))]
+
+    expected = run(plain)
+    monkeypatch.setattr(AcceptTiming, "defers", lambda *_: True)
+    with start(max_total_tokens=96, chunked_prefill_size=16) as cramped:
+        found, stats = run(cramped), cramped.call("stats")
+    assert visible(found) == visible(expected)
+    assert 0 < num_drafted(found) < stats.guesses and stats.preemptions > 0 and stats.used_pages == 0
+
+
+def test_a_processor_never_sees_a_wrong_guess(plain, drafting, cases):
+    def make(seed):
+        made = cases["filtered"](seed)
+        return replace(made, sampling=replace(made.sampling, processor="noting"))
+
+    shown = []
+    for driver in (plain, drafting):
+        SHOWN.clear()
+        outcomes, _, guesses = run_twice(driver, make)
+        shown.append((sorted(SHOWN), visible(outcomes)))
+    assert shown[0] == shown[1] and 0 < num_drafted(outcomes) < guesses
+
+
+def test_a_commit_that_runs_late_leaves_the_rest_to_the_next_step(plain, drafting, cases, monkeypatch):
+    monkeypatch.setattr(stepper, "_COMMIT_S", -1.0)
+    (expected, *_), (found, _, guesses) = (run_twice(on, cases["penalised"]) for on in (plain, drafting))
+    assert visible(found) == visible(expected) and guesses
+
+
+def test_the_prefix_cache_holds_no_wrong_guess(plain, drafting, cases):
+    found, _, guesses = run_twice(drafting, cases["filtered"])
+    assert num_drafted(found) < guesses
+    prompt = [*PROMPT, 102, *found[-1].tokens]
+    expected, continued = (driver.one(prompt, 2, logprobs=LogprobOptions(3)) for driver in (plain, drafting))
+    assert continued.logprobs == expected.logprobs and continued.cached_tokens > len(prompt) - 8
+
+
+def test_earlier_outputs_stay_with_their_salt_and_adapter(drafting, lower):
+    digits = lower("regex", "[a-z]{2}(-[0-9]){6}")
+
+    def drafted(**fields):
+        return drafting.run(replace(spec(PROMPT, 30, constraint=digits, temperature=9.0), **fields))[0].num_drafted
+
+    unaided = drafted(cache_salt="x")
+    assert drafted(cache_salt="x") > unaided + 3
+    assert drafted(cache_salt="y") == drafted() == unaided
+    assert drafted(cache_salt="x", adapter="a") <= unaided + 1
+    drafting.call("flush_cache")
+    assert drafted(cache_salt="x") == unaided
+
+
+@pytest.mark.parametrize("place", ["prediction", "source", "prompt"])
+def test_a_text_is_copied_in_few_steps(drafting, tokenizer, place):
+    text = "Bring seven lanterns, some rope and the old map to the harbour before dawn"
+    wanted = tokenizer.encode(text)
+    settings = {"cache_salt": place, "processor": "saying", "custom_params": {"tokens": wanted}}
+    made = spec(PROMPT + wanted * (place == "prompt"), len(wanted), **settings)
+    before = drafting.call("stats").steps
+    (outcome,) = drafting.run(made if place == "prompt" else replace(made, **{place: text}))
+    assert outcome.tokens == wanted and drafting.call("stats").steps - before <= 4
+
+
+def test_a_stalled_or_failing_walk_costs_only_the_drafts(plain, drafting, cases, monkeypatch):
+    expected, release = visible(run_twice(plain, cases["filtered"])[0]), threading.Event()
+    monkeypatch.setattr(drafter, "_HOST_SHARE", 1e-4)
+    monkeypatch.setattr(walk.Walker, "_mask", lambda *_: release.wait(60) / 0)
+    try:
+        stalled = run_twice(drafting, cases["filtered"])[0]
+    finally:
+        release.set()
+    failing = run_twice(drafting, cases["filtered"])[0]
+    assert visible(stalled) == visible(failing) == expected and not num_drafted(stalled + failing)
+
+
+def test_no_guess_is_made_where_arithmetic_bounds_the_step(drafting, cases, monkeypatch):
+    def guesses(fixed_s):
+        monkeypatch.setattr(StepCost, "_fit", lambda cost: vars(cost).update(fixed_s=fixed_s, token_s=1.0))
+        drafting.one(PROMPT, 9, logit_bias={7: 99.0})
+        return run_twice(drafting, cases["filtered"])[2]
+
+    assert guesses(0.2) == 0 < guesses(4.0) < guesses(200.0)
