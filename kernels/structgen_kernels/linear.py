@@ -10,6 +10,7 @@ from torch import Tensor
 from structgen_kernels import dispatch
 
 Product = Callable[[Tensor], Tensor]
+Unpack = Callable[[], Tensor]
 
 # CPU libraries pick their kernel, and so their order of summation, from the number of rows. The batch-invariant
 # product always hands them this many, a multiple of their register tiles.
@@ -26,7 +27,8 @@ class PackedLinear:
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None, *, invariant: bool = False) -> None:
         self._out_features = len(weight)
-        self._product = _choose_product(weight.detach(), None if bias is None else bias.detach(), invariant)
+        bias = None if bias is None else bias.detach()
+        self._product, self._unpack = _choose_product(weight.detach(), bias, invariant)
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.numel() == 0:
@@ -35,25 +37,32 @@ class PackedLinear:
             return self._product(x)
         return self._product(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], self._out_features)
 
+    def unpack(self) -> Tensor:
+        """The weight that this multiplies by, so that its owner need not keep one."""
+        return self._unpack()
 
-def _choose_product(weight: Tensor, bias: Tensor | None, invariant: bool) -> Product:
+
+def _choose_product(weight: Tensor, bias: Tensor | None, invariant: bool) -> tuple[Product, Unpack]:
     if dispatch.uses_triton(weight):
         from structgen_kernels.linear_gpu import choose_product
 
-        return choose_product(weight, bias, invariant)
-    product = _pack(weight, bias, invariant)
-    return partial(_in_fixed_tiles, product) if invariant else product
+        return choose_product(weight, bias, invariant), weight.detach
+    product, unpack = _pack(weight, bias, invariant)
+    return partial(_in_fixed_tiles, product) if invariant else product, unpack
 
 
-def _pack(weight: Tensor, bias: Tensor | None, invariant: bool) -> Product:
+def _pack(weight: Tensor, bias: Tensor | None, invariant: bool) -> tuple[Product, Unpack]:
     if weight.device.type == "cpu" and weight.dtype == torch.float32:
         if not invariant and _has_fbgemm() and _fits_float16(weight):
             halved = torch.ops.quantized.linear_prepack_fp16(weight.contiguous(), bias)
-            return lambda x: torch.ops.quantized.linear_dynamic_fp16(x, halved)
+            return (
+                lambda x: torch.ops.quantized.linear_dynamic_fp16(x, halved),
+                lambda: torch.ops.quantized.linear_unpack_fp16(halved)[0].float(),
+            )
         if torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
             packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), PACKING_ROWS)
-            return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
-    return partial(F.linear, weight=weight, bias=bias)
+            return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], ""), packed.to_dense
+    return partial(F.linear, weight=weight, bias=bias), weight.detach
 
 
 def _has_fbgemm() -> bool:

@@ -1,7 +1,7 @@
 """Writing and reading paged key and value pools, [pages, page_size, kv_heads, dim].
 
 Row r of a pool is offset r % page_size of page r // page_size. A pool may be a strided view whose last dimension is
-dense, and may be float8_e5m2.
+dense, and may be float8_e5m2, or on a CPU float16.
 """
 
 import torch
@@ -26,7 +26,7 @@ def read_rows(pool: Tensor, rows: Tensor | slice) -> Tensor:
 
 
 def _write_rows(pool: Tensor, rows: Tensor, values: Tensor) -> None:
-    if pool.dtype == torch.float8_e5m2:
+    if pool.dtype != values.dtype and pool.dtype in (torch.float8_e5m2, torch.float16):
         limit = torch.finfo(pool.dtype).max  # An outlier must saturate: an infinite key would poison its sequence.
         values = values.clamp(-limit, limit)
     flat = _as_rows(pool)

@@ -22,7 +22,7 @@ _UNSUPPORTED = {
     **dict.fromkeys(["base_gpu_id", "cpu_offload_gb", "node_rank"], "0"),
     **dict.fromkeys(
         """disaggregation_mode dist_init_addr enable_dp_attention enable_hierarchical_cache json_model_override_args
-        quantization skip_tokenizer_init speculative_algorithm speculative_draft_model_path speculative_eagle_topk
+        skip_tokenizer_init speculative_algorithm speculative_draft_model_path speculative_eagle_topk
         speculative_num_draft_tokens speculative_num_steps torchao_config""".split()
     ),
 }

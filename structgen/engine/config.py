@@ -33,6 +33,9 @@ class EngineConfig:
     dtype: Literal["auto", "half", "float16", "bfloat16", "float", "float32"] = Field(
         default="auto", description="auto is the checkpoint's type on a GPU and float32 on a CPU"
     )
+    quantization: Literal["int8"] | None = Field(
+        default=None, description="on an x86 CPU, 8-bit weights and products with a 16-bit KV cache"
+    )
     device: str | None = Field(default=None, description="cpu, cuda or cuda:N")
     random_seed: int | None = Field(
         default=None, ge=0, lt=2**63, description="seeds dummy weights and requests that bring no seed"

@@ -1,6 +1,7 @@
 """From a folder or Hub id to a transformers model."""
 
 import copy
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,9 +13,10 @@ from structgen.models.errors import ModelError
 from structgen.models.hub import explained, read_json, read_tensors
 from structgen.models.options import ModelOptions
 from structgen.models.registry import find_converter
-from structgen.models.support import check_config, check_skeleton, refusal
+from structgen.models.support import check_config, check_quantization, check_skeleton, refusal
 
 _LOAD_FORMATS = ("auto", "safetensors", "dummy")
+_NARROW = {torch.bfloat16, torch.float16}
 
 
 class Checkpoint:
@@ -35,27 +37,52 @@ class Checkpoint:
             self.converter = find_converter(self.model_type) or BUILT_IN.get(self.model_type)
             self.config = self._read_config()
             check_config(self.config, generates=not options.is_embedding)
-            self._dtype = choose_dtype(options.dtype, self.config.dtype, device)
+            self.dtype = choose_dtype(options.dtype, self.config.dtype, device)
             self._auto_class = self._choose_auto_class()
             self.skeleton = self._build(torch.device("meta"))
         if not options.is_embedding:
             check_skeleton(self.skeleton)
+        check_quantization(options.quantization, self.skeleton, self.dtype, device)
 
-    def load(self) -> Any:
-        """Return the whole model: dummy weights on the device, and real ones mapped into the CPU's memory."""
+    def load(self, *, as_stored: bool = False) -> Any:
+        """Return the whole model: dummy weights on the device, and real ones mapped into the CPU's memory.
+
+        `as_stored` is for `Projections.take_over`. It leaves 16-bit weights in their type, and so in their files.
+        """
         dummy = self._options.load_format == "dummy"
-        size = sum(parameter.nbytes for parameter in self.skeleton.parameters())
-        if self.device.type == "cuda" and not dummy:
-            size //= self._options.tp_size
-        elif self.device.type == "cpu" and self._dtype == torch.float32:
-            size += size // 2  # PackedLinear keeps a second copy of each weight, mostly in float16.
-        remedy = "Use a smaller model" + (" or --dtype bfloat16." if self._dtype == torch.float32 else ".")
-        require_memory(f"the weights of {self._path!r}", size, self.device, remedy)
+        remedy = "Use a smaller model."
+        if self.dtype == torch.float32 and not self._options.quantization:
+            remedy = f"Use a smaller model or {'--quantization int8' if as_stored else '--dtype bfloat16'}."
+        require_memory(f"the weights of {self._path!r}", self._bytes_needed(dummy, as_stored), self.device, remedy)
         with explained("the weights", self._path):
-            model = self._build_random() if dummy else self._read_weights()
+            if dummy:
+                model = self._build_random()
+            else:
+                model = self._read_weights(self._stored_dtype() if as_stored else self.dtype)
             if (dummy or self.converter) and not self._options.is_embedding:
                 self._read_generation_config(model)
         return model.eval().requires_grad_(False)
+
+    def _bytes_needed(self, dummy: bool, as_stored: bool) -> int:
+        size = sum(parameter.nbytes for parameter in self.skeleton.parameters())
+        if self.device.type == "cuda":
+            return size if dummy else size // self._options.tp_size
+        if as_stored and not dummy:
+            width = 2 if self.config.dtype in _NARROW else 4
+            packed = 1 if self._options.quantization else 4 if self._options.deterministic else width
+            return size // 4 * packed + self.skeleton.get_input_embeddings().weight.numel() * width
+        # PackedLinear may keep a second copy of each weight, mostly in float16.
+        return size + size // 2 if self.dtype == torch.float32 else size
+
+    def _stored_dtype(self) -> torch.dtype:
+        """The one 16-bit type that all weights have, if any. The files say, since a config may be wrong."""
+        if self.converter is None:  # A converter may compute with the weights.
+            with suppress(ValueError):  # They are not in safetensors files.
+                tensors = read_tensors(self._path, self._options.revision, safe_only=True).values()
+                types = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
+                if len(types) == 1 and types <= _NARROW:
+                    return types.pop()
+        return self.dtype
 
     def _read_config(self) -> Any:
         if self.converter is None:
@@ -81,7 +108,7 @@ class Checkpoint:
 
     def _model_arguments(self) -> dict[str, Any]:
         # Of transformers' ways to run experts, only "eager" uses products that InvariantMode can replace.
-        return {"dtype": self._dtype} | ({"experts_implementation": "eager"} if self._options.deterministic else {})
+        return {"dtype": self.dtype} | ({"experts_implementation": "eager"} if self._options.deterministic else {})
 
     def _build(self, device: torch.device) -> Any:
         trusted = self._options.trust_remote_code
@@ -98,8 +125,8 @@ class Checkpoint:
                 torch.cuda.manual_seed(seed)
             return self._build(self.device)
 
-    def _read_weights(self) -> Any:
-        arguments = {"config": self.config, "output_loading_info": True, **self._model_arguments()}
+    def _read_weights(self, dtype: torch.dtype) -> Any:
+        arguments = {"config": self.config, "output_loading_info": True, **self._model_arguments(), "dtype": dtype}
         safe_only = self._options.load_format == "safetensors"
         if self.converter is None:
             model, report = self._auto_class.from_pretrained(
@@ -113,6 +140,7 @@ class Checkpoint:
         # transformers fills what is missing with random numbers. Embeddings never use an encoder's pooler.
         if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
             raise ValueError(f"{len(missing)} tensors are missing, among them {missing[0]}")
+        model.config.dtype = self.dtype
         return model
 
     def _read_generation_config(self, model: Any) -> None:

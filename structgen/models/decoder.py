@@ -30,11 +30,12 @@ class DecoderModel(PagedModel):
 
     def __init__(self, weights: Weights, options: ModelOptions) -> None:
         self.module = module = weights.module
-        self.config, self.device, self.dtype = module.config, module.device, module.dtype
+        self.config, self.device, self.dtype = module.config, module.device, weights.projections.dtype
         self.vocab_size = len(module.get_output_embeddings().weight)
         self.eos_token_ids = _eos_token_ids(module)
         self.adapter_names = tuple(options.lora_paths)
         self.takes_images = self.config.model_type in IMAGE_FAMILIES
+        self._projections = weights.projections
         self._shard = weights.shard
         self._adapters = Adapters(module, weights.adapters, options.deterministic)
         self._invariant = options.deterministic
@@ -48,7 +49,8 @@ class DecoderModel(PagedModel):
         self.hook = AttentionHook(self._decoder, rope)
         self.hook.install()
         self._survey = self._run_survey()
-        self.pool = KVPool(self._survey.shapes, choose_kv_dtype(options.kv_cache_dtype, self.dtype), self.device)
+        kv_dtype = choose_kv_dtype(options.kv_cache_dtype, torch.float16 if options.quantization else self.dtype)
+        self.pool = KVPool(self._survey.shapes, kv_dtype, self.device)
         self.kv_bytes_per_token = self.pool.bytes_per_token
         self._kernel_options = {"invariant": self._invariant, "alibi_slopes": self._alibi_slopes()}
 
@@ -96,8 +98,9 @@ class DecoderModel(PagedModel):
         return embeddings
 
     def apply(self, func: Callable[[Any], Any]) -> list[Any]:
-        self.hook.remove()  # So that `func` can call the model as it would any other.
         with torch.inference_mode(False), torch.no_grad():
+            self._projections.give_back()
+            self.hook.remove()  # So that `func` can call the model as it would any other.
             try:
                 return [func(self.module)]
             finally:
@@ -117,13 +120,15 @@ class DecoderModel(PagedModel):
         self._embedding = decoder.get_input_embeddings()
         self._adapters.rebind()
         self._fused: FusedDecoder | None = None  # Frees the old packed weights before new ones are made.
+        self._projections.quantize_again()
         fusable = not self._decoder_edited and (shard is None or shard.keeps_activations_local)
         if fusable and can_fuse(decoder, plain_modules=not (self._invariant or self.adapter_names)):
             positions = self.context_length + (self.rope_switch or 0)
             reduce = shard.group.sum if shard else None
             self._fused = FusedDecoder(
-                decoder, self._survey.settings, positions, self._adapters, self._invariant, reduce
+                decoder, self._survey.settings, positions, self._projections, self._adapters, self._invariant, reduce
             )
+        self._projections.pack_the_rest()
 
     def _bind_head(self) -> None:
         linear = self.module.get_output_embeddings()
@@ -135,7 +140,7 @@ class DecoderModel(PagedModel):
         if self._head_edited:
             self._head = OuterHead(self.module, self._decoder_output)
         else:
-            self._head = Head(linear, self._decoder.config, invariant=self._invariant)
+            self._head = Head(linear, self._decoder.config, self._projections, invariant=self._invariant)
 
     def _run_modules(self, ids: Tensor, embeddings: Tensor, positions: Tensor, step: Step) -> Tensor:
         # Given ids, transformers looks for padding in them, which waits for the GPU. Only Gemma 4 must have them.

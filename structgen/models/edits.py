@@ -1,5 +1,6 @@
 """Noticing that a user's function changed what a model's modules do."""
 
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -7,6 +8,10 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 _PLAIN = (bool, int, float, str)
+
+
+class StandIn(partial[Any]):
+    """A `forward` that we set on a module, and so no edit of the user's."""
 
 
 class Snapshot:
@@ -31,7 +36,7 @@ class Snapshot:
             state += [method for method in vars(kind).values() if isinstance(method, FunctionType)]
             # A new attribute changes nothing unless it hides a method.
             state += [value for name, value in vars(module).items() if name in self._attributes or hasattr(kind, name)]
-        return state
+        return [value for value in state if not isinstance(value, StandIn)]
 
 
 def intercepts_calls(module: nn.Module) -> bool:

@@ -1,7 +1,6 @@
 """Fused layers for the Llama-style families: nine kernel launches a layer.
 
-transformers' modules are left as they are and keep the weights. Merged projections are laid out so that the
-modules' parameters are views of them.
+transformers' modules keep their places, and still compute the same as these layers.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +11,8 @@ from torch import Tensor, nn
 
 from structgen.models.attention import PagedStep
 from structgen.models.lora import Adapters
-from structgen_kernels import PackedLinear, paged_attention, rms_norm, rope_and_store, silu_and_mul
+from structgen.models.projections import Projections
+from structgen_kernels import paged_attention, rms_norm, rope_and_store, silu_and_mul
 
 _DENSE_FAMILIES = frozenset({"llama", "mistral", "phi3", "qwen2", "qwen3"})
 _EXPERT_FAMILIES = frozenset({"mixtral", "qwen2_moe", "qwen3_moe"})
@@ -42,12 +42,13 @@ class FusedDecoder:
         decoder: Any,
         settings: dict[int, dict[str, Any]],
         num_positions: int,
+        projections: Projections,
         adapters: Adapters,
         invariant: bool,
         reduce: Reduce | None,
     ) -> None:
         def project(linears: Sequence[nn.Linear], partial_sum: bool = False) -> _Projection:
-            return _Projection(linears, adapters, invariant, reduce if partial_sum else None)
+            return _Projection(linears, projections, adapters, reduce if partial_sum else None)
 
         self._layers = [
             _Layer(layer, settings[layer.self_attn.layer_idx], project, invariant) for layer in decoder.layers
@@ -76,9 +77,10 @@ class FusedDecoder:
 class _Projection:
     """Linear layers that share an input, as one matrix product."""
 
-    def __init__(self, linears: Sequence[Any], adapters: Adapters, invariant: bool, reduce: Reduce | None) -> None:
-        bias = None if linears[0].bias is None else _merge([linear.bias for linear in linears])
-        self._linear = PackedLinear(_merge([linear.weight for linear in linears]), bias, invariant=invariant)
+    def __init__(
+        self, linears: Sequence[Any], projections: Projections, adapters: Adapters, reduce: Reduce | None
+    ) -> None:
+        self._linear = projections.pack(linears)
         self._low_rank = adapters.stack(linears)
         self._reduce = reduce
 
@@ -103,8 +105,8 @@ class _Layer:
 
         qkv = _children(attention, "qkv_proj", "q_proj", "k_proj", "v_proj")
         self._head_dim = attention.head_dim
-        query_heads = attention.o_proj.weight.shape[1] // self._head_dim
-        kv_heads = (sum(len(linear.weight) for linear in qkv) // self._head_dim - query_heads) // 2
+        query_heads = Projections.shape(attention.o_proj)[1] // self._head_dim
+        kv_heads = (sum(Projections.shape(linear)[0] for linear in qkv) // self._head_dim - query_heads) // 2
         self._heads = (query_heads, kv_heads, kv_heads)
         self._qkv = project(qkv)
         self._output = project([attention.o_proj], partial_sum=True)
@@ -146,13 +148,3 @@ def _children(module: nn.Module, *names: str) -> list[Any]:
 
 def _norm_arguments(norm: Any) -> tuple[Tensor, float]:
     return norm.weight.detach(), norm.variance_epsilon
-
-
-def _merge(parameters: Sequence[Tensor]) -> Tensor:
-    """Join parameters by rows, and make each a view of the result so that none is held twice."""
-    if len(parameters) == 1:
-        return parameters[0].detach()
-    merged = torch.cat(list(parameters))
-    for parameter, rows in zip(parameters, merged.split([len(p) for p in parameters]), strict=True):
-        parameter.data = rows
-    return merged

@@ -6,20 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from structgen_kernels import PackedLinear
+from structgen.models.projections import Projections
 
 
 class Head:
     """The output projection, with the scale and soft cap that the family puts after it."""
 
-    def __init__(self, linear: Any, config: Any, *, invariant: bool) -> None:
+    def __init__(self, linear: Any, config: Any, projections: Projections, *, invariant: bool) -> None:
         plain = type(linear) is nn.Linear
         self._linear = linear
-        self._project: Callable[[Tensor], Tensor] = (
-            PackedLinear(linear.weight, linear.bias, invariant=invariant) if plain else linear
-        )
+        self._project: Callable[[Tensor], Tensor] = projections.pack_head(linear) if plain else linear
         # Computing only some tokens' logits may round differently from computing all, which invariance forbids.
-        self._can_narrow = plain and not invariant
+        self._matrix = projections.matrix(linear) if plain and not invariant else None
         self._scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         self._cap = getattr(config, "final_logit_softcapping", None)
 
@@ -30,12 +28,10 @@ class Head:
         return torch.tanh(logits / self._cap) * self._cap if self._cap else logits
 
     def _columns(self, hidden: Tensor, token_ids: Tensor) -> Tensor:
-        if not self._can_narrow:
+        if self._matrix is None:
             return self._project(hidden).index_select(1, token_ids)
-        weight, bias = self._linear.weight, self._linear.bias
-        return nn.functional.linear(
-            hidden, weight.index_select(0, token_ids), None if bias is None else bias[token_ids]
-        )
+        weight, bias = self._matrix.select(token_ids).dense(hidden.dtype), self._linear.bias
+        return nn.functional.linear(hidden, weight, None if bias is None else bias[token_ids])
 
 
 class OuterHead:

@@ -36,6 +36,7 @@ def _check_options(options: ModelOptions) -> None:
         raise ModelError(f"--tp-size must be at least 1, got {options.tp_size}.")
     only_for_generation = {
         "--tp-size": options.tp_size > 1,
+        "--quantization": options.quantization is not None,
         "--lora-paths": bool(options.lora_paths),
         "--kv-cache-dtype": options.kv_cache_dtype != "auto",
     }

@@ -58,7 +58,7 @@ class Adapters:
         if not any(found):
             return None
         ups = [
-            torch.cat([factors.up for _, factors in own], dim=1) if own else torch.zeros(len(linear.weight), 0)
+            torch.cat([factors.up for _, factors in own], dim=1) if own else torch.zeros(linear.out_features, 0)
             for linear, own in zip(linears, found, strict=True)
         ]
         down = torch.cat([factors.down for own in found for _, factors in own])

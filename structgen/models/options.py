@@ -13,6 +13,7 @@ class ModelOptions:
     trust_remote_code: bool = False
     load_format: str = "auto"
     dtype: str = "auto"
+    quantization: str | None = None
     device: str | None = None
     random_seed: int | None = None  # For dummy weights.
     deterministic: bool = False

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import torch
 from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
 from structgen.models.errors import ModelError
+from structgen_kernels.linear_int8 import has_int8_products
 
 # The tests compare these families' logits with transformers' own. Any other family is compared at start.
 TESTED_FAMILIES = frozenset(
@@ -63,3 +65,22 @@ def check_skeleton(model: Any) -> None:
         raise refusal(config, f"it has {' and '.join(sorted(kinds))} layers, which a paged KV pool cannot serve")
     if not model._can_set_attn_implementation():
         raise refusal(config, "its attention does not go through transformers' AttentionInterface")
+
+
+def check_quantization(name: str | None, skeleton: Any, dtype: torch.dtype, device: torch.device) -> None:
+    """Refuse a --quantization that this model or device cannot have."""
+    if name is None:
+        return
+    if name != "int8":
+        raise ModelError(f"--quantization must be int8, got {name!r}.")
+    if device.type != "cpu":
+        raise ModelError(f"--quantization int8 runs on a CPU, and the device is {device}. Add --device cpu.")
+    if not has_int8_products():
+        raise ModelError("--quantization int8 needs an x86 processor with AVX2, and a PyTorch with oneDNN.")
+    if dtype != torch.float32:
+        raise ModelError("--quantization int8 computes in float32 between its products. Leave --dtype out.")
+    if any(hasattr(module, "experts") for module in skeleton.modules()):
+        raise ModelError(
+            f"--quantization int8 cannot be used with {skeleton.config.model_type}: it does not cover experts, "
+            "which hold most of the weights. --dtype bfloat16 halves their memory."
+        )

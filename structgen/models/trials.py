@@ -24,6 +24,7 @@ _SEQUENCES = 3
 _ALL_WHOLE = [(index, 0, _LENGTH) for index in range(_SEQUENCES)]
 # Share of the logits' size by which two right implementations may differ.
 _TOLERANCE = {torch.float32: 0.002, torch.float16: 0.03, torch.bfloat16: 0.1}
+_INT8_TOLERANCE = 0.1
 _FP8_TOLERANCE = 0.3
 
 
@@ -35,9 +36,8 @@ def start_decoder(weights: Weights, options: ModelOptions) -> DecoderModel:
     model.allocate_kv(_SEQUENCES + 1, _PAGE_SIZE)
     tested = config.model_type in TESTED_FAMILIES and (config is model.config or model.takes_images)
     if (own_code or not tested) and not uses_alibi(config):
-        _compare_with_transformers(
-            model, _TOLERANCE[model.dtype] if options.kv_cache_dtype == "auto" else _FP8_TOLERANCE
-        )
+        tolerance = _INT8_TOLERANCE if options.quantization else _TOLERANCE[model.dtype]
+        _compare_with_transformers(model, tolerance if options.kv_cache_dtype == "auto" else _FP8_TOLERANCE)
     if options.deterministic and (weights.shard or not model.is_fused):
         _check_invariance(model)
     has_experts = any(hasattr(module, "experts") for module in model.module.modules())

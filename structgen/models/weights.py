@@ -3,18 +3,23 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from structgen.models.checkpoint import Checkpoint
 from structgen.models.errors import ModelError
+from structgen.models.fused import can_fuse
 from structgen.models.hub import read_tuning
 from structgen.models.lora_files import Factors, is_base_of, read_adapter
 from structgen.models.options import ModelOptions
 from structgen.models.parallel.group import RankGroup
 from structgen.models.parallel.sharding import Shard
+from structgen.models.projections import Projections
 
 
 @dataclass(frozen=True)
 class Weights:
     module: Any  # The transformers model.
+    projections: Projections
     adapters: list[dict[str, Factors]]
     shard: Shard | None
 
@@ -31,14 +36,22 @@ def load_weights(checkpoint: Checkpoint, options: ModelOptions, group: RankGroup
                 raise
             raise ModelError(f"{error}. It was tuned on {tunings[name].base_model!r}.") from None
     shard = Shard(checkpoint.skeleton, group) if group else None
-    module = checkpoint.load()
+    # On a CPU in float32, fused layers multiply by packed copies, which can then be the only ones.
+    packs = checkpoint.device.type == "cpu" and checkpoint.dtype == torch.float32
+    takes_over = bool(options.quantization) or (
+        packs and can_fuse(checkpoint.skeleton.get_decoder(), plain_modules=False)
+    )
+    module = checkpoint.load(as_stored=takes_over)
     for name, tuning in tunings.items() if options.load_format != "dummy" else ():
         if not is_base_of(tuning, module):
             raise ModelError(
                 f"The adapter {name!r} was tuned on {tuning.base_model!r}, and {options.model_path!r} now has other "
                 "weights than that had. Serve it on the model that it was tuned on, or tune it on this one."
             )
+    projections = Projections(module, checkpoint.dtype, options.quantization, invariant=options.deterministic)
+    if takes_over:
+        projections.take_over()
     if shard:
-        shard.split_model(module)
+        shard.split_model(module, projections)
         adapters = [shard.split_adapter(adapter) for adapter in adapters]
-    return Weights(module.to(checkpoint.device), adapters, shard)
+    return Weights(module.to(checkpoint.device), projections, adapters, shard)

@@ -94,5 +94,5 @@ def test_edits_made_before_a_failure_take_effect(saved):
 
 
 def test_merged_projections_share_the_modules_memory(saved):
-    attention = layer(tiny.load(saved("llama")[0]).module).self_attn
+    attention = layer(tiny.load(saved("llama")[0], dtype="bfloat16").module).self_attn
     assert attention.k_proj.weight.data_ptr() == attention.q_proj.weight.data_ptr() + attention.q_proj.weight.nbytes

@@ -43,7 +43,7 @@ def test_tuning_flags_get_a_notice():
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--quantization fp8", "--quantization: is not supported"),
+        ("--torchao-config int8wo", "--torchao-config: is not supported"),
         ("--nnodes 2", "--nnodes: is not supported"),
         ("--speculative-algorithm EAGLE", "--speculative-algorithm: is not supported"),
         ("--mem-fraction-static 1.5", "--mem-fraction-static: must be less than or equal to 1, got 1.5"),

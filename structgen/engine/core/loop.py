@@ -144,6 +144,7 @@ def _model_options(config: EngineConfig) -> ModelOptions:
         trust_remote_code=config.trust_remote_code,
         load_format=config.load_format,
         dtype=config.dtype,
+        quantization=config.quantization,
         device=config.device,
         random_seed=config.random_seed,
         deterministic=config.enable_deterministic_inference,

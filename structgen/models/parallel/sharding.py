@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from structgen.models.errors import ModelError
 from structgen.models.lora_files import Factors
 from structgen.models.parallel.group import RankGroup
+from structgen.models.projections import Projections
 
 _BY_OUTPUT = ("colwise", "colwise_gather_output")
 _BY_INPUT = ("rowwise", "rowwise_split_input")
@@ -32,11 +33,11 @@ class Shard:
         self._slices = {name: self._slice(name, skeleton.get_submodule(name)) for name in self._styles}
         self.keeps_activations_local = set(self._styles.values()) <= {"colwise", "rowwise"}
 
-    def split_model(self, model: nn.Module) -> None:
+    def split_model(self, model: nn.Module, projections: Projections) -> None:
         """Drop the other ranks' parts, in place."""
         for name, style in self._styles.items():
             split = self._split_outputs if style in _BY_OUTPUT else self._split_inputs
-            split(model.get_submodule(name), self._slices[name], style)
+            split(projections, model.get_submodule(name), self._slices[name], style)
             if style == "colwise" and name.endswith(("q_proj", "k_proj")):
                 _split_head_norm(model, name.removesuffix("proj") + "norm", self._slices[name])
         for module in model.modules():
@@ -67,16 +68,15 @@ class Shard:
         if count % self.group.size:
             raise ModelError(f"--tp-size {self.group.size} does not divide the model's {count} {what}.")
 
-    def _split_outputs(self, linear: Any, own: slice, style: str) -> None:
-        for parameter in linear.parameters():
-            _keep(parameter, parameter[own])
-        linear.out_features = len(linear.weight)
+    def _split_outputs(self, projections: Projections, linear: Any, own: slice, style: str) -> None:
+        projections.shard(linear, rows=own)
+        if linear.bias is not None:
+            _keep(linear.bias, linear.bias[own])
         if style == "colwise_gather_output":
             linear.register_forward_hook(lambda _module, _inputs, output: self.group.join(output))
 
-    def _split_inputs(self, linear: Any, own: slice, style: str) -> None:
-        _keep(linear.weight, linear.weight[:, own])
-        linear.in_features = linear.weight.shape[1]
+    def _split_inputs(self, projections: Projections, linear: Any, own: slice, style: str) -> None:
+        projections.shard(linear, columns=own)
         if linear.bias is not None and self.group.rank > 0:
             _keep(linear.bias, torch.zeros_like(linear.bias))
         if style == "rowwise_split_input":

@@ -1,0 +1,116 @@
+"""The formats in which a linear layer's weight is held. A new format is a new Matrix."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+import torch
+from torch import Tensor
+
+from structgen_kernels import PackedLinear
+from structgen_kernels.linear_int8 import Int8Linear, block_size, round_weight, widen_weight
+
+
+class Product(Protocol):
+    """A matrix and its bias, laid out for the device."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """[..., in] -> [..., out]"""
+
+    def unpack(self) -> Tensor:
+        """The dense weight, [out, in], in the type that is computed in."""
+
+
+class Matrix(ABC):
+    """A weight of [out, in] numbers. No method changes it."""
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, ...]: ...
+
+    @abstractmethod
+    def merge(self, others: Sequence[Self]) -> Self:
+        """These rows, and then those of the others."""
+
+    @abstractmethod
+    def shard(self, rows: slice, columns: slice) -> Self:
+        """A part in memory of its own, so that the whole can be freed."""
+
+    @abstractmethod
+    def select(self, rows: slice | Tensor) -> Self:
+        """Some rows: a view for a slice, a copy for a tensor of indices."""
+
+    @abstractmethod
+    def dense(self, dtype: torch.dtype) -> Tensor:
+        """The numbers that it stands for, which are a copy unless it holds them in this type."""
+
+    @abstractmethod
+    def pack(self, bias: Tensor | None, dtype: torch.dtype, *, invariant: bool) -> Product:
+        """The fastest product for inputs of this type."""
+
+
+@dataclass(frozen=True, eq=False)
+class DenseMatrix(Matrix):
+    """Floats, which may be narrower than those that are computed in."""
+
+    weight: Tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.weight.shape)
+
+    def merge(self, others: Sequence[Self]) -> Self:
+        return type(self)(torch.cat([part.weight for part in (self, *others)]))
+
+    def shard(self, rows: slice, columns: slice) -> Self:
+        return type(self)(_copy(self.weight[rows, columns]))
+
+    def select(self, rows: slice | Tensor) -> Self:
+        return type(self)(self.weight[rows] if isinstance(rows, slice) else self.weight.index_select(0, rows))
+
+    def dense(self, dtype: torch.dtype) -> Tensor:
+        return self.weight.to(dtype)
+
+    def pack(self, bias: Tensor | None, dtype: torch.dtype, *, invariant: bool) -> Product:
+        return PackedLinear(self.dense(dtype), bias, invariant=invariant)
+
+
+@dataclass(frozen=True, eq=False)
+class Int8Matrix(Matrix):
+    """A byte a number and a scale a row, as `structgen_kernels.linear_int8` rounds them."""
+
+    values: Tensor
+    scales: Tensor
+
+    @classmethod
+    def of(cls, weight: Tensor) -> Self:
+        return cls(*round_weight(weight))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.values.shape)
+
+    def merge(self, others: Sequence[Self]) -> Self:
+        parts = (self, *others)
+        return type(self)(torch.cat([part.values for part in parts]), torch.cat([part.scales for part in parts]))
+
+    def shard(self, rows: slice, columns: slice) -> Self:
+        own, block = self.select(rows), block_size(self.shape[1])
+        start, stop, _ = columns.indices(self.shape[1])
+        if start % block or block_size(stop - start) != block:  # The part is rotated in other blocks than the whole.
+            return self.of(own.dense(torch.float32)[:, columns])
+        return type(self)(_copy(own.values[:, columns]), _copy(own.scales))
+
+    def select(self, rows: slice | Tensor) -> Self:
+        return type(self)(self.values[rows], self.scales[rows])
+
+    def dense(self, dtype: torch.dtype) -> Tensor:
+        return widen_weight(self.values, self.scales).to(dtype)
+
+    def pack(self, bias: Tensor | None, dtype: torch.dtype, *, invariant: bool) -> Product:
+        return Int8Linear(self.values, self.scales, bias, invariant=invariant)
+
+
+def _copy(part: Tensor) -> Tensor:
+    return part.clone(memory_format=torch.contiguous_format)
