@@ -12,6 +12,13 @@ _TYPES = {
     500: "internal_error",
     503: "service_unavailable_error",
 }
+_CODE_NAMES = {
+    401: "invalid_api_key",
+    404: "not_found",
+    413: "request_too_large",
+    500: "server_error",
+    503: "service_unavailable",
+}
 
 
 class ConfigError(StructgenError, ValueError):
@@ -42,7 +49,9 @@ class EngineError(StructgenError):
     def to_dict(self) -> dict[str, Any]:
         """The body of the error reply."""
         kind = _TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.status, **self.details}}
+        name = _CODE_NAMES.get(self.status, "invalid_value" if self.param else "invalid_request")
+        codes = {"code": self.status, "code_name": self.details.get("code", name)}
+        return {"error": {"message": str(self), "type": kind, "param": self.param, **codes, **self.details}}
 
 
 class RequestError(EngineError, ValueError):

@@ -145,12 +145,11 @@ class FrontEnd:
         self, inflight: InflightRequest, prompts: list[PreparedPrompt], seeds: list[int], options: GenerateOptions
     ) -> None:
         vocabulary = self.grammars.compiler.vocabulary
-        shown = {vocabulary.markers[name] for name in options.shown_tokens if name in vocabulary.markers}
         streams, n = inflight.stream_intervals is not None, prompts[0].item.params.n
 
         def spec_of(sample: Sample) -> SampleSpec:
             prompt, number = divmod(sample.index, n)
-            sample.output = Output(prompts[prompt], vocabulary, shown)
+            sample.output = Output(prompts[prompt], vocabulary, options)
             spec = prompts[prompt].spec(sample.core_id, sample_seed(seeds[prompt], number), streams)
             return replace(spec, request=inflight.samples[0].core_id) if sample.index else spec
 

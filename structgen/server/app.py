@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from structgen import __version__
 from structgen.engine.errors import RequestError
 from structgen.engine.wire.validation import quote
-from structgen.server import routes
+from structgen.server import docs_page, routes
 from structgen.server.backend import Backend
 from structgen.server.config import ServerConfig
 from structgen.server.extract import convert
@@ -29,6 +29,7 @@ def create_app(backend: Backend, config: ServerConfig) -> FastAPI:
         title="structgen",
         version=__version__,
         description="Runs a language model so that its output always fits a JSON schema, regex or grammar.",
+        docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
         exception_handlers={HTTPException: _routing_error, RequestValidationError: _parameter_error},
@@ -36,7 +37,7 @@ def create_app(backend: Backend, config: ServerConfig) -> FastAPI:
     app.state.gate = GateState(config)
     app.state.extract_relay = Relay(config)
     app.state.pending_files = convert.PendingFiles(config.max_pending_files)
-    routers = [module.router for module in (routes, extract_route, convert, openai_routes, playground_route)]
+    routers = [module.router for module in (routes, extract_route, convert, openai_routes, playground_route, docs_page)]
     all_routes = [route for router in routers for route in router.routes]
     app.add_middleware(Gate, backend=backend, config=config, state=app.state.gate, routes=all_routes)
     for router in routers:
@@ -47,9 +48,9 @@ def create_app(backend: Backend, config: ServerConfig) -> FastAPI:
 
 async def _routing_error(request: Request, error: Any) -> Response:
     cause = f"{error.detail}: {request.method} {quote(request.scope['path'])}; /docs lists the routes"
-    return error_reply(RequestError(cause, status=error.status_code), error.headers)
+    return error_reply(RequestError(cause, status=error.status_code), request.scope, error.headers)
 
 
 async def _parameter_error(request: Request, error: Any) -> Response:
     fault = error.errors()[0]
-    return error_reply(RequestError(fault["msg"], str(fault["loc"][-1])))
+    return error_reply(RequestError(fault["msg"], str(fault["loc"][-1])), request.scope)

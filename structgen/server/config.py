@@ -53,6 +53,9 @@ class ServerConfig:
     reasoning_parser: Literal[
         "auto", "none", "deepseek-r1", "deepseek_r1", "deepseek-v3", "glm45", "mistral", "qwen3", "qwen3-thinking"
     ] = Field(default="auto", description="how the model marks its thinking; auto reads it from the chat template")
+    strict_openai_types: bool = Field(
+        default=False, description="under /v1, make `error.code` a string and end an aborted choice with `length`"
+    )
     sampling_defaults: Literal["model", "openai"] = Field(
         default="model", description="whether chat requests take defaults from the model's generation_config.json"
     )

@@ -50,7 +50,7 @@ def _most_connections(config: ServerConfig) -> int:
 
 def _overload_bytes(config: ServerConfig) -> bytes:
     limit = f"--max-connections {config.max_connections}, or the system's limit on open files"
-    reply = error_reply(UnavailableError(f"too many connections are open ({limit})"), {"Connection": "close"})
+    reply = error_reply(UnavailableError(f"too many connections are open ({limit})"), headers={"Connection": "close"})
     lines = [b"HTTP/1.1 503 Service Unavailable", *map(b": ".join, reply.raw_headers), b"", reply.body]
     return b"\r\n".join(lines)
 

@@ -17,6 +17,7 @@ from structgen.host.shortages import causes
 from structgen.server.backend import Backend
 from structgen.server.bodies.memory import BodyMemory
 from structgen.server.config import ServerConfig
+from structgen.server.docs_page import PATHS as DOCS_PATHS
 from structgen.server.exchange import SCOPE_KEY, Exchange
 from structgen.server.playground.route import FILES as PLAYGROUND_FILES
 from structgen.server.responses import as_engine_error, error_reply
@@ -25,7 +26,7 @@ from structgen.server.transfer import Transfer
 logger = logging.getLogger(__name__)
 
 PROBE_PATHS = frozenset({"/health", "/health_generate", "/ready", "/metrics"})
-OPEN_PATHS = PROBE_PATHS | set(PLAYGROUND_FILES)
+OPEN_PATHS = PROBE_PATHS | DOCS_PATHS | set(PLAYGROUND_FILES)
 _WHILE_DRAINING = PROBE_PATHS | {"/abort_request"}
 _DIRECT_PATHS = ("/generate", "/v1/chat/completions", "/v1/completions")  # Their endpoints take only the request.
 _HUNG_UP = 499  # Logged, as nginx does, when the client goes away first. It is never sent.
@@ -88,7 +89,7 @@ class Gate:
             for cause in causes(error):
                 cause.__traceback__ = None
             if not transfer.status:
-                await error_reply(exchange.error)(scope, empty_receive, transfer.send)
+                await error_reply(exchange.error, scope)(scope, empty_receive, transfer.send)
 
     async def _route(self, scope: Scope, send: Send) -> None:
         """Routes get the body from the exchange. Beside a GPU this process sets the pace, so some skip the router."""

@@ -29,6 +29,7 @@ class Error(TypedDict):
     type: str
     param: str | None
     code: int | str
+    code_name: str
 
 
 class ErrorReply(TypedDict):

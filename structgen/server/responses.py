@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 from structgen.engine.errors import EngineError, UnavailableError
 from structgen.host.pacing import paced
 from structgen.host.shortages import shortage_behind
+from structgen.server.exchange import SCOPE_KEY
 from structgen.server.json_pieces import is_one_piece, json_bytes, json_pieces
 
 logger = logging.getLogger(__name__)
@@ -61,9 +62,18 @@ def as_engine_error(error: Exception) -> EngineError:
     return EngineError(f"internal error ({type(error).__name__}); the server's log has the details")
 
 
-def error_reply(error: EngineError, headers: Mapping[str, str] | None = None) -> JsonReply:
+def error_reply(error: EngineError, scope: Scope | None = None, headers: Mapping[str, str] | None = None) -> JsonReply:
     """The one shape of every error."""
-    return JsonReply(error.to_dict(), error.status, {**_ERROR_HEADERS.get(error.status, {}), **(headers or {})})
+    headers = {**_ERROR_HEADERS.get(error.status, {}), **(headers or {})}
+    return JsonReply(_error_body(error, scope), error.status, headers)
+
+
+def _error_body(error: EngineError, scope: Scope | None) -> dict[str, Any]:
+    """OpenAI's `code` is a string. The older routes have SGLang's number there, unless the server is told otherwise."""
+    body = error.to_dict()
+    if scope and scope["path"].startswith("/v1/" if scope[SCOPE_KEY].config.strict_openai_types else "/v1/responses"):
+        body["error"]["code"] = body["error"]["code_name"]
+    return body
 
 
 class EventStream(Response):
@@ -91,7 +101,7 @@ class EventStream(Response):
                     data = map(_on_one_line, json_pieces(event))
                     await _send_pieces(chain([name, b"data: "], data, [b"\n\n"]), send)
         except Exception as error:
-            ending = event_bytes(as_engine_error(error).to_dict()) + ending
+            ending = event_bytes(_error_body(as_engine_error(error), scope)) + ending
         await send({"type": "http.response.body", "body": ending})
 
 

@@ -250,3 +250,16 @@ def test_the_copied_call_gives_the_same_output(page, monkeypatch, capsys, langua
     else:
         pytest.skip("curl is not installed")
     assert output == page.text_content("#output")
+
+
+def test_the_docs_page_needs_no_other_host_and_takes_the_key(page, url):
+    page.goto(f"{url}/docs")
+    page.get_by_role("button", name="Authorize").first.click()
+    page.locator(".auth-container input").fill(KEY)
+    page.locator(".auth-container .authorize").click()
+    page.locator(".btn-done").click()
+    route = page.locator(".opblock-get", has=page.locator('[data-path="/model_info"]'))
+    route.locator(".opblock-summary-control").click()
+    route.get_by_role("button", name="Try it out").click()
+    route.get_by_role("button", name="Execute").click()
+    expect(route.locator(".live-responses-table")).to_contain_text("served_model_name")

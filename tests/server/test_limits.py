@@ -42,11 +42,11 @@ def tight(_tight_server):
     _tight_server.wait_idle()
 
 
-def test_key_guards_every_route_but_the_probes_and_the_page(tight):
+def test_key_guards_every_route_but_the_probes_and_the_pages(tight):
     paths = {*tight.http.get("/openapi.json").json()["paths"], "/", "/docs", "/openapi.json", "/health/x", "/nowhere"}
     with httpx.Client(base_url=tight.url, trust_env=False) as stranger:
         unguarded = {path for path in paths if stranger.get(path).status_code != 401}
-        assert unguarded == {"/", "/health", "/health_generate", "/ready", "/metrics"}
+        assert unguarded == {"/", "/docs", "/openapi.json", "/health", "/health_generate", "/ready", "/metrics"}
         for header in (KEY, f"Basic {KEY}", f"Bearer {KEY}x", f"Bearer {KEY[:-1]}", "Bearer", b"Bearer \xff"):
             response = stranger.post("/generate", json={"text": "a"}, headers={"Authorization": header})
             assert response.json()["error"]["type"] == "authentication_error"

@@ -1,20 +1,24 @@
 """One sample's output: the core's tokens in, text that is safe to send out."""
 
-from collections.abc import Container
 from typing import Any
 
 from structgen.engine.inflight.detokenizer import Detokenizer
 from structgen.engine.inflight.fields import OutputToken
+from structgen.engine.inflight.stops.buffer import StopBuffer
+from structgen.engine.inflight.stops.shielded import ShieldedBuffer
+from structgen.engine.inflight.thought import ThoughtCounter
 from structgen.engine.intake.prepare import PreparedPrompt
 from structgen.engine.ipc.messages import TokenLogprobs, Update
+from structgen.engine.wire.requests import GenerateOptions
 from structgen_grammars import Vocabulary
 
 
 class Output:
     """Grows with each update. `text` only ever gets longer, and holds nothing that a stop may yet trim."""
 
-    def __init__(self, prepared: PreparedPrompt, vocabulary: Vocabulary, shown_tokens: Container[int]) -> None:
-        params = prepared.item.params
+    def __init__(self, prepared: PreparedPrompt, vocabulary: Vocabulary, options: GenerateOptions) -> None:
+        params, thinking = prepared.item.params, options.thinking
+        markers = (thinking.opener, thinking.closer) if thinking else ()
         self.pieces: list[str] = []  # Of the text. Adding to one string would copy it for each token.
         self.is_proved = False  # Whether the text is all that the grammar had seen when it let the output end.
         self.token_ids: list[int] = []
@@ -28,12 +32,17 @@ class Output:
         self.steered = False
         self._max_new_tokens = prepared.max_new_tokens
         self._keep_stop = params.no_stop_trim
-        self._stops = prepared.stops.buffer(keep_match=params.no_stop_trim) if prepared.stops else None
+        self.thought = ThoughtCounter(thinking) if thinking else None
+        self._stops: StopBuffer | ShieldedBuffer | None = None
+        if prepared.stops and options.shield:
+            self._stops = ShieldedBuffer(prepared.stops, self._keep_stop, options.shield())
+        elif prepared.stops:
+            self._stops = prepared.stops.buffer(self._keep_stop)
         self._detokenizer = Detokenizer(
             vocabulary,
             skip_special=params.skip_special_tokens,
             constrained=prepared.lowered is not None,
-            shown=shown_tokens,
+            shown=[vocabulary.markers[name] for name in markers if name in vocabulary.markers],
         )
         self._eos_token_ids = vocabulary.eos_token_ids
         self._decoded_chars = 0
@@ -53,7 +62,9 @@ class Output:
             if index == stop_index:
                 match = self._push_stop_token(token_id, bool(update.finish and update.finish.is_complete))
             else:
-                match = self._write(self._detokenizer.push(token_id))
+                match = self._write(piece := self._detokenizer.push(token_id))
+                if self.thought:
+                    self.thought.push(piece)
             if update.confidence:
                 token = OutputToken(self._decoded_chars, update.confidence[index], index >= first_forced)
                 self.field_tokens.append(token)
@@ -77,6 +88,7 @@ class Output:
         match = self._write(self._detokenizer.flush())
         if match is None and self._stops is not None:
             self.pieces.append(self._stops.flush())
+            match = self._ending()
         self._stops = None
         return match
 
@@ -116,8 +128,11 @@ class Output:
             self.pieces.append(piece)
             return None
         self.pieces.append(self._stops.push(piece))
-        match = self._stops.match
-        if match is None:
+        return self._ending()
+
+    def _ending(self) -> dict[str, Any] | None:
+        match = self._stops and self._stops.match
+        if not match:
             return None
         self._stops = None
         return {"type": "stop", "matched": match.matched, "matched_text": match.text}

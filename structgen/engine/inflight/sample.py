@@ -121,6 +121,8 @@ class Sample:
             "forced_tokens": mark.forced,
             **self._logprobs(since, mark, spell, with_prompt=not (delta and self.sent)),
         }
+        if output and output.thought:
+            meta["reasoning_tokens"] = min(mark.tokens, output.thought.num_tokens)
         if upto is None:
             meta["drafted_tokens"] = output.drafted_tokens if output else 0
             meta["num_retractions"] = output.num_preemptions if output else 0

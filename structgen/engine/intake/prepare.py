@@ -25,6 +25,7 @@ DEFAULT_NEW_TOKENS = 128
 TOKEN_BYTES = 80  # An int in a list, in the front end and again in the core.
 _PREDICTION_CHARS = 1 << 17
 _SLICE_IDS = 1 << 16
+_TOO_LONG = {"code_name": "context_length_exceeded"}  # OpenAI's, on which clients shorten a conversation.
 
 
 @dataclass(slots=True)
@@ -193,7 +194,7 @@ class Preparer:
                     return self._encoder.encode(text, most=most)
                 return self._encoder.encode_chat(prompt, chat, text, most)
         cause = f"the prompt has {len(text)} characters, too many for the context length of {context} tokens"
-        raise RequestError(cause, item.prompt_param)
+        raise RequestError(cause, item.prompt_param, details=_TOO_LONG)
 
     def _add_images(self, prepared: PreparedPrompt) -> None:
         assert self._encoder.images is not None
@@ -220,7 +221,7 @@ class Preparer:
             context = self._info.context_length
             fault = "is over" if length > context else "leaves no room for output in"
             cause = f"the prompt has {length} tokens, which {fault} the context length of {context}"
-            raise RequestError(cause, prepared.item.prompt_param)
+            raise RequestError(cause, prepared.item.prompt_param, details=_TOO_LONG)
         # An encoder was trained with its closing token, so that one stays.
         closed = self._config.is_embedding and prepared.prompt_ids[-1] in self._encoder.tokenizer.all_special_ids
         closing = prepared.prompt_ids[-1:] if closed else []
@@ -233,7 +234,7 @@ class Preparer:
         wanted = self._wanted_tokens(item, room)
         if wanted > room and not self._config.allow_auto_truncate:
             cause = f"{quote(wanted)} plus the prompt's {length} tokens is over the context length of {length + room}"
-            raise RequestError(cause, f"{item.params_param}.max_new_tokens")
+            raise RequestError(cause, f"{item.params_param}.max_new_tokens", details=_TOO_LONG)
         if item.params.min_new_tokens > wanted:
             cause = f"must be at most max_new_tokens ({wanted}), got {quote(item.params.min_new_tokens)}"
             raise RequestError(cause, f"{item.params_param}.min_new_tokens")

@@ -3,13 +3,14 @@
 # ruff: noqa: SIM905 (long lists of names read better as words)
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 
 from pydantic import Field
 
 from structgen.engine.errors import RequestError
+from structgen.engine.wire.lookalikes import is_neutral, refuse_lookalikes
 from structgen.engine.wire.sampling_params import JsonText, SamplingParams, TokenId
 from structgen.engine.wire.validation import Items, Text, WireModel, parse, quote, suggest
 from structgen_grammars import Constraint
@@ -170,6 +171,30 @@ class ChatOptions:
 
 
 @dataclass(frozen=True)
+class Thinking:
+    """The markers of a reply's thinking. It has begun already, or else the model may open it with its first tokens."""
+
+    opener: str
+    closer: str
+    begun: bool = False
+
+
+class Run(NamedTuple):
+    """A part of an output's text. Only a free one may be cut by a stop."""
+
+    text: str
+    is_free: bool
+
+
+class Shield(Protocol):
+    """Parts one output's text into runs as it arrives."""
+
+    def push(self, text: str) -> list[Run]: ...
+
+    def flush(self) -> list[Run]: ...
+
+
+@dataclass(frozen=True)
 class GenerateOptions:
     """What a route that translates another protocol needs beyond the body of /generate."""
 
@@ -177,7 +202,8 @@ class GenerateOptions:
     constraint: Constraint | None = None  # For every prompt, in place of one in the body.
     constraint_param: str = "constraint"  # The field that errors about it name.
     incremental: bool | None = None  # Whether streams carry deltas. None is the server's setting.
-    shown_tokens: tuple[str, ...] = ()  # Special tokens, by name, that `skip_special_tokens` does not hide.
+    thinking: Thinking | None = None  # Its tokens are counted, and `skip_special_tokens` does not hide its markers.
+    shield: Callable[[], Shield] | None = None  # Makes one for each output that has stops.
     token_bytes: bool = False  # The third item of a logprob triple is the token's bytes.
 
 
@@ -196,12 +222,14 @@ def parse_prompt_request(model: type[Body], body: Any, preferred: Mapping[str, A
     extras = request.model_extra or {}
     unknown = [name for name, value in extras.items() if _is_unknown(model, name, value)]
     if unknown:
+        remedy = "give it as json_schema, regex, ebnf or structural_tag inside the sampling_params of /generate"
+        refuse_lookalikes({name: extras[name] for name in unknown}, remedy)
         logger.warning("ignored unknown request fields: %s", quote(unknown))
     return request
 
 
 def _is_unknown(model: type[PromptRequest], name: str, value: Any) -> bool:
-    if name in _HARMLESS or value is False or value in ("", [], {}) or (name, value) == ("beam_width", 1):
+    if name in _HARMLESS or is_neutral(value) or (name, value) == ("beam_width", 1):
         return False
     if name in _UNSUPPORTED or name.startswith(_UNSUPPORTED_PREFIXES) or name in GenerateRequest.model_fields:
         raise RequestError("is not supported on this route", name)

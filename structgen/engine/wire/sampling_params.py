@@ -26,8 +26,8 @@ class SamplingParams(WireModel):
     null_is_a_value: ClassVar[frozenset[str]] = frozenset({"max_new_tokens"})
 
     temperature: float = Field(default=1.0, ge=0, description="Divides the logits. Below 1e-6 is greedy.")
-    top_p: float = Field(default=1.0, gt=0, le=1, description="Keep the likeliest tokens up to this total.")
-    top_k: int = Field(default=-1, ge=-1, description="Keep the k likeliest tokens. -1 is off and 0 an error.")
+    top_p: float = Field(default=1.0, ge=0, le=1, description="Keep the likeliest tokens up to this total.")
+    top_k: int = Field(default=-1, ge=-1, description="Keep the k likeliest tokens. -1 and 0 are off.")
     min_p: float = Field(default=0.0, ge=0, le=1, description="Drop tokens below this share of the likeliest.")
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     presence_penalty: float = Field(default=0.0, ge=-2, le=2)
@@ -76,10 +76,8 @@ class SamplingParams(WireModel):
 
     @field_validator("top_k")
     @classmethod
-    def _check_top_k(cls, top_k: int) -> int:
-        if top_k == 0:
-            raise ValueError("must be -1 (off) or at least 1, got 0")
-        return top_k
+    def _read_top_k(cls, top_k: int) -> int:
+        return top_k or -1
 
     @field_validator("logit_bias")
     @classmethod

@@ -1,5 +1,6 @@
 """Reading tool calls out of a model's text as it arrives. The grammar has already made them well formed."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from operator import attrgetter
@@ -17,6 +18,8 @@ class CallReader:
 
     def __init__(self, syntax: CallSyntax, functions: Iterable[str], *, among_text: bool) -> None:
         """Calls may come `among_text`. Otherwise the output is either calls or an answer, and its start tells which."""
+        self.num_read = 0
+        self.content_spans: deque[tuple[int, int]] = deque()  # Where in the text each piece of content stood.
         self._syntax = syntax
         self._heads = {syntax.head(function): function for function in functions}
         self._among_text = among_text
@@ -27,10 +30,16 @@ class CallReader:
         self._lexer, self._depth = START, 0  # How far the arguments have been read, and how many objects are open
         self._state: Callable[[], Callable | None] = self._read_start
 
+    @property
+    def num_held(self) -> int:
+        """How many of the last characters have not been placed yet."""
+        return len(self._held) + self._run.length
+
     def push(self, text: str) -> list[Piece]:
         """The pieces that are now certain."""
         for start in range(0, len(text), _SLICE_CHARS):
             part = text[start : start + _SLICE_CHARS]
+            self.num_read += len(part)
             if (passed := self._run.passed(part, self._held) if self._state == self._read_text else part) is not None:
                 self._held += passed
                 while state := self._state():
@@ -45,7 +54,9 @@ class CallReader:
             is_text = self._state == self._read_text and bool(self._held.strip())
         else:
             is_text = self._state != self._read_first_head or not self._among_text
-        return [Piece("content", self._held)] if self._held and is_text else []
+        self._give("content", len(self._held) if is_text else 0)
+        pieces, self._pieces = self._pieces, []
+        return pieces
 
     def _read_start(self) -> Callable | None:
         lead = self._syntax.lead
@@ -105,6 +116,9 @@ class CallReader:
 
     def _give(self, kind: Literal["content", "arguments"], length: int) -> None:
         if length:
+            if kind == "content":
+                start = self.num_read - len(self._held)
+                self.content_spans.append((start, start + length))
             self._pieces.append(Piece(kind, self._held[:length]))
             self._held = self._held[length:]
 

@@ -14,7 +14,7 @@ from structgen.server.openai.conversation import fit_conversation
 from structgen.server.openai.foreign_fields import parse_request
 from structgen.server.openai.native_call import NativeCall, renamed
 from structgen.server.openai.output_grammar import OutputGrammar
-from structgen.server.openai.requests import ChatRequest
+from structgen.server.openai.requests import ChatRequest, JsonSchemaFormat
 from structgen.server.openai.served_model import ServedModel, served_model
 from structgen.server.openai.thinking import Thinking, expected_thinking
 from structgen.server.openai.tools import ToolUse, tool_use
@@ -48,7 +48,7 @@ async def start_chat(
     if grammar.constraint is None:
         call.params["use_remaining_context"] = True
 
-    reply = await call.send(exchange, grammar, chat, (thinking.opener, thinking.closer) if thinking else ())
+    reply = await call.send(exchange, grammar, chat)
     return call, grammar, reply
 
 
@@ -61,12 +61,19 @@ def _check(request: ChatRequest) -> None:
 
 def _native_call(request: ChatRequest, served: ServedModel, tools: ToolUse | None) -> NativeCall:
     call = NativeCall(request, served, "chatcmpl")
-    turns = fit_conversation(request.messages, tools, served.template)
+    turns = fit_conversation(request.messages, tools, served.template, _format_note(request))
     call.params = {**served.chat_defaults, **call.params}
     call.body["messages"] = [turn.message for turn in turns]
     call.body.update(return_logprob=request.logprobs, top_logprobs_num=request.top_logprobs)
     call.fields.update({f"messages[{place}]": f"messages[{turn.origin}]" for place, turn in enumerate(turns)})
     return call
+
+
+def _format_note(request: ChatRequest) -> str:
+    """What the caller says that its response format is for."""
+    stated = request.response_format
+    description = stated.json_schema.description if isinstance(stated, JsonSchemaFormat) else None
+    return f"Answer in JSON, as described here: {description}" if description else ""
 
 
 def _chat_options(request: ChatRequest, served: ServedModel, tools: ToolUse | None) -> ChatOptions:

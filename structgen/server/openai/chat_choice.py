@@ -4,12 +4,10 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from structgen.server.openai.call_reader import CallReader
 from structgen.server.openai.envelope import Choice, Event, ending
 from structgen.server.openai.logprobs import chat_logprobs
 from structgen.server.openai.output_grammar import OutputGrammar
 from structgen.server.openai.pieces import Piece
-from structgen.server.openai.thinking import ThinkingReader
 
 
 class ChatChoiceWriter:
@@ -19,11 +17,8 @@ class ChatChoiceWriter:
         self._index = index
         self._with_logprobs = with_logprobs
         self._num_calls = 0
-        self._thinking = grammar.thinking and ThinkingReader(grammar.thinking, exact_answer=grammar.is_exact)
-        self._calls = None
-        if tools := grammar.tools:
-            names = (function.name for function in tools.functions)
-            self._calls = CallReader(tools.syntax, names, among_text=not grammar.has_answer)
+        self._thinking = grammar.readers.for_thinking()
+        self._calls = grammar.readers.for_calls()
 
     def opening_chunk(self) -> Choice:
         """The first chunk of a stream. Clients join repeated strings, so no other has the role."""
@@ -50,7 +45,12 @@ class ChatChoiceWriter:
                 message[kind] = (message.get(kind) or "") + text
         if message.keys() == {"role", "content"}:
             message["content"] = message["content"] or ""
-        return {"index": self._index, "message": message, "logprobs": self._logprobs(reply), **self._ending(reply)}
+        return {
+            "index": self._index,
+            "message": {**message, "refusal": None},
+            "logprobs": self._logprobs(reply),
+            **self._ending(reply),
+        }
 
     def _read(self, event: Event) -> list[Piece]:
         is_last = event["meta_info"]["finish_reason"] is not None
@@ -85,7 +85,7 @@ class ChatChoiceWriter:
         return chat_logprobs(event["meta_info"]) if self._with_logprobs else None
 
     def _ending(self, event: Event) -> dict[str, Any]:
-        """The reason `tool_calls` promises that every call is whole, which a stop string can spoil."""
+        """The reason `tool_calls` promises that every call is whole."""
         end = ending(event)
         if self._num_calls and end["finish_reason"] == "stop" and end["valid"]:
             end["finish_reason"] = "tool_calls"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from structgen.engine.intake.prompts import check_data, check_turns
 from structgen.server.openai import embedded_json
 from structgen.server.openai.call_syntax import CallSyntax
-from structgen.server.openai.requests import ChatMessage, PastToolCall
+from structgen.server.openai.requests import ChatMessage, PastToolCall, RefusalPart, ThinkingPart
 from structgen.server.openai.template_probe import TemplateSkills
 from structgen.server.openai.tools import ToolUse
 
@@ -22,8 +22,13 @@ class Turn(NamedTuple):
     origin: int
 
 
-def fit_conversation(messages: list[ChatMessage], tools: ToolUse | None, skills: TemplateSkills) -> list[Turn]:
-    """What the template has no words for (tools, calls, results or a system turn) becomes plain text."""
+def fit_conversation(
+    messages: list[ChatMessage], tools: ToolUse | None, skills: TemplateSkills, note: str = ""
+) -> list[Turn]:
+    """What the template has no words for (tools, calls, results or a system turn) becomes plain text.
+
+    `note` ends the system turn.
+    """
     arguments = [call.function.arguments for message in messages for call in message.tool_calls]
     check_turns(len(messages) + len(arguments) * skills.syntax.one_call_a_turn)
     check_data([arguments, tools and tools.listed])
@@ -34,15 +39,21 @@ def fit_conversation(messages: list[ChatMessage], tools: ToolUse | None, skills:
         turns = list(_as_text(messages, skills))
     if tools is not None and not skills.lists_tools:
         _add_to_system_turn(turns, _instructions(tools))
+    if note:
+        _add_to_system_turn(turns, note)
     unrendered = (() if skills.takes_system else _SYSTEM_ROLES) + (() if skills.replays_calls else ("tool",))
     return _give_to_user(turns, unrendered)
 
 
 def _plain(message: ChatMessage) -> dict[str, Any]:
     native = {**(message.model_extra or {}), "role": message.role}
-    if isinstance(message.content, list):
-        return {**native, "content": [part.model_dump() for part in message.content]}
-    return {**native, "content": message.content}
+    if not isinstance(message.content, list):
+        return {**native, "content": message.refusal if message.refusal and not message.content else message.content}
+    if thoughts := [part.thought() for part in message.content if isinstance(part, ThinkingPart)]:
+        native["reasoning_content"] = native.get("reasoning_content") or "".join(thoughts)
+    said = (part for part in message.content if not isinstance(part, ThinkingPart))
+    parts = [_text(part.refusal) if isinstance(part, RefusalPart) else part.model_dump() for part in said]
+    return {**native, "content": parts}
 
 
 def _with_calls(message: ChatMessage, syntax: CallSyntax) -> Iterator[dict[str, Any]]:

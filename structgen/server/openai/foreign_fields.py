@@ -6,6 +6,7 @@ import logging
 from typing import Any, TypeVar
 
 from structgen.engine.errors import RequestError
+from structgen.engine.wire.lookalikes import is_neutral, refuse_lookalikes
 from structgen.engine.wire.requests import GenerateRequest
 from structgen.engine.wire.validation import WireModel, parse, quote, suggest
 from structgen.server.openai.requests import ChatRequest, CompletionRequest, EmbeddingRequest
@@ -52,21 +53,25 @@ _INSTEAD = {
     "schema": "use response_format",
 }
 # Dropping a misspelling of these would give free text to one who asked for structure.
-_STRUCTURE = "guided_choice guided_json guided_regex json_schema response_format structured_outputs tool_choice".split()
+_STRUCTURE = (
+    "guided_choice guided_grammar guided_json guided_regex json_schema response_format structural_tag "
+    "structured_outputs tool_choice"
+).split()
+_REMEDY = "give it at the top level of the body, as response_format or structured_outputs"
 
 
 def parse_request(model: type[Body], body: dict[str, Any]) -> Body:
     """Validate a body, refusing each unknown field that would have changed the answer."""
     request = parse(model, body)
-    unknown = [name for name, value in (request.model_extra or {}).items() if _is_unknown(model, name, value)]
+    unknown = {name: value for name, value in (request.model_extra or {}).items() if _is_unknown(model, name, value)}
     if unknown:
-        logger.warning("ignored unknown request fields: %s", quote(unknown))
+        refuse_lookalikes(unknown, _REMEDY)
+        logger.warning("ignored unknown request fields: %s", quote(list(unknown)))
+    for name, value in request.chat_template_kwargs.items() if isinstance(request, ChatRequest) else ():
+        # Only the engines' own names, since a template may well take a `schema`.
+        if name.startswith("guided_") or name in ("structural_tag", "structured_outputs"):
+            refuse_lookalikes({"chat_template_kwargs": {name: value}}, _REMEDY)
     return request
-
-
-def is_neutral(value: Any) -> bool:
-    """Clients serialise their defaults, so these values always pass."""
-    return value is None or value is False or value in ("", [], {})
 
 
 def _is_unknown(model: type[WireModel], name: str, value: Any) -> bool:

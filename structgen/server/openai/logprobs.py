@@ -21,7 +21,7 @@ def chat_logprobs(meta: dict[str, Any]) -> dict[str, Any]:
     def position(index: int) -> dict[str, Any]:
         return {**entry(own[index]), "top_logprobs": [entry(other) for other in top[index]] if top else []}
 
-    return {"content": LazyList(range(len(own)), position, _CHAT_ENTRY * _weight(meta))}
+    return {"content": LazyList(range(len(own)), position, _CHAT_ENTRY * _weight(meta)), "refusal": None}
 
 
 class CompletionLogprobsWriter:

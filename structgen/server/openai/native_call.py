@@ -41,7 +41,7 @@ class NativeCall:
         # A model that opens with "{" and is denied its line break goes on with a token such as '":', a spoilt key.
         if self.answer and self.answer.is_any_object and served.allows_flexible and "whitespace" not in self.settings:
             self.params["whitespace"] = "flexible"
-        self.envelope = Envelope(request, served.name, id_prefix, self.settings.get("n", 1))
+        self.envelope = Envelope(request, served, id_prefix, self.settings.get("n", 1))
         self.body = {name: getattr(request, name) for name in _PASSED_ON}
         self.body["prediction"] = request.prediction and request.prediction.text
         self.body["rid"] = request.rid or self.envelope.id
@@ -57,9 +57,7 @@ class NativeCall:
         """The sampling parameters that the request or the operator has set."""
         return {**self._preferred, **self.params}
 
-    async def send(
-        self, exchange: Exchange, grammar: OutputGrammar, chat: ChatOptions | None = None, shown: tuple[str, ...] = ()
-    ) -> Any:
+    async def send(self, exchange: Exchange, grammar: OutputGrammar, chat: ChatOptions | None = None) -> Any:
         """The native reply or replies, or an async iterator of native events that carry deltas."""
         options = GenerateOptions(
             chat=chat or ChatOptions(),
@@ -67,7 +65,8 @@ class NativeCall:
             constraint_param=grammar.param,
             incremental=True,
             token_bytes=True,
-            shown_tokens=shown,
+            thinking=grammar.thinking,
+            shield=grammar.readers.shield if grammar.tools else None,
         )
         try:
             reply = await exchange.generate({**self.body, "sampling_params": self.params}, options)

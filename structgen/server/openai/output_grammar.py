@@ -7,6 +7,7 @@ from typing import Any
 
 from structgen.engine.errors import RequestError
 from structgen.engine.intake.split import constraint_text
+from structgen.server.openai.readers import Readers
 from structgen.server.openai.stated_constraint import StatedConstraint
 from structgen.server.openai.tag_builder import Format, TagBuilder
 from structgen.server.openai.thinking import Thinking
@@ -35,6 +36,10 @@ class OutputGrammar:
         self.tools = self._beside(answer, tools) if answer and tools else tools
         self.has_answer = answer is not None
         self.is_exact = answer is not None and answer.kind != "json_schema"  # Leading whitespace is a part of it.
+        names = tuple(function.name for function in tools.functions) if tools else ()
+        self.readers = Readers(
+            thinking, self.is_exact, self.tools.syntax if self.tools else None, names, answer is None
+        )
         self.param = "tools" if tools or not answer else answer.param
         self.constraint = self._constraint(answer) if answer or tools else None
 

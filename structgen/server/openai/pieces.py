@@ -16,15 +16,17 @@ class WhitespaceRun:
     """Keeps the tokens of a long run of whitespace from a reader, which would search all that it holds for each."""
 
     def __init__(self) -> None:
+        self.length = 0
         self._parts: list[str] = []
 
     def passed(self, text: str, held: str) -> str | None:
         """The text for a reader that holds `held`, with any that was kept before it; or None, if it is kept."""
         self._parts.append(text)
+        self.length += len(text)
         return None if len(held) > _LONG_RUN and not text.strip() else self.rest()
 
     def rest(self) -> str:
-        parts, self._parts = self._parts, []
+        parts, self._parts, self.length = self._parts, [], 0
         return "".join(parts)
 
 

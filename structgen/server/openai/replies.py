@@ -10,11 +10,16 @@ class PromptTokensDetails(TypedDict):
     dropped_tokens: NotRequired[int]
 
 
+class CompletionTokensDetails(TypedDict):
+    reasoning_tokens: int
+
+
 class Usage(TypedDict):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: CompletionTokensDetails
 
 
 class _Reply(TypedDict):
@@ -30,6 +35,7 @@ class _Choice(TypedDict):
     matched_stop: int | str | None
     valid: NotRequired[bool]
     steered: NotRequired[bool]
+    aborted: NotRequired[Literal[True]]
 
 
 class FunctionCall(TypedDict):
@@ -46,6 +52,7 @@ class ToolCall(TypedDict):
 class AssistantMessage(TypedDict):
     role: Literal["assistant"]
     content: str | None
+    refusal: None
     reasoning_content: NotRequired[str]
     tool_calls: NotRequired[list[ToolCall]]
 
@@ -62,6 +69,7 @@ class ChatToken(ChatAlternative):
 
 class ChatLogprobs(TypedDict):
     content: list[ChatToken]
+    refusal: None
 
 
 class ChatChoice(_Choice):

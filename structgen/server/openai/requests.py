@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from structgen.engine.wire.requests import Alternatives, Message, PerPrompt, TextPart
+from structgen.engine.wire.requests import Alternatives, ImagePart, Message, PerPrompt, TextPart
 from structgen.engine.wire.sampling_params import JsonText, SamplingParams, TokenId
 from structgen.engine.wire.validation import Items, Text, WireModel, quote
 
@@ -161,9 +161,32 @@ class PastToolCall(_Tolerant):
     function: PastFunctionCall
 
 
+class RefusalPart(_Tolerant):
+    type: Literal["refusal"]
+    refusal: Text
+
+
+class ThinkingPart(_Tolerant):
+    """Past thinking, as Anthropic's, Mistral's or LangChain's clients send it back."""
+
+    type: Literal["thinking", "reasoning", "redacted_thinking"]
+    thinking: Text | Items[TextPart] = ""
+    reasoning: Text = ""
+    text: Text = ""
+
+    def thought(self) -> str:
+        own = self.thinking if isinstance(self.thinking, str) else "".join(part.text for part in self.thinking)
+        return own or self.reasoning or self.text
+
+
+_Part = Annotated[TextPart | ImagePart | RefusalPart | ThinkingPart, Field(discriminator="type")]
+
+
 class ChatMessage(Message):
     """One turn of a conversation. Further keys, such as `reasoning_content`, are handed to the chat template."""
 
+    content: Text | Items[_Part] | None = None  # type: ignore[assignment]
+    refusal: Text | None = Field(default=None, description="Stands for the content, if there is none.")
     tool_calls: Items[PastToolCall] = Field(default_factory=list, description="The calls of an assistant's turn.")
     tool_call_id: Text | None = Field(default=None, description="The call that a tool's turn answers.")
 
@@ -175,6 +198,8 @@ class ChatMessage(Message):
             raise ValueError("a tool message needs a tool_call_id")
         if self.tool_calls and self.role != "assistant":
             raise ValueError(f"a {self.role} message cannot have tool_calls")
+        if self.role != "assistant" and any(isinstance(part, RefusalPart | ThinkingPart) for part in self.parts()):
+            raise ValueError(f"a {self.role} message cannot have a refusal or thinking among its parts")
         for name in ("audio", "function_call"):
             if (self.model_extra or {}).get(name):
                 raise ValueError(f"{name} is not supported")

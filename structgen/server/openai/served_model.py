@@ -32,6 +32,7 @@ class ServedModel:
     allows_flexible: bool  # Whitespace in JSON.
     template: TemplateSkills
     thinking: Thinking | None
+    strict_types: bool
 
     def summary(self) -> str:
         """What was found out about the chat template, for the log."""
@@ -88,4 +89,5 @@ async def _ask(backend: Backend, config: ServerConfig) -> ServedModel:
         allows_flexible=not (await backend.server_info())["constrained_json_disable_any_whitespace"],
         template=await probe_template(backend, profile, config.tool_call_parser),
         thinking=thinking_style(config.reasoning_parser, profile.template),
+        strict_types=config.strict_openai_types,
     )

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from structgen.engine.errors import RequestError
+from structgen.engine.wire.lookalikes import is_neutral
 from structgen.engine.wire.sampling_params import CONSTRAINT_FIELDS
 from structgen.server.openai import embedded_json
-from structgen.server.openai.foreign_fields import is_neutral
 from structgen.server.openai.requests import GenerationRequest, ResponseFormat, StructuredOutputs
 
 _ANY_OBJECT = {"type": "object"}
@@ -43,7 +43,7 @@ class StatedConstraint:
 
 
 def stated_constraint(request: GenerationRequest) -> StatedConstraint | None:
-    """Raises a RequestError if there are several."""
+    """Raises a RequestError if there are several. JSON mode beside a schema, or one stated twice, is no second one."""
     places = [StatedConstraint(kind, getattr(request, name), name) for name, kind in _KINDS.items()]
     if request.structured_outputs is not None:
         places[:0] = _in_structured_outputs(request.structured_outputs)
@@ -51,8 +51,11 @@ def stated_constraint(request: GenerationRequest) -> StatedConstraint | None:
         places[:0] = _in_response_format(request.response_format)
     # The schemas {} and false are real ones, and an empty list of choices is a mistake to be told of.
     given = [place for place in places if place.value is not None and place.value != ""]
-    if len(given) > 1:
-        raise RequestError(f"only one constraint may be given, but {given[0].param} is set too", given[1].param)
+    if any(place.kind == "json_schema" and not place.is_any_object for place in given):
+        given = [place for place in given if not place.is_any_object]
+    for other in given[1:]:
+        if (other.kind, other.value) != (given[0].kind, given[0].value):
+            raise RequestError(f"only one constraint may be given, but {given[0].param} is set too", other.param)
     return given[0] if given else None
 
 

@@ -1,20 +1,11 @@
 """A reasoning model's thinking: its markers, whether a reply will have any, and parting it from the answer."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from structgen.engine.wire.requests import Thinking
 from structgen.server.openai.pieces import WhitespaceRun, unsettled_start
 
 EXACT_GAP = "\n\n"  # All that may stand between the thinking and an answer whose own whitespace counts.
-
-
-@dataclass(frozen=True)
-class Thinking:
-    """The markers of a reply's thinking. It has begun already, or else the model may open it with its first tokens."""
-
-    opener: str
-    closer: str
-    begun: bool = False
-
 
 _THINK = Thinking("<think>", "</think>")
 _MISTRAL = Thinking("[THINK]", "[/THINK]")
@@ -58,6 +49,11 @@ class ThinkingReader:
         self._run = WhitespaceRun()
         self._trims_start = True
         self._read = self._read_start
+
+    @property
+    def num_held(self) -> int:
+        """How many of the last characters have not been placed yet."""
+        return len(self._held) + self._run.length
 
     def push(self, text: str) -> tuple[str, str]:
         """The thinking and the answer that are now certain."""

@@ -145,10 +145,33 @@ def test_a_call_that_was_cut_short_is_not_reported_as_whole(smol):
     cut = smol.chat(hermes(long), tools=TOOLS, max_tokens=30)
     assert (cut.finish_reason, cut.valid) == ("length", False)
     assert long[1].startswith(calls_of(cut)[0][1])
-    stopped = smol.chat(hermes(long), tools=TOOLS, stop="STOP")
-    assert (stopped.finish_reason, stopped.valid, stopped.matched_stop) == ("stop", False, "STOP")
     in_markup = smol.chat("So.", hermes(SUM), tools=TOOLS, max_tokens=10)
     assert (in_markup.message.content, calls_of(in_markup), in_markup.finish_reason) == ("So.", [], "length")
+
+
+@pytest.mark.parametrize("tool_choice", ["auto", "required"])
+@pytest.mark.parametrize("stops", [{"stop": ["\n", '"', "STOP", "}", "[", "<", " "]}, {"stop_regex": r"\W|[A-Z]+"}])
+def test_no_stop_cuts_a_call(family, tool_choice, stops):
+    puppet, spell = family
+    loud = ("note", '{"text": "a STOP b"}')
+    choice = puppet.chat(spell(SUM, loud), tools=TOOLS, tool_choice=tool_choice, **stops)
+    assert (calls_of(choice), choice.finish_reason, choice.valid) == ([SUM, loud], "tool_calls", True)
+
+
+def test_stops_still_end_the_text_around_calls(qwen):
+    before = qwen.chat("One.\nTwo.", hermes(SUM), tools=TOOLS, stop="\n")
+    assert (before.message.content, calls_of(before), before.matched_stop) == ("One.", [], "\n")
+    after = qwen.chat("So.\n\n", hermes(SUM), "Done. Result: 7", tools=TOOLS, stop=["\n", "Result:"])
+    assert (after.message.content, calls_of(after), after.finish_reason) == ("So.Done.", [SUM], "tool_calls")
+    held = qwen.chat("Less: <tool", tools=TOOLS, stop="<")
+    assert (held.message.content, held.matched_stop) == ("Less: ", "<")
+    kept = qwen.chat("a; b", tools=TOOLS, stop=";", include_stop_str_in_output=True)
+    assert kept.message.content == "a;"
+
+
+def test_beside_tools_no_stop_cuts_the_thinking_before_a_call(qwen):
+    choice = qwen.chat("<think>\nHm.\n</think>\n\n", hermes(SUM), tools=TOOLS, tool_choice="required", stop="\n")
+    assert (choice.message.reasoning_content, calls_of(choice)) == ("Hm.", [SUM])
 
 
 def test_the_client_parses_pydantic_tools_from_a_stream(smol):

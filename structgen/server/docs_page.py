@@ -1,0 +1,31 @@
+"""`/docs`: Swagger UI from the server's own files. These are the same for everyone, so they need no key."""
+
+from importlib.resources import files
+
+from fastapi import APIRouter, Request, Response
+from fastapi.openapi.docs import get_swagger_ui_html
+from fastapi.responses import FileResponse
+
+_ASSETS = {f"/docs/{name}": name for name in ("swagger-ui-bundle.js", "swagger-ui.css")}
+PATHS = frozenset({"/docs", "/openapi.json", *_ASSETS})
+
+
+async def page() -> Response:
+    return get_swagger_ui_html(
+        title="structgen",
+        openapi_url="openapi.json",
+        swagger_js_url="docs/swagger-ui-bundle.js",
+        swagger_css_url="docs/swagger-ui.css",
+        swagger_favicon_url="data:,",
+        swagger_ui_parameters={"validatorUrl": None},  # Or the page would send our address to swagger.io.
+    )
+
+
+async def asset(request: Request) -> Response:
+    return FileResponse(str(files("fastapi_offline") / "static" / _ASSETS[request.scope["route"].path]))
+
+
+router = APIRouter(include_in_schema=False)
+router.add_api_route("/docs", page, methods=["GET", "HEAD"])
+for _path in _ASSETS:
+    router.add_api_route(_path, asset)
