@@ -4,9 +4,8 @@ from importlib.resources import files
 
 from fastapi import APIRouter, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
-from fastapi.responses import FileResponse
 
-_ASSETS = {f"/docs/{name}": name for name in ("swagger-ui-bundle.js", "swagger-ui.css")}
+_ASSETS = {"/docs/swagger-ui-bundle.js": "text/javascript", "/docs/swagger-ui.css": "text/css"}
 PATHS = frozenset({"/docs", "/openapi.json", *_ASSETS})
 
 
@@ -22,7 +21,9 @@ async def page() -> Response:
 
 
 async def asset(request: Request) -> Response:
-    return FileResponse(str(files("fastapi_offline") / "static" / _ASSETS[request.scope["route"].path]))
+    path = request.scope["route"].path
+    file = files("fastapi_offline") / "static" / path.removeprefix("/docs/")
+    return Response(file.read_bytes(), media_type=_ASSETS[path])
 
 
 router = APIRouter(include_in_schema=False)
