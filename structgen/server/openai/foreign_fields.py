@@ -67,8 +67,8 @@ def parse_request(model: type[Body], body: dict[str, Any]) -> Body:
     if unknown:
         refuse_lookalikes(unknown, _REMEDY)
         logger.warning("ignored unknown request fields: %s", quote(list(unknown)))
-    for name, value in request.chat_template_kwargs.items() if isinstance(request, ChatRequest) else ():
-        # Only the engines' own names, since a template may well take a `schema`.
+    variables: dict[str, Any] = getattr(request, "chat_template_kwargs", {})
+    for name, value in variables.items():  # Only the engines' own names, since a template may well take a `schema`.
         if name.startswith("guided_") or name in ("structural_tag", "structured_outputs"):
             refuse_lookalikes({"chat_template_kwargs": {name: value}}, _REMEDY)
     return request
