@@ -2,6 +2,7 @@
 
 A look-ahead is an intersection with all that follows it, and a look-behind with all that precedes it. So a pattern
 is read as a sequence from left to right, and a group that holds an assertion is multiplied out over the rest.
+That builds no automaton, so long repeats cost nothing. What it cannot express is left to `lookaround`.
 """
 
 from __future__ import annotations
@@ -10,25 +11,38 @@ import math
 from functools import lru_cache
 
 from structgen_grammars.errors import UnsupportedSchemaError
-from structgen_grammars.regex import ecma
+from structgen_grammars.regex import charsets, ecma
 from structgen_grammars.regex import expressions as rx
+from structgen_grammars.regex.automata import Automata
 from structgen_grammars.regex.expressions import Regex
+from structgen_grammars.regex.lookaround import without_assertions
 from structgen_grammars.regex.tree import Anchor, Chars, Choice, Look, Node, Repeat, Sequence, group
+from structgen_grammars.schema.limits import Budget
 
 _MAX_BRANCHES = 2_000
 _MAX_UNROLLED = 16
+_MAX_DEPTH = 160  # The schema compiler recurses through an expression.
 
 
 @lru_cache(maxsize=256)
 def language(pattern: str) -> Regex:
-    """The strings that contain a match of the ECMA-262 pattern."""
-    return _Translator().follow(rx.ANYTHING, (ecma.parse(pattern),), rx.ANYTHING, whole=True)
+    """The strings that contain a match of a schema's pattern."""
+    root, _, is_ambiguous = ecma.parse(pattern)
+    try:
+        regex = _Translator().follow(rx.ANYTHING, (root,), rx.ANYTHING, whole=True)
+    except _BeyondAlgebra:
+        anything = Repeat(Chars(charsets.ANY), 0, None)
+        regex = without_assertions(Sequence((anything, root, anything)), _MAX_DEPTH)
+    if is_ambiguous and Automata(Budget()).is_empty(regex):
+        raise UnsupportedSchemaError(
+            r"\< and \> are word boundaries to some validators and plain signs to others, and no string satisfies both",
+            hint=r"Write < and > for the signs, or \b for a boundary.",
+        )
+    return regex
 
 
-def _unsupported(what: str) -> UnsupportedSchemaError:
-    return UnsupportedSchemaError(
-        f"{what} cannot be enforced", hint="Move the assertion to the start, or split the pattern with allOf and not."
-    )
+class _BeyondAlgebra(Exception):
+    pass
 
 
 class _Translator:
@@ -39,7 +53,7 @@ class _Translator:
         """Strings of `before`, then the nodes, then `end`. `whole` says that `before` is all the text so far."""
         self._num_branches += 1
         if self._num_branches > _MAX_BRANCHES:
-            raise _unsupported("so many combinations of anchors and look-around")
+            raise _BeyondAlgebra
         run: list[Regex] = []
         for index, node in enumerate(nodes):
             if (plain := _plain(node)) is None:
@@ -61,7 +75,7 @@ class _Translator:
                 return self.follow(before, _unroll(node) + rest, end, whole)
             case Anchor.START:
                 if before.nullable and not whole:
-                    raise _unsupported("^ after a look-ahead")
+                    raise _BeyondAlgebra
                 return self.follow(rx.both(before, rx.EMPTY_STRING), rest, end, whole)
             case Look(body, True, negated):
                 return self.follow(_look_behind(before, body, negated, whole), rest, end, whole)
@@ -89,10 +103,8 @@ class _Translator:
 
 def _look_behind(before: Regex, body: Node, negated: bool, whole: bool) -> Regex:
     wanted = _plain(body)
-    if wanted is None:
-        raise _unsupported("an assertion inside a look-behind")
-    if not whole and before.shortest < wanted.longest:
-        raise _unsupported("a look-behind that reaches back past a look-ahead")
+    if wanted is None or (not whole and before.shortest < wanted.longest):  # It may reach back past a look-ahead.
+        raise _BeyondAlgebra
     ending = rx.sequence(rx.ANYTHING, wanted)
     return rx.both(before, rx.other_than(ending) if negated else ending)
 
@@ -127,7 +139,7 @@ def _unroll(node: Repeat) -> tuple[Node, ...]:
         return Repeat(part, 0, None if most is None else most - num_taken)
 
     if least > _MAX_UNROLLED:
-        raise _unsupported("an assertion repeated so often")
+        raise _BeyondAlgebra
     if least:
         return (item,) * least + (remaining(item, least),)
     if most in (0, 1):
@@ -136,7 +148,7 @@ def _unroll(node: Repeat) -> tuple[Node, ...]:
     middle = _without_anchors(item, Anchor.START, Anchor.END)
     if _plain(middle) is None:
         if most is None or most > _MAX_UNROLLED:
-            raise _unsupported("look-around inside a repeat")
+            raise _BeyondAlgebra
         return (group([], [item, remaining(item, 1)]),)
     return (group([], [item], [item, remaining(middle, 2), item]),)
 

@@ -2,6 +2,7 @@
 
 import heapq
 from collections import defaultdict
+from collections.abc import Iterable
 from itertools import count, pairwise
 
 from structgen_grammars.regex import charsets
@@ -68,6 +69,11 @@ class Automata:
         self.budget.spend(len(groups))
         targets = ((chars, self.after(regex, chars[0][0])) for chars in groups)
         return [(chars, target) for chars, target in targets if target is not rx.NOTHING]
+
+    def groups(self, regexes: Iterable[Regex]) -> list[CharSet]:
+        """All characters, in groups that none of the expressions tells apart as its first."""
+        groups = self._partition(frozenset([charsets.ANY]).union(*map(self._first, regexes)))
+        return [chars for chars in groups if charsets.contains(charsets.ANY, chars[0][0])]
 
     def after(self, regex: Regex, code: int) -> Regex:
         """What may follow the character `code`."""

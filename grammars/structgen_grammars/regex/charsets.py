@@ -1,6 +1,7 @@
 """Sets of characters, as sorted tuples of inclusive code point ranges. Surrogates are in none of them."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, lru_cache
 
@@ -26,6 +27,24 @@ def invert(ranges: Iterable[tuple[int, int]]) -> CharSet:
 def of(ranges: Iterable[tuple[int, int]]) -> CharSet:
     """The union of any ranges."""
     return invert(invert(ranges))
+
+
+def union(sets: Iterable[CharSet]) -> CharSet:
+    merged: list[tuple[int, int]] = []
+    for low, high in sorted(span for chars in sets for span in chars):
+        if merged and low <= merged[-1][1] + 1:
+            merged[-1] = merged[-1][0], max(high, merged[-1][1])
+        else:
+            merged.append((low, high))
+    return tuple(merged)
+
+
+def without(chars: CharSet, others: CharSet) -> CharSet:
+    return invert([*invert(chars), *others])
+
+
+def common(left: CharSet, right: CharSet) -> CharSet:
+    return without(left, invert(right))
 
 
 def of_text(chars: str) -> CharSet:
@@ -87,15 +106,32 @@ def fold_case(ranges: Iterable[tuple[int, int]], ignoring_case: re.Pattern[str])
     return of([*uncased, *((code, code) for code in map(ord, ignoring_case.findall(cased_text)))])
 
 
+@lru_cache(maxsize=1024)
+def with_other_cases(chars: CharSet, ascii_only: bool, turkish: bool) -> CharSet:
+    """The set under Unicode's simple case folding. With `turkish`, all four of i, dotted or not, are one letter."""
+    groups = _case_groups(ascii_only, turkish)
+    met = common(chars, within(_cased()[1], 0, 127 if ascii_only else 0x10FFFF))
+    return union([chars, *(groups[code] for code in codes(met))])
+
+
+@cache
+def _case_groups(ascii_only: bool, turkish: bool) -> dict[int, CharSet]:
+    letters: dict[str, str] = defaultdict(str)
+    for char in filter(str.isascii, _cased()[0]) if ascii_only else _cased()[0]:
+        letters["i" if turkish and char in "\u0130\u0131" else char.casefold()] += char
+    return {ord(char): of_text(cases) for cases in letters.values() for char in cases}
+
+
 @cache
 def _cased() -> tuple[str, CharSet]:
-    text = "".join(char for char in _characters_below(0x20000) if char.lower() != char or char.upper() != char)
+    text = "".join(char for char in characters_below(0x20000) if char.lower() != char or char.upper() != char)
     return text, of_text(text)
 
 
 def _runs(pattern: re.Pattern[str], limit: int) -> CharSet:
-    return of((run.start(), run.end() - 1) for run in pattern.finditer(_characters_below(limit)))
+    return of((run.start(), run.end() - 1) for run in pattern.finditer(characters_below(limit)))
 
 
-def _characters_below(limit: int) -> str:
+def characters_below(limit: int) -> str:
+    """Each at the index of its code point."""
     return np.arange(limit, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")

@@ -105,7 +105,7 @@ def either(*parts: Regex) -> Regex:
     if len(flat) <= 1:
         return next(iter(flat), NOTHING)
     if all(part.op is Op.CHARS for part in flat):
-        return one_of(charsets.of(span for part in flat for span in part.chars))
+        return one_of(charsets.union(part.chars for part in flat))
     return _make(Op.EITHER, tuple(flat))
 
 
@@ -164,6 +164,18 @@ def is_open_ended(regex: Regex) -> bool:
             return regex.high == math.inf and regex.plain
         case _:
             return False
+
+
+def walk(root: Regex) -> list[Regex]:
+    """Every part once, each after its own parts."""
+    order: dict[Regex, None] = {}
+    stack = [root]
+    while stack:
+        if waiting := [part for part in stack[-1].parts if part not in order]:
+            stack += waiting
+        else:
+            order[stack.pop()] = None
+    return list(order)
 
 
 def _flatten(op: Op, parts: Iterable[Regex]) -> list[Regex]:

@@ -1,21 +1,23 @@
 """Reads Python's dialect, with Python's own parser.
 
-`parse` keeps exactly the meaning of `re`, which stop patterns have. `parse_regex`, for a constraint, differs in two
-ways. `\\d` is 0 to 9 only, since nobody who asks for digits wants the model to pick Tibetan ones; `\\D` still excludes
-them all. And `\\p{...}` and `(?<name>...)`, which other engines accept, are understood.
+`parse` keeps the meaning of `re`, which stop patterns have, but that POSIX classes are understood and set operations
+refused. `parse_regex`, for a constraint, differs in two more ways. `\\d` is 0 to 9 only, since nobody who asks for
+digits wants the model to pick Tibetan ones; `\\D` still excludes them all. And `\\p{...}`, `\\u{...}`, `\\x{...}`,
+`\\z` and `(?<name>...)`, which other engines accept, are understood.
 """
 
 import itertools
 import re
 import threading
 from dataclasses import dataclass
+from functools import cache, partial
 from re import _compiler, _parser  # type: ignore[attr-defined]
 from typing import Any
 
 from cachetools import LRUCache, cached
 
 from structgen_grammars.errors import GrammarError, UnsupportedSchemaError
-from structgen_grammars.regex import charsets, tree
+from structgen_grammars.regex import brackets, charsets, lookaround, tree
 from structgen_grammars.regex.charsets import CharSet
 from structgen_grammars.regex.tree import EMPTY, Anchor, Choice, Look, Node, Repeat, Sequence, Text
 
@@ -35,8 +37,21 @@ _ANCHORS = {  # The anchor, a flag that changes it, and what it is then
     "AT_BOUNDARY": (Anchor.WORD_EDGE, re.ASCII, Anchor.ASCII_WORD_EDGE),
     "AT_NON_BOUNDARY": (Anchor.NOT_WORD_EDGE, re.ASCII, Anchor.NOT_ASCII_WORD_EDGE),
 }
-_ESCAPE = re.compile(r"\\[pP](?:\{[^}]*\}|\w)|\\.", re.DOTALL)
-_ESCAPE_OR_CLASS = re.compile(_ESCAPE.pattern + r"|\[\^?\]?(?:\\.|[^\]\\])*\]|\(\?<(?![=!])", re.DOTALL)
+_LOOK_AROUND = {
+    "START": "(?<!.)",
+    "END": "(?!.)",
+    "END_BUT_FOR_NEWLINE": r"(?![^\n]|\n.)",
+    "LINE_START": r"(?<![^\n])",
+    "LINE_END": r"(?![^\n])",
+    "WORD_EDGE": r"(?<=\w)(?!\w)|(?<!\w)(?=\w)",
+    # Before Python 3.14, `\B` is not found in an empty text.
+    "NOT_WORD_EDGE": r"(?<=\w)(?=\w)|(?<!\w)(?!\w)" + ("" if re.match(r"\B", "") else "(?:(?=.)|(?<=.))"),
+}
+_ESCAPE = r"\\[pP](?:\{[^}]*\}|\w)|\\[ux]\{[0-9a-fA-F]{1,8}\}|\\."
+_POSIX = brackets.POSIX_CLASS.pattern
+_MEMBER = re.compile(rf"{_ESCAPE}|-?{_POSIX}", re.DOTALL)
+_ESCAPE_OR_CLASS = re.compile(rf"{_ESCAPE}|\[\^?\]?(?:{_POSIX}|\\.|[^\]\\])*+\]|\(\?<(?![=!])", re.DOTALL)
+_MAX_DEPTH = 900  # Leaves room for a tag around it.
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -95,14 +110,18 @@ class PythonChar(Node):
         return charsets.invert(chars) if inverted else chars
 
 
-def parse(pattern: str) -> Node:
+def parse(pattern: str, extended: bool = False) -> Node:
     """The pattern's syntax tree. Raises what `re` does: re.error, OverflowError or ValueError."""
-    parsed = _parser.parse(pattern)
+    translated = _ESCAPE_OR_CLASS.sub(partial(_translate, extended=extended), pattern)
+    try:
+        parsed = _parser.parse(translated)
+    except re.error as error:  # Its position is one in the translated pattern.
+        raise error if translated == pattern else re.error(error.msg) from None
     return _read_items(parsed, parsed.state.flags)
 
 
 def irregular_feature(node: Node) -> str | None:
-    """What the node is called in a refusal, if neither a mask nor a stop can follow it."""
+    """What the node is called in a refusal, if a stop cannot follow it."""
     return "look-around" if isinstance(node, Look) else node.feature if isinstance(node, Irregular) else None
 
 
@@ -130,31 +149,49 @@ def _read_item(item: tuple[Any, Any], flags: int) -> Node:
 
 def parse_regex(pattern: str) -> Node:
     """The texts that the pattern matches from start to end, as a tree for the back ends."""
-    translated = _ESCAPE_OR_CLASS.sub(_translate, pattern)
     try:
-        root = parse(translated)
-    except re.error as error:  # Its position is one in the translated pattern.
-        raise GrammarError(f"the regex is not valid: {error if translated == pattern else error.msg}") from None
-    except (OverflowError, ValueError) as error:
+        root = _simplify(parse(pattern, extended=True), at_start=True, at_end=True)
+    except GrammarError:
+        raise
+    except (re.error, OverflowError, ValueError) as error:
         raise GrammarError(f"the regex is not valid: {error}") from None
-    return _simplify(root, at_start=True, at_end=True)
+    if any(isinstance(node, Look) for node in tree.walk(root)):
+        return lookaround.as_tree(lookaround.without_assertions(root, _MAX_DEPTH))
+    return root
 
 
-def _translate(match: re.Match[str]) -> str:
+def _translate(match: re.Match[str], extended: bool) -> str:
+    """An escape, a class or the start of a named group, in syntax that `re` has."""
     text = match[0]
-    if text == "(?<":
-        return "(?P<"
-    if text.startswith("["):
-        return _ESCAPE.sub(lambda escape: _property(escape[0]) or escape[0], text)
-    return f"[{members}]" if (members := _property(text)) else text
+    if text[0] == "[":
+        if brackets.has_set_syntax(match.string, match.start()):
+            raise ValueError(
+                f"the class at position {match.start()} has a nested set or a set operation, which Python's dialect"
+                " lacks; list its characters, with a backslash before each [, &, - or ~ among them"
+            )
+        return "[" + _MEMBER.sub(lambda member: _members(member, extended), text[1:])
+    if not extended:
+        return text
+    return {"(?<": "(?P<", r"\z": r"\Z"}.get(text) or (f"[{_extended(text)}]" if len(text) > 2 else text)
 
 
-def _property(escape: str) -> str:
-    """The members of a class for an escape such as `\\p{Lu}`; empty for any other escape."""
-    if len(escape) == 2:
-        return ""
+def _members(match: re.Match[str], extended: bool) -> str:
+    if not match[2]:
+        return _extended(match[0]) if extended and len(match[0]) > 2 else match[0]
+    chars = brackets.posix_class(match[2])
+    return r"\-" * (match[0][0] == "-") + _spell(charsets.invert(chars) if match[1] else chars)
+
+
+def _extended(escape: str) -> str:
+    """The members of a class for an escape such as `\\p{Lu}` or `\\u{e9}`."""
+    if escape[1] in "ux":
+        return rf"\U{escape[3:-1]:0>8}"
     if (chars := charsets.unicode_property(escape)) is None:
-        raise GrammarError(f"the regex is not valid: {escape} is not a Unicode property")
+        raise ValueError(f"{escape} is not a Unicode property")
+    return _spell(chars)
+
+
+def _spell(chars: CharSet) -> str:
     return "".join(rf"\U{low:08x}-\U{high:08x}" for low, high in chars) or r"\ud800"  # A class cannot be empty.
 
 
@@ -164,7 +201,8 @@ def _simplify(node: Node, at_start: bool, at_end: bool) -> Node:
         case PythonChar():
             return node.resolve() if node.item[0] is not _parser.IN else _resolve_class(node)
         case Sequence(items):
-            consuming = [index for index, item in enumerate(items) if not isinstance(item, Anchor)] or [len(items), -1]
+            consuming = [index for index, item in enumerate(items) if not isinstance(item, Anchor | Look)]
+            consuming = consuming or [len(items), -1]
             starts = (at_start and index <= consuming[0] for index in range(len(items)))
             ends = (at_end and index >= consuming[-1] for index in range(len(items)))
             return tree.sequence(*map(_simplify, items, starts, ends))
@@ -173,22 +211,27 @@ def _simplify(node: Node, at_start: bool, at_end: bool) -> Node:
         case Repeat(item, least, most):
             once = most in (0, 1)
             return tree.repeat(_simplify(item, at_start and once, at_end and once), least, most)
-        case Anchor.START | Anchor.LINE_START:
-            holds = at_start
-        case Anchor.END | Anchor.LINE_END | Anchor.END_BUT_FOR_NEWLINE:
-            holds = at_end
-        case _:
-            raise _unsupported(irregular_feature(node) or r"a word boundary (\b or \B)")
-    if not holds:
-        raise _unsupported("an anchor (^ or $) that is not at an end of the pattern")
-    return EMPTY
+        case Anchor.START | Anchor.LINE_START if at_start:
+            return EMPTY
+        case Anchor.END | Anchor.LINE_END | Anchor.END_BUT_FOR_NEWLINE if at_end:
+            return EMPTY
+        case Anchor():
+            return _as_look_around(node)
+        case Look(body, behind, negated):
+            return Look(_simplify(body, False, False), behind, negated)
+        case Irregular("look-around"):
+            return tree.NOTHING
+    cause = f"the regex has {irregular_feature(node)}, which a mask cannot enforce"
+    raise UnsupportedSchemaError(cause, hint="Rewrite it without.")
+
+
+@cache
+def _as_look_around(anchor: Anchor) -> Node:
+    flags, pattern = "a" if "ASCII" in anchor.name else "u", _LOOK_AROUND[anchor.name.replace("ASCII_", "")]
+    return _simplify(parse(f"(?s{flags}){pattern}"), False, False)
 
 
 @cached(LRUCache(64), key=lambda node: (node.item[0], tuple(node.item[1]), node.flags), lock=threading.Lock())
 def _resolve_class(node: PythonChar) -> Node:
     """A class such as `\\w` has hundreds of ranges, and a pattern may hold it thousands of times."""
     return node.resolve()
-
-
-def _unsupported(feature: str) -> GrammarError:
-    return UnsupportedSchemaError(f"the regex has {feature}, which a mask cannot enforce", hint="Rewrite it without.")

@@ -195,9 +195,10 @@ class _Rewriter:
 
 
 def _portable(pattern: str) -> str:
-    """The pattern itself, unless jsonschema-rs would refuse its spelling or read it as Rust's dialect does."""
-    if not _READ_OTHERWISE.search(pattern):
+    """The pattern itself, unless jsonschema-rs would refuse its spelling or might read it otherwise."""
+    root, is_foreign, _ = ecma.parse(pattern)
+    if not is_foreign and not _READ_OTHERWISE.search(pattern):
         with suppress(ValueError):
             jsonschema_rs.Draft202012Validator({"pattern": pattern})
             return pattern
-    return ecma.spell(ecma.parse(pattern))
+    return ecma.spell(root)

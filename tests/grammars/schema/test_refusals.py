@@ -30,9 +30,9 @@ INTEGER = {"type": "integer"}
         ({"$ref": "other.json"}, UnsupportedSchemaError, "#/$ref", "$ref"),
         ({"not": {"pattern": r"(a)\1"}}, UnsupportedSchemaError, "#/not/pattern", "pattern"),
         (
-            {"patternProperties": {"(?i)a": {}}},
+            {"patternProperties": {"(?>a)": {}}},
             UnsupportedSchemaError,
-            "#/patternProperties/(?i)a",
+            "#/patternProperties/(?>a)",
             "patternProperties",
         ),
         ({"type": "array", "not": {"uniqueItems": True}}, UnsupportedSchemaError, "#", "uniqueItems"),

@@ -75,12 +75,19 @@ class StringLexemes:
     def _body(self, regex: Regex, canonical: bool) -> str:
         if regex.op is Op.BOTH or regex.op is Op.NOT:
             return " & ".join(self._conjuncts(regex, canonical))
-        if regex.op is Op.CHARS or (regex.plain and len(_plain(regex, canonical)) < 20 * _num_leaves(regex) + 50):
+        if regex.op is Op.CHARS or _is_short(regex, canonical):
             return f"/{_plain(regex, canonical)}/"
         parts = [self._terminal(part, canonical) for part in regex.parts]  # Long classes are then parsed only once.
         if regex.op is Op.REPEAT:
             return parts[0] + times(regex.low, regex.high)
         return (" " if regex.op is Op.SEQUENCE else " | ").join(parts)
+
+
+def _is_short(regex: Regex, canonical: bool) -> bool:
+    """Whether to write it as one regex. One whose parts are shared may have far more leaves than parts."""
+    if not regex.plain or _num_leaves(regex) > 2000:
+        return False
+    return len(_plain(regex, canonical)) < 20 * _num_leaves(regex) + 50
 
 
 @lru_cache(maxsize=4096)
