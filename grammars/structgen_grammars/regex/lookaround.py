@@ -33,9 +33,10 @@ _FALSE: _Formula = frozenset()
 _END = -1
 
 
-def without_assertions(root: Node, max_depth: int) -> Regex:
+def without_assertions(root: Node, max_depth: int, extra_steps: int = 0) -> Regex:
     """The texts that match from start to end, as a plain expression whose parts are shared."""
     budget = Budget()
+    budget.grant(extra_steps)
     try:
         regex = _read_back(_Explorer(budget).moves(root), budget)
     except GrammarLimitError:

@@ -20,6 +20,7 @@ from structgen_grammars.errors import GrammarError, UnsupportedSchemaError
 from structgen_grammars.regex import brackets, charsets, lookaround, tree
 from structgen_grammars.regex.charsets import CharSet
 from structgen_grammars.regex.tree import EMPTY, Anchor, Choice, Look, Node, Repeat, Sequence, Text
+from structgen_grammars.syntax.nodes import GrammarRule
 
 # These two go by the names that Python's parser gives.
 _IRREGULAR = {
@@ -52,6 +53,7 @@ _POSIX = brackets.POSIX_CLASS.pattern
 _MEMBER = re.compile(rf"{_ESCAPE}|-?{_POSIX}", re.DOTALL)
 _ESCAPE_OR_CLASS = re.compile(rf"{_ESCAPE}|\[\^?\]?(?:{_POSIX}|\\.|[^\]\\])*+\]|\(\?<(?![=!])", re.DOTALL)
 _MAX_DEPTH = 900  # Leaves room for a tag around it.
+_EXTRA_STEPS = 1_400_000  # A schema may have many patterns, but this is the whole constraint.
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -156,7 +158,8 @@ def parse_regex(pattern: str) -> Node:
     except (re.error, OverflowError, ValueError) as error:
         raise GrammarError(f"the regex is not valid: {error}") from None
     if any(isinstance(node, Look) for node in tree.walk(root)):
-        return lookaround.as_tree(lookaround.without_assertions(root, _MAX_DEPTH))
+        # As a rule, it is known to be a graph of shared parts, which must not be followed path by path.
+        return GrammarRule("regex", lookaround.as_tree(lookaround.without_assertions(root, _MAX_DEPTH, _EXTRA_STEPS)))
     return root
 
 

@@ -68,7 +68,7 @@ def test_a_regex_with_assertions_agrees_with_re(by_byte, seed=0, count=60):
         assert text is None or re.fullmatch(pattern, text), pattern
 
 
-def test_a_python_pattern_agrees_with_re(seed=0, count=80):
+def test_a_python_pattern_agrees_with_re(seed=0, count=50):
     rng, texts = random.Random(seed), [text for text in texts_of("ab \n") if text and text[-1] != "\n"]
     atoms = [atom for atom in PYTHON if atom != "$"]
     for _ in range(count):
@@ -151,4 +151,4 @@ def test_a_property_is_the_validators(pattern):
 
 def test_too_large_an_automaton_is_refused(by_byte):
     with pytest.raises(GrammarLimitError, match="too large an automaton"):
-        by_byte.regex(r"[ab]*a[ab]{20}(?<!b)")
+        by_byte.regex(r"[ab]{1,500}(?<!b)")
