@@ -83,8 +83,6 @@ def test_a_refusal_is_reported_and_not_raised(schema, kind, pointer):
         ({"then": {"type": "string"}}, "#/then", "without 'if'"),
         ({"prefixItems": [{}], "additionalItems": False}, "#/additionalItems", "use 'items'"),
         ({"pattern": "a\b"}, "#/pattern", "backspace"),
-        ({"pattern": "^[[:alpha:]]+$"}, "#/pattern", "POSIX"),
-        ({"pattern": "^a{,3}$"}, "#/pattern", "{0,n}"),
         ({"schema": PERSON}, "#/schema", "pass that alone"),
         ({"components": {"schemas": {"A": {"tpye": "string"}}}}, "#/components/schemas/A/tpye", "did you mean 'type'"),
     ],

@@ -33,8 +33,6 @@ _NEEDS = NEEDS | {"nullable": "type"}
 _WRAPPERS = {"schema", "json_schema", "parameters", "input_schema"}  # Where APIs put a schema in a larger object.
 _PATTERN_TRAPS = {  # Other dialects, Pydantic's among them, read these differently.
     re.compile("\b"): r"the pattern holds a backspace character; in JSON, a word boundary is written \\b",
-    re.compile(r"\[:\^?[a-z]+:\]"): "a pattern has no POSIX classes such as [:alpha:]; write the range, as in [A-Za-z]",
-    re.compile(r"(?<!\\)\{,\d+\}"): "in a pattern, {,n} is plain text and not a count; write {0,n}",
 }
 
 Finding = tuple[str, str]  # The keyword, and what is wrong with it.

@@ -7,6 +7,7 @@ import re
 
 from structgen_grammars.regex import charsets
 from structgen_grammars.regex.charsets import CharSet
+from structgen_grammars.schema.limits import MAX_NESTING
 
 POSIX_CLASS = re.compile(r"\[:(\^?)([a-zA-Z]+):\]")
 _POSIX_RANGES = {  # The first and last character of each range
@@ -61,7 +62,7 @@ def has_set_syntax(pattern: str, start: int) -> bool:
         elif piece in OPERATORS and not is_nested and following != "]":
             has_operator |= _is_operand(pieces)
         pieces.append(piece)
-        if (depth > 1 or is_nested) and len(pieces) > _MAX_CLASS_PIECES:
+        if depth > MAX_NESTING or ((depth > 1 or is_nested) and len(pieces) > _MAX_CLASS_PIECES):
             break
     return has_operator
 

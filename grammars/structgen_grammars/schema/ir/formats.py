@@ -10,7 +10,10 @@ from functools import cache
 
 import jsonschema_rs
 
+from structgen_grammars.regex import expressions as rx
 from structgen_grammars.regex.assertions import language
+from structgen_grammars.regex.expressions import Regex
+from structgen_grammars.schema.ir import punycode
 from structgen_grammars.schema.ir.shapes import Pattern
 
 _HEX = "[0-9a-fA-F]"
@@ -44,11 +47,22 @@ def _label(length: int) -> str:
     return f"{alnum}({inner}{{0,2}}{alnum}|{inner}({alnum}{inner}|-{alnum}){inner}{{0,{length - 5}}}{alnum})?"
 
 
-# Bounds on the parts keep the whole within its length, and cost far less to match than a bound on the whole.
-_HOSTNAME = rf"{_label(63)}(\.{_label(63)})?(\.{_label(24)}){{0,5}}"
+_MAX_HOSTNAME_CHARS, _MAX_LOCAL_CHARS = 253, 64
+_LABEL = f"({_label(63)}|{punycode.labels()})"
+_HOSTNAME = rf"{_LABEL}(\.{_LABEL})*"
 _ATOM = "[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]"
-_LOCAL = rf"({_ATOM}{{1,64}}|{_ATOM}{{1,31}}\.{_ATOM}{{1,32}}|{_ATOM}{{1,15}}(\.{_ATOM}{{1,15}}){{2,3}})"
-_EMAIL = rf"{_LOCAL}@{_label(63)}(\.{_label(24)}){{0,5}}"
+_LOCAL = rf"{_ATOM}+(\.{_ATOM}+)*"
+# Bounds on the labels that keep the whole within its length. They make far fewer states than a bound on both.
+_SIMPLEST_HOSTNAME = rf"{_label(63)}(\.{_label(63)})?(\.{_label(24)}){{0,5}}"
+_SIMPLEST_DOMAIN = rf"{_label(63)}(\.{_label(24)}){{0,5}}"  # An address then has at most 254 characters.
+_SIMPLER_HOSTNAME = "|".join(
+    [
+        rf"({_LABEL}\.){{0,2}}{_LABEL}",
+        rf"({_label(63)}\.){{3}}{_label(61)}",
+        _SIMPLEST_HOSTNAME,
+        rf"{_label(15)}(\.{_label(15)}){{7,14}}",
+    ]
+)
 
 
 def _uri(letters: str, relative: bool) -> str:
@@ -90,8 +104,8 @@ _PATTERNS = {  # What is written, and what might be valid
     "time": (_TIME, _ANY_TIME),
     "date-time": (f"{_DATE}[tT]{_TIME}", rf"\d{{4}}-\d\d-\d\d[tT]{_ANY_TIME}"),
     "duration": (_DURATION, "P[0-9YMWDTHS]+"),
-    "email": (_EMAIL, f"{_ANY}@{_ANY}"),
-    "idn-email": (_EMAIL, f"{_ANY}@{_ANY}"),
+    "email": (_HOSTNAME, f"{_ANY}@{_ANY}"),  # `_written` puts the local part in front.
+    "idn-email": (_HOSTNAME, f"{_ANY}@{_ANY}"),
     "hostname": (_HOSTNAME, "[a-zA-Z0-9.-]+"),
     "idn-hostname": (_HOSTNAME, "[^]+"),
     "ipv4": (_IPV4, _IPV4),
@@ -112,8 +126,34 @@ FORMATS = frozenset(_PATTERNS)
 @cache
 def pattern(name: str) -> Pattern:
     """The strings that are surely of the format, and those that possibly are."""
-    surely, possibly = (language(f"^(?:{text})$") for text in _PATTERNS[name])
-    return Pattern(surely, possibly, name)
+    surely, possibly = _PATTERNS[name]
+    return Pattern(_written(name, surely), _whole(possibly), name)
+
+
+def beside_others(name: str, max_length: float) -> Regex:
+    """What is written where the string has a pattern or another format too.
+
+    To see that the two have no way on in common, the lexer goes through all of their states, in the middle of decoding.
+    A `max_length` that has to be counted multiplies them again.
+    """
+    if _PATTERNS[name][0] != _HOSTNAME:
+        return pattern(name).surely
+    regex = _written(name, _SIMPLER_HOSTNAME)
+    if regex.longest <= max_length:
+        return regex
+    return _written(name, _SIMPLEST_DOMAIN if name.endswith("email") else _SIMPLEST_HOSTNAME)
+
+
+@cache
+def _written(name: str, text: str) -> Regex:
+    regex = rx.with_length(_whole(text), 0, _MAX_HOSTNAME_CHARS) if text == _HOSTNAME else _whole(text)
+    if name.endswith("email"):
+        return rx.sequence(rx.with_length(_whole(_LOCAL), 0, _MAX_LOCAL_CHARS), rx.literal("@"), regex)
+    return regex
+
+
+def _whole(text: str) -> Regex:
+    return language(f"^(?:{text})$")
 
 
 def is_valid(name: str, text: str) -> bool:

@@ -31,9 +31,16 @@ def _other_spacing() -> Pattern:
 
 def language(shape: Strings, *, surely: bool = True) -> Regex:
     """The strings that surely fit, or else all that possibly do. `shape.excluded` is not taken out."""
-    wanted = rx.both(*(pattern.surely if surely else pattern.possibly for pattern in shape.patterns))
+    wanted = rx.both(*(_written(pattern, shape) if surely else pattern.possibly for pattern in shape.patterns))
     barred = (rx.other_than(pattern.possibly if surely else pattern.surely) for pattern in shape.barred)
     return rx.both(rx.with_length(wanted, shape.min_length, shape.max_length), *barred)
+
+
+def _written(pattern: Pattern, shape: Strings) -> Regex:
+    is_alone = len(shape.patterns) + len(shape.barred) == 1
+    return (
+        formats.beside_others(pattern.format, shape.max_length) if pattern.format and not is_alone else pattern.surely
+    )
 
 
 def contains(shape: Strings, text: str, automata: Automata) -> bool:
