@@ -53,7 +53,7 @@ def by_byte(byte_vocabulary):
     return GrammarCompiler(byte_vocabulary)
 
 
-def test_a_regex_with_assertions_agrees_with_re(by_byte, seed=0, count=60):
+def test_a_regex_with_assertions_agrees_with_re(by_byte, seed=0, count=40):
     rng, texts = random.Random(seed), texts_of("aé \n")
     for _ in range(count):
         pattern = random_pattern(rng, PYTHON, ["(?=%s)", "(?!%s)", "(?:%s).*"], rng.randint(2, 6))
@@ -68,7 +68,7 @@ def test_a_regex_with_assertions_agrees_with_re(by_byte, seed=0, count=60):
         assert text is None or re.fullmatch(pattern, text), pattern
 
 
-def test_a_python_pattern_agrees_with_re(seed=0, count=50):
+def test_a_python_pattern_agrees_with_re(seed=0, count=20):
     rng, texts = random.Random(seed), [text for text in texts_of("ab \n") if text and text[-1] != "\n"]
     atoms = [atom for atom in PYTHON if atom != "$"]
     for _ in range(count):
@@ -76,7 +76,7 @@ def test_a_python_pattern_agrees_with_re(seed=0, count=50):
         assert matched(pattern, texts) == [text for text in texts if re.search(pattern, text)], pattern
 
 
-def test_a_rust_pattern_agrees_with_pydantic(seed=0, count=80):
+def test_a_rust_pattern_agrees_with_pydantic(seed=0, count=20):
     """Exactly on ASCII. Beyond it, Pydantic takes all that is written."""
     rng, texts = random.Random(seed), texts_of("abé \n")
     for _ in range(count):

@@ -42,9 +42,9 @@ CASES = {  # A schema, valid instances and invalid ones
     "old exclusive bound": ({"maximum": 3, "exclusiveMaximum": True}, [2.9], [3]),
     "old anchor": ({**DRAFT_4, "items": {"$ref": "#n"}, "definitions": {"n": {"id": "#n", **INTEGER}}}, [[1]], [["a"]]),
     "recursive reference": (STRICT_TREE, [{"in": {"in": {}}}], [{"in": {"out": 1}}]),
-    "lenient pattern": ({"pattern": r"^[\w-.]+\_x{,2}$"}, ["a-._x{,2}"], ["a_xx"]),
+    "lenient pattern": ({"pattern": r"^[\w-.]+\_x{y}$"}, ["a-._x{y}"], ["a_xx"]),
     "word boundary is ASCII": ({"pattern": r"\bb"}, ["éb", "a b"], ["ab"]),
-    "escaped angle brackets": ({"pattern": r"^\<a\>$"}, ["<a>"], ["a"]),
+    "escaped angle brackets": ({"pattern": r"\<a\>"}, ["<a>"], ["a"]),
     "several unanchored patterns": (
         {"oneOf": [{"pattern": word} for word in ("customer", "maker", "operator", "admin", "designer")], **STRING},
         ["maker", "an admin"],
