@@ -55,9 +55,9 @@ class Grammar:
         whitespace and key order. Where that cannot decide, a matcher does.
         """
         if self.lowered.constraint.kind != "json_schema":
-            return self._matches(text, source)
+            return self.matcher(source).takes_whole(text)
         verdict = self._validator.verdict(self._after_marker(text), source)
-        return self._matches(text, source) if verdict is None else verdict
+        return self.matcher(source).takes_whole(text) if verdict is None else verdict
 
     def source_spans(self, text: str, source: str | None) -> dict[str, tuple[int, int]]:
         """By JSON pointer, the [start, end) in `source` of each verbatim string of a valid text, in characters.
@@ -90,15 +90,3 @@ class Grammar:
     @cached_property
     def _validator(self) -> Validator:
         return Validator(self.lowered.constraint.text)
-
-    def _matches(self, text: str, source: str | None) -> bool:
-        """Feed the text to a matcher, reading a marker's name as its token wherever the grammar takes that."""
-        matcher, vocabulary = self.matcher(source), self.vocabulary
-        for index, part in enumerate(vocabulary.split_at_markers(text, control=True)):
-            if index % 2 and matcher.accept(vocabulary.markers[part]):
-                continue
-            data = part.encode(errors="surrogatepass")
-            tokens = vocabulary.encode(data)
-            if b"".join(map(vocabulary.token_bytes, tokens)) != data or not all(map(matcher.accept, tokens)):
-                return False
-        return matcher.is_complete()

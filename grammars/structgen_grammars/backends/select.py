@@ -7,6 +7,7 @@ from typing import Any
 
 from structgen_grammars.backends import Importing, Program, load_xgrammar, outlines
 from structgen_grammars.backends.llguidance import branches
+from structgen_grammars.backends.llguidance.doubt import is_about_tokens
 from structgen_grammars.constraint import Constraint, Lowered
 from structgen_grammars.errors import GrammarError, GrammarLimitError, UnsatisfiableSchemaError, UnsupportedSchemaError
 from structgen_grammars.matching.memo.sites import write_sites
@@ -188,6 +189,9 @@ def _without_schemas(root: Node, options: Constraint) -> Node:
 
 def _refuse_control_tokens(root: Node, vocabulary: Vocabulary, backend: str) -> None:
     for node in walk(root):
+        if is_about_tokens(node):
+            cause = f"the {backend} back end cannot match single tokens, or limit the length of free text"
+            raise UnsupportedSchemaError(cause, hint='Use the back end "auto".')
         if isinstance(node, Text) and node.marker:
             for name in vocabulary.split_at_markers(node.value, control=True)[1::2]:
                 if vocabulary.is_special(vocabulary.markers[name]):

@@ -89,6 +89,28 @@ class Matcher(ABC):
             self.accept(token)
         return tokens
 
+    def takes_whole(self, text: str) -> bool:
+        """Whether the text is a whole output. It uses up the matcher, which must be new.
+
+        A marker's name is read as its token wherever the grammar takes that and, if that fails, as text everywhere.
+        """
+        parts = self._vocabulary.split_at_markers(text, control=True)
+        if self._takes_parts(parts):
+            return True
+        self.rollback(len(self._tokens))
+        return len(parts) > 1 and self._takes_parts([text])
+
+    def _takes_parts(self, parts: list[str]) -> bool:
+        vocabulary = self._vocabulary
+        for index, part in enumerate(parts):
+            if index % 2 and self.accept(vocabulary.markers[part]):
+                continue
+            data = part.encode(errors="surrogatepass")
+            tokens = vocabulary.encode(data)
+            if b"".join(map(vocabulary.token_bytes, tokens)) != data or not all(map(self.accept, tokens)):
+                return False
+        return self.is_complete()
+
     def rollback(self, num_tokens: int) -> None:
         """Undo the last `num_tokens` accepted tokens."""
         accepted = len(self._tokens) + self._num_ends

@@ -10,8 +10,6 @@ from structgen_grammars.errors import GrammarError, UnsupportedSchemaError
 
 _REQUIRED: Any = object()
 _TYPE_NAMES = {str: "a string", bool: "true or false", int: "an integer", list: "a list", dict: "an object"}
-# Keys of xgrammar's formats that we do not implement. Its classes write them out even when they say nothing.
-_ONLY_IF_NEUTRAL = {"syntax": "ebnf"}
 
 
 class Fields:
@@ -44,6 +42,32 @@ class Fields:
             raise self.error(key, "must be a list of strings that are not empty")
         return tuple(values)
 
+    def tokens(self, key: str, default: Any = _REQUIRED) -> tuple[int | str, ...]:
+        """A list of tokens, each an id or a spelling."""
+        values = self.take(key, list, default=default)
+        if not all(type(value) in (int, str) for value in values):
+            raise self.error(key, "must be a list of token ids and strings")
+        return tuple(values)
+
+    def count(self, key: str) -> int | None:
+        """An integer that is not negative, if there is one."""
+        value = self.take(key, int, default=None)
+        if value is not None and value < 0:
+            raise self.error(key, "must not be negative")
+        return value
+
+    def pairs(self, key: str, *types: type) -> list[tuple[Any, Fields]]:
+        """A list of at least one pair, of a value with one of the types and an object."""
+        values = self.take(key, list)
+        if not values:
+            raise self.error(key, "must not be empty")
+        for index, pair in enumerate(values):
+            if not (isinstance(pair, list) and len(pair) == 2 and type(pair[0]) in types and pair[0] != ""):
+                first = " or ".join(_TYPE_NAMES[kind] for kind in types)
+                cause = f"must be a list of {first} that is not empty, and a format"
+                raise GrammarError(cause, f"{self.pointer}/{key}/{index}", key)
+        return [(first, Fields(value, f"{self.pointer}/{key}/{i}/1")) for i, (first, value) in enumerate(values)]
+
     def child(self, key: str) -> Fields:
         """An object."""
         return Fields(self.take(key, dict), f"{self.pointer}/{key}")
@@ -58,9 +82,8 @@ class Fields:
     def finish(self) -> None:
         """Refuse what is left, unless it asks for nothing."""
         for key, value in self._unread.items():
-            if not (value is False or value == [] or value == _ONLY_IF_NEUTRAL.get(key)):
-                problem = f"{key} {value!r} is not supported" if key in _ONLY_IF_NEUTRAL else "the key is not supported"
-                raise self.error(key, problem, UnsupportedSchemaError)
+            if not (value is False or value == []):
+                raise self.error(key, "the key is not supported", UnsupportedSchemaError)
 
     def error(self, key: str, problem: str, kind: type[GrammarError] = GrammarError) -> GrammarError:
         """An error about one key's value."""

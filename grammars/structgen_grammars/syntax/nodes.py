@@ -1,5 +1,6 @@
 """What grammars and tags add to the tree of a regex."""
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -23,6 +24,24 @@ class FreeText(Node):
 
     excludes: tuple[str, ...] = ()
     before: tuple[str, ...] = ()
+    max_chars: float = math.inf
+    max_tokens: float = math.inf
+
+    @property
+    def barred_endings(self) -> tuple[str, ...]:
+        """What it may not end with, for then an excluded string would end within the text after it."""
+        cuts = ((text[:cut], text[cut:]) for text in self.excludes for cut in range(1, len(text)))
+        return tuple(head for head, rest in cuts if any(text.startswith(rest) and text != rest for text in self.before))
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Token(Node):
+    """One of these tokens or, if `negated`, any other. Each is an id or a token's whole spelling."""
+
+    tokens: tuple[int | str, ...]
+    negated: bool = False
+    pointer: str | None = None
+    min_chars = 1
 
 
 @dataclass(frozen=True, eq=False, slots=True)

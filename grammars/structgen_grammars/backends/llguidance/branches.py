@@ -3,21 +3,32 @@
 A program is a JSON list of branches, which are matched side by side. A branch has the "lark" of all but its schemas,
 the rules of its "schemas", and its "spans": each a schema's rule, and the fixed text that opens the value. A tag
 with a guard also has a "locator", the grammar that tells where a value begins.
+
+Where llguidance's lexer could lose a parse, the one branch has the whole "tree" in place of "lark" and "spans", and
+the rule and edges of each of its "values".
 """
 
 from __future__ import annotations
 
 import json
 from collections.abc import Hashable, Iterable, Mapping
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 from structgen_grammars.backends import Program
+from structgen_grammars.backends.llguidance.doubt import is_in_doubt, needs_parses
+from structgen_grammars.backends.llguidance.edges import edges_of, outline_of
 from structgen_grammars.backends.llguidance.guarded import GuardedProgram, GuardedSpan
-from structgen_grammars.backends.llguidance.lark import print_lark
-from structgen_grammars.backends.llguidance.locator import print_locator
+from structgen_grammars.backends.llguidance.lark import TooManyCopiesError, print_lark
+from structgen_grammars.backends.llguidance.locator import print_locator, probe_vocabulary
 from structgen_grammars.backends.llguidance.program import NO_FORCING, LarkProgram, try_out
 from structgen_grammars.backends.llguidance.spans import find_spans, split_branches
 from structgen_grammars.backends.llguidance.union import union
+from structgen_grammars.backends.parses.masks import KEPT_BYTES
+from structgen_grammars.backends.parses.matcher import ParsesProgram
+from structgen_grammars.backends.parses.packing import pack_tree, unpack_tree
+from structgen_grammars.backends.parses.values import Edges, Schema
 from structgen_grammars.constraint import Constraint, Lowered
 from structgen_grammars.regex.tree import Node, Repeat, sequence, shortest_lengths, walk
 from structgen_grammars.schema.compile import SchemaRules
@@ -42,25 +53,51 @@ def build(
     root: Node, prefix: Node, schemas: Mapping[Hashable, SchemaRules], constraint: Constraint, vocabulary: Vocabulary
 ) -> bytes:
     """The program for `prefix` and then `root`, given the rules of each schema by its key."""
-    program = []
+    whole = sequence(prefix, root)
+    if constraint.kind == "json_schema":
+        return json.dumps([_lark_branch(root, prefix, schemas, constraint, vocabulary)]).encode()
+    edges = cache(lambda node: _own_edges(node, schemas[node.key]))
 
+    def is_safe(expression: Node) -> bool:
+        values = [node for node in walk(expression) if isinstance(node, Json)]
+        return any(
+            not is_in_doubt(expression, {node: outline_of(node, known(node)) for node in values}, vocabulary)
+            for known in (edges_of, edges)  # A value's own edges cost a load of its rules, and are seldom needed.
+        )
+
+    if not needs_parses(whole):
+        parts = split_branches(root)
+        if all(is_safe(sequence(prefix, part)) for part in parts):
+            with suppress(TooManyCopiesError):
+                return json.dumps([_lark_branch(p, prefix, schemas, constraint, vocabulary) for p in parts]).encode()
+    values = [node for node in walk(whole) if isinstance(node, Json)]
+    branch = {
+        "tree": pack_tree(whole),
+        "schemas": list({node.key: schemas[node.key] for node in values}.values()),
+        "values": [(schemas[node.key]["start"], edges(node)) for node in values],
+    }
+    _load_parses(branch, vocabulary, None).matcher().fill_mask(vocabulary.mask_of(()))
+    return json.dumps([branch]).encode()
+
+
+def _lark_branch(
+    root: Node, prefix: Node, schemas: Mapping[Hashable, SchemaRules], constraint: Constraint, vocabulary: Vocabulary
+) -> dict[str, Any]:
     def json_rule(node: Json) -> str:
         return schemas[node.key]["start"]
 
-    for expression in split_branches(root):
-        spans = find_spans(expression)
-        used = [schemas[key] for key in dict.fromkeys(node.key for node, _ in spans)]
-        options = NO_FORCING if _needed_chars(expression, used) > MAX_FORCED_CHARS else ""
-        branch: dict[str, Any] = {
-            "lark": options + print_lark(sequence(prefix, expression), vocabulary, json_rule),
-            "schemas": used,
-            "spans": list({(json_rule(node), lead.text): None for node, lead in spans}),
-        }
-        if constraint.kind != "json_schema" and any(rules["guard"] is not None for rules in used):
-            branch["locator"] = options + print_locator(sequence(prefix, expression), json_rule)
-        try_out(_lark(branch["lark"], used, None), vocabulary)
-        program.append(branch)
-    return json.dumps(program).encode()
+    spans = find_spans(root)
+    used = [schemas[key] for key in dict.fromkeys(node.key for node, _ in spans)]
+    options = NO_FORCING if _needed_chars(root, used) > MAX_FORCED_CHARS else ""
+    branch: dict[str, Any] = {
+        "lark": options + print_lark(sequence(prefix, root), vocabulary, json_rule),
+        "schemas": used,
+        "spans": list({(json_rule(node), lead): None for node, lead in spans}),
+    }
+    if constraint.kind != "json_schema" and any(rules["guard"] is not None for rules in used):
+        branch["locator"] = options + print_locator(sequence(prefix, root), json_rule)
+    try_out(_lark(branch["lark"], used, None), vocabulary)
+    return branch
 
 
 def load(
@@ -74,6 +111,8 @@ def load(
     branches = []
     for branch in json.loads(lowered.program):
         branch["schemas"] = [replacements.get(rules["start"], rules) for rules in branch["schemas"]]
+        if "tree" in branch:
+            return _load_parses(branch, vocabulary, source)
         branches.append(_load_branch(branch, lowered.constraint, vocabulary, source))
     return branches[0] if len(branches) == 1 else union(branches, vocabulary)
 
@@ -87,6 +126,28 @@ def _needed_chars(expression: Node, schemas: list[SchemaRules]) -> float:
     """About the most that a part of the expression takes at its shortest."""
     copies = max([1, *(node.least for node in walk(expression) if isinstance(node, Repeat))])
     return max([*shortest_lengths(expression).values(), *(copies * rules["needed_chars"] for rules in schemas)])
+
+
+def _load_parses(branch: dict[str, Any], vocabulary: Vocabulary, source: Source | None) -> Program:
+    root, rules_of = unpack_tree(branch["tree"]), {rules["start"]: rules for rules in branch["schemas"]}
+    by_rule = {
+        start: Schema(Edges(*edges), partial(_load_alone, rules_of[start], source), (probe_vocabulary(), vocabulary))
+        for start, edges in branch["values"]
+    }
+    nodes = [node for node in walk(root) if isinstance(node, Json)]
+    schemas = {node: by_rule[start] for node, (start, _) in zip(nodes, branch["values"], strict=True)}
+    size_bytes = 2 * KEPT_BYTES + sum(600_000 + 200 * len(_lark("", [rules], source)) for rules in branch["schemas"])
+    return Program(size_bytes, ParsesProgram(root, schemas, vocabulary).matcher)
+
+
+def _load_alone(rules: SchemaRules, source: Source | None, vocabulary: Vocabulary) -> Program:
+    """One value as a whole output. Nothing is forced, since the best tokens depend on the text around it."""
+    branch = {"lark": f"{NO_FORCING}start: {rules['start']}\n", "schemas": [rules], "spans": [(rules["start"], "")]}
+    return _load_branch(branch, Constraint("json_schema", ""), vocabulary, source)
+
+
+def _own_edges(node: Json, rules: SchemaRules) -> Edges:
+    return edges_of(node, _load_alone(rules, None, probe_vocabulary()).matcher())
 
 
 def _load_branch(

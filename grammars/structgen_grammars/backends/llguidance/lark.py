@@ -10,17 +10,20 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 from structgen_grammars.backends.llguidance.recursive import RecursiveRules, compose
-from structgen_grammars.errors import GrammarLimitError
 from structgen_grammars.regex.tree import Choice, Node, Repeat, Sequence, Text, walk
 from structgen_grammars.syntax.nodes import FreeText, GrammarRule, Json
 from structgen_grammars.vocabulary import Vocabulary
 
-MAX_STEPS = 200_000
+MAX_STEPS = 50_000
 _ANY_TEXT = "/(?s:.*)/"
 
 # The ways to reach a point: the rule for everything up to the last anchor ("" before the first), and the terminals
 # for the text since.
 _Front = dict[str, tuple[str, ...]]
+
+
+class TooManyCopiesError(Exception):
+    """The repeats around values and markers unroll too far."""
 
 
 def print_lark(root: Node, vocabulary: Vocabulary, json_rule: Callable[[Json], str]) -> str:
@@ -68,13 +71,7 @@ class _Printer:
         terms = [_ANY_TEXT]
         if node.excludes:
             terms.append(f"~({_ANY_TEXT} ({' | '.join(map(json.dumps, node.excludes))}) {_ANY_TEXT})")
-        endings = [
-            text[:cut]
-            for text in node.excludes
-            for cut in range(1, len(text))
-            if last and any(after.startswith(text[cut:]) and after != text[cut:] for after in node.before)
-        ]
-        if endings:
+        if endings := last and node.barred_endings:
             terms.append(f"~({_ANY_TEXT} ({' | '.join(map(json.dumps, endings))}))")
         return self._define(" & ".join(terms))
 
@@ -87,8 +84,7 @@ class _Printer:
         """The ways to reach the end of the node, given those to reach its start."""
         self._steps += 1 + len(front)
         if self._steps > MAX_STEPS:
-            cause = f"the repeats around schemas, grammars and markers unroll past the limit of {MAX_STEPS} steps"
-            raise GrammarLimitError(cause, hint="Use smaller repeat counts.")
+            raise TooManyCopiesError
         if node in self._terminals:
             return _extend(front, self._terminals[node])
         match node:

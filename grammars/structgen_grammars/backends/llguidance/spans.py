@@ -2,83 +2,63 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+import os
+from functools import cache, reduce
 
-from structgen_grammars.errors import GrammarLimitError, UnsupportedSchemaError
-from structgen_grammars.regex.tree import Chars, Choice, Node, Repeat, Sequence, Text, choice, sequence
-from structgen_grammars.syntax.nodes import FreeText, Json
+from structgen_grammars.regex.tree import Choice, Node, Repeat, Sequence, Text, choice, sequence, walk
+from structgen_grammars.syntax.nodes import GrammarRule, Json
 
-MAX_BRANCHES = 32
-
-
-@dataclass(frozen=True, slots=True)
-class Lead:
-    """What is sure to come just before a point."""
-
-    text: str = ""
-    open_texts: frozenset[Chars | FreeText] = frozenset()  # Runs of unbounded length that `text` has not ended.
+_MAX_BRANCHES = 8
 
 
-def find_spans(root: Node) -> list[tuple[Json, Lead]]:
-    """Each JSON value with the fixed text that opens it. Refuses one whose start could not be told from free text."""
-    spans: list[tuple[Json, Lead]] = []
-    _follow(root, Lead(), spans)
-    return list(dict.fromkeys(spans))
+def find_spans(root: Node) -> list[tuple[Json, str]]:
+    """Each JSON value, with the fixed text that is sure to come just before it. None may be in a recursive rule."""
+    holders: set[Node] = set()
+    for node in walk(root):
+        if isinstance(node, Json) or not holders.isdisjoint(node.children()):
+            holders.add(node)
+    spans: list[tuple[Json, str]] = []
 
+    @cache
+    def follow(node: Node, lead: str) -> str:
+        match node:
+            case Text(value):
+                return lead + value
+            case Sequence(items):
+                return reduce(lambda text, item: follow(item, text), items, lead)
+            case Choice(items):
+                return os.path.commonprefix([follow(item, lead)[::-1] for item in items])[::-1]  # noqa: RUF071
+            case Repeat(item, most=most) if item in holders:
+                follow(item, lead if most == 1 else "")
+            case GrammarRule(body=body) if body in holders:
+                follow(body, "")
+            case Json():
+                spans.append((node, lead))
+        return ""
 
-def _follow(node: Node, lead: Lead, spans: list[tuple[Json, Lead]]) -> Lead:
-    match node:
-        case Text(value):
-            text = lead.text + value
-            return Lead(text, frozenset(run for run in lead.open_texts if _goes_on(run, text)))
-        case Sequence(items):
-            for item in items:
-                lead = _follow(item, lead, spans)
-            return lead
-        case Choice(items):
-            leads = [_follow(item, lead, spans) for item in items]
-            ending = leads[0].text
-            while not all(other.text.endswith(ending) for other in leads):
-                ending = ending[1:]
-            return Lead(ending, frozenset().union(*(other.open_texts for other in leads)))
-        case (FreeText() as run) | Repeat(Chars() as run, most=None):
-            return Lead("", lead.open_texts | {run})
-        case Repeat(item, most=most):
-            after = _follow(item, lead if most == 1 else Lead("", lead.open_texts), spans)
-            return Lead("", after.open_texts | (lead.open_texts if node.least == 0 else frozenset()))
-        case Json(pointer=pointer):
-            if any(_goes_on(run, lead.text + '{"') for run in lead.open_texts):
-                cause = "free text runs into this JSON value, so nothing tells where the value begins"
-                raise UnsupportedSchemaError(cause, pointer, hint='Put a const_string between them, or exclude "{".')
-            spans.append((node, lead))
-    return Lead()
-
-
-def _goes_on(run: Chars | FreeText, text: str) -> bool:
-    if isinstance(run, FreeText):
-        return not any(excluded in text for excluded in run.excludes)
-    return all(char in run for char in text)
+    follow(root, "")
+    return spans
 
 
 def split_branches(node: Node) -> list[Node]:
     """Alternatives that add up to the node, to be matched side by side.
 
     A schema's rules cut `{"name": ` into lexemes in their own way. Beside an alternative that begins with the same
-    characters, the greedy lexer would follow the longer lexeme and lose the other alternative.
+    characters, the greedy lexer would follow the longer lexeme and lose the other alternative. A few
+    branches are quicker than keeping every parse, and a choice between a call and an answer is common.
     """
     match node:
         case Sequence(items):
             parts = [split_branches(item) for item in items]
-            count = math.prod(map(len, parts))
-            _check_count(count)
-            return [node] if count == 1 else [sequence(*picked) for picked in itertools.product(*parts)]
+            if 1 < math.prod(map(len, parts)) <= _MAX_BRANCHES:
+                return [sequence(*picked) for picked in itertools.product(*parts)]
         case Choice(items):
             branches = [branch for item in items for branch in split_branches(item)]
             if len(branches) == len(items):
                 others = [item for item in items if not _opens_with_json(item)]
                 branches = [item for item in items if _opens_with_json(item)] + ([choice(*others)] if others else [])
-            _check_count(len(branches))
-            return branches
+            if 1 < len(branches) <= _MAX_BRANCHES:
+                return branches
     return [node]
 
 
@@ -91,9 +71,3 @@ def _opens_with_json(node: Node) -> bool:
         case Repeat(item):
             return _opens_with_json(item)
     return isinstance(node, Json)
-
-
-def _check_count(count: int) -> None:
-    if count > MAX_BRANCHES:
-        cause = f"the tag has {count} alternatives that open with a JSON value, over the limit of {MAX_BRANCHES}"
-        raise GrammarLimitError(cause, hint="Put the schemas in one anyOf.")

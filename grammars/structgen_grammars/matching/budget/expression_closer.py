@@ -48,7 +48,8 @@ class ExpressionCloser:
     def __init__(self, root: Node, prices: Prices, closer_of: Callable[[Json], JsonCloser], work: Work) -> None:
         self._root = GrammarRule("", root)
         nodes = walk(self._root)
-        self._leaves: dict[Node, LeafCloser] = {n: leaf for n in nodes if (leaf := make_leaf(n, closer_of))}
+        leaves = ((node, make_leaf(node, closer_of, prices.vocabulary)) for node in nodes)
+        self._leaves: dict[Node, LeafCloser] = {node: leaf for node, leaf in leaves if leaf}
         self._shortest = {node: leaf.endings(leaf.start, 1, work)[0] for node, leaf in self._leaves.items()}
         inner = [node for node in nodes if node not in self._leaves]
         while sum(self._shorten(node, prices, work) for node in inner):

@@ -8,8 +8,10 @@ from structgen_grammars.matching.budget.characters import finishes, some_of
 from structgen_grammars.matching.budget.json_closer import JsonCloser
 from structgen_grammars.matching.budget.work import Work
 from structgen_grammars.regex import charsets
-from structgen_grammars.regex.tree import Chars, Node, Text
-from structgen_grammars.syntax.nodes import FreeText, Json
+from structgen_grammars.regex.tree import Chars, Node, Repeat, Text
+from structgen_grammars.syntax.nodes import FreeText, Json, Token
+from structgen_grammars.syntax.tokens import listed_tokens
+from structgen_grammars.vocabulary import Vocabulary
 
 _LONGEST_CHAR = 4
 
@@ -29,7 +31,7 @@ class LeafCloser(Protocol):
         """Short texts after which it may."""
 
 
-def make_leaf(node: Node, closer_of: Callable[[Json], JsonCloser]) -> LeafCloser | None:
+def make_leaf(node: Node, closer_of: Callable[[Json], JsonCloser], vocabulary: Vocabulary) -> LeafCloser | None:
     """None for a node that is made of others."""
     match node:
         case Text(value):
@@ -38,6 +40,11 @@ def make_leaf(node: Node, closer_of: Callable[[Json], JsonCloser]) -> LeafCloser
             return _CharLeaf(node)
         case FreeText(excludes):
             return _FreeLeaf(tuple(text.encode() for text in excludes))
+        case Token():
+            return _TokenLeaf(node, vocabulary)
+        case Repeat(Token(negated=True) as token, least=0):  # Text can hide an ordinary token, but not a marker.
+            barred = set(listed_tokens(token, vocabulary))
+            return _FreeLeaf(tuple(name.encode() for name, marker in vocabulary.markers.items() if marker in barred))
         case Json():
             return closer_of(node)
     return None
@@ -82,6 +89,26 @@ class _CharLeaf:
         if isinstance(state, bool):
             return []
         return [rest for _, rest in finishes(state, self._ranges)][:variety] if state else [self._example]
+
+
+class _TokenLeaf:
+    start = b""  # The bytes so far. Any token but a few is taken to be any text, of which one byte is kept.
+
+    def __init__(self, node: Token, vocabulary: Vocabulary) -> None:
+        listed = list(map(vocabulary.token_bytes, listed_tokens(node, vocabulary)))
+        self._is_negated = node.negated
+        self._texts = [text for text in (b".", b" ", b"a", b"0") if text not in listed] if node.negated else listed
+
+    def read(self, state: bytes, more: bytes, work: Work) -> bytes | None:
+        if self._is_negated:
+            return b"."
+        return state + more if any(text.startswith(state + more) for text in self._texts) else None
+
+    def is_whole(self, state: bytes, work: Work) -> bool:
+        return bool(state) if self._is_negated else state in self._texts
+
+    def endings(self, state: bytes, variety: int, work: Work) -> list[bytes]:
+        return [text[len(state) :] for text in self._texts if text.startswith(state)] or [b""]
 
 
 class _FreeLeaf:

@@ -19,6 +19,7 @@ class Prices:
         def price(text: bytes) -> tuple[int, int]:
             return len(long_text.encode(vocabulary, before + text + after)), len(text)
 
+        self.vocabulary = vocabulary
         self._price, self._remembered_price = price, lru_cache(_MAX_REMEMBERED)(price)
 
     def of(self, text: bytes) -> tuple[int, int]:
