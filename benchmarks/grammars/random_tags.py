@@ -183,18 +183,20 @@ def _sequence(*parts: Drawn) -> Drawn:
 
 
 def with_tokens(format_: Format, rng: random.Random) -> Format:
-    """The format beside or inside a token-level one. Only xgrammar can tell what that matches."""
-    first, second = ({"type": "token", "token": name} for name in rng.sample(["<m>", "<n>", "a", "ab", ">"], 2))
-    barred = {"exclude_tokens": rng.sample(["<n>", "b", "1"], rng.randrange(2))}
-    barred["exclude_tokens"] = [name for name in barred["exclude_tokens"] if name != first["token"]]
-    free = {"type": "any_tokens", **barred}
-    tag = {"type": "tag", "begin": first, "content": format_, "end": second}
+    """The format inside a token-level one. Only xgrammar can tell what that matches.
+
+    Free tokens never stand right beside text, where xgrammar drops valid parses and lets one token be read twice.
+    """
+    first, last = {"type": "token", "token": rng.choice(["<m>", "a", "ab", ">"])}, {"type": "token", "token": "<n>"}
+    barred = {"exclude_tokens": rng.sample(["b", "1"], rng.randrange(2))}
+    tag = {"type": "tag", "begin": first, "content": format_, "end": last}
+    free = tag | {"content": {"type": "any_tokens", "max_tokens": rng.choice([None, 2]), **barred}}
+    closed = {"type": "sequence", "elements": [format_, last]}
     flags = {"at_least_one": rng.random() < 0.3, "stop_after_first": rng.random() < 0.3}
     options: list[Format] = [
-        tag,
-        tag | {"content": {"type": "sequence", "elements": [free, format_]}},
-        {"type": "sequence", "elements": [format_, {"type": "exclude_token", **barred}, first]},
+        {"type": "sequence", "elements": [free, format_]},
+        {"type": "sequence", "elements": [{"type": "exclude_token", **barred}, tag]},
         {"type": "token_triggered_tags", "trigger_tokens": [first["token"]], "tags": [tag], **barred, **flags},
-        {"type": "token_dispatch", "rules": [[first["token"], format_]], "loop": rng.random() < 0.5, **barred},
+        {"type": "token_dispatch", "rules": [[first["token"], closed]], "loop": rng.random() < 0.5, **barred},
     ]
     return rng.choice(options)

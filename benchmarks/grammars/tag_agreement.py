@@ -19,6 +19,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from benchmarks.grammars.random_tags import CHARS, Drawer, Drawn, matches, with_tokens
 from structgen_grammars import Grammar, GrammarCompiler, Matcher, Vocabulary
+from structgen_grammars.backends.llguidance.union import UnionMatcher
 from structgen_grammars.tokenizer_spec import rewrite_tokenizer
 
 _PIECES = ["ab", "aa", "11", "1.", ".1", "1a", "1.a", "a1", "at", "atr", "tr", "true", "truea", "e}", "e}a", "e1", "ue"]
@@ -76,6 +77,8 @@ class Comparison:
 
     def _mask_faults(self, grammar: Grammar, tag: str, drawn: Drawn | None) -> Iterator[str]:
         compiled, spelling = self._theirs.compile_structural_tag(tag), self._vocabulary.token_bytes
+        # In the one Lark grammar an added token is a marker or free text, and never a part of a regex's text.
+        avoided = set() if b'"tree"' in grammar.lowered.program else set(self._vocabulary.markup)
         for _ in range(3):
             ours, theirs = grammar.matcher(), xgrammar.GrammarMatcher(compiled)
             path: list[bytes] = []
@@ -91,7 +94,7 @@ class Comparison:
                 text = b"".join(path).decode()
                 if drawn and ours.is_complete() != matches(drawn, text):
                     yield f"`re` differs on whether {text!r} is whole"
-                if not (options := sorted(mine - set(self._vocabulary.eos_token_ids))):
+                if not (options := sorted(mine - set(self._vocabulary.eos_token_ids) - avoided)):
                     break
                 path.append(spelling(token := self._rng.choice(options)))
                 if not (ours.accept(token) and theirs.accept_token(token)):
@@ -102,8 +105,8 @@ class Comparison:
                     ours.accept(token)
 
     def _our_tokens(self, matcher: Matcher) -> set[int]:
-        """Where tokens are forced, the mask has only the first, so the other spellings are tried."""
-        if not matcher.forced_tokens():
+        """Where tokens are forced, if only in one branch, the mask has the first alone. So other spellings are tried."""
+        if not (isinstance(matcher, UnionMatcher) or matcher.forced_tokens()):
             return self._allowed(matcher.fill_mask)
         return {token for token in self._tokens if matcher.fork().accept(token)}
 

@@ -17,6 +17,7 @@ from structgen_grammars.regex.tree import EMPTY, Choice, Node, Repeat, Sequence,
 from structgen_grammars.schema.compile import Blueprint, SchemaRules, lower_schema
 from structgen_grammars.schema.handover import pack
 from structgen_grammars.schema.layout.layouts import Options
+from structgen_grammars.schema.limits import MAX_WHITESPACE
 from structgen_grammars.syntax.ebnf import parse_ebnf
 from structgen_grammars.syntax.nodes import FreeText, Json
 from structgen_grammars.syntax.plain_schema import plain_schema
@@ -115,9 +116,10 @@ def _lower_schemas(
     root: Node, constraint: Constraint, markers: Mapping[str, int]
 ) -> dict[Hashable, tuple[SchemaRules, Blueprint]]:
     """Also for a forced back end, since this names the place and cause where a schema is invalid or unsatisfiable."""
-    options = Options(constraint.whitespace, constraint.key_order, constraint.extra_keys)
     lowered = {}
     for index, (key, node) in enumerate(schemas_in(root).items()):
+        key_order, most = "any" if node.any_order else constraint.key_order, node.max_whitespace or MAX_WHITESPACE
+        options = Options(constraint.whitespace, key_order, constraint.extra_keys, most, node.excludes)
         try:
             padded = constraint.kind == "json_schema"
             lowered[key] = lower_schema(
@@ -174,6 +176,9 @@ def _without_schemas(root: Node, options: Constraint) -> Node:
             case Json(pointer=pointer, style=style) if style != "json":
                 cause = f"only the llguidance back end enforces the style {style!r}"
                 raise UnsupportedSchemaError(cause, pointer, "style", 'Use the back end "auto".')
+            case Json() if node.any_order or node.excludes or node.max_whitespace:
+                cause = "only the llguidance back end enforces any_order, excludes and max_whitespace_cnt"
+                raise UnsupportedSchemaError(cause, node.pointer, hint='Use the back end "auto".')
             case Json(schema_text, pointer):
                 try:
                     rebuilt[node] = plain_schema(schema_text, options)

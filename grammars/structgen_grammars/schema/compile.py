@@ -10,13 +10,14 @@ from structgen_grammars.errors import GrammarError, GrammarLimitError
 from structgen_grammars.matching.guard.plan import GuardPlan, make_plan
 from structgen_grammars.schema import limits
 from structgen_grammars.schema.emit.lengths import check_lengths
-from structgen_grammars.schema.emit.punctuation import WHITESPACE
+from structgen_grammars.schema.emit.punctuation import blanks
 from structgen_grammars.schema.emit.writer import RuleWriter
 from structgen_grammars.schema.ir.shapes import Quoting, Strings
 from structgen_grammars.schema.layout.layouts import Options
 from structgen_grammars.schema.layout.space import ValueSpace
 from structgen_grammars.schema.limits import Budget
 from structgen_grammars.schema.read.document import SchemaDocument
+from structgen_grammars.schema.styles.excluding import ExcludingSpace
 from structgen_grammars.schema.styles.space import StyledSpace
 from structgen_grammars.schema.styles.table import STYLES
 from structgen_grammars.schema.styles.writer import StyledWriter, styled_writer
@@ -71,9 +72,8 @@ def lower_schema(
     def attempt(budget: Budget, is_partial: bool) -> tuple[SchemaRules, Blueprint]:
         try:
             if style == "json":
-                return write_rules(
-                    ValueSpace(document, options, is_partial=is_partial, budget=budget), name, padded, {}
-                )
+                kind = ExcludingSpace if options.excludes else ValueSpace
+                return write_rules(kind(document, options, is_partial=is_partial, budget=budget), name, padded, {})
             space = StyledSpace(document, options, style, is_partial=is_partial, budget=budget)
             return write_rules(space, name, padded, STYLES[style].tokens(markers or {}))
         except RecursionError:
@@ -103,7 +103,7 @@ def write_rules(space: ValueSpace, name: str, padded: bool, tokens: Mapping[str,
         value = writer.write()
     needed_chars = check_lengths(space, writer.terms)
     if padded and space.options.whitespace == "flexible":
-        value = f"{WHITESPACE}? {value} {WHITESPACE}?"
+        value = f"{blanks()} {value} {blanks()}"
     rules = SchemaRules(
         start=name,
         lark=writer.lark.text(value),

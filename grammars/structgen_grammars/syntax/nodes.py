@@ -51,9 +51,12 @@ class Json(Node):
     schema_text: str
     pointer: str = "#"
     style: str = "json"
+    any_order: bool = False
+    max_whitespace: int | None = None
+    excludes: tuple[str, ...] = ()
     min_chars = 1
 
     @property
     def key(self) -> Hashable:
         """Equal for values that can share their rules."""
-        return self.schema_text, self.style
+        return self.schema_text, self.style, self.any_order, self.max_whitespace, self.excludes

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 
 from structgen_grammars.errors import GrammarError, UnsupportedSchemaError
 from structgen_grammars.regex.python import parse_regex
-from structgen_grammars.regex.tree import Node, Repeat, Text, choice, repeat, sequence
+from structgen_grammars.regex.tree import Node, Repeat, Text, choice, one_of, repeat, sequence
+from structgen_grammars.schema.limits import MAX_WHITESPACE
+from structgen_grammars.schema.styles.table import BLANKS, style_named
 from structgen_grammars.syntax.ebnf import parse_ebnf
 from structgen_grammars.syntax.fields import Fields
 from structgen_grammars.syntax.nodes import FreeText, Json, Token
@@ -66,7 +68,15 @@ def _grammar(fields: Fields, until: Until) -> Node:
 
 
 def _json(fields: Fields, key: str, style: str = "json") -> Node:
-    return Json(json.dumps(fields.take(key, dict, bool)), f"{fields.pointer}/{key}", style)
+    schema_text, any_order = json.dumps(fields.take(key, dict, bool)), fields.take("any_order", bool, default=False)
+    most = fields.take("max_whitespace_cnt", int, default=None)
+    if most is not None and most < 1:
+        raise fields.error("max_whitespace_cnt", "must be positive")
+    most = most and min(most, MAX_WHITESPACE)
+    value = Json(schema_text, f"{fields.pointer}/{key}", style, any_order, most, fields.strings("excludes", ()))
+    if style == "json" or not style_named(style, f"{fields.pointer}/style").is_markup:
+        return value
+    return sequence(value, repeat(one_of(BLANKS), 0, most or MAX_WHITESPACE))  # The gap after the last element
 
 
 def _any_text(fields: Fields, until: Until) -> Node:

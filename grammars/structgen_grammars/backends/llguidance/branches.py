@@ -21,7 +21,7 @@ from structgen_grammars.backends.llguidance.doubt import is_in_doubt, needs_pars
 from structgen_grammars.backends.llguidance.edges import edges_of, outline_of
 from structgen_grammars.backends.llguidance.guarded import GuardedProgram, GuardedSpan
 from structgen_grammars.backends.llguidance.lark import TooManyCopiesError, print_lark
-from structgen_grammars.backends.llguidance.locator import print_locator, probe_vocabulary
+from structgen_grammars.backends.llguidance.locator import for_bytes, print_locator, probe_vocabulary
 from structgen_grammars.backends.llguidance.program import NO_FORCING, LarkProgram, try_out
 from structgen_grammars.backends.llguidance.spans import find_spans, split_branches
 from structgen_grammars.backends.llguidance.union import union
@@ -142,6 +142,8 @@ def _load_parses(branch: dict[str, Any], vocabulary: Vocabulary, source: Source 
 
 def _load_alone(rules: SchemaRules, source: Source | None, vocabulary: Vocabulary) -> Program:
     """One value as a whole output. Nothing is forced, since the best tokens depend on the text around it."""
+    if vocabulary is probe_vocabulary() and "style" in rules:
+        rules = {**rules, "lark": for_bytes(rules["lark"]), "style": {**rules["style"], "tokens": []}}
     branch = {"lark": f"{NO_FORCING}start: {rules['start']}\n", "schemas": [rules], "spans": [(rules["start"], "")]}
     return _load_branch(branch, Constraint("json_schema", ""), vocabulary, source)
 

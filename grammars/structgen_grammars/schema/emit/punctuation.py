@@ -7,7 +7,10 @@ from typing import NamedTuple
 from structgen_grammars.schema.emit.lark import Lark
 from structgen_grammars.schema.limits import MAX_WHITESPACE
 
-WHITESPACE = rf"/[ \t\r\n]{{1,{MAX_WHITESPACE}}}/"
+
+def blanks(most: int = MAX_WHITESPACE) -> str:
+    """A run of whitespace, or none."""
+    return rf"/[ \t\r\n]{{1,{most}}}/?"
 
 
 class Brackets(NamedTuple):
@@ -23,8 +26,8 @@ class Punctuation(NamedTuple):
     brackets: Brackets
 
 
-def punctuation(whitespace: str, lark: Lark) -> Punctuation:
-    gap = lark.terminal(f"{WHITESPACE}?") if whitespace == "flexible" else ""
+def punctuation(whitespace: str, lark: Lark, most: int = MAX_WHITESPACE) -> Punctuation:
+    gap = lark.terminal(blanks(most)) if whitespace == "flexible" else ""
     space = " " * (whitespace == "standard")
 
     def spaced(body: str) -> str:

@@ -29,7 +29,7 @@ class RuleWriter:
         self._space = space
         self._canonical = canonical
         self._flexible = space.options.whitespace == "flexible"
-        self._marks = punctuation(space.options.whitespace, self.lark)
+        self._marks = punctuation(space.options.whitespace, self.lark, space.options.max_whitespace)
         self._strings = StringLexemes(self.lark)
         self.terms: dict[Term, str] = {}  # The rule or terminal of each
         self._lexemes: dict[tuple[Numbers | Strings, bool], str] = {}

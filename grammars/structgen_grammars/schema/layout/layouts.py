@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from structgen_grammars.schema.ir.shapes import Arrays, Constants, Scalar, Strings
 from structgen_grammars.schema.ir.terms import Term
+from structgen_grammars.schema.limits import MAX_WHITESPACE
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +19,8 @@ class Options:
     whitespace: str = "standard"
     key_order: str = "schema"
     extra_keys: bool = False
+    max_whitespace: int = MAX_WHITESPACE  # In one gap
+    excludes: tuple[str, ...] = ()  # No string or key holds one of these.
 
 
 class Member(NamedTuple):

@@ -23,10 +23,10 @@ class StyledSpace(ValueSpace):
     ) -> None:
         self.name = name
         self.style = style = STYLES[name]
-        self.barred = (style.terminator, *getattr(options, "excludes", ()))
+        self.barred = (style.terminator, *options.excludes)
         holding = rx.either(*map(containing, self.barred))
-        self._json_keys = _keys_outside(holding)
-        self._bare_keys = _keys_outside(rx.either(holding, rx.other_than(_bare_keys(style))))
+        self._json_keys = keys_outside(holding)
+        self._bare_keys = keys_outside(rx.either(holding, rx.other_than(_bare_keys(style))))
         self.anything = Strings(barred=(Pattern(holding, holding),))  # The strings that can be spelt
         try:
             super().__init__(document, options, is_partial=is_partial, budget=budget)
@@ -88,6 +88,6 @@ def _bare_keys(style: Style) -> Regex:
     return rx.sequence(chars(" " + "/" * style.closes_by_name), rx.repeat(rest, 0, 1))
 
 
-def _keys_outside(regex: Regex) -> Objects:
+def keys_outside(regex: Regex) -> Objects:
     """The objects that have no key in the set."""
     return Objects(rules=(Rule(Atom("#", (Strings(patterns=(Pattern(regex, regex),)),)), NEVER),))

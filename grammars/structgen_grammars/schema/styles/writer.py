@@ -7,7 +7,7 @@ from structgen_grammars.errors import UnsupportedSchemaError
 from structgen_grammars.regex import charsets
 from structgen_grammars.regex import expressions as rx
 from structgen_grammars.schema.emit.lark import literal
-from structgen_grammars.schema.emit.punctuation import WHITESPACE, Brackets, Punctuation, punctuation
+from structgen_grammars.schema.emit.punctuation import Brackets, Punctuation, blanks, punctuation
 from structgen_grammars.schema.emit.string_lexemes import ANY_BYTES
 from structgen_grammars.schema.emit.unordered import ListEntry
 from structgen_grammars.schema.emit.writer import RuleWriter
@@ -94,7 +94,7 @@ class ElementWriter(StyledWriter):
         self._json = _InnerJsonWriter(space, prefix, canonical)  # It shares our tables.
         vars(self._json).update({name: vars(self)[name] for name in vars(self._json)})
         self._marks = Punctuation("", "", _NOTHING, _NOTHING)
-        self._gap = self.lark.terminal(f"{WHITESPACE}?")
+        self._gap = self.lark.terminal(blanks(space.options.max_whitespace))
         self._seen: dict[Term, None] = {space.root: None}
         self._contents: dict[int, str] = {}  # The rule for what is inside an array or object, by the layout's id
         self._unfilled: list[tuple[str, Layout, Term]] = []
