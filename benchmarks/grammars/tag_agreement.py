@@ -28,12 +28,12 @@ _PIECES += ["a>", "<a", "<a>", "><", ">[", "b>a", "1,", "}{", "Ã©"]
 _MAX_TOKENS = 14
 
 
-def small_vocabulary() -> Vocabulary:
-    """The bytes, some longer tokens, and two that are added."""
-    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *_PIECES]
+def small_vocabulary(longer: list[str], added: list[str]) -> Vocabulary:
+    """The bytes, some longer tokens, and some that are added."""
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *longer]
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer.add_tokens([AddedToken("<end>", special=True), AddedToken("<m>"), AddedToken("<n>")])
+    tokenizer.add_tokens([AddedToken("<end>", special=True), *map(AddedToken, added)])
     return Vocabulary(rewrite_tokenizer(tokenizer.to_str(), None, [len(pieces)], []))
 
 
@@ -43,7 +43,7 @@ class Comparison:
     def __init__(self, seed: int) -> None:
         self.counts: Counter[str] = Counter()
         self._rng = random.Random(seed)
-        self._vocabulary = vocabulary = small_vocabulary()
+        self._vocabulary = vocabulary = small_vocabulary(_PIECES, ["<m>", "<n>"])
         self._ours = GrammarCompiler(vocabulary, cache_bytes=1)
         info = xgrammar.TokenizerInfo(vocabulary.text_bytes, stop_token_ids=list(vocabulary.eos_token_ids))
         self._theirs = xgrammar.GrammarCompiler(info, max_threads=1, cache_enabled=False)
@@ -105,7 +105,7 @@ class Comparison:
                     ours.accept(token)
 
     def _our_tokens(self, matcher: Matcher) -> set[int]:
-        """Where tokens are forced, if only in one branch, the mask has the first alone. So other spellings are tried."""
+        """Where any branch has forced tokens, its mask has the first alone. So the other spellings are tried."""
         if not (isinstance(matcher, UnionMatcher) or matcher.forced_tokens()):
             return self._allowed(matcher.fill_mask)
         return {token for token in self._tokens if matcher.fork().accept(token)}

@@ -125,7 +125,7 @@ TOKEN_CALLS = fmt("token_triggered_tags", trigger_tokens=["[TOOL_CALLS]"], tags=
         (THOUGHT, ["<think>", "a b c", "</think>"], ["<think>", "a b c d", "</think>"]),
         (THOUGHT, ["<think>", "<|python_tag|>", "</think>"], ["<think>", "<tool_call>", "</think>"]),
         (TOKEN_CALLS, ["Hi", "[TOOL_CALLS]", ONE, "</tool_call>", "."], ["Hi", "[TOOL_CALLS]", "no"]),
-        (fmt("token_dispatch", rules=[[" is", BOOLEAN]]), ["It", " is", "true", " so"], ["It", " is"]),
+        (fmt("token_dispatch", rules=[["<think>", BOOLEAN]]), ["It", "<think>", "true", " so"], ["It", "<think>"]),
         (seq(token("a"), text("b")), ["a", "b"], ["a", "c"]),
         (seq(fmt("exclude_token", exclude_tokens=["a"]), text("!")), ["hello", "!"], ["a", "!"]),
         (seq(fmt("any_tokens", exclude_tokens=["1"]), NUMBER), ["so ", "1", "1"], ["so ", "1", "x"]),

@@ -121,7 +121,7 @@ class ExpressionCloser:
         elif isinstance(node, Sequence):
             is_last = progress + 1 == len(node.items)
             onward = [self._begin(node.items[progress], then if is_last else _Todo(node, progress + 1, then))]
-        elif isinstance(node, Repeat):
+        elif isinstance(node, Repeat) and node not in self._leaves:
             count = progress + 1 if node.most is not None else min(progress + 1, node.least)
             onward = [self._begin(node.item, _Todo(node, count, then))] * (progress != node.most)
             onward += [then] * (progress >= node.least)
