@@ -53,6 +53,15 @@ class StyledReader:
             state = after
         return state
 
+    def risky_bytes(self, state: StyledState) -> set[int]:
+        """In a key or string, the bytes that may go on as a rival does, or end it."""
+        (frame, (_, begun)), reach = state.json, 2 * len(state.pending) + 2
+        rivals = (rival for rival in frame.rivals if isinstance(rival, bytes) and rival.startswith(begun))
+        codes = {code for rival in rivals for code in rival[len(begun) : len(begun) + reach]}
+        if state.mode == KEY:
+            return codes.union(self._key_end, b"" if self.style.is_markup else _BLANKS)
+        return codes.union(self._closing[:1], self._closing[len(state.pending) :][:1])
+
     def _step(self, state: StyledState, byte: bytes) -> StyledState | None:
         if state.mode == MARKUP:
             return self._between_elements(state, byte) if self.style.is_markup else self._between_values(state, byte)
@@ -63,7 +72,7 @@ class StyledReader:
         if byte == self._key_end:
             after = _write(state, b'":', MARKUP)
             return self._in_opening(after, byte) if after and self.style.is_markup else after
-        if byte in _BLANKS:
+        if byte in _BLANKS and not self.style.is_markup:  # It may be the gap before a colon.
             return state._replace(pending=state.pending + byte)
         return _write(state, _escaped(state.pending + byte), KEY)
 

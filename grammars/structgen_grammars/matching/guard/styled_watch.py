@@ -11,6 +11,7 @@ from structgen_grammars.jsontext import lexer
 from structgen_grammars.matching.guard import reader
 from structgen_grammars.matching.guard.styled_reader import (
     ENDED,
+    KEY,
     MARKUP,
     SKIPPED,
     STRING,
@@ -39,7 +40,7 @@ class StyledWatch:
         json: Watch,
         next_bytes: Callable[[bytes], list[int] | None],
     ) -> None:
-        self._feed = styled.feed
+        self._feed, self._risky_bytes = styled.feed, styled.risky_bytes
         self._is_markup = styled.style.is_markup
         self._index = token_index(vocabulary)
         self._leaping = _leaping_tokens(vocabulary)[self._is_markup]
@@ -74,19 +75,17 @@ class StyledWatch:
 
     def _follow(self, state: StyledState, beginning: bytes, mask: Mask) -> None:
         """Look at the tokens that go on from `beginning`, a byte at a time for as long as a repeat is in sight."""
-        index, codes = self._index, self._next_bytes(beginning)
+        index = self._index
+        codes = self._risky_bytes(state) if state.mode in (KEY, STRING) else self._next_bytes(beginning)
         for code in range(256) if codes is None else codes:
             more = beginning + bytes([code])
             if beginning and index.longest_beginning(more) < len(more):
                 continue
             after = self._feed(state, more[-1:])
-            if after is state:  # Whitespace, which matters only in a token that has more
-                if self._is_at_risk(state) and index.next_bytes(more):
-                    self._follow(state, more, mask)
-            elif self.is_doomed(after, more):
+            if after is not state and self.is_doomed(after, more):
                 index.forbid(more, mask)
-            elif after and self._is_at_risk(after):
-                self._follow(after, more, mask)
+            elif after and self._is_at_risk(after) and (after.json is not state.json or index.next_bytes(more)):
+                self._follow(after, more, mask)  # Whitespace that changes nothing matters only in a token with more.
 
     def _is_at_risk(self, state: StyledState) -> bool:
         """Whether the text could still become a repeat, with the entry that is open or the one that may open next."""
