@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+from itertools import takewhile
 
 import pytest
 from tokenizers import AddedToken
@@ -345,3 +346,19 @@ def test_random_schemas_give_only_valid_values(by_byte, style):
             assert judge_for(schema)(json.dumps(read(text.removeprefix(BEGIN), schema, style).value).encode()), text
             num_judged += 1
     assert num_judged
+
+
+@every_style
+def test_a_budget_is_kept_wherever_it_falls(by_byte, style):
+    word = {"type": "string", "minLength": 2}
+    schema = record(**{"a&b": word}, n={"type": ["integer", "null"]}, c=array(record(d=word), minItems=1))
+    grammar = by_byte.structural_tag(call_tag(schema, style))
+    wanted = (BEGIN + spell({"a&b": 'x<"\n]é', "n": 1234, "c": [{"d": "one"}, {"d": "two"}]}, style) + END).encode()
+    matcher = grammar.budget_matcher(1000)
+    shortest = len(matcher.ending())
+    assert all(map(matcher.accept, wanted))
+    for limit in range(shortest, len(wanted), 23):
+        matcher = grammar.budget_matcher(limit)
+        text = bytes([*takewhile(matcher.accept, wanted), *matcher.ending()])
+        assert len(text) <= limit
+        assert grammar.check(text.decode())

@@ -4,24 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from functools import cache
+from typing import Any
 
 from structgen_grammars.backends.select import schemas_in, whole_expression
 from structgen_grammars.constraint import Constraint, Lowered
-from structgen_grammars.errors import GrammarError, GrammarLimitError, UnsupportedSchemaError
+from structgen_grammars.errors import GrammarError, GrammarLimitError
 from structgen_grammars.matching.budget.expression_closer import ExpressionCloser
 from structgen_grammars.matching.budget.json_closer import JsonCloser
 from structgen_grammars.matching.budget.prices import Prices
+from structgen_grammars.matching.budget.styled_closer import StyledCloser
 from structgen_grammars.matching.budget.values import Values
 from structgen_grammars.matching.budget.work import OPENING_STEPS, OutOfWorkError, Work
 from structgen_grammars.schema.handover import PackedSchema
 from structgen_grammars.schema.source import Source
+from structgen_grammars.schema.styles.space import StyledSpace
 from structgen_grammars.syntax.nodes import Json
 from structgen_grammars.vocabulary import Vocabulary
 
 # A closer has a `start` state. `read` gives the state after more text, or None if it cannot follow that. `endings`
 # gives short texts that should complete the output, and with a greater `variety` also ones that are not the shortest.
 # States are immutable, and threads may share a closer.
-Closer = JsonCloser | ExpressionCloser
+Closer = JsonCloser | StyledCloser | ExpressionCloser
 
 
 def no_ending() -> GrammarError:
@@ -40,16 +43,14 @@ def make_closer(
 ) -> Closer:
     """`schemas` are those of the constraint, in the order of `Lowered.spaces`."""
     work, root = Work(OPENING_STEPS), whole_expression(constraint)
-    for node in schemas_in(root).values():
-        if node.style != "json":
-            cause = f"finish_within_budget cannot steer arguments in the style {node.style!r}"
-            raise UnsupportedSchemaError(cause, node.pointer, "style", "Turn the option off.")
     by_key = dict(zip(schemas_in(root), schemas, strict=True))
     quoted = None if source is None else Source(source)
 
     @cache
-    def of_schema(key: Hashable) -> JsonCloser:
-        closer = JsonCloser(Values(by_key[key].space(quoted), vocabulary, quoted, work))
+    def of_schema(key: Hashable) -> JsonCloser | StyledCloser:
+        space = by_key[key].space(quoted)
+        in_json = JsonCloser(Values(space, vocabulary, quoted, work))
+        closer: Any = StyledCloser(in_json, space.style, work) if isinstance(space, StyledSpace) else in_json
         if not closer.endings(closer.start, 1, work):
             raise no_ending()
         return closer

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from structgen_grammars.matching.budget.json_closer import JsonCloser
 from structgen_grammars.matching.budget.leaves import LeafCloser, make_leaf
 from structgen_grammars.matching.budget.prices import Prices
 from structgen_grammars.matching.budget.work import Work
@@ -45,7 +44,7 @@ class Column:
 
 
 class ExpressionCloser:
-    def __init__(self, root: Node, prices: Prices, closer_of: Callable[[Json], JsonCloser], work: Work) -> None:
+    def __init__(self, root: Node, prices: Prices, closer_of: Callable[[Json], LeafCloser], work: Work) -> None:
         self._root = GrammarRule("", root)
         nodes = walk(self._root)
         leaves = ((node, make_leaf(node, closer_of, prices.vocabulary)) for node in nodes)

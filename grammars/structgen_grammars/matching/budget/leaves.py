@@ -5,7 +5,6 @@ from typing import Any, Protocol
 
 from structgen_grammars.jsontext.strings import open_utf8
 from structgen_grammars.matching.budget.characters import finishes, some_of
-from structgen_grammars.matching.budget.json_closer import JsonCloser
 from structgen_grammars.matching.budget.work import Work
 from structgen_grammars.regex import charsets
 from structgen_grammars.regex.tree import Chars, Node, Repeat, Text
@@ -31,7 +30,7 @@ class LeafCloser(Protocol):
         """Short texts after which it may."""
 
 
-def make_leaf(node: Node, closer_of: Callable[[Json], JsonCloser], vocabulary: Vocabulary) -> LeafCloser | None:
+def make_leaf(node: Node, closer_of: Callable[[Json], LeafCloser], vocabulary: Vocabulary) -> LeafCloser | None:
     """None for a node that is made of others."""
     match node:
         case Text(value):

@@ -11,6 +11,7 @@ from structgen_grammars.errors import GrammarError
 from structgen_grammars.matching.budget.closers import Closer, no_ending
 from structgen_grammars.matching.budget.json_closer import JsonCloser
 from structgen_grammars.matching.budget.search import Scout, Search
+from structgen_grammars.matching.budget.styled_closer import StyledCloser
 from structgen_grammars.matching.budget.work import OPENING_STEPS, QUICK_STEPS, THOROUGH_STEPS, OutOfWorkError, Work
 from structgen_grammars.matching.matcher import Mask, Matcher
 from structgen_grammars.vocabulary import Vocabulary
@@ -51,7 +52,7 @@ class BudgetMatcher(Matcher):
         """Whether a token was barred, or the limit ended an output that could have said more."""
         if self._has_barred or len(self._tokens) < self._max_tokens or self._inner.is_finished():
             return self._has_barred
-        return not isinstance(self._closer, JsonCloser) or self._text(self._tokens[-1:])[-1:].isdigit()
+        return not isinstance(self._closer, JsonCloser | StyledCloser) or self._text(self._tokens[-1:])[-1:].isdigit()
 
     def vouches_for(self, token: int) -> bool:
         """Whether a quick look finds an ending after the token. If not, the next mask settles the matter."""

@@ -49,6 +49,11 @@ class Style:
     def spell_key(self, key: str) -> str:
         return key.translate(str.maketrans(dict(self.escapes)))
 
+    def element(self, key: str | None, kind: str) -> tuple[str, str]:
+        """The opening and closing of a member or, with no key, of an item."""
+        slots = {"key": self.item_key if key is None else self.spell_key(key), "type": self.types.get(kind), "gap": ""}
+        return (self.item if key is None else self.opening).format(**slots), self.closing.format(**slots)
+
     def tokens(self, markers: Mapping[str, int]) -> dict[str, int]:
         """Those of a vocabulary's markers that the style's fixed text holds."""
         fixed = [text for template in (self.opening, self.closing, self.item) for text in pieces(template)[::2]]
