@@ -4,6 +4,7 @@ from functools import cached_property
 
 from structgen_grammars.backends import Program, select
 from structgen_grammars.backends.llguidance import branches
+from structgen_grammars.backends.parses.arguments import ArgumentCheck
 from structgen_grammars.constraint import Lowered
 from structgen_grammars.errors import GrammarError
 from structgen_grammars.matching.budget import BudgetMatcher, Closer, closer_bytes, make_closer
@@ -52,10 +53,12 @@ class Grammar:
         """Whether a whole text satisfies the constraint.
 
         A JSON schema is checked by a validator that shares nothing with the masks, and so whatever the text's
-        whitespace and key order. Where that cannot decide, a matcher does.
+        whitespace and key order. Where that cannot decide, a matcher does. A tag is checked by a matcher, and
+        its styled values are also read back and validated.
         """
         if self.lowered.constraint.kind != "json_schema":
-            return self.matcher(source).takes_whole(text)
+            is_tag = self.lowered.constraint.kind == "structural_tag"
+            return self.matcher(source).takes_whole(text) and not (is_tag and self._arguments.finds_fault(text, source))
         verdict = self._validator.verdict(self._after_marker(text), source)
         return self.matcher(source).takes_whole(text) if verdict is None else verdict
 
@@ -86,6 +89,10 @@ class Grammar:
     def _schemas(self) -> list[PackedSchema]:
         """A caller who asks for a budget, and did not lower `for_budget`, pays for lowering again here."""
         return list(map(PackedSchema, self.lowered.spaces or select.pack_schemas(self.lowered.constraint)))
+
+    @cached_property
+    def _arguments(self) -> ArgumentCheck:
+        return ArgumentCheck(select.whole_expression(self.lowered.constraint), self.vocabulary)
 
     @cached_property
     def _validator(self) -> Validator:

@@ -93,7 +93,8 @@ class Judge:
     def _match(self, sample: Sample) -> None:
         """A text that a limit or a stop has cut may be whole all the same. The cost is less than that of its masks."""
         with suppress(GrammarError):
-            sample.settle(Finding(self._compiler.checker(sample.lowered).check(sample.text, sample.source)))
+            matcher = self._compiler.checker(sample.lowered).matcher(sample.source)
+            sample.settle(Finding(matcher.takes_whole(sample.text)))
 
 
 def _is_long(sample: Sample) -> bool:

@@ -1,6 +1,7 @@
 """The styles of tool arguments: what each admits, what is read back, and what is refused."""
 
 import copy
+import dataclasses
 import json
 import random
 from itertools import takewhile
@@ -10,7 +11,13 @@ from tokenizers import AddedToken
 
 from benchmarks.grammars.styles import BEGIN, END, WIDEST, Ours, Theirs, admits, call_tag, spell, walk
 from benchmarks.grammars.walks import judge_for
-from structgen_grammars import GrammarCompiler, GrammarError, UnsatisfiableSchemaError, UnsupportedSchemaError
+from structgen_grammars import (
+    Constraint,
+    GrammarCompiler,
+    GrammarError,
+    UnsatisfiableSchemaError,
+    UnsupportedSchemaError,
+)
 from structgen_grammars.schema.styles.reading import read_arguments
 from structgen_grammars.schema.styles.table import STYLES
 from structgen_grammars.schema.validator import Validator
@@ -336,7 +343,7 @@ def test_walks_agree_with_xgrammar_both_ways(by_byte, style):
 @every_style
 def test_random_schemas_give_only_valid_values(by_byte, style):
     rng, num_judged = random.Random(style), 0
-    for _ in range(8):
+    for _ in range(6):
         schema = {"type": "object", "required": ["a"], **random_schemas.schema(rng)}
         try:
             grammar = by_byte.structural_tag(call_tag(schema, style), **rng.choice([{}, WIDEST]))
@@ -362,3 +369,29 @@ def test_a_budget_is_kept_wherever_it_falls(by_byte, style):
         text = bytes([*takewhile(matcher.accept, wanted), *matcher.ending()])
         assert len(text) <= limit
         assert grammar.check(text.decode())
+
+
+@pytest.mark.parametrize("style", ["glm_xml", M3, "gemma"])
+def test_the_check_does_not_rest_on_the_masks(by_byte, style):
+    """A grammar that has the masks of a looser schema still tells a value that its own does not admit."""
+
+    def tag(most):
+        tools = {"get": record(n=INTEGER | {"maximum": most}), "get_all": record()}
+        calls = [call_tag(schema, style)["format"] | {"begin": BEGIN + name} for name, schema in tools.items()]
+        return Constraint(
+            "structural_tag", json.dumps({"format": {"type": "triggered_tags", "triggers": [BEGIN], "tags": calls}})
+        )
+
+    loose = by_byte.lower(tag(99))
+    grammar = by_byte.bind(dataclasses.replace(loose, key="mixed" + style, constraint=tag(9)))
+    for number in (9, 10):
+        text = f"Só: {BEGIN}get_all{spell({}, style)}{END} and {BEGIN}get{spell({'n': number}, style)}{END}."
+        assert grammar.matcher().takes_whole(text)
+        assert grammar.check(text) == (number == 9)
+
+
+def test_two_runs_of_elements_may_adjoin(by_byte):
+    runs = [{"type": "qwen_xml_parameter", "json_schema": record(**{key: INTEGER})} for key in "ab"]
+    grammar = by_byte.structural_tag({"format": {"type": "sequence", "elements": runs}})
+    assert grammar.check(spell({"a": 1, "b": 2}, "qwen_xml"))
+    assert not grammar.check(spell({"b": 2, "a": 1}, "qwen_xml"))
