@@ -1,13 +1,17 @@
-"""`structgen check`: tests schemas with no model."""
+"""`structgen check`: tests schemas, regexes, grammars and tags with no model."""
 
 import argparse
-import contextlib
-import dataclasses
 import json
 import sys
 from typing import Any
 
-from structgen.cli.check_inputs import UnusableInputError, read_instances, read_schemas
+from structgen.cli.check_inputs import (
+    FileInstance,
+    UnusableInputError,
+    read_constraint,
+    read_constraints,
+    read_instances,
+)
 from structgen.cli.check_text import describe, printable
 
 _FAILED, _UNUSABLE = 1, 2
@@ -17,9 +21,12 @@ _FORMAT_VERSION = 1
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
     add = parser.add_argument
-    add("schemas", nargs="+", metavar="SCHEMA", help="a JSON file, a folder of them, or module:Class")
+    add("schemas", nargs="*", metavar="SCHEMA", help="a JSON, .gbnf, .ebnf or .lark file, a folder, or module:Class")
+    add("--regex", action="append", default=[], metavar="PATTERN", help="a regex, as in a request")
+    add("--ebnf", action="append", default=[], metavar="FILE", help="a GBNF or Lark grammar, whatever the file's name")
+    add("--structural-tag", action="append", default=[], metavar="FILE", help="a tag, though it has no `type`")
     files: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "FILE"}
-    add("--valid", **files, help="instances that must be accepted: JSON files, JSON Lines files or folders")
+    add("--valid", **files, help="instances that must be accepted: files, JSON Lines files or folders")
     add("--invalid", **files, help="instances that must be rejected")
     add("--fuzz", type=_count, default=0, metavar="N", help="draw N random outputs under the mask and validate them")
     add("--seed", type=int, default=0, help="the seed of --fuzz (default: 0)")
@@ -33,22 +40,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """Check each schema, and return the exit status."""
+    """Check each constraint, and return the exit status."""
     try:
-        instances = [
-            (expected, *instance)
-            for expected, names in (("valid", args.valid), ("invalid", args.invalid))
-            for instance in read_instances(names)
-        ]
-        schemas = read_schemas(args.schemas, skip=args.valid + args.invalid)
-        if instances and len(schemas) > 1:
+        schemas = read_constraints(args.schemas, skip=args.valid + args.invalid)
+        schemas += [(pattern, "regex", pattern) for pattern in args.regex]
+        schemas += [read_constraint(name, kind) for kind in ("ebnf", "structural_tag") for name in getattr(args, kind)]
+        if not schemas:
+            raise UnusableInputError("name a schema, a grammar or a tag, or give --regex")
+        if (args.valid or args.invalid) and len(schemas) > 1:
             raise UnusableInputError(f"--valid and --invalid need one schema, and {len(schemas)} were named")
+        is_json = schemas[0][1] == "json_schema"
+        instances = [*read_instances(args.valid, "valid", is_json), *read_instances(args.invalid, "invalid", is_json)]
     except UnusableInputError as error:
         print(printable(f"structgen check: {error}"), file=sys.stderr)
         return _UNUSABLE
     results = []
-    for name, text in schemas:
-        results.append({"name": name, **_check(text, instances, args)})
+    for name, kind, text in schemas:
+        results.append({"name": name, "kind": kind, **_check(kind, text, instances, args)})
         if not args.json:
             print(describe(results[-1]), flush=True)
     num_passed = sum(result["passed"] for result in results)
@@ -59,52 +67,16 @@ def run(args: argparse.Namespace) -> int:
     return 0 if num_passed == len(results) else _FAILED
 
 
-def _check(schema_text: str, instances: list[tuple[str, str, int, str]], args: argparse.Namespace) -> dict[str, Any]:
-    from structgen_grammars.check import check_schema, fuzz
+def _check(kind: str, text: str, instances: list[FileInstance], args: argparse.Namespace) -> dict[str, Any]:
+    from structgen_grammars import Constraint
+    from structgen_grammars.check.trial import Instance, Trial, run_trial
 
     chosen = {name: getattr(args, name) for name in ("whitespace", "key_order", "extra_keys")}
     options = {name: value for name, value in chosen.items() if value is not None}
-    report = check_schema(schema_text, backend=args.grammar_backend, **options)
-    verdicts, fuzzed = [], None
-    if report.grammar and instances:
-        grammar = _loosest_grammar(schema_text, options, args.grammar_backend) or report.grammar
-        verdicts = [_verdict(grammar, *instance) for instance in instances]
-    if report.grammar and args.fuzz:
-        drawn = fuzz(report.grammar, args.fuzz, args.seed)
-        failures = [{"text": text, "cause": cause} for text, cause in drawn.failures]
-        fuzzed = {"valid": drawn.valid, "unfinished": drawn.unfinished, "failures": failures}
-    faults = [not report.ok, args.strict and report.warnings, fuzzed and fuzzed["failures"]]
-    passed = not any(faults) and all(verdict["passed"] for verdict in verdicts)
-    return {"passed": passed, **report.to_dict(), "instances": verdicts, "fuzz": fuzzed}
-
-
-def _loosest_grammar(schema_text: str, options: dict[str, Any], backend: str) -> Any:
-    """The grammar for --valid and --invalid: any key order and extra keys pass, unless a flag says otherwise."""
-    from structgen_grammars import GrammarError
-    from structgen_grammars.check.report import byte_compiler
-
-    for key_order in ("any", "schema"):
-        loosest: dict[str, Any] = {"whitespace": "flexible", "key_order": key_order, "extra_keys": True}
-        with contextlib.suppress(GrammarError):
-            return byte_compiler(backend).json_schema(schema_text, **loosest | options)
-    return None
-
-
-def _verdict(grammar: Any, expected: str, path: str, first_line: int, text: str) -> dict[str, Any]:
-    from structgen_grammars import GrammarLimitError
-    from structgen_grammars.check import find_rejection
-
-    verdict = {"file": path, "line": first_line, "expected": expected, "rejection": None, "error": None}
-    try:
-        rejection = find_rejection(grammar, text)
-    except GrammarLimitError as error:
-        return verdict | {"passed": False, "error": str(error)}
-    if rejection:
-        before = text[rejection.offset - rejection.column + 1 : rejection.offset].lstrip()[-40:]
-        after = text[rejection.offset : rejection.offset + 30].partition("\n")[0]
-        place = {"line": first_line + rejection.line - 1, "before": before, "after": after}
-        verdict["rejection"] = dataclasses.asdict(rejection) | place
-    return verdict | {"passed": (rejection is None) == (expected == "valid")}
+    trial = Trial(tuple(Instance(*one[1:]) for one in instances), args.fuzz, args.seed, frozenset(options))
+    result = run_trial(Constraint(kind, text, **options), trial, args.grammar_backend)
+    verdicts = [{"file": one.file, **verdict} for one, verdict in zip(instances, result["instances"], strict=False)]
+    return result | {"passed": result["passed"] and not (args.strict and result["warnings"]), "instances": verdicts}
 
 
 def _count(text: str) -> int:

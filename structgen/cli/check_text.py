@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
+_NOUNS = {"json_schema": "schema", "regex": "regex", "ebnf": "grammar", "structural_tag": "tag"}
 _MAX_FAILURES_SHOWN = 5
 _MAX_EXPECTED_SHOWN = 24
 
@@ -24,7 +25,9 @@ def printable(text: str) -> str:
 
 def _lines(result: dict[str, Any]) -> Iterator[str]:
     status = "ok" if result["passed"] else "FAILED"
-    yield f"{result['name']}: {status}, {'every keyword is enforced' if result['ok'] else 'the schema is refused'}"
+    noun = _NOUNS[result["kind"]]
+    enforced = "every keyword is enforced" if noun == "schema" else f"the {noun} is enforced"
+    yield f"{result['name']}: {status}, {enforced if result['ok'] else f'the {noun} is refused'}"
     for error in result["errors"]:
         yield f"  error: {error['message']}"
     for warning in result["warnings"]:

@@ -13,7 +13,7 @@ _COMMANDS = {
     "extract": "turn documents into records that fit a schema",
     "review": "check and correct extracted records in a browser",
     "tune": "train a small model on your labelled documents",
-    "check": "say whether schemas are enforced, with no model",
+    "check": "say whether schemas and grammars are enforced, with no model",
 }
 _COULD_NOT_RUN, _INTERRUPTED = 2, 130
 

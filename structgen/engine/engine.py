@@ -66,7 +66,7 @@ class Engine:
         """The reply of /detokenize."""
         return self._loop.run(self._engine.detokenize({"tokens": tokens, **fields}))
 
-    def check(self, json_schema: Any, **options: Any) -> dict[str, Any]:
+    def check(self, json_schema: Any = None, **options: Any) -> dict[str, Any]:
         """The reply of /check."""
         return self._loop.run(self._engine.check({"json_schema": json_schema, **options}))
 

@@ -62,7 +62,7 @@ async def encode(request: Request) -> Response:
 
 @_route("POST", "/check", documented(requests.CheckRequest, replies.CheckReply))
 async def check(request: Request) -> Response:
-    """Say whether a schema is enforced, without running the model."""
+    """Say whether a constraint is enforced, and try it on instances and random outputs, without running the model."""
     exchange = exchange_of(request)
     return JsonReply(await exchange.backend.check(await exchange.json()))
 

@@ -7,9 +7,10 @@ import random
 import warnings
 from dataclasses import dataclass
 
+from structgen_grammars.check.derivations import UndecidedError, draw_text
 from structgen_grammars.errors import GrammarError
 from structgen_grammars.regex.python import parse_regex
-from structgen_grammars.regex.tree import Chars, Choice, Node, Repeat, Text, shortest_lengths
+from structgen_grammars.regex.tree import shortest_lengths
 
 SOURCE = "Some example text, from which verbatim strings are taken: 42 of them, on 2024-05-17."
 _MAX_HINTS = 300
@@ -59,20 +60,6 @@ def _samples(pattern: str) -> list[str]:
             root = parse_regex("(?a)" + pattern)
         if max(shortest_lengths(root).values()) > _MAX_SAMPLE_CHARS:
             return []
-        return [_sample(root, random.Random(seed), extra=2) for seed in range(2)]
-    except (GrammarError, RecursionError):
+        return [draw_text(root, random.Random(seed), str) for seed in range(2)]
+    except (GrammarError, RecursionError, UndecidedError):
         return []
-
-
-def _sample(node: Node, rng: random.Random, extra: int) -> str:
-    match node:
-        case Text(value):
-            return value
-        case Chars(ranges):
-            return rng.choice([char for char in "abcABC123" if char in node] or [chr(ranges[0][0])])
-        case Choice(items):
-            return _sample(rng.choice(items), rng, extra)
-        case Repeat(item, least, most):
-            count = min(least + extra, least + extra if most is None else most, _MAX_SAMPLE_CHARS)
-            return _sample(item, rng, 0) * count
-    return "".join(_sample(child, rng, extra) for child in node.children())

@@ -1,8 +1,9 @@
-"""Finds the character at which a mask rejects a JSON text."""
+"""Finds the character at which a mask rejects a text."""
 
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from structgen_grammars.check.draft import END, Draft, own_source
@@ -29,25 +30,27 @@ class Rejection:
 
 
 def find_rejection(grammar: Grammar, text: str) -> Rejection | None:
-    """None if the mask admits the text, whose own spacing and escapes do not matter. Needs a byte vocabulary.
+    """None if the mask admits the text. Needs a byte vocabulary.
 
-    There is no source here, so any string counts as verbatim.
+    Under a schema the text's own spacing and escapes do not matter, and any string counts as verbatim.
     """
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        pieces = list(enumerate(text.rstrip()))
-    else:
-        pieces = list(_respell(text, compact=grammar.lowered.constraint.whitespace == "compact"))
+    constraint = grammar.lowered.constraint
+    length = len(text.rstrip() if constraint.kind == "json_schema" else text)
+    pieces = list(enumerate(text[:length]))
+    if constraint.kind == "json_schema":
+        with suppress(ValueError, RecursionError):
+            json.loads(text)
+            pieces = list(_respell(text, compact=constraint.whitespace == "compact"))
     draft = Draft(grammar, None)
     steps = [(offset, byte) for offset, piece in pieces for byte in piece.encode(errors="surrogatepass")]
-    for offset, byte in [*steps, (len(text.rstrip()), END)]:
+    for offset, byte in [*steps, (length, END)]:
         allowed = draft.allowed()
         if byte not in allowed:
             line, column = text.count("\n", 0, offset) + 1, offset - text.rfind("\n", 0, offset)
             expected = "".join(chr(code) for code in allowed if 32 < code < 127)
             character = "" if byte == END else text[offset]
-            return Rejection(offset, line, column, character, expected, grammar.check(text, own_source(text)))
+            valid = constraint.kind == "json_schema" and grammar.check(text, own_source(text))
+            return Rejection(offset, line, column, character, expected, valid)
         if byte != END:
             draft.write(byte)
     return None

@@ -1,4 +1,4 @@
-"""Writes outputs under a schema's mask: a tidy one as an example, and random ones to test the mask."""
+"""Writes outputs under a mask: a tidy one as an example, and random ones to test the mask."""
 
 import contextlib
 import random
@@ -7,14 +7,19 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
+from structgen_grammars.backends.select import whole_expression
+from structgen_grammars.check.derivations import UndecidedError, derives, draw_text
 from structgen_grammars.check.draft import END, Draft, MaskError, own_source
 from structgen_grammars.check.hints import SOURCE, Hints, find_hints
 from structgen_grammars.errors import GrammarLimitError, UnsatisfiableSchemaError
 from structgen_grammars.grammar import Grammar
 from structgen_grammars.jsontext.paths import awaits_key
+from structgen_grammars.regex.tree import Node, Text, walk
+from structgen_grammars.syntax.nodes import Json
 
 MAX_OUTPUT_BYTES = 8000
 _EXAMPLE_BYTES = 40_000  # For all attempts together.
+_TEXT_ATTEMPTS = 12
 _ROOMY_BYTES, _ROOMY_DEPTH = 1000, 4  # Within these, an example includes what is optional.
 _CLOSERS = frozenset([*b'"]}', END])
 _LETTERS, _DIGITS = frozenset(string.ascii_lowercase.encode()), frozenset(string.digits.encode())
@@ -43,14 +48,20 @@ class FuzzResult:
 
 def fuzz(grammar: Grammar, count: int, seed: int = 0) -> FuzzResult:
     """Draw random outputs under the mask, and have a validator that shares nothing with the mask judge them."""
-    result, rng, hints = FuzzResult(), random.Random(seed), find_hints(grammar.lowered.constraint.text)
-    source = _sample_source(grammar)
+    result, rng, source, constraint = (
+        FuzzResult(),
+        random.Random(seed),
+        _sample_source(grammar),
+        grammar.lowered.constraint,
+    )
+    root = None if constraint.kind == "json_schema" else whole_expression(constraint)
+    propose = partial(_literal_proposals, _literals(root), rng) if root else _json_proposer(constraint.text, rng)
     for _ in range(count):
         draft, fault = Draft(grammar, source), None
         try:
-            finished = _write(draft, rng, partial(_random_proposals, hints, rng), rng.choice([0.05, 0.2, 0.5]))
-            if finished and not _is_valid(grammar, draft):
-                fault = "it is not valid under the schema"
+            finished = _write(draft, rng, propose, rng.choice([0.05, 0.2, 0.5]))
+            if finished and not _is_valid(grammar, draft, root):
+                fault = f"it is not valid under the {'constraint' if root else 'schema'}"
         except (MaskError, GrammarLimitError) as error:
             finished, fault = False, str(error)
         if fault:
@@ -75,6 +86,19 @@ def find_example(grammar: Grammar) -> str | None:
     return None
 
 
+def find_text(grammar: Grammar, root: Node, value_of: Callable[[Json], str]) -> str | None:
+    """As `find_example`, for a constraint that is no schema. `root` is its tree."""
+    rng, source = random.Random(0), _sample_source(grammar)
+    for attempt in range(_TEXT_ATTEMPTS):
+        with contextlib.suppress(MaskError, GrammarLimitError, UndecidedError):
+            if attempt % 4 < 3 and grammar.check(text := draw_text(root, rng, value_of), source):
+                return text
+            draft = Draft(grammar, source)
+            if attempt % 4 == 3 and _write(draft, rng, partial(_literal_proposals, _literals(root), rng), 0.5):
+                return draft.data.decode()
+    return None
+
+
 def _sample_source(grammar: Grammar) -> str | None:
     """None if the sample has no piece for a required verbatim string, which is no fault of the schema's."""
     try:
@@ -84,11 +108,14 @@ def _sample_source(grammar: Grammar) -> str | None:
     return SOURCE
 
 
-def _is_valid(grammar: Grammar, draft: Draft) -> bool:
+def _is_valid(grammar: Grammar, draft: Draft, root: Node | None = None) -> bool:
     try:
         text = draft.data.decode()
     except UnicodeDecodeError:
         return False
+    if root is not None:
+        with contextlib.suppress(UndecidedError):
+            return derives(root, text)
     return grammar.check(text, draft.source or own_source(text))
 
 
@@ -126,6 +153,20 @@ def _draw(allowed: list[int], rng: random.Random, eagerness: float) -> int:
 
 def _endings(hints: list[bytes], start: bytes) -> Iterator[bytes]:
     return (hint[len(start) :] for hint in hints if hint.startswith(start) and hint != start)
+
+
+def _literals(root: Node) -> list[bytes]:
+    """The fixed texts, such as a tag's markers, on which random bytes would never hit."""
+    return list(dict.fromkeys(node.value.encode() for node in walk(root) if isinstance(node, Text) and node.value))
+
+
+def _literal_proposals(literals: list[bytes], rng: random.Random, draft: Draft) -> Iterator[bytes]:
+    if rng.random() < 0.3 + len(draft.data) / 1000:
+        yield from rng.sample(literals, min(len(literals), 8))
+
+
+def _json_proposer(schema_text: str, rng: random.Random) -> Proposer:
+    return partial(_random_proposals, find_hints(schema_text), rng)
 
 
 def _random_proposals(hints: Hints, rng: random.Random, draft: Draft) -> Iterator[bytes]:

@@ -28,6 +28,7 @@ from structgen.engine.compile.nursery import Nursery, NurseryDiedError, Worker
 from structgen.engine.errors import UnavailableError
 from structgen.host.processes import describe_exit
 from structgen_grammars import Constraint, GrammarCompiler, GrammarLimitError, Lowered
+from structgen_grammars.check.trial import Trial
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ _MAX_FAULTS_IN_A_ROW = 5
 _CRASHES = frozenset(-number for number in (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL))
 _CACHE_BYTES = 64 << 20
 
-_Request = tuple[str, Constraint]
+_Request = tuple[str | Trial, Constraint]
 
 
 class PoolFullError(RuntimeError):
@@ -118,9 +119,9 @@ class CompilePool:
         """`GrammarCompiler.lower`. Raises PoolFullError at once if `max_pending` compiles are unfinished."""
         return self._submit(("lower for budget" if for_budget else "lower", constraint))
 
-    def check(self, schema_text: str, **options: Any) -> Future[dict[str, Any]]:
-        """`check_schema(...).to_dict()`, with `whitespace`, `key_order` and `extra_keys` as options."""
-        return self._submit(("check", Constraint("json_schema", schema_text, **options)))
+    def check(self, constraint: Constraint, trial: Trial) -> Future[dict[str, Any]]:
+        """What `run_trial` gives."""
+        return self._submit((trial, constraint))
 
     def warm_up(self) -> Future[None]:
         """Start a worker for each lane. From now on each has all loaded that a first compile would wait for.
@@ -347,7 +348,8 @@ class CompilePool:
         if used_s > self._timeout_s:
             self._kill(worker)
             cause = f"compiling took longer than the limit of {self._timeout_s:g} s of CPU time (--compile-timeout)"
-            self._finish(task, GrammarLimitError(cause, hint="Simplify the constraint."))
+            other_way = ", or check fewer instances and outputs" if isinstance(task.request[0], Trial) else ""
+            self._finish(task, GrammarLimitError(cause, hint=f"Simplify the constraint{other_way}."))
         elif time.monotonic() > task.start_time + self._patience_s:
             self._kill(worker)
             self._finish(task, UnavailableError(f"the machine was too busy to compile it in {self._patience_s:g} s"))

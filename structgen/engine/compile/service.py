@@ -14,6 +14,7 @@ from structgen.engine.metrics import EngineMetrics
 from structgen.engine.wire.requests import CheckRequest
 from structgen.engine.wire.sizes import by_size
 from structgen_grammars import Constraint, GrammarCompiler, GrammarError, Lowered
+from structgen_grammars.check.trial import Instance, Trial
 
 
 class GrammarService:
@@ -64,9 +65,14 @@ class GrammarService:
 
     async def check(self, request: CheckRequest) -> dict[str, Any]:
         """The report of /check."""
-        text = await by_size(request.json_schema, constraint_text, request.json_schema, "json_schema")
-        with self._errors_of("json_schema"):
-            return await asyncio.wrap_future(self._pool.check(text, **request.model_dump(exclude={"json_schema"})))
+        kind = request.chosen_field()
+        constraint, trial = await by_size(request, _trial_of, request, kind)
+        with self._errors_of(kind):
+            result = await asyncio.wrap_future(self._pool.check(constraint, trial))
+        is_asked = trial.instances or trial.num_outputs
+        return {
+            name: value for name, value in result.items() if is_asked or name not in ("passed", "instances", "fuzz")
+        }
 
     async def _lower(self, constraint: Constraint, for_budget: bool, param: str) -> Lowered:
         with self._errors_of(param):
@@ -90,3 +96,14 @@ class GrammarService:
             raise UnavailableError(error.cause, param) from None
         except Exception as error:
             raise EngineError(f"could not be compiled: {error}", param) from error
+
+
+def _trial_of(request: CheckRequest, kind: str) -> tuple[Constraint, Trial]:
+    options = request.model_dump(include={"whitespace", "key_order", "extra_keys"}, exclude_unset=True)
+    instances = tuple(
+        Instance(expected, constraint_text(given, f"{expected}[{index}]"))
+        for expected in ("valid", "invalid")
+        for index, given in enumerate(getattr(request, expected))
+    )
+    constraint = Constraint(kind, constraint_text(getattr(request, kind), kind), **options)
+    return constraint, Trial(instances, request.fuzz, request.seed, frozenset(options))

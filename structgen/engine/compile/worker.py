@@ -20,11 +20,11 @@ from typing import Any
 
 import psutil
 
-import structgen_grammars
 from structgen.engine.errors import UnavailableError
 from structgen.engine.rehearsal import rehearse_compiles
 from structgen_grammars import Constraint, GrammarCompiler, GrammarError, GrammarLimitError
 from structgen_grammars.backends import Importing, load_xgrammar
+from structgen_grammars.check.trial import Trial, run_trial
 
 _NICENESS = 3  # For a quick compile, which a request waits for. The pool lowers a slow one further.
 _MAX_KEPT_BYTES = 64 << 20  # A worker that its compiles have grown by more is replaced.
@@ -100,13 +100,12 @@ def _run_task(tasks: Connection, compiler: GrammarCompiler, memory_bytes: int, g
     return grown_bytes
 
 
-def _work(action: str, compiler: GrammarCompiler, constraint: Constraint, importing: Importing) -> Any:
-    if action != "check":
+def _work(action: str | Trial, compiler: GrammarCompiler, constraint: Constraint, importing: Importing) -> Any:
+    if not isinstance(action, Trial):
         return compiler.lower(constraint, importing=importing, for_budget=action == "lower for budget")
-    options = {name: getattr(constraint, name) for name in ("whitespace", "key_order", "extra_keys")}
     if compiler.backend == "xgrammar":
         load_xgrammar(importing)
-    return structgen_grammars.check_schema(constraint.text, backend=compiler.backend, **options).to_dict()
+    return run_trial(constraint, action, compiler.backend, compiler)
 
 
 def _outcome(work: Callable[[], Any], memory_bytes: int) -> Any:

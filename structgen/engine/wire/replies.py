@@ -84,6 +84,9 @@ class CheckReply(TypedDict):
     errors: list[Any]
     warnings: list[Any]
     example: Any
+    passed: NotRequired[bool]
+    instances: NotRequired[list[Any]]
+    fuzz: NotRequired[Any]
 
 
 class ModelInfo(TypedDict):

@@ -11,13 +11,14 @@ from pydantic import Field
 
 from structgen.engine.errors import RequestError
 from structgen.engine.wire.lookalikes import is_neutral, refuse_lookalikes
-from structgen.engine.wire.sampling_params import JsonText, SamplingParams, TokenId
+from structgen.engine.wire.sampling_params import CONSTRAINT_FIELDS, JsonText, SamplingParams, TokenId
 from structgen.engine.wire.validation import Items, Text, WireModel, parse, quote, suggest
 from structgen_grammars import Constraint
 
 logger = logging.getLogger(__name__)
 
 MAX_ALTERNATIVES = 1024
+MAX_INSTANCES = 1000
 
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 PerPrompt = Text | Items[Text | None] | None
@@ -154,7 +155,17 @@ class AbortRequest(WireModel, extra="ignore"):
 
 
 class CheckRequest(WireModel):
-    json_schema: JsonText | bool
+    """Exactly one constraint. An instance is an output's text, or else a value that stands for its JSON text."""
+
+    exactly_one = CONSTRAINT_FIELDS
+    json_schema: JsonText | bool | None = None
+    regex: Text | None = None
+    ebnf: Text | None = None
+    structural_tag: JsonText | None = None
+    valid: Items[Any] = Field(default_factory=list, max_length=MAX_INSTANCES, description="Must be accepted.")
+    invalid: Items[Any] = Field(default_factory=list, max_length=MAX_INSTANCES, description="Must be rejected.")
+    fuzz: int = Field(default=0, ge=0, le=MAX_INSTANCES, description="Random outputs to draw and validate.")
+    seed: int = Field(default=0, ge=0, lt=2**63)
     whitespace: Literal["standard", "compact", "flexible"] = "standard"
     key_order: Literal["schema", "any"] = "schema"
     extra_keys: bool = False

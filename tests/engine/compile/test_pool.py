@@ -15,6 +15,7 @@ from structgen.engine.compile import worker as compile_worker
 from structgen.engine.compile.pool import CompilePool, PoolFullError
 from structgen.engine.errors import UnavailableError
 from structgen_grammars import Constraint, GrammarCompiler, GrammarError, GrammarLimitError, Vocabulary
+from structgen_grammars.check.trial import Trial
 
 
 def ordinary(index=0):
@@ -71,8 +72,10 @@ def test_results_refusals_and_checks_come_back(make_pool):
     assert pool.lower(ordinary()).result() is lowered
     with pytest.raises(GrammarError, match="'missing' is used but not defined"):
         pool.lower(Constraint("ebnf", "root ::= missing")).result()
-    assert pool.check('{"const": [1]}', whitespace="compact").result()["example"] == [1]
-    assert pool.check('{"type": "strng"}').result()["errors"][0]["pointer"] == "#/type"
+    assert pool.check(Constraint("json_schema", '{"const": [1]}'), Trial()).result()["example"] == [1]
+    assert (
+        pool.check(Constraint("json_schema", '{"type": "strng"}'), Trial()).result()["errors"][0]["pointer"] == "#/type"
+    )
     assert len(times) == 5 and all(seconds > 0 for seconds in times)
     (worker,) = pool._idle
     assert not worker.has_xgrammar and psutil.Process(worker.pid).nice() >= min(19, psutil.Process().nice() + 1)
