@@ -6,7 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 
-import structgen_grammars.check
+import structgen_grammars.check.trial
 from structgen.cli.main import main
 
 SCHEMA = {
@@ -94,7 +94,7 @@ def test_a_class(check):
     [
         (["absent.json"], "absent.json: No such file"),
         (["absent_module:Item"], "No module named"),
-        (["empty"], "holds no .json file"),
+        (["empty"], "holds no .json or"),
         (["person.json", "--valid", "absent.json"], "absent.json: No such file"),
         (["person.json", "person.json", "--valid", "person.json"], "need one schema"),
     ],
@@ -121,7 +121,7 @@ def test_key_order_decides_which_instances_pass(check):
 def test_whitespace_and_seed_reach_the_fuzzer(check, monkeypatch):
     """They change which outputs are drawn, and the command only counts those."""
     fuzz = Mock(wraps=structgen_grammars.check.fuzz)
-    monkeypatch.setattr(structgen_grammars.check, "fuzz", fuzz)
+    monkeypatch.setattr(structgen_grammars.check.trial, "fuzz", fuzz)
     assert check("person.json", "--fuzz", "3", "--seed", "7", "--whitespace", "compact")[0] == 0
     grammar, count, seed = fuzz.call_args.args
     assert (grammar.lowered.constraint.whitespace, count, seed) == ("compact", 3, 7)
@@ -131,3 +131,28 @@ def test_no_model_library_is_loaded(check):
     program = "import sys; from structgen.cli.main import main; main(['check', 'person.json']); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
     assert "llguidance" in loaded and not {"torch", "transformers", "xgrammar"} & set(loaded)
+
+
+def test_a_grammar_is_tried_on_files_of_text_and_on_strings(check):
+    write("sum.gbnf", 'root ::= root "+" term | term\nterm ::= [0-9]+ | "(" root ")"')
+    write("good/a.txt", "1+(2+3)\r\n")
+    write("bad.jsonl", '"1+(2"\n"1++2"\n')
+    status, report = check("sum.gbnf", "--valid", "good", "--invalid", "bad.jsonl", "--fuzz", "10", "--json")
+    [result] = report["schemas"]
+    assert (status, result["kind"], result["fuzz"]["valid"]) == (0, "ebnf", 10)
+    places = [
+        one["rejection"] and (one["rejection"]["line"], one["rejection"]["column"]) for one in result["instances"]
+    ]
+    assert places == [None, (1, 5), (2, 3)]
+    write("bad.jsonl", "[1]")
+    assert check("sum.gbnf", "--invalid", "bad.jsonl")[1].startswith("structgen check: bad.jsonl:1: an instance")
+
+
+def test_regexes_and_tags_get_examples_and_their_schemas_warnings(check):
+    call = {"begin": "<f>", "schema": {"type": "integer", "maxmum": 3}, "end": "</f>"}
+    write("tag.json", {"type": "structural_tag", "triggers": ["<f"], "structures": [call]})
+    status, report = check("tag.json", "--regex", r"\d{3}", "--regex", "(", "--fuzz", "10", "--json")
+    tag, digits, broken = report["schemas"]
+    assert (status, tag["passed"], digits["passed"], broken["ok"]) == (1, True, True, False)
+    assert "<f>" in tag["example"] and tag["warnings"][0]["pointer"] == "#/structures/0/schema/maxmum"
+    assert tag["fuzz"]["valid"] == 10 and digits["example"].isdigit()

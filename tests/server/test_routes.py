@@ -50,7 +50,23 @@ def test_check(served):
     assert (good["ok"], good["errors"], bad["ok"]) == (True, [], False)
     assert good["example"] >= 7
     assert "strng" in str(bad["errors"])
-    assert served.refusal(path="/check")["message"] == "json_schema: is required"
+    assert "exactly one of json_schema, regex" in served.refusal(path="/check")["message"]
+
+
+def test_check_takes_other_constraints_with_instances_and_fuzzing(served):
+    def check(**body):
+        return served.http.post("/check", json=body).json()
+
+    tried = check(regex="a+b", valid=["aab", "ac"], invalid=["b"], fuzz=5)
+    assert (tried["ok"], tried["passed"], tried["fuzz"]["valid"]) == (True, False, 5)
+    assert [one["passed"] for one in tried["instances"]] == [True, False, True]
+    assert tried["instances"][1]["rejection"]["column"] == 2
+    assert check(json_schema={"type": "array", "maxItems": 1}, valid=[[1], "[ ]"], invalid=[[1, 2]])["passed"]
+    assert check(ebnf='root ::= "x"')["example"] == "x"
+    token = {"type": "structural_tag", "format": {"type": "token", "token": "<|im_start|>"}}
+    assert check(structural_tag=token)["ok"]
+    token["format"]["token"] = "<|no such|>"
+    assert not check(structural_tag=token)["ok"]
 
 
 def test_encode_needs_the_flag(served):

@@ -48,12 +48,8 @@ class FuzzResult:
 
 def fuzz(grammar: Grammar, count: int, seed: int = 0) -> FuzzResult:
     """Draw random outputs under the mask, and have a validator that shares nothing with the mask judge them."""
-    result, rng, source, constraint = (
-        FuzzResult(),
-        random.Random(seed),
-        _sample_source(grammar),
-        grammar.lowered.constraint,
-    )
+    result, rng, constraint = FuzzResult(), random.Random(seed), grammar.lowered.constraint
+    source = _sample_source(grammar)
     root = None if constraint.kind == "json_schema" else whole_expression(constraint)
     propose = partial(_literal_proposals, _literals(root), rng) if root else _json_proposer(constraint.text, rng)
     for _ in range(count):
@@ -142,7 +138,7 @@ def _draw(allowed: list[int], rng: random.Random, eagerness: float) -> int:
     if len(allowed) == 1:
         return allowed[0]
     closers = _CLOSERS.intersection(allowed)
-    if b'"'[0] in closers and _LETTERS.issubset(allowed):  # Inside a string, a bracket closes nothing.
+    if b'"'[0] in closers and END not in closers and _LETTERS.issubset(allowed):  # In a string, brackets close nothing.
         closers = frozenset(b'"')
     if closers and rng.random() < eagerness:
         return max(closers)
@@ -161,7 +157,7 @@ def _literals(root: Node) -> list[bytes]:
 
 
 def _literal_proposals(literals: list[bytes], rng: random.Random, draft: Draft) -> Iterator[bytes]:
-    if rng.random() < 0.3 + len(draft.data) / 1000:
+    if rng.random() < 0.3:
         yield from rng.sample(literals, min(len(literals), 8))
 
 
