@@ -28,7 +28,8 @@ logger = logging.getLogger(__name__)
 PROBE_PATHS = frozenset({"/health", "/health_generate", "/ready", "/metrics"})
 OPEN_PATHS = PROBE_PATHS | DOCS_PATHS | set(PLAYGROUND_FILES)
 _WHILE_DRAINING = PROBE_PATHS | {"/abort_request"}
-_DIRECT_PATHS = ("/generate", "/v1/chat/completions", "/v1/completions")  # Their endpoints take only the request.
+# Their endpoints take only the request.
+_DIRECT_PATHS = ("/generate", "/v1/chat/completions", "/v1/completions", "/v1/responses")
 _HUNG_UP = 499  # Logged, as nginx does, when the client goes away first. It is never sent.
 
 

@@ -1,5 +1,6 @@
 """POST /v1/chat/completions."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from fastapi import Request, Response
@@ -66,6 +67,9 @@ def _native_call(request: ChatRequest, served: ServedModel, tools: ToolUse | Non
     call.body["messages"] = [turn.message for turn in turns]
     call.body.update(return_logprob=request.logprobs, top_logprobs_num=request.top_logprobs)
     call.fields.update({f"messages[{place}]": f"messages[{turn.origin}]" for place, turn in enumerate(turns)})
+    # Parts move when turns are joined or labelled, but images keep their order.
+    given = _image_places([message.content for message in request.messages])
+    call.fields.update(zip(_image_places([turn.message["content"] for turn in turns]), given, strict=True))
     return call
 
 
@@ -74,6 +78,13 @@ def _format_note(request: ChatRequest) -> str:
     stated = request.response_format
     description = stated.json_schema.description if isinstance(stated, JsonSchemaFormat) else None
     return f"Answer in JSON, as described here: {description}" if description else ""
+
+
+def _image_places(contents: list[Any]) -> Iterator[str]:
+    for turn, content in enumerate(contents):
+        for index, part in enumerate(content if isinstance(content, list) else ()):
+            if dict(part)["type"] in ("image", "image_url"):
+                yield f"messages[{turn}].content[{index}]"
 
 
 def _chat_options(request: ChatRequest, served: ServedModel, tools: ToolUse | None) -> ChatOptions:

@@ -8,6 +8,9 @@ from structgen.server.openai import replies, requests
 from structgen.server.openai.chat import chat_completions
 from structgen.server.openai.completions import completions
 from structgen.server.openai.embeddings import embeddings
+from structgen.server.openai.responses.reply import ResponseObject
+from structgen.server.openai.responses.request import ResponsesRequest
+from structgen.server.openai.responses.route import create_response
 from structgen.server.openai.served_model import served_model
 from structgen.server.openapi import documented
 from structgen.server.responses import JsonReply
@@ -17,10 +20,13 @@ _CHAT_EXAMPLE = {
     "structured_outputs": {"choice": ["Yes", "No"]},
 }
 _CHAT = documented(requests.ChatRequest, replies.ChatCompletion, streams=True, example=_CHAT_EXAMPLE)
+_RESPONSE_EXAMPLE = {"input": "Is the sea salty? Answer in JSON.", "text": {"format": {"type": "json_object"}}}
+_RESPONSE = documented(ResponsesRequest, ResponseObject, streams=True, example=_RESPONSE_EXAMPLE)
 _COMPLETION = documented(requests.CompletionRequest, replies.Completion, streams=True)
 
 router = APIRouter(prefix="/v1", default_response_class=Response)
 router.post("/chat/completions", openapi_extra=_CHAT)(chat_completions)
+router.post("/responses", openapi_extra=_RESPONSE)(create_response)
 router.post("/completions", openapi_extra=_COMPLETION)(completions)
 router.post("/embeddings", openapi_extra=documented(requests.EmbeddingRequest, replies.EmbeddingList))(embeddings)
 
