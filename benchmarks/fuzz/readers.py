@@ -62,7 +62,6 @@ def main():
     parser.add_argument("--only", nargs="+", choices=targets.TARGETS, default=list(targets.TARGETS))
     args = parser.parse_args()
     faulthandler.enable()
-    targets.run("ebnf", 'root ::= "a" root?')  # Imports xgrammar before the clock starts.
     flags = [f"-seed={args.seed}", f"-timeout={_HANG_S}", "-max_len=96", "-len_control=0", "-verbosity=0"]
     atheris.Setup(
         [sys.argv[0], *flags, f"-artifact_prefix={tempfile.gettempdir()}/"], Campaign(args.only, args.seconds)

@@ -78,7 +78,7 @@ class GrammarCompiler:
         return self.compile(Constraint("regex", pattern))
 
     def ebnf(self, text: str) -> Grammar:
-        """The whole output derives from the rule `root`."""
+        """The whole output derives from the rule `root` of a GBNF grammar, or `start` of a Lark one."""
         return self.compile(Constraint("ebnf", text))
 
     def choice(self, choices: Sequence[str]) -> Grammar:
@@ -103,7 +103,7 @@ class GrammarCompiler:
         The context that `importing` gives surrounds the first import of xgrammar, for a caller that times the rest.
         `for_budget` adds what `budget_matcher` needs, which would otherwise lower each schema a second time.
         """
-        for_budget = for_budget and constraint.kind in select.KINDS_WITH_SCHEMAS
+        for_budget = for_budget and select.may_hold_schemas(constraint)
         key = self._key(constraint, for_budget)
         if grammar := self._cached(key):
             return grammar.lowered

@@ -21,6 +21,7 @@ _SLICES = [
     r"[\x20\x0A\x0D\x09]+",
     *(f"{_STRING_CHARACTER}{{1,{length}}}" for length in (4, 7, 10, 14, 20, 30)),
     f"{_STRING_CHARACTER}+",
+    r"[a-zA-Z0-9 \x{80}-\x{10FFFF}]+",  # For a grammar's free text, which some other sign ends
 ]
 
 

@@ -26,7 +26,7 @@ _BUDGET = 64
 
 
 def rehearse_compiles(compiler: GrammarCompiler) -> None:
-    """For the nursery, whose workers then share one import of xgrammar and its torch."""
+    """For the nursery, whose workers then share the tables, and any import of xgrammar and its torch."""
     _lower(compiler)
     check_schema(_PLAIN_SCHEMA)
 

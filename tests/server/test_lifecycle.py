@@ -38,7 +38,7 @@ def test_sigterm_drains_and_leaves_no_child(spares, says):
     assert {"structgen.engine.verdict.worker", "structgen.server.extract.worker"} <= own.keys()
     nursery = own["structgen.engine.compile.worker"]
     assert nursery.num_threads() == 1  # Or it could not fork safely.
-    assert any("xgrammar" in mapped.path for mapped in nursery.memory_maps())
+    assert not any("libtorch" in mapped.path for mapped in nursery.memory_maps())
     assert server.generate(text="a", sampling_params={"regex": "yes|no"})["meta_info"]["valid"]
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(server.generate, **says(" one" * 20, delay=0.1))

@@ -19,13 +19,12 @@ from structgen_grammars.schema.handover import pack
 from structgen_grammars.schema.layout.layouts import Options
 from structgen_grammars.schema.limits import MAX_WHITESPACE
 from structgen_grammars.syntax.ebnf import parse_ebnf
-from structgen_grammars.syntax.nodes import FreeText, Json
+from structgen_grammars.syntax.nodes import FreeText, GrammarRule, Json
 from structgen_grammars.syntax.plain_schema import plain_schema
 from structgen_grammars.syntax.tags import parse_structural_tag
 from structgen_grammars.vocabulary import Vocabulary
 
 BACKENDS = ("auto", "llguidance", "xgrammar", "outlines")
-KINDS_WITH_SCHEMAS = ("json_schema", "structural_tag")
 MAX_SPACE_AFTER_MARKER = 4
 # The engines work out a run of forced text in one go, in the middle of a decoding step.
 MAX_SHORTEST_CHARS = 100_000
@@ -63,9 +62,15 @@ def lower(
     return Lowered(key, constraint, backend, program, needs_source, sites, spaces)
 
 
+def may_hold_schemas(constraint: Constraint) -> bool:
+    """Known without reading the constraint."""
+    is_lark_with_json = constraint.kind == "ebnf" and "%json" in constraint.text
+    return constraint.kind in ("json_schema", "structural_tag") or is_lark_with_json
+
+
 def pack_schemas(constraint: Constraint) -> tuple[bytes, ...]:
     """The `spaces` of a constraint that was lowered without them."""
-    schemas = _lower_schemas(_parse(constraint), constraint, {}) if constraint.kind in KINDS_WITH_SCHEMAS else {}
+    schemas = _lower_schemas(_parse(constraint), constraint, {}) if may_hold_schemas(constraint) else {}
     return tuple(pack(blueprint) for _, blueprint in schemas.values())
 
 
@@ -160,18 +165,19 @@ def _check_size(root: Node) -> None:
 
 
 def _best_backend(constraint: Constraint, root: Node, vocabulary: Vocabulary) -> str:
-    """Only llguidance can take a control token for a marker, and only it runs our schema compiler's rules."""
-    if constraint.after or constraint.kind in KINDS_WITH_SCHEMAS:
+    """Only llguidance can take a control token for a marker, and only it runs our schema compiler's rules.
+
+    With recursion its masks cost far less than xgrammar's, as benchmarks/grammars/recursive.py shows.
+    """
+    if constraint.after or may_hold_schemas(constraint) or tree.is_recursive(root):
         return "llguidance"
-    if tree.is_recursive(root):  # Any other grammar is a regex, and need not wait for xgrammar to be imported.
-        return "xgrammar"
     return "outlines" if outlines.is_small(root, vocabulary) else "llguidance"
 
 
 def _without_schemas(root: Node, options: Constraint) -> Node:
     """The same texts, with each schema spelt out as an expression."""
     rebuilt: dict[Node, Node] = {}
-    for node in walk(root):
+    for node in (nodes := walk(root)):
         match node:
             case Json(pointer=pointer, style=style) if style != "json":
                 cause = f"only the llguidance back end enforces the style {style!r}"
@@ -189,6 +195,9 @@ def _without_schemas(root: Node, options: Constraint) -> Node:
                 rebuilt[node] = join(*(rebuilt.get(item, item) for item in items))
             case Repeat(item, least, most) if item in rebuilt:
                 rebuilt[node] = repeat(rebuilt[item], least, most)
+    for rule in nodes:
+        if isinstance(rule, GrammarRule):
+            rule.body = rebuilt.get(rule.body, rule.body)
     return rebuilt.get(root, root)
 
 

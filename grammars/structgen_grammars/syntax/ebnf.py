@@ -1,15 +1,15 @@
-"""Reads a grammar in the GBNF style of llama.cpp and xgrammar."""
+"""Reads a grammar, in the GBNF style of llama.cpp and xgrammar unless it is in Lark's."""
 
-import math
 import re
 
-from structgen_grammars.errors import GrammarError, UnsatisfiableSchemaError
-from structgen_grammars.regex import tree
+from structgen_grammars.errors import GrammarError
 from structgen_grammars.regex.tree import NOTHING, REPEAT_SIGNS, Node, Text, chars, choice, repeat, sequence
+from structgen_grammars.syntax.lark import LarkReader
+from structgen_grammars.syntax.loops import make_loops
 from structgen_grammars.syntax.nodes import GrammarRule
+from structgen_grammars.syntax.notation import NotationReader
 
 _NAME = r"[A-Za-z_][\w.-]*"
-_SPACE = re.compile(r"(?:\s+|#[^\n]*)*")
 _HEAD = re.compile(rf"({_NAME})\s*::=")
 _REFERENCE = re.compile(_NAME)
 _STRING = re.compile(r'"((?:[^"\\\n]|\\.)*)"')
@@ -21,45 +21,30 @@ _CONTROLS = dict(zip("abefnrtv0", "\a\b\x1b\f\n\r\t\v\0", strict=True))
 
 
 def parse_ebnf(text: str) -> Node:
-    """The texts that derive from the rule `root`."""
-    root = _EbnfReader(text).grammar()
-    lengths = tree.shortest_lengths(root)
-    endless = [node.name for node, length in lengths.items() if isinstance(node, GrammarRule) and length == math.inf]
-    if endless:  # An output that entered such a rule could never be completed.
-        kind = UnsatisfiableSchemaError if lengths[root] == math.inf else GrammarError
-        raise kind(f"the EBNF rule {endless[0]!r} can never end", hint="Give it an alternative that does not recur.")
+    """The texts that derive from the rule `root`, or in Lark from `start`."""
+    lark = LarkReader(text)
+    root = lark.grammar() if lark.is_lark() else _EbnfReader(text).grammar()
+    make_loops(root)
     return root
 
 
-class _EbnfReader:
-    def __init__(self, text: str) -> None:
-        self._text = text
-        self._position = self._last_position = 0
-        self._rules: dict[str, GrammarRule] = {}
-        self._undefined: dict[str, int] = {}  # Where each name that has no rule yet was first used.
+class _EbnfReader(NotationReader):
+    LANGUAGE = "EBNF"
+    SPACE = re.compile(r"(?:\s+|#[^\n]*)*")
 
     def grammar(self) -> GrammarRule:
         while self._peek():
             head = self._take(_HEAD)
             if not head:
-                raise self._error(f"expected a rule such as `root ::= ...`, found {self._peek()!r}")
-            if head[1] in self._rules and head[1] not in self._undefined:
-                raise self._error(f"the rule {head[1]!r} is defined twice")
-            rule = self._rule(head[1])
-            del self._undefined[head[1]]
+                lark = "" if self._rules else ", or in Lark `start: ...`"
+                raise self._error(f"expected a rule such as `root ::= ...`{lark}, found {self._peek()!r}")
+            rule = self._define(head[1])
             rule.body = self._alternatives()
-        if self._undefined:
-            name, self._last_position = next(iter(self._undefined.items()))
-            raise self._error(f"the rule {name!r} is used but not defined")
+        self._check_defined()
         if "root" not in self._rules:
             raise GrammarError("the EBNF grammar has no rule named 'root'")
+        self._check_ends(self._rules["root"])
         return self._rules["root"]
-
-    def _rule(self, name: str) -> GrammarRule:
-        if name not in self._rules:
-            self._rules[name] = GrammarRule(name, NOTHING)
-            self._undefined[name] = self._last_position
-        return self._rules[name]
 
     def _alternatives(self) -> Node:
         options = [self._sequence()]
@@ -69,7 +54,7 @@ class _EbnfReader:
 
     def _sequence(self) -> Node:
         items = []
-        while self._peek() not in ("", "|", ")") and not _HEAD.match(self._text, self._position):
+        while self._peek() not in ("", "|", ")") and not self._sees(_HEAD):
             item = self._atom()
             while count := self._take(_COUNT):
                 item = self._repeat(item, count)
@@ -80,10 +65,7 @@ class _EbnfReader:
         if count[0] in REPEAT_SIGNS:
             return repeat(item, *REPEAT_SIGNS[count[0]])
         least = int(count[1])
-        most = int(count[3]) if count[3] else None if count[2] else least
-        if most is not None and most < least:
-            raise self._error(f"the counts in {count[0]} are the wrong way round")
-        return repeat(item, least, most)
+        return self._counted(item, least, int(count[3]) if count[3] else None if count[2] else least, count[0])
 
     def _atom(self) -> Node:
         if string := self._take(_STRING):
@@ -96,9 +78,13 @@ class _EbnfReader:
             return chars([], negated=True)
         if self._take_sign("("):
             inner = self._alternatives()
-            if not self._take_sign(")"):
-                raise self._error("expected ')'")
+            self._expect(")")
             return inner
+        negated = self._take_sign("!")
+        if token := self._token(negated):
+            return token
+        if negated:
+            raise self._error("expected a token such as <think> or <[1000]> after '!'")
         unclosed = {'"': "the string is not closed", "[": "the character class is not closed"}
         raise self._error(unclosed.get(self._peek(), f"unexpected {self._peek()!r}"))
 
@@ -121,24 +107,3 @@ class _EbnfReader:
         if spelling[1].isalnum() and spelling[1] not in _CONTROLS:
             raise self._error(f"{spelling} is not a known escape")
         return _CONTROLS.get(spelling[1], spelling[1])
-
-    def _peek(self) -> str:
-        """The next character that is not space or comment; empty at the end."""
-        space = _SPACE.match(self._text, self._position)
-        self._position = self._last_position = space.end() if space else self._position
-        return self._text[self._position : self._position + 1]
-
-    def _take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
-        self._peek()
-        if match := pattern.match(self._text, self._position):
-            self._position = match.end()
-        return match
-
-    def _take_sign(self, sign: str) -> bool:
-        found = self._peek() == sign
-        self._position += found
-        return found
-
-    def _error(self, problem: str) -> GrammarError:
-        lines = self._text[: self._last_position].split("\n")
-        return GrammarError(f"EBNF line {len(lines)}, column {len(lines[-1]) + 1}: {problem}")

@@ -281,7 +281,7 @@ class CompilePool:
 
     def _start(self, task: _Task) -> None:
         try:
-            worker = self._take_worker(wants_xgrammar=self._always_xgrammar or task.request[1].kind == "ebnf")
+            worker = self._take_worker(wants_xgrammar=self._always_xgrammar)
         except OSError as error:
             self._answer(task, UnavailableError(f"no process could be started to compile it: {error.strerror}"))
             return

@@ -59,7 +59,7 @@ class SamplingParams(WireModel):
 
     json_schema: JsonText | bool | None = Field(default=None, description="The output is JSON valid under this schema.")
     regex: Text | None = Field(default=None, description="The whole output matches this pattern.")
-    ebnf: Text | None = Field(default=None, description="The whole output derives from this grammar's rule `root`.")
+    ebnf: Text | None = Field(default=None, description="The whole output derives from this grammar, in GBNF or Lark.")
     structural_tag: JsonText | None = Field(default=None, description="Free text with constrained spans.")
     whitespace: Literal["standard", "compact", "flexible"] = "standard"
     key_order: Literal["schema", "any"] = "schema"

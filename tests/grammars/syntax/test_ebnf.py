@@ -23,10 +23,10 @@ ws   ::= " "?
 """
 
 
-@pytest.mark.parametrize("backend", ["auto", "llguidance"])
+@pytest.mark.parametrize("backend", ["auto", "xgrammar"])
 def test_a_recursive_grammar(compiler_for, backend):
     grammar = compiler_for(backend).ebnf(ARITHMETIC)
-    assert grammar.backend == {"auto": "xgrammar"}.get(backend, backend)
+    assert grammar.backend == {"auto": "llguidance"}.get(backend, backend)
     assert admits(grammar, "12 + ((3-45) - 6)")
     assert not any(admits(grammar, text) or grammar.check(text) for text in ("", "(1", "1 +", "1  + 2"))
     rng = random.Random(0)
@@ -68,7 +68,8 @@ def test_an_added_token_in_a_literal_may_be_written_as_that_token(compiler_for, 
         ('root ::= "a', GrammarError, "string is not closed"),
         ('root ::= ("a"', GrammarError, r"expected '\)'"),
         ('root ::= "a")', GrammarError, "expected a rule"),
-        ('root: "a"', GrammarError, "expected a rule"),
+        ('root = "a"', GrammarError, "expected a rule .* or in Lark"),
+        ('root ::= !"a"', GrammarError, "expected a token"),
         (r"root ::= [\d]", GrammarError, "not a known escape"),
         ("root ::= [z-a]", GrammarError, "wrong way round"),
         ('root ::= "a"{3,2}', GrammarError, "wrong way round"),
@@ -103,8 +104,9 @@ def test_outlines_refuses_recursion(compiler_for):
         compiler_for("outlines").ebnf(ARITHMETIC)
 
 
-def test_a_mask_that_takes_too_long_fails_its_output(compiler, monkeypatch):
-    matcher = after(compiler.ebnf('root ::= root root | "a"'), "aaaa")
+def test_a_mask_that_takes_too_long_fails_its_output(compiler_for, monkeypatch):
+    compiler = compiler_for("xgrammar")
+    matcher = after(compiler.ebnf('root ::= "a" root "a"? | "a"'), "aaaa")
     assert matcher.accept(*tokens_of(compiler.vocabulary, "a"))
     monkeypatch.setattr(load_xgrammar(), "MAX_MASK_CPU_S", -1)
     with pytest.raises(GrammarLimitError, match="less ambiguous"):

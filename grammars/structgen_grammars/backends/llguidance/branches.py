@@ -23,6 +23,8 @@ from structgen_grammars.backends.llguidance.guarded import GuardedProgram, Guard
 from structgen_grammars.backends.llguidance.lark import TooManyCopiesError, print_lark
 from structgen_grammars.backends.llguidance.locator import for_bytes, print_locator, probe_vocabulary
 from structgen_grammars.backends.llguidance.program import NO_FORCING, LarkProgram, try_out
+from structgen_grammars.backends.llguidance.recursive import NoLexemesError
+from structgen_grammars.backends.llguidance.recursive_forcing import piles_up
 from structgen_grammars.backends.llguidance.spans import find_spans, split_branches
 from structgen_grammars.backends.llguidance.union import union
 from structgen_grammars.backends.parses.masks import KEPT_BYTES
@@ -68,7 +70,7 @@ def build(
     if not needs_parses(whole):
         parts = split_branches(root)
         if all(is_safe(sequence(prefix, part)) for part in parts):
-            with suppress(TooManyCopiesError):
+            with suppress(TooManyCopiesError, NoLexemesError):
                 return json.dumps([_lark_branch(p, prefix, schemas, constraint, vocabulary) for p in parts]).encode()
     values = [node for node in walk(whole) if isinstance(node, Json)]
     branch = {
@@ -88,7 +90,7 @@ def _lark_branch(
 
     spans = find_spans(root)
     used = [schemas[key] for key in dict.fromkeys(node.key for node, _ in spans)]
-    options = NO_FORCING if _needed_chars(root, used) > MAX_FORCED_CHARS else ""
+    options = NO_FORCING if _needed_chars(root, used) > MAX_FORCED_CHARS or piles_up(root) else ""
     branch: dict[str, Any] = {
         "lark": options + print_lark(sequence(prefix, root), vocabulary, json_rule),
         "schemas": used,

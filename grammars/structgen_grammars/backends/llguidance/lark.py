@@ -9,7 +9,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
-from structgen_grammars.backends.llguidance.recursive import RecursiveRules, compose
+from structgen_grammars.backends.llguidance.recursive import RecursiveRules, compose, terminal_parts
 from structgen_grammars.regex.tree import Choice, Node, Repeat, Sequence, Text, walk
 from structgen_grammars.syntax.nodes import FreeText, GrammarRule, Json
 from structgen_grammars.vocabulary import Vocabulary
@@ -65,7 +65,7 @@ class _Printer:
                 return self._free_text(node, last=True)
             case Text() | FreeText() | Json():
                 return None
-        return self._define(compose(node, [self._terminals[child] for child in node.children()]))
+        return self._define(compose(node, [self._terminals[part] for part in terminal_parts(node)]))
 
     def _free_text(self, node: FreeText, last: bool) -> str:
         terms = [_ANY_TEXT]

@@ -3,39 +3,82 @@
 import json
 from collections.abc import Callable
 
+from structgen_grammars.backends.llguidance.recursive_lexemes import cut_into_lexemes
+from structgen_grammars.backends.llguidance.recursive_rows import Lexeme, Loop
 from structgen_grammars.backends.notation import char_class, counts
-from structgen_grammars.regex.tree import Chars, Choice, Node, Repeat, Text
+from structgen_grammars.regex.tree import Chars, Choice, Node, Repeat, Text, walk
 from structgen_grammars.syntax.nodes import GrammarRule
 
 
+class NoLexemesError(Exception):
+    """A recursive rule has no lexemes that are both right and quick."""
+
+
 class RecursiveRules:
-    """Rules whose every lexeme is one character, so that no boundary is in doubt."""
+    """Each is right on its own. The caller must see that the lexer cannot run across its ends."""
 
     def __init__(self, define: Callable[[str, str], str]) -> None:
         self._define = define
         self._names: dict[Node, str] = {}
+        self._terminals: dict[Node, str] = {}
         self._rules: list[GrammarRule] = []
 
     def name(self, node: Node) -> str:
-        """The name of a rule for the node's texts."""
+        """The name of a rule for the texts of a node that reaches a cycle."""
         if node not in self._names:
-            if isinstance(node, GrammarRule):
-                self._names[node] = f"recursive{len(self._rules)}"
-                self._rules.append(node)
-            else:
-                self._names[node] = self._define(compose(node, list(map(self.name, node.children()))), "c")
+            if (cut := cut_into_lexemes(node)) is None:
+                raise NoLexemesError
+            self._names[node] = self._name(cut)
         return self._names[node]
 
     def lines(self) -> list[str]:
         """The rules that have been named, and those that they refer to."""
-        return [f"{self._names[rule]}: {self.name(rule.body)}" for rule in self._rules]  # The list grows meanwhile.
+        return [f"{self._names[rule]}: {self._name(rule.body)}" for rule in self._rules]  # The list grows meanwhile.
+
+    def _name(self, node: Node) -> str:
+        if node not in self._names:
+            match node:
+                case GrammarRule():
+                    name = f"recursive{len(self._rules)}"
+                    self._rules.append(node)
+                case Lexeme(source, pieces=pieces):
+                    name = self._name(pieces) if pieces else self._terminal(source)
+                case Loop(least=least):
+                    options = " | ".join(map(self._name, node.children())) or '""'
+                    name = self._define(f"({options}){'+' if least else '*'}", "c")
+                case _:
+                    name = self._define(compose(node, list(map(self._name, node.children()))), "c")
+            self._names[node] = name
+        return self._names[node]
+
+    def _terminal(self, root: Node) -> str:
+        for node in walk(root):
+            if node not in self._terminals:
+                parts = [self._terminals[part] for part in terminal_parts(node)]
+                self._terminals[node] = self._define(compose(node, parts), "T")
+        return self._terminals[root]
+
+
+def terminal_parts(node: Node) -> list[Node]:
+    """The node's children, but a choice's innermost options: llguidance fails on nested ones with like classes."""
+    if not isinstance(node, Choice):
+        return list(node.children())
+    options, pending, seen = [], [*reversed(node.items)], set()
+    while pending:
+        if (option := pending.pop()) not in seen:
+            seen.add(option)
+            if isinstance(option, Choice | GrammarRule):
+                pending += reversed(option.children())
+            else:
+                options.append(option)
+    return options
 
 
 def compose(node: Node, parts: list[str]) -> str:
     """The node in Lark's notation, given the names of its children."""
     match node:
         case Text(value):
-            return " ".join(map(json.dumps, value)) or '""'
+            return json.dumps(value)
         case Chars():
             return f"/{char_class(node)}/"
         case Choice():
