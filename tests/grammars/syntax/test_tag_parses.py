@@ -175,7 +175,7 @@ def test_an_output_ends_within_its_budget(compiler, format_):
 
 
 def test_too_many_parses_fail_one_matcher(byte_vocabulary, monkeypatch):
-    format_ = seq(fmt("grammar", grammar='root ::= root root | "1"'), NUMBER)
+    format_ = seq(fmt("grammar", grammar='root ::= "1" root? root? "1"?'), NUMBER)
     grammar = GrammarCompiler(byte_vocabulary).structural_tag(whole(format_))
     monkeypatch.setattr("structgen_grammars.backends.parses.automaton.MAX_PARSE_STEPS", 200)
     with pytest.raises(GrammarLimitError, match="too many ways"):
