@@ -193,8 +193,10 @@ class _Explorer:
         self._budget.spend(1 + len(left) * len(right))
         if _TRUE in (left, right):
             return right if left == _TRUE else left
-        clauses = (first | second for first in left for second in right)
-        return frozenset(clause for clause in clauses if len(dict(clause)) == len(clause))
+        clauses = {first | second for first in left for second in right}
+        clauses = {clause for clause in clauses if len(dict(clause)) == len(clause)}  # None may contradict itself.
+        self._budget.spend(len(clauses) ** 2 // 16)
+        return frozenset(clause for clause in clauses if not any(other < clause for other in clauses))
 
     def _opposite(self, formula: _Formula) -> _Formula:
         result = _TRUE

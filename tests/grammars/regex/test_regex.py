@@ -67,6 +67,7 @@ def test_random_patterns_agree_with_re(bytewise):
         (r"[\u{4e00}-\u{9fa5}]\x{41}\z", ["你A"], ["aA"]),
         ("(?!Sorry)[A-Za-z ]{1,20}", ["Sorr", "So sorry"], ["Sorry no"]),
         (r"(?:(?!ab).)*ab(\b \w+\b)*", ["aab", "ab é c"], ["abab", "ab "]),
+        (r"(?!(?!(\B\A){2})(?<=^.)(?!\w)a)\W", ["-"], ["a"]),
         ("a{,2}x{y}", ["aax{y}"], ["aaax{y}"]),
         (r'\x00"\\🦊', ['\0"\\🦊'], [""]),
     ],
