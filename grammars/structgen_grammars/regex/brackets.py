@@ -28,6 +28,8 @@ _POSIX_RANGES = {  # The first and last character of each range
 }
 OPERATORS = ("&&", "--", "~~")
 _PIECE = re.compile(POSIX_CLASS.pattern + r"|\\[pPxuUN]\{[^}]*\}|\\.|\[\^?\]?|&&|--|~~|.", re.DOTALL)
+_SIMPLE = re.compile(r"\[\^?+(?:\\.|(?!&&|--|~~)[^\[\]\\])++\]")
+_OPERAND = re.compile(r"\\?[^\W_]|\[:")
 _MAX_CLASS_PIECES = 2_000  # How far the end of a nested set is sought
 
 
@@ -46,6 +48,8 @@ def has_set_syntax(pattern: str, start: int) -> bool:
     """
     if (alone := POSIX_CLASS.match(pattern, start)) and alone[2] in _POSIX_RANGES:
         raise ValueError(f"the POSIX class {alone[0]} belongs inside a class, as in [{alone[0]}]")
+    if _SIMPLE.match(pattern, start):
+        return False
     pieces: list[str] = []
     depth, is_nested, has_operator = 0, False, False
     for found in _PIECE.finditer(pattern, start):
@@ -60,7 +64,8 @@ def has_set_syntax(pattern: str, start: int) -> bool:
                 break
             is_nested = True
         elif piece in OPERATORS and not is_nested and following != "]":
-            has_operator |= _is_operand(pieces)
+            before_operand = piece != "--" and len(pieces) > 1 and _OPERAND.match(pattern, found.end())
+            has_operator |= bool(before_operand) or _is_operand(pieces)
         pieces.append(piece)
         if depth > MAX_NESTING or ((depth > 1 or is_nested) and len(pieces) > _MAX_CLASS_PIECES):
             break

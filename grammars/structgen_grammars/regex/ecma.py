@@ -18,7 +18,9 @@ from structgen_grammars.schema import limits
 
 _CLASSES = {"d": charsets.DIGIT, "w": charsets.WORD, "s": charsets.SPACE}
 _CONTROLS = {"t": 9, "n": 10, "v": 11, "f": 12, "r": 13, "b": 8}
-_EDGES = {  # The ways to hold: whether a word character is behind, and whether one is ahead. None is either.
+_EDGES: dict[
+    str, list[tuple[bool | None, bool | None]]
+] = {  # The ways to hold: whether a word character is behind, and whether one is ahead. None is either.
     "b": [(False, True), (True, False)],
     "B": [(False, False), (True, True)],
     "b{start}": [(False, True)],
@@ -32,6 +34,7 @@ _ASSERTION = re.compile(r"b\{(?:start|end)(?:-half)?\}|[bBAzZ<>]")
 _QUANTIFIER = re.compile(r"(?:([*+?])|\{ *(?=[0-9]|, *[0-9])([0-9]{0,99}) *(, *([0-9]{0,99}) *)?\})\??")
 _GROUP_KIND = re.compile(r"\?(?:(<?)([=!])|:|(P?)<[^\W\d][\w.\[\]]*>)")
 _FLAGS = re.compile(r"\?(?=[^:)])([aimsuxRU]*)(?:-([imsuxRU]+))?([:)])")
+_OPENS_COMMENTS = re.compile(r"\(\?(#|[a-zA-Z]*x)")
 _COMMENT = re.compile(r"(?:\(\?#[^)]*\))+")
 _COMMENT_OR_SPACE = re.compile(r"(?:\(\?#[^)]*\)|\s|#.*)+")
 _CODE = re.compile(r"x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|u\{([0-9a-fA-F]+)\}")
@@ -42,7 +45,7 @@ _PAIR = re.compile(r"u([dD][89abAB][0-9a-fA-F]{2})\\u([dD][c-fC-F][0-9a-fA-F]{2}
 _PROPERTY = re.compile(r"([pP])(?:\{([^}]*)\}|([A-Za-z]))")
 _CONTROL_LETTER = re.compile(r"c([a-zA-Z])")
 _LISTED_BRACKET = re.compile(r"\](?:\\.|[^\[\]\\])*\]")  # As in `[^]]`, where ECMA-262 would leave a `]` over.
-_SET = re.compile(r"\[|\\[dDwWsSpP]")
+_SET = re.compile(r"\\[dDwWsSpP]")
 
 
 class Reading(NamedTuple):
@@ -73,6 +76,7 @@ class _EcmaReader:
     def __init__(self, pattern: str, foreign: bool = False, angles_are_edges: bool = False) -> None:
         self._pattern, self._foreign, self._angles_are_edges = pattern, foreign, angles_are_edges
         self._at = 0
+        self._may_have_comments = bool(_OPENS_COMMENTS.search(pattern))
         self._flags: frozenset[str] = frozenset()
         self._barred = False  # Whether what is being read stands under an odd number of negations
         self.saw_foreign = self.saw_angle = False
@@ -181,14 +185,15 @@ class _EcmaReader:
         if self._peek() == "]" and (has_sets or self._foreign or _LISTED_BRACKET.match(self._pattern, self._at)):
             self.saw_foreign, listed = True, charsets.of_text(self._next())
         chars, beside_set = self._operand(depth, has_sets)
-        chars = charsets.union([chars, listed])
+        chars = charsets.union([chars, listed]) if listed else chars
         while (operator := self._pattern[self._at : self._at + 2]) in brackets.OPERATORS:
             self._at += 2
+            is_nested = self._peek() == "["
             beside_set |= bool(_SET.match(self._pattern, self._at))
             self._barred ^= operator == "--"
             other = self._operand(depth, has_sets)[0]
             self._barred ^= operator == "--"
-            if not beside_set:
+            if not is_nested and not (beside_set and charsets.common(chars, other)):
                 raise UnsupportedSchemaError(
                     f"{operator} in a class is a set operation in some dialects, and plain characters in others",
                     hint=f"Write [[...]{operator}[...]] for the one, or put a backslash before each character.",
@@ -214,7 +219,7 @@ class _EcmaReader:
             if not (isinstance(first, int) and isinstance(last, int)):
                 sets += map(self._members, (first, ord("-"), last))
             elif first <= last:
-                sets.append(self._either_case(charsets.of([(first, last)]), self._barred))
+                sets.append(self._either_case(_span(first, last), self._barred))
             else:
                 raise self._invalid("a range of characters is out of order")
         return charsets.union(sets), not isinstance(first, int)
@@ -239,7 +244,7 @@ class _EcmaReader:
         return self._escape() if char == "\\" else ord(char)
 
     def _escape(self) -> int | CharSet:
-        if (code := self._code_point()) is not None:
+        if self._peek().isalnum() and (code := self._code_point()) is not None:
             if code > 0x10FFFF:
                 raise self._invalid(f"there is no character {code:x}")
             return code
@@ -295,7 +300,7 @@ class _EcmaReader:
         return _unicode_class(letter, barred)
 
     def _members(self, item: int | CharSet) -> CharSet:
-        return self._either_case(charsets.of([(item, item)]), self._barred) if isinstance(item, int) else item
+        return self._either_case(_span(item, item), self._barred) if isinstance(item, int) else item
 
     def _perhaps_inverted(self, chars: CharSet, inverted: bool) -> CharSet:
         chars = self._either_case(chars, self._barred != inverted)
@@ -305,7 +310,7 @@ class _EcmaReader:
         return charsets.with_other_cases(chars, "a" in self._flags, barred) if "i" in self._flags else chars
 
     def _skip_comments(self) -> None:
-        if self._take(_COMMENT_OR_SPACE if "x" in self._flags else _COMMENT):
+        if self._may_have_comments and self._take(_COMMENT_OR_SPACE if "x" in self._flags else _COMMENT):
             self.saw_foreign = True
 
     def _check_depth(self, depth: int) -> None:
@@ -328,6 +333,11 @@ class _EcmaReader:
 
     def _invalid(self, fault: str) -> InvalidSchemaError:
         return InvalidSchemaError(f"the pattern is not a regular expression: {fault}, at character {self._at}")
+
+
+@lru_cache(maxsize=1024)
+def _span(first: int, last: int) -> CharSet:
+    return charsets.of([(first, last)])
 
 
 _OPERATIONS = {

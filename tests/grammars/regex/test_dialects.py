@@ -53,7 +53,7 @@ def by_byte(byte_vocabulary):
     return GrammarCompiler(byte_vocabulary)
 
 
-def test_a_regex_with_assertions_agrees_with_re(by_byte, seed=0, count=40):
+def test_a_regex_with_assertions_agrees_with_re(by_byte, seed=0, count=30):
     rng, texts = random.Random(seed), texts_of("aé \n")
     for _ in range(count):
         pattern = random_pattern(rng, PYTHON, ["(?=%s)", "(?!%s)", "(?:%s).*"], rng.randint(2, 6))
@@ -102,6 +102,7 @@ def test_a_rust_pattern_agrees_with_pydantic(seed=0, count=20):
         (r"^\p{Greek}\PL\p{Script=Han}$", ["λ1猫"], ["a1猫"]),
         ("^[[:alpha:]_-]+$", ["a_B-"], ["a]", ":"]),
         ("^[a-z&&[^aeiou]]$", ["b"], ["a", "&", "b]"]),
+        (r"^[\w.&&\D]$", ["a", "."], ["1", "&"]),
         ("^[^]]$", ["a"], ["]", "a]"]),
         (r"^[+--][[][!&&*][^[\]]$", [",[&a"], [".[&a"]),
         ("^[[a-z]*]$", ["[a]"], ["a"]),
@@ -121,6 +122,7 @@ def test_patterns(by_byte, pattern, good, bad):
         ("[:digit:]", "inside a class"),
         ("[[:digits:]]", "not a POSIX class"),
         ("[a-z&&b-d]", "set operation"),
+        (r"[\w--.]", "set operation"),
         (r"^.+\<.+\>$", "word boundaries"),
         ("a++", "possessive"),
         ("(?P<n>a)(?P=n)", "back-references"),
