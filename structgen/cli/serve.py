@@ -9,7 +9,7 @@ import re
 import sys
 import types
 from collections.abc import Mapping
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
@@ -83,7 +83,8 @@ def _configure(kind: Any, settings: Mapping[str, Any]) -> Any:
 
 
 def _declaration(field: FieldInfo) -> dict[str, Any]:
-    kind = get_args(field.annotation)[0] if isinstance(field.annotation, types.UnionType) else field.annotation
+    is_optional = get_origin(field.annotation) in (types.UnionType, Union)
+    kind = get_args(field.annotation)[0] if is_optional else field.annotation
     shows_default = field.default_factory is None and field.default is not None and kind is not bool
     text = f"{field.description} (default: {field.default})" if shows_default else field.description
     if kind is bool:

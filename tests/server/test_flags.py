@@ -32,6 +32,13 @@ def test_flags_become_settings(monkeypatch):
     assert serve.read_configs(parse("other"))[0] == EngineConfig(model_path="other")
 
 
+def test_quantization_takes_only_what_is_built(capsys):
+    assert serve.read_configs(parse("--quantization INT8"))[0].quantization == "int8"
+    with pytest.raises(SystemExit):
+        parse("--quantization fp8")
+    assert "--quantization: invalid choice: 'fp8'" in capsys.readouterr().err
+
+
 def test_tuning_flags_get_a_notice():
     args = parse("--attention-backend fa3 --enable-metrics --pp-size 1 --enable-torch-compile")
     assert [notice.split()[0] for notice in foreign_flags.review(args)] == [
