@@ -78,7 +78,8 @@ def check_constraint(constraint: Constraint, backend: str = "auto", own: Grammar
         report.warnings.append(SchemaWarning("#", None, message))
     if report.grammar and report.grammar.backend == "llguidance" and is_partial(report.grammar.lowered.program):
         message = (
-            "oneOf or not has too many overlapping cases: all that is written is valid, but some valid values never are"
+            "oneOf, not, multipleOf or a pattern has too many cases: "
+            "all that is written is valid, but some valid values never are"
         )
         report.warnings.append(SchemaWarning("#", None, message))
     return report

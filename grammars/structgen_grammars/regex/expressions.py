@@ -178,5 +178,22 @@ def walk(root: Regex) -> list[Regex]:
     return list(order)
 
 
+def with_parts(regex: Regex, parts: list[Regex]) -> Regex:
+    """The same operation on other parts."""
+    match regex.op:
+        case Op.CHARS:
+            return regex
+        case Op.SEQUENCE:
+            return sequence(*parts)
+        case Op.EITHER:
+            return either(*parts)
+        case Op.BOTH:
+            return both(*parts)
+        case Op.NOT:
+            return other_than(parts[0])
+        case Op.REPEAT:
+            return repeat(parts[0], regex.low, regex.high)
+
+
 def _flatten(op: Op, parts: Iterable[Regex]) -> list[Regex]:
     return [inner for part in parts for inner in (part.parts if part.op is op else (part,))]

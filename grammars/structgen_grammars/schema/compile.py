@@ -37,7 +37,7 @@ class SchemaRules(TypedDict):
     start: str  # The rule for one value. Every other name begins with it, a terminal's in upper case.
     lark: str
     guard: GuardPlan | None
-    is_partial: bool  # Its negations were too many to multiply out, so some valid values are never written
+    is_partial: bool  # Its negations, multiples or patterns were too many, so some valid values are never written
     quotings: list[Quoting]  # The kinds of verbatim string in it, whose terminals a source must define
     needed_chars: float  # The most that any one value takes at its shortest
     style: NotRequired[StyleNotes]
@@ -108,7 +108,7 @@ def write_rules(space: ValueSpace, name: str, padded: bool, tokens: Mapping[str,
         start=name,
         lark=writer.lark.text(value),
         guard=make_plan(space, writer),
-        is_partial=space.normaliser.is_partial,
+        is_partial=space.normaliser.is_partial or bool(writer.narrowed),
         quotings=list(dict.fromkeys(shape.verbatim for shape in writer.verbatim)),
         needed_chars=needed_chars,
     )

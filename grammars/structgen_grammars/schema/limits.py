@@ -12,12 +12,15 @@ MAX_MIN_COUNT = 100_000  # minLength, minItems and the like
 MAX_SHORTEST_CHARS = 1_000_000  # The shortest text of any one value
 MAX_FORCED_VALUES = 5_000  # Values with a single spelling inside one value
 MAX_NUMBER_DIGITS = 100  # Of a multipleOf, and of the smallest integer or multiple that is allowed
-MAX_DIVISOR_STATES = 30_000
+MAX_DIVISOR_STATES = 30_000  # Of the graphs for one value's multiples
+MAX_REMAINDERS = 1_000  # Of those graphs together, each counted up to 100: a mask follows them all
+MAX_TRIAL_FUEL = 500_000  # llguidance's work on one mask, when a string is tried out beforehand
 MAX_RULE_DEPTH = 800  # llguidance recurses once for each rule on a path, and a deep one overflows its stack
 MAX_GRAMMAR_CHARS = 8_000_000
 
 # What is written is bounded too, so that no model can go on for ever between two values or inside a number.
 MAX_WHITESPACE = 32
+MAX_EARLY_EXTRAS = 30  # Keys that the schema does not name, while a required key is missing
 MAX_DIGITS = 24  # On each side of the decimal point, unless a bound needs more
 
 

@@ -32,8 +32,8 @@ def test_every_pitfall_passes(by_token, key_order):
 def test_the_json_schema_test_suite(by_byte, data_dir):
     scores = score(by_byte, read_cases(data_dir / "json-schema-test-suite.jsonl.xz"), "any", num_walks=0)
     assert unsound(scores) == []
-    # Two refer to the metaschema, which is another document, and one has a multipleOf with large prime factors.
-    assert {found.name for found in scores if not found.passed} == {"defs-0", "ref-6", "multipleOf-3"}
+    # These refer to the metaschema, which is another document.
+    assert {found.name for found in scores if not found.passed} == {"defs-0", "ref-6"}
 
 
 def test_a_sample_of_maskbench(by_token, data_dir):

@@ -117,6 +117,25 @@ def test_a_large_schema_compiles(by_byte, schema, valid, invalid):
     assert not takes(grammar, dumps(invalid))
 
 
+def test_many_keys_that_depend_on_few_schemas_are_exact(by_byte):
+    needs = {f"{kind}{n}": {"properties": {"kind": {"const": kind}}} for kind in "abc" for n in range(6)}
+    grammar = by_byte.json_schema({"dependentSchemas": needs}, **LOOSE)
+    valid = [{"kind": "z"}, {"a0": 1, "a5": 1, "kind": "a"}, {"a0": 1, "b3": 1}, 7]
+    invalid = [{"a5": 1, "kind": "b"}, {"a0": 1, "c2": 1, "kind": "a"}]
+    assert [value for value in valid + invalid if takes(grammar, dumps(value))] == valid
+
+
+def test_a_union_told_apart_by_an_optional_tag_is_narrowed_to_the_tagged(by_byte):
+    def branch(tag):
+        options = {"properties": {f"{tag}{n}": INTEGER for n in range(20)}, "additionalProperties": False}
+        return {"properties": {"tag": {"const": tag}, "now": options, "later": {"additionalProperties": options}}}
+
+    grammar = by_byte.json_schema({"type": "object", "oneOf": list(map(branch, "abcdefgh"))}, **LOOSE)
+    assert takes(grammar, dumps({"now": {"c1": 1}, "tag": "c"}))
+    assert not takes(grammar, dumps({"now": {"c1": 1}, "tag": "d"}))
+    assert not takes(grammar, "{}")
+
+
 def test_a_union_with_too_many_overlaps_is_narrowed_and_says_so(by_byte):
     branches = [object_of({f"{tag}{n}": INTEGER for n in range(4)}) for tag in "abcdefg"]
     grammar = by_byte.json_schema({"oneOf": branches}, **LOOSE)

@@ -107,7 +107,7 @@ class LarkMatcher(Matcher):
         self.lock_key = lock_key
         self._program = program
         self._native = native
-        self._shares_lexer = True
+        self._num_replayed = -1  # How many tokens there were when it last took a lexer of its own
         self._in_long_run = False  # As of the last look at what is forced.
 
     def is_complete(self) -> bool:
@@ -159,14 +159,14 @@ class LarkMatcher(Matcher):
         self._native = self._native.deep_copy()
 
     def _recover(self) -> bool:
-        """Return False if nothing failed. Other outputs may have used up a shared lexer, so try once on a new one."""
+        """Return False if nothing failed. Other outputs, or this long one, may have used a lexer up: try a new one."""
         if not self._native.is_error():
             return False
-        if not self._shares_lexer:
+        if len(self._tokens) == self._num_replayed:
             raise GrammarLimitError(
                 f"the grammar is too complex to match here ({_message(self._native)})", hint="Simplify the constraint."
             )
-        self._shares_lexer, self.lock_key = False, object()
+        self._num_replayed, self.lock_key = len(self._tokens), object()
         self._program.forget_originals()
         self._native = self._program.load()
         self._native.consume_tokens(self._tokens)

@@ -38,6 +38,7 @@ class RecordWay(NamedTuple):
     position: int = 0  # The ordered members before this one are written or passed over.
     num_optional: int = 0
     served: frozenset[int] = frozenset()  # The indices of the record's witnesses that a member has satisfied
+    num_extras: int = 0  # Counted only where they could put off a required member
 
     def unwritten(self) -> list[Member]:
         """The named members that may still come, in order."""
@@ -61,6 +62,9 @@ class RecordWay(NamedTuple):
         if member:
             yield from ((followed(member.value), after) for after in ([way] if member.required else counted))
             return
+        most = record.max_early_extras
+        if most is not None and any(member.required for member in self.unwritten()):
+            counted = [after._replace(num_extras=self.num_extras + 1) for after in counted if self.num_extras < most]
         groups = [(record.extras, after) for after in counted]
         unserved = frozenset(range(len(record.witnesses))) - self.served
         groups += ((record.witnesses[i], way._replace(served=self.served | {i})) for i in unserved)

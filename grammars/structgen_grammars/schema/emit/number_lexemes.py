@@ -1,17 +1,19 @@
 """Terminals for JSON numbers. Whatever they match is finite, and is still in its set once parsed to a double."""
 
 import json
+from bisect import bisect_right
 from fractions import Fraction
 from functools import lru_cache
+from itertools import accumulate
 
 from structgen_grammars.schema.emit import digit_ranges
 from structgen_grammars.schema.emit.digit_ranges import either
-from structgen_grammars.schema.emit.divisors import multiples_of
+from structgen_grammars.schema.emit.divisors import MultiplesGraph, decimal_places, num_remainders
 from structgen_grammars.schema.emit.lark import Lark, literal
 from structgen_grammars.schema.ir import numbers
 from structgen_grammars.schema.ir.numbers import SAFE_DIGITS
 from structgen_grammars.schema.ir.shapes import Constants, Exact, Numbers
-from structgen_grammars.schema.limits import MAX_DIGITS, MAX_NUMBER_DIGITS, exceeded
+from structgen_grammars.schema.limits import MAX_DIGITS, MAX_DIVISOR_STATES, MAX_NUMBER_DIGITS, MAX_REMAINDERS, exceeded
 
 _DIGITS = f"[0-9]{{1,{MAX_DIGITS}}}"
 _ANY_NUMBER = (
@@ -20,6 +22,7 @@ _ANY_NUMBER = (
 )
 _DIGITS_OF_MULTIPLES = 19
 _MAX_LISTED = 1_000
+_REMAINDERS_OF_A_TOKEN = 100  # Tokens have about three digits, so a mask leaves no more states than this.
 _WHOLE_FROM = 10**16  # Every double this large is an integer.
 
 
@@ -35,28 +38,61 @@ def listed_numbers(shape: Constants, flexible: bool) -> list[str]:
     return list(map(literal, texts))
 
 
-def number_lexeme(shape: Numbers, flexible: bool, lark: Lark, pointer: str) -> str:
-    """The terminal of a shape. `flexible` admits more spellings, such as 1.0 for an integer."""
+def number_lexeme(shape: Numbers, flexible: bool, lark: Lark, pointer: str, num_rivals: int = 1) -> tuple[str, bool]:
+    """The terminal of a shape, and whether it leaves out numbers far from zero to stay small.
+
+    `flexible` admits more spellings, such as 1.0 for an integer. `num_rivals` shapes share the allowance of states.
+    """
     step = shape.step or 1
     if (shape.step or shape.off_steps) and _num_digits(shape) > MAX_NUMBER_DIGITS:
         raise exceeded("the number needs too many digits", "MAX_NUMBER_DIGITS", pointer, "Use a string for it.")
     if step == 1 and not shape.off_steps:
-        return lark.terminal(f"/{_in_range(shape, flexible, MAX_DIGITS)}/")
-    first, last = numbers.multiples(shape, step)
-    if shape.step and last - first < _MAX_LISTED and (found := numbers.examples(shape, _MAX_LISTED)):
-        return lark.terminal(f"/{either([_spellings(number, shape, flexible) for number in found])}/")
-    # The range has no exponents here, and no more digits than the divisors' graphs.
+        return lark.terminal(f"/{_in_range(shape, flexible, MAX_DIGITS)}/"), False
+    if _are_few(shape) and (found := numbers.examples(shape, _MAX_LISTED)):
+        return lark.terminal(f"/{either([_spellings(number, shape, flexible) for number in found])}/"), False
+    # There are no exponents from here on.
     example = numbers.examples(shape, 1)[0]
     width = max(_DIGITS_OF_MULTIPLES, _width(example) + 1, _width(step) + 3)
     if shape.low and shape.high:
         width = min(width, max(_width(shape.low.value), _width(shape.high.value)))
-    parts = [f"/{_in_range(shape, flexible, width)}/"]
-    if shape.step:
-        parts.append(multiples_of(step, width, lark, pointer))
-    if shape.off_steps:
-        parts.append(_far_from_multiples(shape, lark))
-        parts += (f"~{multiples_of(off_step, width, lark, pointer)}" for off_step in sorted(shape.off_steps))
-    return lark.terminal(" & ".join(parts))
+    places = decimal_places(shape)
+    if _is_power_of_ten(shape):
+        zeros = _width(step) - 1
+        whole = f"(0|[0-9]+0{{{zeros}}})" if zeros else "[0-9]+"
+        return lark.terminal(rf"/{_in_range(shape, flexible, width)}/ & /-?{whole}(\.[0-9]{{0,{places}}}0*)?/"), False
+    graph = MultiplesGraph(shape, flexible, width, MAX_DIVISOR_STATES // num_rivals)
+    options = [graph.terminal(lark)]
+    if graph.is_narrowed and not options[0]:
+        hint = "Add a minimum and maximum, or use fewer or smaller values of multipleOf."
+        raise exceeded("the multiples have too many remainders", "MAX_DIVISOR_STATES", pointer, hint)
+    if not shape.step:
+        finer = rf"/-?[0-9]+\.[0-9]{{{places}}}0*[1-9][0-9]*/"
+        options.append(f"/{_in_range(shape, flexible, width)}/ & {_far_from_multiples(shape, lark)} & {finer}")
+    return lark.terminal(" | ".join(filter(None, options))), graph.is_narrowed
+
+
+def needs_graph(shape: Numbers) -> bool:
+    """Whether the shape's numbers are told by their remainders."""
+    return not (_is_power_of_ten(shape) or _are_few(shape))
+
+
+def plainest(shapes: list[Numbers]) -> list[Numbers]:
+    """As many of the shapes that need a graph as one mask can follow, those with the fewest remainders first."""
+    counts = {shape: min(num_remainders(shape), _REMAINDERS_OF_A_TOKEN) for shape in shapes}
+    ranked = sorted(shapes, key=num_remainders)
+    return ranked[: bisect_right(list(accumulate(map(counts.__getitem__, ranked))), MAX_REMAINDERS)]
+
+
+def _is_power_of_ten(shape: Numbers) -> bool:
+    step = shape.step or 1
+    return not shape.off_steps and step * 10 ** numbers.places(step) == 10 ** (_width(step) - 1)
+
+
+def _are_few(shape: Numbers) -> bool:
+    if not shape.step:
+        return False
+    first, last = numbers.multiples(shape, shape.step)
+    return last - first < _MAX_LISTED
 
 
 def _width(number: Exact) -> int:

@@ -1,7 +1,8 @@
 """Rules for comma-separated entries that come in any order or are counted, by llguidance's 64-bit rule parameter.
 
-The parameter holds a count of the optional entries, and then a bit for each entry that may come only once. Where
-those do not fit, it holds a count of the required ones instead, and the guard keeps keys from repeating.
+The parameter holds a count of the optional entries, a count of the repeatable ones that came before a required one,
+and then a bit for each entry that may come only once. Where those bits do not fit, it holds a count of the required
+entries instead, and the guard keeps keys from repeating.
 """
 
 import math
@@ -36,14 +37,19 @@ class ListEntries:
     joint_witness: str = ""
     min_optional: int = 0
     max_optional: float = math.inf
+    max_early: int | None = None  # Repeatable entries while a required one is missing
 
     @property
     def count_bits(self) -> int:
         return int(self.min_optional if self.max_optional == math.inf else self.max_optional).bit_length()
 
     @property
+    def early_bits(self) -> int:
+        return (self.max_early or 0).bit_length()
+
+    @property
     def is_crowded(self) -> bool:
-        return self.count_bits + len(self.witnesses) + len(self.unordered) > MAX_BITS
+        return self.count_bits + self.early_bits + len(self.witnesses) + len(self.unordered) > MAX_BITS
 
 
 def _all(*conditions: _Condition) -> _Condition:
@@ -110,7 +116,7 @@ class UnorderedWriter:
         entries, more = self._entries, self._lark.reserve()
         required = [entry.text for entry in entries.unordered if entry.required]
         optional = [entry.text for entry in entries.unordered if not entry.required]
-        repeatable, bit = [entries.repeatable] * bool(entries.repeatable), entries.count_bits
+        repeatable, bit = [entries.repeatable] * bool(entries.repeatable), entries.count_bits + entries.early_bits
         options: list[tuple[str, _Condition]] = []
         if entries.joint_witness:
             bits = f"[{bit}:{bit + len(entries.witnesses)}]"
@@ -118,6 +124,7 @@ class UnorderedWriter:
             options.append((f"{entries.joint_witness} {more}::bit_or({mask})", f"is_zeros({bits})"))
         once = [*entries.witnesses, *(() if entries.is_crowded else required)]
         options += ((f"{text} {more}::set_bit({i})", f"bit_clear({i})") for i, text in enumerate(once, bit))
+        has_required = _ones(bit + len(entries.witnesses), len(once) - len(entries.witnesses))
         complete, bit = _ones(bit, len(once)), bit + len(once)
         if entries.is_crowded:
             if bit + len(required).bit_length() > MAX_BITS:
@@ -127,14 +134,23 @@ class UnorderedWriter:
                 options.append(
                     (f"{self._lark.rule(' | '.join(required))} {more}::incr({field})", f"lt({field}, {len(required)})")
                 )
-                complete = _all(complete, f"eq({field}, {len(required)})")
+                has_required = f"eq({field}, {len(required)})"
+                complete = _all(complete, has_required)
+            if optional:
+                options.append((f"{self._lark.rule(' | '.join(optional))} {more}::{self._counted()}", self._has_room))
             repeatable, optional = repeatable + optional, []
-        if optional:
-            counted = self._rule([(f"{more}::{self._counted()}", True)]) if entries.count_bits else more
-            for i, text in enumerate(optional, bit):
-                options.append((f"{text} {counted}::set_bit({i})", _all(f"bit_clear({i})", self._has_room)))
-        if repeatable:
-            options.append((f"{self._lark.rule(' | '.join(repeatable))} {more}::{self._counted()}", self._has_room))
+        counted = more
+        if entries.count_bits and (optional or entries.max_early):
+            counted = self._rule([(f"{more}::{self._counted()}", True)])
+        for i, text in enumerate(optional, bit):
+            options.append((f"{text} {counted}::set_bit({i})", _all(f"bit_clear({i})", self._has_room)))
+        if entries.repeatable:
+            is_free = has_required if entries.max_early else True
+            options.append((f"{entries.repeatable} {more}::{self._counted()}", _all(is_free, self._has_room)))
+        if entries.max_early:
+            early = f"[{entries.count_bits}:{entries.count_bits + entries.early_bits}]"
+            may_put_off = _all(_not(has_required), f"lt({early}, {entries.max_early})", self._has_room)
+            options.append((f"{entries.repeatable} {counted}::incr({early})", may_put_off))
         available = _any(_not(complete), _all(self._has_room, bool(repeatable) or _not(_ones(bit, len(optional)))))
         done = _all(complete, self._has_counted(entries.min_optional))
         pick = self._rule(options)

@@ -5,8 +5,9 @@ import math
 from collections.abc import Sequence
 
 from structgen_grammars.schema.emit.lark import Lark, literal, times
-from structgen_grammars.schema.emit.number_lexemes import listed_numbers, number_lexeme
+from structgen_grammars.schema.emit.number_lexemes import listed_numbers, needs_graph, number_lexeme, plainest
 from structgen_grammars.schema.emit.punctuation import Brackets, punctuation
+from structgen_grammars.schema.emit.string_forms import StringForms
 from structgen_grammars.schema.emit.string_lexemes import StringLexemes, quoted
 from structgen_grammars.schema.emit.unordered import MAX_BITS, ListEntries, ListEntry, UnorderedWriter
 from structgen_grammars.schema.ir import numbers
@@ -26,11 +27,15 @@ class RuleWriter:
         self.open_records: dict[int, RecordLayout] = {}
         self.crowded_records: set[int] = set()
         self.unique_series: set[int] = set()
+        self.narrowed: set[Numbers | Strings] = set()  # Shapes that are written in part, to keep the lexer small
         self._space = space
         self._canonical = canonical
         self._flexible = space.options.whitespace == "flexible"
         self._marks = punctuation(space.options.whitespace, self.lark, space.options.max_whitespace)
         self._strings = StringLexemes(self.lark)
+        self._forms = StringForms(space.normaliser.automata, self.narrowed)
+        self._graphs: dict[Term, list[Numbers]] = {}  # The shapes with a graph of remainders that are written
+        self._num_rivals: dict[Numbers, int] = {}
         self.terms: dict[Term, str] = {}  # The rule or terminal of each
         self._lexemes: dict[tuple[Numbers | Strings, bool], str] = {}
         self._unwritten: list[tuple[str, Term]] = []
@@ -60,11 +65,25 @@ class RuleWriter:
         return self.terms[term]
 
     def _layout(self, layout: Layout, term: Term) -> str:
+        layout = self._among_rivals(layout, term)
         if isinstance(layout, RecordLayout):
             return self._record(layout)
         if isinstance(layout, SeriesLayout):
             return self._series(layout)
         return self._scalar(layout, self._canonical, term.pointer)
+
+    def _among_rivals(self, shape: Layout, term: Term) -> Layout:
+        """The shape as it is written, given that the lexer must follow all the term's choices at once."""
+        if isinstance(shape, Numbers) and needs_graph(shape):
+            if term not in self._graphs:
+                rivals = [s for s in self._space.choices(term) if isinstance(s, Numbers) and needs_graph(s)]
+                kept = self._graphs[term] = plainest(rivals)
+                self._num_rivals.update(dict.fromkeys(kept, len(kept)))
+                self.narrowed.update(set(rivals).difference(kept))
+            return shape if shape in self._graphs[term] else self._graphs[term][0]
+        if isinstance(shape, Strings) and (shape.patterns or shape.barred):
+            return self._forms.choose(shape, self._space.choices(term), term.pointer)
+        return shape
 
     def _scalar(self, shape: Scalar, canonical: bool, pointer: str = "#") -> str:
         if isinstance(shape, Constants):
@@ -75,7 +94,10 @@ class RuleWriter:
             return texts[0] if len(texts) == 1 else self.lark.terminal(" | ".join(texts))
         if (shape, canonical) not in self._lexemes:
             if isinstance(shape, Numbers):
-                self._lexemes[shape, canonical] = number_lexeme(shape, self._flexible, self.lark, pointer)
+                num_rivals = self._num_rivals.get(shape, 1)
+                lexeme, is_narrowed = number_lexeme(shape, self._flexible, self.lark, pointer, num_rivals)
+                self._lexemes[shape, canonical] = lexeme
+                self.narrowed.update([shape] * is_narrowed)
             else:
                 self._lexemes[shape, canonical] = self._strings.lexeme(shape, canonical)
                 if shape.verbatim:
@@ -91,6 +113,7 @@ class RuleWriter:
             joint_witness=self._extras(record.joint_witnesses),
             min_optional=record.min_optional,
             max_optional=record.max_optional,
+            max_early=record.max_early_extras,
         )
         if record.extras or entries.is_crowded:
             self.open_records[id(record)] = record
@@ -110,11 +133,16 @@ class RuleWriter:
 
     def _extras(self, extras: Sequence[Extra]) -> str:
         options = [
-            f"{self._scalar(key, canonical=True)} {self._marks.colon} {self._value(extra.value)}"
+            f"{self._key(key, extra)} {self._marks.colon} {self._value(extra.value)}"
             for extra in extras
             for key in extra.keys
         ]
         return self.lark.rule(" | ".join(options)) if options else ""
+
+    def _key(self, key: Constants | Strings, extra: Extra) -> str:
+        if isinstance(key, Strings) and (key.patterns or key.barred):
+            key = self._forms.choose(key, extra.keys, extra.value.pointer)
+        return self._scalar(key, canonical=True)
 
     def _in_order(self, entries: Sequence[ListEntry]) -> str:
         """At least one of the entries. The rules nest only as deep as the logarithm of their number."""

@@ -193,6 +193,8 @@ class Normaliser:
 
     def _without(self, shape: Shape, term: Term) -> Shapes:
         """The values of the shape that fail the term."""
+        if isinstance(shape, Strings) and isinstance(followed(term), Not | AnyOf):
+            return self._failing(shape, term)  # To ask if they overlap would negate patterns that are then affirmed.
         num_cuts = self._num_cuts
         if not any(map(self.may_hold, self.restrict([shape], term, None))) and self._num_cuts == num_cuts:
             return [shape]
@@ -239,6 +241,8 @@ class Normaliser:
 
     def _exactly_one(self, shapes: Shapes, term: OneOf, rank: Rank | None) -> Shapes:
         branches = [list(filter(self.may_hold, self.restrict(shapes, part, rank))) for part in term.parts]
+        if self.is_partial:
+            branches = self._with_tag_required(branches)
         tag = self._tag([shape for branch in branches for shape in branch if isinstance(shape, Objects)])
         # Two shapes can only overlap if they share a mark, so a large union of constants or tags costs no pairs.
         holders: dict[Hashable, set[int]] = defaultdict(set)
@@ -256,6 +260,27 @@ class Normaliser:
                     left = self._all_without(left, term.parts[rival], term)
                 found += left
         return self.tidy(found, term)
+
+    def _with_tag_required(self, branches: list[list[Shape]]) -> list[list[Shape]]:
+        """If an optional key has other listed values in most branches, keep only the objects that have the key."""
+        shapes = [shape for branch in branches for shape in branch if isinstance(shape, Objects)]
+        marks = defaultdict(set)
+        for shape in shapes:
+            self.budget.spend(len(shape.properties))
+            for name in shape.properties.keys() - shape.required.keys():
+                if found := self._marks(shape._replace(required={name: True}), name):
+                    marks[name].add(tuple(found))
+        tag = max(sorted(marks), key=lambda name: len(marks[name]), default=None)
+        if tag is None or len(marks[tag]) <= max(2, len(shapes) // 2):
+            return branches
+        self._num_cuts += 1
+
+        def tagged(shape: Shape) -> Shape:
+            if not isinstance(shape, Objects) or shape.properties.get(tag, NEVER) is NEVER:
+                return shape
+            return shape._replace(required={**shape.required, tag: True})
+
+        return [list(map(tagged, branch)) for branch in branches]
 
     def _tag(self, shapes: list[Objects]) -> str | None:
         """The required key whose listed values tell most of the objects apart."""

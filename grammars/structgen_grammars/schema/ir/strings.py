@@ -7,9 +7,11 @@ from functools import cache
 from structgen_grammars.regex import charsets
 from structgen_grammars.regex import expressions as rx
 from structgen_grammars.regex.automata import Automata
-from structgen_grammars.regex.expressions import Regex
+from structgen_grammars.regex.expressions import Op, Regex
 from structgen_grammars.schema.ir import formats
 from structgen_grammars.schema.ir.shapes import Pattern, Strings
+
+_MANY_PATTERNS = 3
 
 
 def listed(values: tuple[str, ...]) -> Pattern:
@@ -43,6 +45,23 @@ def _written(pattern: Pattern, shape: Strings) -> Regex:
     )
 
 
+def language_of_any_length(shape: Strings, *, surely: bool = True) -> Regex:
+    return language(Strings(patterns=shape.patterns, barred=shape.barred), surely=surely)
+
+
+def in_order(shape: Strings) -> Strings:
+    """The strings of the shape in which its unanchored patterns match one after another, which is far simpler."""
+    floating = [pattern for pattern in shape.patterns if pattern.surely is pattern.possibly and _floats(pattern.surely)]
+    if len(floating) < 2:
+        return shape
+    regex = rx.sequence(*(pattern.surely for pattern in floating))
+    return shape._replace(patterns=(*(p for p in shape.patterns if p not in floating), Pattern(regex, regex)))
+
+
+def _floats(regex: Regex) -> bool:
+    return regex.op is Op.SEQUENCE and regex.parts[:1] == (rx.ANYTHING,) == regex.parts[-1:]
+
+
 def contains(shape: Strings, text: str, automata: Automata) -> bool:
     """Whether the text fits, leaving aside `shape.excluded`."""
 
@@ -61,8 +80,11 @@ def is_empty(shape: Strings, automata: Automata, *, surely: bool = True) -> bool
         return listing(shape, len(shape.excluded), automata, surely=surely) == []
     if not shape.patterns and not shape.barred:
         return False
+    simpler = in_order(shape) if len(shape.patterns) > _MANY_PATTERNS else shape
+    if simpler is not shape and not is_empty(simpler, automata, surely=surely):
+        return False
     # A length bound multiplies the states, so the answer is first sought without it.
-    unbounded = language(Strings(patterns=shape.patterns, barred=shape.barred), surely=surely)
+    unbounded = language_of_any_length(shape, surely=surely)
     if automata.is_empty(unbounded):
         return True
     lengths = (unbounded.shortest, unbounded.longest) if unbounded.plain else (len(automata.example(unbounded) or ""),)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from structgen_grammars.schema.ir.shapes import Arrays, Constants, Scalar, Strings
 from structgen_grammars.schema.ir.terms import Term
-from structgen_grammars.schema.limits import MAX_WHITESPACE
+from structgen_grammars.schema.limits import MAX_EARLY_EXTRAS, MAX_WHITESPACE
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +51,12 @@ class RecordLayout(NamedTuple):
     @property
     def members(self) -> tuple[Member, ...]:
         return self.ordered + self.unordered
+
+    @property
+    def max_early_extras(self) -> int | None:
+        """How many extras may come while a required member is missing. None if no bound is needed."""
+        can_put_off = self.extras and any(member.required for member in self.unordered)
+        return MAX_EARLY_EXTRAS if can_put_off and self.max_optional > MAX_EARLY_EXTRAS else None
 
     def extra_values(self) -> list[Term]:
         return [extra.value for extras in (self.extras, self.joint_witnesses, *self.witnesses) for extra in extras]

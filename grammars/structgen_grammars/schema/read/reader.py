@@ -1,5 +1,7 @@
 """Reads a schema document into terms. Only what the root can reach is read."""
 
+import json
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +17,7 @@ from structgen_grammars.schema.read.document import Place, SchemaDocument
 from structgen_grammars.schema.read.keywords import KIND_OF_KEYWORD, REFERENCES
 from structgen_grammars.schema.read.links import Links
 
+_FEW_DEPENDENCIES = 6
 _STEPS_PER_SUBSCHEMA = 40
 
 
@@ -159,8 +162,20 @@ class SchemaReader:
                 needed = Atom(pointer, (having(keywords.names(keyword, needs)),))
                 yield self._choice(Atom(pointer, (having([name]),)), needed, ALWAYS, pointer)
         elif keyword == "dependentSchemas":
-            for name, place in keywords.named_children(keyword).items():
-                yield self._choice(Atom(pointer, (having([name]),)), self.term(place), ALWAYS, pointer)
+            yield from self._dependent_schemas(keywords, keyword, pointer)
+
+    def _dependent_schemas(self, keywords: Keywords, keyword: str, pointer: str) -> Iterator[Term]:
+        """Each doubles the cases. So where there are many, the keys that ask for the same share one choice."""
+        places, terms = keywords.named_children(keyword), self._terms
+        groups = defaultdict(list)
+        for name, schema in keywords.get(keyword, dict).items():
+            groups[json.dumps(schema) if len(places) > _FEW_DEPENDENCIES else name].append(name)
+        for names in groups.values():
+            tests, then = [Atom(pointer, (having([name]),)) for name in names], self.term(places[names[0]])
+            if len(tests) == 1:
+                yield self._choice(tests[0], then, ALWAYS, pointer)
+            else:
+                yield terms.any_of((then, terms.all_of(map(terms.negate, tests))), pointer)
 
     def _choice(self, test: Term, then: Term, otherwise: Term, pointer: str) -> Term:
         terms = self._terms

@@ -169,6 +169,7 @@ class ElementWriter(StyledWriter):
         for name, layouts in by_type.items():
             slots = {KEY: key, TYPE: Fixed(name), GAP: self._gap}
             head, closing = ([slots.get(p, Fixed(p)) for p in pieces(text)] for text in (opening, self._style.closing))
+            layouts = [self._among_rivals(layout, term) for layout in layouts]
             endings = dict.fromkeys(self._ending(layout, term, closing) for layout in self._apart(layouts))
             options.append(f"{self._markup.lexeme(self._gap, *head)} {self.lark.rule(' | '.join(endings))}")
         return self.lark.rule(" | ".join(options))
