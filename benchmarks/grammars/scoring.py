@@ -22,7 +22,7 @@ class Score:
     rejected_valid: list[str] = field(default_factory=list)  # Each instance, up to the token that was masked
     accepted_invalid: list[dict[str, Any]] = field(default_factory=list)  # With the validator's own verdict
     mask_s: dict[int, tuple[int, float]] = field(default_factory=dict)  # Tokens and time, by accepted valid instance
-    walks: list[str] = field(default_factory=list)  # "valid", "invalid", "dead end", "unfinished" or "unjudged"
+    walks: list[str] = field(default_factory=list)  # "valid", "invalid", "dead end", "error", "unfinished", "unjudged"
     bad_walks: list[str] = field(default_factory=list)
 
     @property
@@ -88,5 +88,5 @@ class Scorer:
             if outcome == "finished":
                 outcome = "unjudged" if judge is None else "valid" if judge(text) else "invalid"
             score.walks.append(outcome)
-            if outcome in ("invalid", "dead end"):
+            if outcome in ("invalid", "dead end", "error"):
                 score.bad_walks.append(text.decode(errors="replace"))

@@ -5,12 +5,14 @@ import math
 import random
 import re
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import jsonschema_rs
 import numpy as np
 
 from benchmarks.grammars.engines import Cursor
+from structgen_grammars import GrammarError
 from structgen_grammars.matching.matcher import Mask
 from structgen_grammars.vocabulary import Vocabulary
 
@@ -26,18 +28,24 @@ class Walker:
         self._mask = np.zeros(vocabulary.num_words, dtype=np.int32)
 
     def walk(self, cursor: Cursor, rng: random.Random) -> tuple[str, bytes]:
-        """How the walk ended ("finished", "unfinished" or "dead end"), and its text."""
-        text = b""
+        """How the walk ended ("finished", "unfinished", "dead end" or "error"), and its text."""
+        text = bytearray()
+        try:
+            return self._extend(text, cursor, rng), bytes(text)
+        except GrammarError as error:
+            return "error", bytes(text) + f" <{error}>".encode()
+
+    def _extend(self, text: bytearray, cursor: Cursor, rng: random.Random) -> str:
         for _ in range(self._max_tokens):
             cursor.fill_mask(self._mask)
             token = _draw(self._mask & self._closing, rng) if rng.random() < 0.5 else None
             token = _draw(self._mask, rng) if token is None else token
             if token in self._vocabulary.eos_token_ids:
-                return "finished", text
+                return "finished"
             if token is None or not cursor.accept(token):
-                return "dead end", text
+                return "dead end"
             text += self._vocabulary.token_bytes(token)
-        return "unfinished", text
+        return "unfinished"
 
 
 def _draw(mask: Mask, rng: random.Random) -> int | None:
@@ -46,8 +54,12 @@ def _draw(mask: Mask, rng: random.Random) -> int | None:
     if not len(words):
         return None
     index = int(words[rng.randrange(len(words))])
-    word = int(mask[index])
-    return 32 * index + rng.choice([bit for bit in range(32) if word >> bit & 1])
+    return 32 * index + rng.choice(_bits(mask.item(index)))
+
+
+@lru_cache(maxsize=1 << 16)
+def _bits(word: int) -> bytes:
+    return bytes(bit for bit in range(32) if word >> bit & 1)
 
 
 def judge_for(schema: Any) -> Callable[[bytes], bool] | None:
