@@ -10,14 +10,11 @@ from __future__ import annotations
 import math
 from functools import lru_cache
 
-from structgen_grammars.errors import UnsupportedSchemaError
 from structgen_grammars.regex import charsets, ecma
 from structgen_grammars.regex import expressions as rx
-from structgen_grammars.regex.automata import Automata
 from structgen_grammars.regex.expressions import Regex
 from structgen_grammars.regex.lookaround import without_assertions
 from structgen_grammars.regex.tree import Anchor, Chars, Choice, Look, Node, Repeat, Sequence, group
-from structgen_grammars.schema.limits import Budget
 
 _MAX_BRANCHES = 2_000
 _MAX_UNROLLED = 16
@@ -27,18 +24,12 @@ _MAX_DEPTH = 160  # The schema compiler recurses through an expression.
 @lru_cache(maxsize=256)
 def language(pattern: str) -> Regex:
     """The strings that contain a match of a schema's pattern."""
-    root, _, is_ambiguous = ecma.parse(pattern)
+    root = ecma.parse(pattern).root
     try:
-        regex = _Translator().follow(rx.ANYTHING, (root,), rx.ANYTHING, whole=True)
+        return _Translator().follow(rx.ANYTHING, (root,), rx.ANYTHING, whole=True)
     except _BeyondAlgebra:
         anything = Repeat(Chars(charsets.ANY), 0, None)
-        regex = without_assertions(Sequence((anything, root, anything)), _MAX_DEPTH)
-    if is_ambiguous and Automata(Budget()).is_empty(regex):
-        raise UnsupportedSchemaError(
-            r"\< and \> are word boundaries to some validators and plain signs to others, and no string satisfies both",
-            hint=r"Write < and > for the signs, or \b for a boundary.",
-        )
-    return regex
+        return without_assertions(Sequence((anything, root, anything)), _MAX_DEPTH)
 
 
 class _BeyondAlgebra(Exception):

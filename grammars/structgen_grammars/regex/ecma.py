@@ -18,19 +18,16 @@ from structgen_grammars.schema import limits
 
 _CLASSES = {"d": charsets.DIGIT, "w": charsets.WORD, "s": charsets.SPACE}
 _CONTROLS = {"t": 9, "n": 10, "v": 11, "f": 12, "r": 13, "b": 8}
-_EDGES: dict[
-    str, list[tuple[bool | None, bool | None]]
-] = {  # The ways to hold: whether a word character is behind, and whether one is ahead. None is either.
+# The ways to hold: whether a word character is behind, and whether one is ahead. None is either.
+_EDGES: dict[str, list[tuple[bool | None, bool | None]]] = {
     "b": [(False, True), (True, False)],
     "B": [(False, False), (True, True)],
     "b{start}": [(False, True)],
     "b{end}": [(True, False)],
     "b{start-half}": [(False, None)],
     "b{end-half}": [(None, False)],
-    "<": [(False, True)],
-    ">": [(True, False)],
 }
-_ASSERTION = re.compile(r"b\{(?:start|end)(?:-half)?\}|[bBAzZ<>]")
+_ASSERTION = re.compile(r"b\{(?:start|end)(?:-half)?\}|[bBAzZ]")
 _QUANTIFIER = re.compile(r"(?:([*+?])|\{ *(?=[0-9]|, *[0-9])([0-9]{0,99}) *(, *([0-9]{0,99}) *)?\})\??")
 _GROUP_KIND = re.compile(r"\?(?:(<?)([=!])|:|(P?)<[^\W\d][\w.\[\]]*>)")
 _FLAGS = re.compile(r"\?(?=[^:)])([aimsuxRU]*)(?:-([imsuxRU]+))?([:)])")
@@ -53,7 +50,6 @@ class Reading(NamedTuple):
 
     root: Choice
     is_foreign: bool  # It has syntax that only Rust's or Python's dialect has.
-    is_ambiguous: bool  # It has `\<` or `\>`, so the tree asks for a match under both of their meanings.
 
 
 @lru_cache(maxsize=256)
@@ -65,21 +61,17 @@ def parse(pattern: str) -> Reading:
     root = reader.alternatives(0)
     if reader.saw_foreign:
         root = _EcmaReader(pattern, foreign=True).alternatives(0)
-    if reader.saw_angle:
-        roots = root, _EcmaReader(pattern, foreign=True, angles_are_edges=True).alternatives(0)
-        anything = Repeat(Chars(charsets.ANY), 0, None)
-        root = group([Anchor.START, *(Look(group([anything, each]), False, False) for each in roots)])
-    return Reading(root, reader.saw_foreign, reader.saw_angle)
+    return Reading(root, reader.saw_foreign)
 
 
 class _EcmaReader:
-    def __init__(self, pattern: str, foreign: bool = False, angles_are_edges: bool = False) -> None:
-        self._pattern, self._foreign, self._angles_are_edges = pattern, foreign, angles_are_edges
+    def __init__(self, pattern: str, foreign: bool = False) -> None:
+        self._pattern, self._foreign = pattern, foreign
         self._at = 0
         self._may_have_comments = bool(_OPENS_COMMENTS.search(pattern))
         self._flags: frozenset[str] = frozenset()
         self._barred = False  # Whether what is being read stands under an odd number of negations
-        self.saw_foreign = self.saw_angle = False
+        self.saw_foreign = False
 
     def alternatives(self, depth: int) -> Choice:
         """Read up to the closing parenthesis, or at depth 0 to the end."""
@@ -119,9 +111,6 @@ class _EcmaReader:
         return charsets.invert([(10, 10)]) if self._foreign and widest else charsets.DOT
 
     def _assertion(self, name: str) -> Node:
-        if name in "<>" and not self._angles_are_edges:
-            self.saw_angle = True
-            return Chars(charsets.of_text(name))
         self.saw_foreign |= name not in ("b", "B")
         if name not in _EDGES:
             return Anchor.START if name == "A" else Anchor.END

@@ -196,7 +196,7 @@ class _Rewriter:
 
 def _portable(pattern: str) -> str:
     """The pattern itself, unless jsonschema-rs would refuse its spelling or might read it otherwise."""
-    root, is_foreign, _ = ecma.parse(pattern)
+    root, is_foreign = ecma.parse(pattern)
     if not is_foreign and not _READ_OTHERWISE.search(pattern):
         with suppress(ValueError):
             jsonschema_rs.Draft202012Validator({"pattern": pattern})

@@ -107,6 +107,7 @@ def test_a_rust_pattern_agrees_with_pydantic(seed=0, count=20):
         (r"^[+--][[][!&&*][^[\]]$", [",[&a"], [".[&a"]),
         ("^[[a-z]*]$", ["[a]"], ["a"]),
         (r"\<b\>", ["<b>"], ["b"]),
+        (r"^\<a[\>]\\<\>$", ["<a>\\<>"], ["a>\\<"]),
         ("^[a-z](?:[a-z]|-(?=[a-z])){0,38}$", ["a-b", "a" * 39], ["a--b", "a-", "a" * 40]),
     ],
 )
@@ -123,7 +124,6 @@ def test_patterns(by_byte, pattern, good, bad):
         ("[[:digits:]]", "not a POSIX class"),
         ("[a-z&&b-d]", "set operation"),
         (r"[\w--.]", "set operation"),
-        (r"^.+\<.+\>$", "word boundaries"),
         ("a++", "possessive"),
         ("(?P<n>a)(?P=n)", "back-references"),
         ("(?x)[a b]", "space in a class"),
