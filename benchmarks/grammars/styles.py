@@ -175,7 +175,12 @@ def main() -> None:
     counts: Counter[str] = Counter()
     for index, case in enumerate(random.Random(args.seed).sample(cases, min(args.count, len(cases)))):
         style = names[index % len(names)]
-        for outcome, detail in outcomes(case, style, compiler, args.walks):
+        found: list[tuple[str, Any]] = []
+        try:
+            found += outcomes(case, style, compiler, args.walks)
+        except (GrammarError, AssertionError) as error:
+            found.append(("ERROR OR DEAD END", error))
+        for outcome, detail in found:
             counts[outcome] += 1
             if args.log:
                 print(json.dumps([outcome, style, case["name"], str(detail)]), file=args.log, flush=True)

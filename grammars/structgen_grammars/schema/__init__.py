@@ -6,6 +6,7 @@
 3. `layout`: `space` cuts away what cannot be completed and applies the options, which gives `layouts`.
 4. `emit`: `writer` writes those as Lark rules. What rules cannot say is left to `matching/guard`.
 
+`styles` writes the same layouts in the notations of tool arguments.
 `handover` carries a value space to the process that decodes. For verbatim strings, `source` cuts a request's text
 into pieces, and `mentions` places an output's strings in it. `validator` checks a finished text by other means.
 """

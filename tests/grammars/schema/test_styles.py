@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import json
 import random
-from itertools import takewhile
+from itertools import product, takewhile
 
 import pytest
 from tokenizers import AddedToken
@@ -125,6 +125,18 @@ def test_keywords_are_enforced(by_byte, style):
             assert takes(grammar, spell(value, style)), (schema, value)
             assert read(spell(value, style), schema, style)[::2] == (value, True)
         assert not [value for value in invalid if takes(grammar, spell(value, style))], schema
+
+
+@pytest.mark.parametrize("style", ["qwen_xml", "cohere_xml"])
+@pytest.mark.parametrize("key_order", ["schema", "any"])
+def test_elements_are_counted_though_no_mark_ends_them(by_byte, style, key_order):
+    for least, most, required in product((0, 1, 2), (2, 9), ([], ["b"])):
+        counts = {"minProperties": least, "maxProperties": most, "required": required}
+        schema = {"properties": dict.fromkeys("ab", INTEGER), "additionalProperties": INTEGER, **counts}
+        grammar = by_byte.structural_tag(call_tag(schema, style), key_order=key_order)
+        for keys in ["", "a", "b", "x", "ab", "bx", "abx", *["ba", "xb", "xab"] * (key_order == "any")]:
+            is_valid = least <= len(keys) <= most and set(required) <= set(keys)
+            assert takes(grammar, spell(dict.fromkeys(keys, 1), style)) == is_valid, (counts, keys)
 
 
 @guarded_styles
@@ -343,7 +355,7 @@ def test_walks_agree_with_xgrammar_both_ways(by_byte, style):
 @every_style
 def test_random_schemas_give_only_valid_values(by_byte, style):
     rng, num_judged = random.Random(style), 0
-    for _ in range(6):
+    for _ in range(50):
         schema = {"type": "object", "required": ["a"], **random_schemas.schema(rng)}
         try:
             grammar = by_byte.structural_tag(call_tag(schema, style), **rng.choice([{}, WIDEST]))
@@ -351,8 +363,9 @@ def test_random_schemas_give_only_valid_values(by_byte, style):
             continue
         if text := walk(Ours(grammar), style, rng, 400):
             assert judge_for(schema)(json.dumps(read(text.removeprefix(BEGIN), schema, style).value).encode()), text
-            num_judged += 1
-    assert num_judged
+            if (num_judged := num_judged + 1) == 3:
+                break
+    assert num_judged == 3
 
 
 @every_style

@@ -135,7 +135,7 @@ class GuardedMatcher(LarkMatcher):
 
     def _read(self, data: bytes, check: bool) -> tuple[_SpanReading, ...] | None:
         """The readings after more text, or None if one of them is doomed by it."""
-        readings = []
+        readings: list[_SpanReading] = []
         for span, offset, state in self._history[-1][0]:
             if styled := self._program.spans[span].styled:
                 onward = styled.feed(state, data)
@@ -156,8 +156,8 @@ class GuardedMatcher(LarkMatcher):
         if self._is_whole:
             return tuple(readings)
         in_json = [reading for reading in readings if not self._program.spans[reading[0]].style]
-        styled = [reading for reading in readings if self._program.spans[reading[0]].style]
-        return (*self._with_new_readings(in_json, data), *styled, *self._new_styled_readings(styled, data))
+        in_style = [reading for reading in readings if self._program.spans[reading[0]].style]
+        return (*self._with_new_readings(in_json, data), *in_style, *self._new_styled_readings(in_style, data))
 
     def _new_styled_readings(self, others: list[_SpanReading], data: bytes) -> Iterator[_SpanReading]:
         """Begin to read just after a styled span's opener."""

@@ -140,17 +140,24 @@ class UnorderedWriter:
                 options.append((f"{self._lark.rule(' | '.join(optional))} {more}::{self._counted()}", self._has_room))
             repeatable, optional = repeatable + optional, []
         counted = more
-        if entries.count_bits and (optional or entries.max_early):
+        counts_first = bool(entries.count_bits) and self._brackets.closing == '""'
+        if entries.count_bits and (optional or entries.max_early) and not counts_first:
             counted = self._rule([(f"{more}::{self._counted()}", True)])
+
+        def counted_entry(text: str, change: str) -> str:
+            """llguidance misjudges whether a rule may be empty if all that it does is change the parameter."""
+            entry = f"{text} {counted}::{change}"
+            return f"{self._rule([(entry, True)])}::{self._counted()}" if counts_first else entry
+
         for i, text in enumerate(optional, bit):
-            options.append((f"{text} {counted}::set_bit({i})", _all(f"bit_clear({i})", self._has_room)))
+            options.append((counted_entry(text, f"set_bit({i})"), _all(f"bit_clear({i})", self._has_room)))
         if entries.repeatable:
             is_free = has_required if entries.max_early else True
             options.append((f"{entries.repeatable} {more}::{self._counted()}", _all(is_free, self._has_room)))
         if entries.max_early:
             early = f"[{entries.count_bits}:{entries.count_bits + entries.early_bits}]"
             may_put_off = _all(_not(has_required), f"lt({early}, {entries.max_early})", self._has_room)
-            options.append((f"{entries.repeatable} {counted}::incr({early})", may_put_off))
+            options.append((counted_entry(entries.repeatable, f"incr({early})"), may_put_off))
         available = _any(_not(complete), _all(self._has_room, bool(repeatable) or _not(_ones(bit, len(optional)))))
         done = _all(complete, self._has_counted(entries.min_optional))
         pick = self._rule(options)

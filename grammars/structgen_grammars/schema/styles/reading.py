@@ -53,7 +53,8 @@ def _read_bare_keys(text: str, at: int, style: Style) -> tuple[Any, int]:
     quote, stops = re.escape(style.closing), re.escape(style.not_in_keys)
     string, word = rf"{_GAP}{quote}(?P<string>.*?){quote}", rf"{_GAP}(?P<mark>[][{{}},]|[\w.+-]+)"
     lexeme = re.compile(rf"{string}|(?<=[{{,])(?P<key>[^{stops}]++):|{word}", re.DOTALL)
-    parts, depth = [], 0
+    parts: list[str] = []
+    depth = 0
     while depth or not parts:
         if not (found := lexeme.match(text, at)):
             raise ValueError(f"the value is unfinished or malformed at character {at}")
@@ -131,7 +132,7 @@ def _object(members: list[tuple[str, Any]]) -> dict[str, Any]:
 def _choose(tree: Any, validator: Validator, source: str | None) -> tuple[Any, bool | None]:
     """Try first the other meanings of what the validator finds fault with, and then those of all else."""
     pending: deque[frozenset[tuple[_Either, int]]] = deque([frozenset()])
-    tried = set()
+    tried: set[frozenset[tuple[_Either, int]]] = set()
     is_certain = True
     while pending and len(tried) < MAX_READINGS:
         if (reading := pending.popleft()) in tried:

@@ -56,7 +56,8 @@ class StyledSpace(ValueSpace):
             return UnsupportedSchemaError(cause, "#", "type", "Make the value a property of an object.")
         barred, in_keys = " or ".join(map(repr, self.barred)), self.style.not_in_keys
         cause = f"the style cannot spell what is required here: no string may hold {barred}, and no key may be empty"
-        cause += f", have a space at an end or hold a control character{f' or one of {in_keys}' * bool(in_keys)}"
+        cause += ", have a space at an end" * (not self.style.is_markup) + ", begin with /" * self.style.closes_by_name
+        cause += f" or hold a control character{f' or one of {in_keys}' * bool(in_keys)}"
         return UnsupportedSchemaError(cause, error.pointer, error.keyword, 'Use the style "json".')
 
 
@@ -84,8 +85,10 @@ def _bare_keys(style: Style) -> Regex:
     def chars(besides: str) -> Regex:
         return rx.one_of(charsets.invert([(0, 0x1F), *charsets.of_text(style.not_in_keys + besides)]))
 
-    rest = rx.sequence(rx.repeat(chars(""), 0, float("inf")), chars(" "))
-    return rx.sequence(chars(" " + "/" * style.closes_by_name), rx.repeat(rest, 0, 1))
+    inside = rx.repeat(chars(""), 0, float("inf"))
+    if style.is_markup:
+        return rx.sequence(chars("/" * style.closes_by_name), inside)
+    return rx.sequence(chars(" "), rx.repeat(rx.sequence(inside, chars(" ")), 0, 1))
 
 
 def keys_outside(regex: Regex) -> Objects:

@@ -167,7 +167,7 @@ class ElementWriter(StyledWriter):
             by_type[self._style.types.get(layout.kind, "")].append(layout)
         options = []
         for name, layouts in by_type.items():
-            slots = {KEY: key, TYPE: Fixed(name), GAP: self._gap}
+            slots: dict[str, Fixed | str] = {KEY: key, TYPE: Fixed(name), GAP: self._gap}
             head, closing = ([slots.get(p, Fixed(p)) for p in pieces(text)] for text in (opening, self._style.closing))
             layouts = [self._among_rivals(layout, term) for layout in layouts]
             endings = dict.fromkeys(self._ending(layout, term, closing) for layout in self._apart(layouts))
