@@ -14,6 +14,7 @@ from tests.models.tiny import SMOLVLM
 from tests.server.live import live_server
 from tests.server.openai import templates
 from tests.server.openai.puppet import QUESTION, client_of, function, puppet_of
+from tests.server.openai.responses.caller import flat
 
 
 def test_the_served_model_is_listed_and_found(smol):
@@ -102,6 +103,11 @@ def test_image_parts_reach_the_model_also_beside_tools(tmp_path):
 
         red = first_logprob("red")
         assert first_logprob("red") == pytest.approx(red, abs=1e-5) != first_logprob("blue")
+        image = {"type": "input_image", "image_url": image_part("red")["image_url"]["url"]}
+        items = [{"role": "user", "content": [image, {"type": "input_text", "text": "What is it?"}]}]
+        arguments = {"model": "m", "input": items, "tools": [flat(function("see"))], "temperature": 0}
+        reply = puppet.client.responses.create(**arguments, max_output_tokens=1, top_logprobs=1)
+        assert reply.output[0].content[0].logprobs[0].logprob == pytest.approx(red, abs=1e-5)
         broken = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
         error = puppet.refusal(messages=[{"role": "user", "content": [broken]}], tools=[function("see")])
         assert error["param"] == "messages[0].content[0]"

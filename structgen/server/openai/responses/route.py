@@ -1,7 +1,6 @@
 """POST /v1/responses."""
 
 import itertools
-from collections import deque
 from collections.abc import AsyncIterator
 from functools import partial
 
@@ -37,8 +36,8 @@ async def create_response(http: Request) -> Response:
     writer = await aside_if(large, partial(ResponseWriter, request, fields, grammar, with_logprobs=chat.logprobs))
     if request.stream:
         return EventStream(_numbered(_events(writer, reply, as_chat)), named=True)
-    [last] = await by_size(reply["output_ids"], deque, writer.events(reply), 1)
-    return JsonReply(last["response"])
+    events: list[Event] = await by_size(reply["output_ids"], list, writer.events(reply))
+    return JsonReply(events[-1]["response"])
 
 
 async def _events(writer: ResponseWriter, natives: AsyncIterator[Event], as_chat: AsChat) -> AsyncIterator[Event]:

@@ -91,7 +91,7 @@ class ResponseWriter:
         end = ending(native)
         reason = native["meta_info"]["finish_reason"]["type"]
         state = "completed" if reason == "stop" and end.get("valid", True) else "incomplete"
-        fields = {name: end[name] for name in ("matched_stop", "steered", "valid") if name in end}
+        fields: dict[str, Any] = {name: end[name] for name in ("matched_stop", "steered", "valid") if name in end}
         if state == "completed":
             fields["completed_at"] = int(time.time())
             if not self._items:
@@ -122,7 +122,7 @@ class ResponseWriter:
 def _echo(request: ResponsesRequest) -> dict[str, Any]:
     """What a response repeats of its request. Schemas are shared and not copied, since they may be large."""
     stated, choice = request.text.format, request.tool_choice
-    text_format = {"type": stated.type if stated else "text"}
+    text_format: dict[str, Any] = {"type": stated.type if stated else "text"}
     if stated and stated.type == "json_schema":
         described = {"name": stated.name or "response", "description": stated.description}
         text_format |= {**described, "schema": stated.json_schema, "strict": True}
