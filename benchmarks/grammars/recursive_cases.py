@@ -102,7 +102,7 @@ root       ::= (ws function)+ ws
 function   ::= type " " name "(" (type " " name ("," ws type " " name)*)? ")" ws block
 type       ::= "int" | "float" | "char"
 block      ::= "{" ws (statement ws)* "}"
-statement  ::= block | (type " ")? name ws "=" ws expression ";" | call ";" | "return" ws expression ";" | flow | note
+statement  ::= block | (type " ")? name ws "=" ws expression ";" | call ";" | "return" " " ws expression ";" | flow | note
 flow       ::= ("while" | "if") ws "(" expression ")" ws statement (ws "else" ws block)?
 note       ::= "//" [^\n]* "\n" | "/*" ([^*] | "*" [^/])* "*/"
 expression ::= term (ws ("+" | "-" | "*" | "<" | "<=" | "==") ws term)*

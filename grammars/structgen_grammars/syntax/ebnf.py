@@ -23,9 +23,7 @@ _CONTROLS = dict(zip("abefnrtv0", "\a\b\x1b\f\n\r\t\v\0", strict=True))
 def parse_ebnf(text: str) -> Node:
     """The texts that derive from the rule `root`, or in Lark from `start`."""
     lark = LarkReader(text)
-    root = lark.grammar() if lark.is_lark() else _EbnfReader(text).grammar()
-    make_loops(root)
-    return root
+    return lark.grammar() if lark.is_lark() else _EbnfReader(text).grammar()
 
 
 class _EbnfReader(NotationReader):
@@ -44,6 +42,7 @@ class _EbnfReader(NotationReader):
         if "root" not in self._rules:
             raise GrammarError("the EBNF grammar has no rule named 'root'")
         self._check_ends(self._rules["root"])
+        make_loops(self._rules["root"])
         return self._rules["root"]
 
     def _alternatives(self) -> Node:

@@ -1,6 +1,6 @@
 """Reads a grammar in Lark's notation, with what llguidance and vLLM add to it.
 
-Lark splits a text into terminals by longest match. Here any split will do, as with its lexer "dynamic_complete".
+Lark splits a text into terminals by longest match. Here any split will do, but for what `lark_words` rules out.
 """
 
 import json
@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 
-from structgen_grammars.errors import GrammarError, UnsupportedSchemaError
+from structgen_grammars.errors import GrammarError, GrammarLimitError, UnsupportedSchemaError
 from structgen_grammars.regex.python import parse_regex
 from structgen_grammars.regex.tree import (
     EMPTY,
@@ -23,7 +23,8 @@ from structgen_grammars.regex.tree import (
     walk,
 )
 from structgen_grammars.syntax import lark_terminals as terminals
-from structgen_grammars.syntax.loops import finite_nodes
+from structgen_grammars.syntax.lark_words import keep_words_apart
+from structgen_grammars.syntax.loops import finite_nodes, make_loops
 from structgen_grammars.syntax.nodes import GrammarRule, Json, Token
 from structgen_grammars.syntax.notation import NotationReader
 
@@ -57,6 +58,7 @@ class LarkReader(NotationReader):
         self._ignorable: list[Node] = []
         self._ignored: Node = GrammarRule("", EMPTY) if _IGNORES.search(text) else EMPTY
         self._in_terminal = False
+        self._uses: dict[Node, Node] = {}  # Each terminal in a rule with the ignored text after it, and without
         self._lazy: set[Node] = set()  # The regexes that have a lazy quantifier
         # Parts that are worked out once every name is defined, each with its place
         self._deferred: dict[Node, tuple[Callable[[], Node], int]] = {}
@@ -85,6 +87,13 @@ class LarkReader(NotationReader):
                 work_out, self._last_position = self._deferred[node]
                 node.body = work_out()
         self._check_ends(root)
+        make_loops(root)
+        if self._ignorable:
+            try:
+                root.body = keep_words_apart(candidates[0], self._uses, choice(*self._ignorable)) or root.body
+            except GrammarLimitError:
+                cause = "the Lark grammar's terminals take too much work to tell apart"
+                raise GrammarLimitError(cause, hint="Use fewer or simpler ones, or no %ignore.") from None
         return root
 
     def _directive(self, name: str) -> None:
@@ -130,7 +139,7 @@ class LarkReader(NotationReader):
         body = self._alternatives()
         if suffix is not None:
             self._last_position = position
-            body = sequence(self._later(terminals.shortest, sequence(body, suffix)), self._ignored)
+            body = self._use(self._later(terminals.shortest, sequence(body, suffix)))
         rule.body = choice(rule.body if extend else NOTHING, body)
         return rule
 
@@ -195,7 +204,13 @@ class LarkReader(NotationReader):
             isinstance(leaf, GrammarRule) and leaf.name in self._rules and not leaf.name.isupper()
         ):
             return leaf
-        return sequence(self._as_lexed(leaf), self._ignored)
+        return self._use(self._as_lexed(leaf))
+
+    def _use(self, terminal: Node) -> Node:
+        if self._ignored is EMPTY:
+            return terminal
+        self._uses[use := GrammarRule("", sequence(terminal, self._ignored))] = terminal
+        return use
 
     def _leaf(self) -> Node:
         if span := self._take(_RANGE):
@@ -205,7 +220,8 @@ class LarkReader(NotationReader):
             return chars([(ord(low), ord(high))])
         if string := self._take(_STRING):
             text = _unquote(string[1])
-            return self._placed(partial(parse_regex, f"(?i){re.escape(text)}") if string[2] else partial(Text, text))
+            any_case = f"(?{'a' * text.isascii()}i){re.escape(text)}"  # Or the long s would pass for an s.
+            return self._placed(partial(parse_regex, any_case) if string[2] else partial(Text, text))
         if regex := self._take(_REGEX):
             return self._regex(regex[1][1:-1], regex[2])
         if name := self._take(_REFERENCE):

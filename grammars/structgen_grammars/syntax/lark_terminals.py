@@ -3,6 +3,7 @@
 import re
 
 from structgen_grammars.regex import lookaround
+from structgen_grammars.regex.charsets import CharSet
 from structgen_grammars.regex.tree import Anchor, Look, Node, Sequence, chars, repeat
 
 _MAX_DEPTH = 200
@@ -59,6 +60,11 @@ def opposite(node: Node) -> Node:
 def shortest(node: Node) -> Node:
     """Its texts that do not begin with another of them."""
     return _plain(Look(Sequence((node, _ANY_CHAR)), behind=False, negated=True), node)
+
+
+def not_beginning_with(first: CharSet, node: Node) -> Node:
+    """Its texts that begin with none of the characters."""
+    return _plain(Look(chars(first), behind=False, negated=True), node)
 
 
 def _whole(node: Node, negated: bool) -> Look:

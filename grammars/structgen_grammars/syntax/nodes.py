@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from structgen_grammars.regex.tree import Node
+from structgen_grammars.regex.tree import Choice, Node
 
 
 @dataclass(eq=False, slots=True)
@@ -60,3 +60,16 @@ class Json(Node):
     def key(self) -> Hashable:
         """Equal for values that can share their rules."""
         return self.schema_text, self.style, self.any_order, self.max_whitespace, self.excludes
+
+
+def options_of(node: Node) -> list[Node]:
+    """The node's alternatives, through any choices and rules at its top."""
+    options, pending, seen = [], [node], set()
+    while pending:
+        if (option := pending.pop()) not in seen:
+            seen.add(option)
+            if isinstance(option, Choice | GrammarRule):
+                pending += reversed(option.children())
+            else:
+                options.append(option)
+    return options

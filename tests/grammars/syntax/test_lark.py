@@ -4,6 +4,8 @@ import random
 import pytest
 
 from structgen_grammars import GrammarCompiler, GrammarError, UnsupportedSchemaError
+from structgen_grammars.backends.llguidance.recursive_lexemes import cut_into_lexemes
+from structgen_grammars.syntax.ebnf import parse_ebnf
 from tests.grammars.driving import admits, after, allowed, random_text
 
 JSON = r"""
@@ -28,6 +30,17 @@ string : ESCAPED_STRING
 """
 
 
+STATEMENTS = """
+start: statement+
+statement: NAME "=" value | "if"i value "do" statement | "(" start ")"
+value: NAME | INT ["px"] | value "+" value
+%import common.CNAME -> NAME
+%import common (INT, WS, SH_COMMENT)
+%ignore WS
+%ignore SH_COMMENT
+"""
+
+
 @pytest.fixture(scope="module")
 def by_bytes(byte_vocabulary):
     return GrammarCompiler(byte_vocabulary)
@@ -38,6 +51,9 @@ def by_bytes(byte_vocabulary):
     [
         ('start: colour " " size\ncolour: "red" | "blue"\nsize: "S" | "L"', ["red S"], ["red", "redS"]),
         (JSON, [' {"a\\"" : [1 ,-2.5e3, true]}\n', "[]"], ["[1 2]", "tr ue", '"a"b"', "[1,]"]),
+        (STATEMENTS, ["IF a do(b=10px c=1+d)", "if 1do a=b#c", "#\na=1b=2"], ["if ado b=1", "ifa do b=1", "a=bc=d"]),
+        (STATEMENTS, ["a= # one\n1"], ["a= # one", "# a=1", "a=1 2"]),
+        ('start: (/[a-z]+/ "\\n")+\n%ignore /#.*/', ["a#b\nc\n", "a\n#"], ["#a\n", "a#"]),
         ("pair: 'a' rest\nrest: '::=' |", ["a::=", "a"], ["::="]),
         ('first: "x"\nstart: "a".."c"~2 "d"~1..2 "e"{,1} "f"{2,}', ["acdff", "bbddefff"], ["x", "adff", "acdf"]),
         ('start: "on"i /o.f/is [/\\//]', ["oNO\nF", "onoff/"], ["onof"]),
@@ -82,6 +98,20 @@ def test_every_keyword_of_an_inline_schema_is_enforced(by_bytes, rules):
 def test_an_inline_schema_under_a_named_back_end(byte_vocabulary, backend):
     grammar = GrammarCompiler(byte_vocabulary, backend=backend).ebnf('start: "x=" flag\nflag: %json {"const": true}')
     assert grammar.check("x=true") and not grammar.check("x=")
+
+
+def test_words_that_cannot_run_together_are_lexemes():
+    assert cut_into_lexemes(parse_ebnf(STATEMENTS)) is not None
+
+
+def test_a_budget_is_met_with_words_apart(by_bytes):
+    matcher, text = by_bytes.ebnf(STATEMENTS).budget_matcher(14), bytearray(b"if")
+    assert all(map(matcher.accept, text))
+    while not matcher.is_finished() and len(text) < 14:
+        text.append(
+            next((byte for byte in b" (a" if matcher.accept(byte)), 0) or next(filter(matcher.accept, range(256)))
+        )
+    assert by_bytes.ebnf(STATEMENTS).check(text.decode())
 
 
 def test_a_tag_takes_lark(by_bytes):

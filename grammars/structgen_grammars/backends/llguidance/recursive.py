@@ -7,7 +7,7 @@ from structgen_grammars.backends.llguidance.recursive_lexemes import cut_into_le
 from structgen_grammars.backends.llguidance.recursive_rows import Lexeme, Loop
 from structgen_grammars.backends.notation import char_class, counts
 from structgen_grammars.regex.tree import Chars, Choice, Node, Repeat, Text, walk
-from structgen_grammars.syntax.nodes import GrammarRule
+from structgen_grammars.syntax.nodes import GrammarRule, options_of
 
 
 class NoLexemesError(Exception):
@@ -61,17 +61,7 @@ class RecursiveRules:
 
 def terminal_parts(node: Node) -> list[Node]:
     """The node's children, but a choice's innermost options: llguidance fails on nested ones with like classes."""
-    if not isinstance(node, Choice):
-        return list(node.children())
-    options, pending, seen = [], [*reversed(node.items)], set()
-    while pending:
-        if (option := pending.pop()) not in seen:
-            seen.add(option)
-            if isinstance(option, Choice | GrammarRule):
-                pending += reversed(option.children())
-            else:
-                options.append(option)
-    return options
+    return options_of(node) if isinstance(node, Choice) else list(node.children())
 
 
 def compose(node: Node, parts: list[str]) -> str:

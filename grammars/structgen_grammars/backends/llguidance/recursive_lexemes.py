@@ -5,7 +5,6 @@ mislead the greedy lexer are cut until none does. At worst that ends with single
 """
 
 import itertools
-import math
 
 from structgen_grammars.backends.llguidance.recursive_overruns import Overrun, Overruns, common
 from structgen_grammars.backends.llguidance.recursive_rows import Lexeme, Loop, Rows
@@ -14,18 +13,18 @@ from structgen_grammars.regex import charsets, tree
 from structgen_grammars.regex import expressions as rx
 from structgen_grammars.regex.automata import Automata
 from structgen_grammars.regex.expressions import Regex
-from structgen_grammars.regex.tree import Chars, Choice, Node, Repeat, Sequence, Text, choice, repeat, sequence, walk
-from structgen_grammars.schema.limits import MAX_STEPS, Budget
+from structgen_grammars.regex.translation import regex_of
+from structgen_grammars.regex.tree import Choice, Node, Repeat, Sequence, Text, choice, repeat, sequence, walk
+from structgen_grammars.schema.limits import Budget
 from structgen_grammars.syntax.loops import finite_nodes
 from structgen_grammars.syntax.nodes import GrammarRule
 
 _MAX_EXACT_COUNT = 32  # A repeat with a larger count is judged as if it had none, which takes fewer states.
-_MAX_CUTTING_STEPS = 250_000  # About a second
-_PROSE = charsets.of_text(" etaoin")
+_LETTERS = charsets.of_text("etaoin")
 
 
 def cut_into_lexemes(rule: Node) -> Node | None:
-    """The same texts, made of lexemes. None if that takes too much work, or leaves prose to be read by character."""
+    """The same texts, made of lexemes. None if that takes too much work, or leaves words to be read by letter."""
     try:
         return _Cutter(rule).cut()
     except (GrammarLimitError, RecursionError):
@@ -36,7 +35,6 @@ class _Cutter:
     def __init__(self, root: Node) -> None:
         self._root, finite = root, finite_nodes(root)
         self._automata = Automata(Budget())
-        self._automata.budget.spend(MAX_STEPS - _MAX_CUTTING_STEPS)
         self._optional = {node for node, length in tree.shortest_lengths(root).items() if not length}
         self._irregular = {node for node in walk(root) if node not in finite}
         self._regexes: dict[Node, Regex] = {}
@@ -52,7 +50,7 @@ class _Cutter:
             rule.body = self._structure(rule.body)
         while True:
             rows = Rows(whole, overruns.overlap, self._automata.budget)
-            if any(_is_prose_character(lexeme) and lexeme in rows.after(lexeme) for lexeme in rows.lexemes):
+            if any(_is_any_letter(lexeme) and lexeme in rows.after(lexeme) for lexeme in rows.lexemes):
                 return None
             if not (harmful := overruns.harmful(rows)):
                 return whole
@@ -166,11 +164,7 @@ class _Cutter:
                 rest = choice(*(item for item in items if item not in involved))
                 return choice(*(self._lexeme(part) for part in [*involved, rest] if part is not tree.NOTHING))
         atoms, regex, size = self._atoms(node), rx.EMPTY_STRING, 0
-        if (
-            len(text) == 1 < len(atoms) and text.isalpha()
-        ):  # Beside single letters, each piece would be cut again in its turn.
-            return Sequence(tuple(map(self._lexeme, atoms)))
-        while size < len(atoms) - 1 and not self._begins(regex, text):
+        while size < len(atoms) - 1 and (not self._begins(regex, text) or self._is_optional(atoms[size])):
             regex, size = rx.sequence(regex, self._regex(atoms[size])), size + 1
         if not size:
             return self._cut(atoms[0], text)
@@ -199,28 +193,19 @@ class _Cutter:
     def _regex(self, node: Node) -> Regex:
         """The texts of a node that reaches no cycle, or more."""
         if node not in self._regexes:
-            parts, exact = [self._regex(child) for child in node.children()], True
-            match node:
-                case Text(value):
-                    regex = rx.literal(value)
-                case Chars(ranges):
-                    regex = rx.one_of(ranges)
-                case Choice():
-                    regex = rx.either(*parts)
-                case Repeat(_, least, most):
-                    exact = max(least, most or 0) <= _MAX_EXACT_COUNT
-                    regex = rx.repeat(parts[0], *((least, most or math.inf) if exact else (min(least, 1), math.inf)))
-                case _:
-                    regex = rx.sequence(*parts)
+            judged = node
+            if isinstance(node, Repeat) and max(node.least, node.most or 0) > _MAX_EXACT_COUNT:
+                judged = Repeat(node.item, min(node.least, 1), None)
+            regex = regex_of(judged, [self._regex(child) for child in node.children()])
             self._automata.budget.spend(1 + len(regex.parts) // 8)
-            if not (exact and self._inexact.isdisjoint(node.children())):
+            if judged is not node or not self._inexact.isdisjoint(node.children()):
                 self._inexact.add(node)
             self._regexes[node] = regex
         return self._regexes[node]
 
 
-def _is_prose_character(lexeme: Lexeme) -> bool:
-    return lexeme.regex.op is rx.Op.CHARS and common(lexeme.regex.chars, _PROSE) == _PROSE
+def _is_any_letter(lexeme: Lexeme) -> bool:
+    return lexeme.regex.op is rx.Op.CHARS and common(lexeme.regex.chars, _LETTERS) == _LETTERS
 
 
 def _like(node: Node, children: list[Node]) -> Node:
