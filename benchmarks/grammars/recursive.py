@@ -14,7 +14,7 @@ import llguidance.hf
 import numpy as np
 import xgrammar
 from llguidance import LLMatcher
-from llguidance.gbnf_to_lark import gbnf_to_lark
+from llguidance.gbnf_to_lark import any_to_lark, is_lark_syntax
 from transformers import AutoTokenizer
 
 from benchmarks.grammars.recursive_cases import CASES
@@ -41,12 +41,13 @@ def engines(tokenizer: Any) -> dict[str, Callable[[str], Step]]:
         return matcher.fill_mask, matcher.accept
 
     def with_llguidance(grammar: str) -> Step:
-        matcher = LLMatcher(native, gbnf_to_lark(grammar), log_level=0)
+        matcher = LLMatcher(native, any_to_lark(grammar), log_level=0)
         return lambda mask: matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes), matcher.consume_token
 
     def with_xgrammar(grammar: str) -> Step:
         compiler = xgrammar.GrammarCompiler(info, max_threads=1, cache_enabled=False)
-        matcher = xgrammar.GrammarMatcher(compiler.compile_grammar(grammar))
+        source = xgrammar.Grammar.from_lark(grammar) if is_lark_syntax(grammar) else grammar
+        matcher = xgrammar.GrammarMatcher(compiler.compile_grammar(source))
         return matcher.fill_next_token_bitmask, matcher.accept_token
 
     return {"structgen": with_structgen, "llguidance": with_llguidance, "xgrammar": with_xgrammar}

@@ -92,6 +92,18 @@ _QUERY = (
     "WHERE NOT (region = 'north of the river' OR age <= 30) AND id IN (SELECT buyer FROM returns) ORDER BY surname"
 )
 
+_LARK_SQL = """
+start: select ";"
+select: "SELECT" columns "FROM" source ["WHERE" test] ["ORDER" "BY" CNAME]
+columns: "*" | value ("," value)*
+source: CNAME | "(" select ")" "AS" CNAME
+test: test ("AND" | "OR") test | "NOT" test | "(" test ")" | value COMPARE value | value "IN" "(" select ")"
+value: CNAME ["." CNAME] | CNAME "(" columns ")" | INT | /'[^']*'/
+COMPARE: "=" | "<" | "<=" | ">" | "<>"
+%import common (CNAME, INT, WS)
+%ignore WS
+"""
+
 _ARITHMETIC = """
 root ::= expr
 expr ::= expr " "? [-+*/] " "? expr | "(" expr ")" | "-" expr | [0-9]+ | [a-z]+
@@ -102,7 +114,8 @@ root       ::= (ws function)+ ws
 function   ::= type " " name "(" (type " " name ("," ws type " " name)*)? ")" ws block
 type       ::= "int" | "float" | "char"
 block      ::= "{" ws (statement ws)* "}"
-statement  ::= block | (type " ")? name ws "=" ws expression ";" | call ";" | "return" " " ws expression ";" | flow | note
+statement  ::= block | (type " ")? name ws "=" ws expression ";" | call ";" | return | flow | note
+return     ::= "return " ws expression ";"
 flow       ::= ("while" | "if") ws "(" expression ")" ws statement (ws "else" ws block)?
 note       ::= "//" [^\n]* "\n" | "/*" ([^*] | "*" [^/])* "*/"
 expression ::= term (ws ("+" | "-" | "*" | "<" | "<=" | "==") ws term)*
@@ -145,6 +158,8 @@ CASES = {
     "sql": Case(_SQL, _QUERY + ";"),
     "arithmetic": Case(_ARITHMETIC, " + ".join(["(price - 12) * -rate / (3 + total)"] * 12)),
     "c": Case(_C, _FUNCTION * 3),
+    "c-glued": Case(_C.replace('"return "', '"return"'), _FUNCTION * 3),  # A keyword can run into a name.
+    "lark-sql": Case(_LARK_SQL, _QUERY + ";"),
     "lisp": Case(_LISP, f"({_DEFINITION * 6})"),
     "markdown": Case(
         _MARKDOWN, "".join(f"- {_prose(25, n)} **see [this](a.md)**\n  1. {_prose(9, n)}\n" for n in range(6))

@@ -49,6 +49,9 @@ def lower(
         backend = _best_backend(constraint, root, vocabulary)
     if backend == "llguidance":
         rules = {name: rules for name, (rules, _) in schemas.items()}
+        if isinstance(prefix, Sequence) and isinstance(root, GrammarRule) and tree.is_recursive(root):
+            # In the rule, the space after the marker is cut into lexemes along with the grammar's own.
+            prefix, root = sequence(*prefix.items[:-1]), GrammarRule("", sequence(prefix.items[-1], root))
         program = branches.build(root, prefix, rules, constraint, vocabulary)
     else:
         root = sequence(prefix, root)

@@ -6,7 +6,8 @@ import random
 import pytest
 
 from benchmarks.grammars.recursive_cases import CASES
-from structgen_grammars import GrammarCompiler, GrammarError
+from structgen_grammars import Constraint, GrammarCompiler, GrammarError
+from structgen_grammars.backends.llguidance.program import LarkMatcher
 from structgen_grammars.backends.llguidance.recursive_forcing import piles_up
 from structgen_grammars.backends.llguidance.recursive_lexemes import cut_into_lexemes
 from structgen_grammars.regex.tree import is_recursive
@@ -88,11 +89,11 @@ def test_random_grammars_admit_just_their_texts(byte_vocabulary):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_ordinary_grammars_are_cut_into_lexemes(byte_vocabulary, name):
+def test_ordinary_grammars_match_and_are_cut_into_lexemes(byte_vocabulary, name):
     rules, text = CASES[name]
     grammar = GrammarCompiler(byte_vocabulary).ebnf(rules)
     assert grammar.check(text) and not grammar.check(text[:-1] + "\0")
-    assert cut_into_lexemes(parse_ebnf(rules)) is not None
+    assert (cut_into_lexemes(parse_ebnf(rules)) is None) == (name == "c-glued")
 
 
 @pytest.mark.parametrize(
@@ -108,6 +109,13 @@ def test_ordinary_grammars_are_cut_into_lexemes(byte_vocabulary, name):
 def test_recursion_that_only_repeats_is_a_loop(byte_vocabulary, rules):
     assert not is_recursive(parse_ebnf(rules))
     assert GrammarCompiler(byte_vocabulary).ebnf(rules).check("a," * 3000 + "a")
+
+
+def test_a_grammar_that_opens_with_space_keeps_its_lexemes_after_a_marker(byte_vocabulary):
+    rules = 'root ::= " "* list\nlist ::= "(" ([a-z ]+ | list)* ")"'
+    grammar = GrammarCompiler(byte_vocabulary).compile(Constraint("ebnf", rules, after="</t>"))
+    assert isinstance(grammar.matcher(), LarkMatcher)
+    assert grammar.check("(</t>\n     (a (b))") and not grammar.check("</t>\n\n\n\n\n()")
 
 
 def test_prose_with_no_clear_end_is_still_matched(compiler):
