@@ -4,7 +4,9 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import pairwise
 
+from structgen_grammars.regex import charsets
 from structgen_grammars.regex import expressions as rx
 from structgen_grammars.regex.automata import Automata
 from structgen_grammars.regex.expressions import Op, Regex
@@ -21,7 +23,7 @@ Union = tuple[Strings, ...]
 
 _STEPS_PER_TRIAL = 3_000
 _TRIAL_ROOM = 48  # Characters beyond those that the patterns need, in a trial of the last ones
-_LONG = 256  # Characters that a length bound lets a search stray
+_LONG = 512  # Characters that a length bound lets a search stray
 _MANY = 16  # Characters that are needed, or copies of a group that are counted
 _MANY_PATTERNS = 4
 _SHORTEST_RUN = 24  # A run of characters is not cut to fewer.
@@ -111,14 +113,24 @@ def _is_suspect(regex: Regex) -> bool:
 
 def _may_be_costly(regex: Regex) -> bool:
     if regex.op is Op.REPEAT and regex.parts[0].shortest != regex.parts[0].longest and _top_count(regex) >= _MANY:
-        return True
+        return not _is_delimited(regex.parts[0])
     if regex.op is Op.BOTH:
         runs = [part for part in regex.parts if _is_run(part)]
         others = [part for part in regex.parts if not _is_run(part)]
         is_rigid = any(part.longest - part.shortest < _MANY for part in others)  # The search has little room.
         is_long = sum(part.shortest for part in others) >= _MANY or any(_top_count(run) > _LONG for run in runs)
+        is_long |= any(run.low > _MANY for run in runs)
         return len(others) >= _MANY_PATTERNS or (is_long and not is_rigid)
     return False
+
+
+def _is_delimited(group: Regex) -> bool:
+    """Whether the group is like a word and a gap, so that a text splits into copies of it in one way only."""
+    if group.op is not Op.SEQUENCE or any(part.nullable for part in group.parts):
+        return False
+    sets = [part.parts[0].chars if _is_run(part) else part.chars for part in group.parts]
+    neighbours = pairwise([*sets, sets[0]])
+    return all(sets) and not any(charsets.within(first, *span) for first, second in neighbours for span in second)
 
 
 def _is_run(regex: Regex) -> bool:
