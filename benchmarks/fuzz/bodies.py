@@ -9,6 +9,7 @@ fields is sent alone in a valid example. It exits 1 after a 5xx, a hang or a fin
 import argparse
 import json
 import random
+import re
 import sys
 import tempfile
 from collections import Counter
@@ -25,6 +26,7 @@ _QUOTING = {"type": "array", "items": {"type": "string", "x-verbatim": True}, "m
 _CHAT = {"messages": [{"role": "user", "content": "Where?"}]}
 _SHORT = {"max_new_tokens": 6}
 _OPENAI = {"model": "tiny", "max_tokens": 6}
+_RESPONSE = {"model": "tiny", "max_output_tokens": 6, "input": "Where?"}
 _FORMAT = {"response_format": {"type": "json_schema", "json_schema": {"name": "place", "schema": _SCHEMA}}}
 _TOOLS = {"tools": [{"type": "function", "function": {"name": "go", "parameters": _SCHEMA}}]}
 _EXAMPLES = {
@@ -42,13 +44,18 @@ _EXAMPLES = {
         {**_OPENAI, **_CHAT, **_TOOLS, "stream": True},
     ],
     "/v1/completions": [{**_OPENAI, "prompt": "a", "logprobs": 1}, {**_OPENAI, "prompt": [[5], [6]], "stream": True}],
+    "/v1/responses": [
+        {**_RESPONSE, "text": {"format": {"type": "json_schema", "name": "place", "schema": _SCHEMA}}},
+        {**_RESPONSE, "tools": [{"type": "function", "name": "go", "parameters": _SCHEMA}], "stream": True},
+    ],
     "/extract": [{"text": "It is in Rome.", "json_schema": _SCHEMA, "sampling_params": {"max_new_tokens": 16}}],
-    "/check": [{"json_schema": _SCHEMA}],
+    "/check": [{"json_schema": _SCHEMA}, {"regex": "a+", "valid": ["a"], "fuzz": 2}],
     "/tokenize": [{"prompt": "a"}, _CHAT],
     "/detokenize": [{"tokens": [5, 6]}],
     "/abort_request": [{"rid": "a"}],
 }
 _PROMPTS = ("text", "input_ids", "messages", "prompt")  # A body has only one of these.
+_LAST_EVENT = r'\[DONE\]|.*"type": ?"response\.(in)?complete'
 _HANG_S = 120
 
 
@@ -67,10 +74,8 @@ def fault_in(response):
     if response.status_code >= 500:
         return response.text
     is_stream = "event-stream" in response.headers.get("content-type", "")
-    texts = (
-        [line.removeprefix("data: ") for line in response.text.split("\n") if line] if is_stream else [response.text]
-    )
-    if is_stream and texts.pop() != "[DONE]":
+    texts = re.findall("^data: (.*)", response.text, re.M) if is_stream else [response.text]
+    if is_stream and not re.match(_LAST_EVENT, texts.pop()):
         return "the stream has no end"
     for parsed in map(json.loads, filter(None, texts)):
         for reply in parsed if isinstance(parsed, list) else [parsed]:

@@ -3,6 +3,7 @@
 # ruff: noqa: SIM905 (long lists read better as words)
 
 from structgen_grammars.schema.ir.formats import FORMATS
+from structgen_grammars.schema.styles.table import STYLES
 
 _ODD = [" ", "\n", "\x00", "é", "ß", "İ", "\U0001f600", "\U0010ffff", "\ud800", '"', "\\"]
 REGEX = [
@@ -14,8 +15,15 @@ REGEX = [
 ]
 EBNF = [
     *r'"a" "b" "ab" "" "\n" "\x41" "\ud800" "\U00110000" "\q" [a-c] [^a] [^] [] [c-a] [\ud800-\udfff] [ ] .'.split(),
-    *"| | | ( ) ( ) * + ? {2} {0} {1,3} {2,} {3,1} {99999} {999999999999999999} { } # ::=".split(),
+    *"| | | ( ) ( ) * + ? {2} {0} {1,3} {2,} {3,1} {99999} {999999999999999999} { } # ::= <[7]> !<[7]>".split(),
     *[" root ", " x ", " y ", "\nx ::= ", "\ny ::= ", "\nroot ::= "],
+    *_ODD,
+]
+LARK = [
+    *r'"a" "b" "ab"i "" "\n" "a".."c" /a+/ /[^a]/s /(?=a)/ /\b/ /(/'.split(),
+    *"| | ( ) ( ) [ ] * + ? ~2 ~1..3 ~99999 {2,} -> ! _".split(),
+    *[" start ", " x ", " X ", " INT ", " WS ", "\nx: ", "\n?x.2: ", "\nX: ", " <[7]> ", " <[^7-9]> ", " %json {} "],
+    *["\n%import common.INT\n", "\n%import common (WS, INT)\n", "\n%ignore ", "\n%declare X\n", "//", "\nx[lazy]: "],
     *_ODD,
 ]
 JSON = [*r'{ } [ ] : , " " "a" 1 - . e true null \u d83d de00 00e9 \n \" \\'.split(), *_ODD]
@@ -54,6 +62,8 @@ _FORMAT_FIELDS = {
     "regex": {"pattern": "regex"},
     "grammar": {"grammar": "ebnf"},
     "json_schema": {"json_schema": "schema"},
+    "token": {"token": "count"},
+    "any_tokens": {"exclude_tokens": "counts"},
     "any_text": {"excludes": "names"},
     "sequence": {"elements": "parts"},
     "or": {"elements": "parts"},
@@ -104,7 +114,8 @@ class Speller:
 
     def part(self):
         name = self.pick(list(_FORMAT_FIELDS))
-        return {"type": name, **self._fields(_FORMAT_FIELDS[name])}
+        style = {"style": self.pick(list(STYLES))} if name == "json_schema" and self.flag() else {}
+        return {"type": name, **self._fields(_FORMAT_FIELDS[name]), **style}
 
     def _fields(self, kinds):
         return {key: self.of_kind(kind) for key, kind in kinds.items()}
@@ -114,6 +125,9 @@ class Speller:
 
     def ebnf(self):
         return "root ::= " + self.text(EBNF, 16)
+
+    def lark(self):
+        return "start: " + self.text(LARK, 16)
 
     def flag(self):
         return self.pick([True, False])
@@ -144,6 +158,9 @@ class Speller:
 
     def names(self):
         return self.several(self.name)
+
+    def counts(self):
+        return self.several(self.count)
 
     def schemas(self):
         return self.several(self.schema)

@@ -30,8 +30,9 @@ def compile_and_walk(kind, text):
     with suppress(GrammarError):
         grammar = compiler.compile(Constraint(kind, text))
         matcher = grammar.matcher(_SOURCE)
+        names_tokens = "<[" in text or 'token"' in text or 'tokens"' in text  # Those may be bytes that are no text.
         for _ in range(_MAX_TOKENS):
-            if matcher.is_complete():
+            if matcher.is_complete() and not names_tokens:
                 assert grammar.check(output.decode(), _SOURCE), f"{output!r} fails the final check"
             options = sorted(allowed(matcher))
             assert options, f"a dead end after {output!r}"
@@ -75,6 +76,7 @@ TARGETS = {
     "pattern": (_pattern_schema, partial(compile_and_walk, "json_schema")),
     "stop": (Speller.regex, stop_at),
     "ebnf": (Speller.ebnf, partial(compile_and_walk, "ebnf")),
+    "lark": (Speller.lark, partial(compile_and_walk, "ebnf")),
     "tag": (lambda speller: json.dumps(speller.structural_tag()), partial(compile_and_walk, "structural_tag")),
     "schema": (lambda speller: json.dumps(speller.schema()), partial(compile_and_walk, "json_schema")),
     "json": (lambda speller: speller.text(JSON, 40), read_unfinished),

@@ -20,12 +20,14 @@ def losses(released, today):
         if heading not in today:
             yield f"{heading} is gone"
             continue
-        yield from (f"{heading} lost {word}" for word in words if word not in today[heading])
+        # A parameter may gain a default.
+        now = [name if (name := word.partition("=")[0]) in words else word for word in today[heading]]
+        yield from (f"{heading} lost {word}" for word in words if word not in now)
         if heading.endswith("()"):
             positional = list(takewhile(lambda word: not word.startswith("*"), words))
-            if today[heading][: len(positional)] != positional:
+            if now[: len(positional)] != positional:
                 yield f"{heading} has its parameters in another order"
-            added = (word for word in today[heading] if word not in words)
+            added = (word for word in now if word not in words)
             yield from (f"{heading} now needs {word}" for word in added if word.isidentifier())
 
 
@@ -37,6 +39,7 @@ def test_nothing_released_is_lost():
     ("today", "is_loss"),
     [
         ("a b=1 c=3 * d=2 e=4", False),
+        ("a=0 b=1 * d=2", False),
         ("a b=1 *", True),
         ("a b=2 * d=2", True),
         ("a c=3 b=1 * d=2", True),
