@@ -66,7 +66,7 @@ def judge_for(schema: Any) -> Callable[[bytes], bool] | None:
     """Says whether a text is valid under the schema as it stands. None if jsonschema-rs cannot read the schema."""
     try:
         validator = jsonschema_rs.validator_for(
-            _without_nullable(schema), validate_formats=True, retriever=_fetch_nothing
+            _with_plain_signs(_without_nullable(schema)), validate_formats=True, retriever=_fetch_nothing
         )
     except (ValueError, jsonschema_rs.ReferencingError):
         return None
@@ -89,6 +89,24 @@ def _without_nullable(schema: Any) -> Any:
     rewritten = {key: _without_nullable(value) for key, value in schema.items()}
     if schema.get("nullable") is True and isinstance(schema.get("type"), str) and schema["type"] != "null":
         rewritten["type"] = [schema["type"], "null"]
+    return rewritten
+
+
+def _with_plain_signs(schema: Any) -> Any:
+    r"""In ECMA-262, `\<` and `\>` are the signs themselves. jsonschema-rs would read them as the edges of a word."""
+
+    def plain(pattern: str) -> str:
+        return re.sub(r"\\(.)", lambda escape: escape[1] if escape[1] in "<>" else escape[0], pattern)
+
+    if isinstance(schema, list):
+        return list(map(_with_plain_signs, schema))
+    if not isinstance(schema, dict):
+        return schema
+    rewritten = {key: value if key in ("const", "enum") else _with_plain_signs(value) for key, value in schema.items()}
+    if isinstance(schema.get("pattern"), str):
+        rewritten["pattern"] = plain(schema["pattern"])
+    if isinstance(schema.get("patternProperties"), dict):
+        rewritten["patternProperties"] = {plain(key): value for key, value in rewritten["patternProperties"].items()}
     return rewritten
 
 
