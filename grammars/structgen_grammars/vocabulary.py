@@ -33,13 +33,23 @@ class Vocabulary:
     """
 
     def __init__(self, spec: TokenizerSpec) -> None:
+        self.__setstate__((spec, None))
+        _ = self.native  # So that a tokenizer which llguidance cannot read is refused here.
+
+    def __getstate__(self) -> tuple[TokenizerSpec, list[bytes] | None]:
+        """A copy gets all that can be sent. llguidance's own tables cannot be, so it builds them on first use."""
+        return self._spec, vars(self).get("text_bytes")
+
+    def __setstate__(self, state: tuple[TokenizerSpec, list[bytes] | None]) -> None:
+        spec, text_bytes = state
         self._spec = spec
         self.size = spec.size
         self.num_words = (spec.size + 31) // 32
         self.eos_token_ids = spec.eos_token_ids
         self.markup = spec.markup
         self._longer_than: dict[int, NDArray[np.int32]] = {}
-        self.native = LLTokenizer(spec.json_text, eos_token=list(spec.eos_token_ids), slices=_SLICES)
+        if text_bytes is not None:
+            self.text_bytes = text_bytes
 
     @classmethod
     def from_tokenizer(
@@ -59,8 +69,10 @@ class Vocabulary:
         """A vocabulary that needs no model: ids 0 to 255 are the bytes, and 256 ends the sequence."""
         return cls(byte_tokenizer())
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Vocabulary, (self._spec,)
+    @cached_property
+    def native(self) -> LLTokenizer:
+        """llguidance's tables."""
+        return LLTokenizer(self._spec.json_text, eos_token=list(self.eos_token_ids), slices=_SLICES)
 
     def is_special(self, token: int) -> bool:
         """Whether the token is a control token or padding, which no text matches."""

@@ -30,6 +30,8 @@ class Model:
     """No server is asked and nothing is loaded before it is needed."""
 
     def __init__(self, args: argparse.Namespace, resources: ExitStack) -> None:
+        if args.quantization and not args.model:
+            raise InputError("--quantization needs --model. For a server, give it to `structgen serve`.")
         self._args = args
         self._resources = resources
         self._url = args.url or DEFAULT_URL
@@ -75,7 +77,10 @@ class Model:
         say(f"Loading {args.model} ...")
         adapters = {"lora_paths": {args.lora_path: args.lora_path}} if args.lora_path else {}
         try:
-            return self._resources.enter_context(Engine(args.model, max_running_requests=args.concurrency, **adapters))
+            engine = Engine(
+                args.model, max_running_requests=args.concurrency, quantization=args.quantization, **adapters
+            )
+            return self._resources.enter_context(engine)
         except ModelError as error:
             raise InputError(str(error)) from None
 

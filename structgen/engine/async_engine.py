@@ -75,7 +75,7 @@ class AsyncEngine:
             self._tunings = await run_on_own_thread(lambda: tuned.tunings_of(config))
             core = self._core = core or CoreClient(config, own_process=False)
             info = await core.started()
-            compiler = await run_on_own_thread(lambda: startup.load_compiler(config, encoder, info))
+            compiler = await run_on_own_thread(lambda: startup.load_compiler(config, info))
             front = self._front = FrontEnd(config, core, info, encoder, compiler)
             self._supervisor = asyncio.ensure_future(self._supervise(core, front))
             if self._own_process and not config.is_embedding:
@@ -197,8 +197,8 @@ class AsyncEngine:
         state |= front.registry.held()
         state["held_compiles"] = 0 if config.is_embedding else front.grammars.num_pending
         return {
-            **{field.name: getattr(config, field.name) for field in dataclasses.fields(config)},
-            **dataclasses.asdict(front.info),
+            **_fields(config),
+            **{name: value for name, value in _fields(front.info).items() if name != "vocabulary"},
             **{name: names[name] for name in ("served_model_name", "tokenizer_path")},
             "logit_processors": list(config.logit_processors),
             "lora_paths": dict(config.lora_paths),
@@ -264,3 +264,7 @@ class AsyncEngine:
                     await self.generate({**prompt, "sampling_params": {"max_new_tokens": 1, "min_new_tokens": 0}})
         except (TimeoutError, EngineError) as error:
             raise UnavailableError(f"the engine could not produce a token: {str(error) or 'timed out'}") from None
+
+
+def _fields(instance: Any) -> dict[str, Any]:
+    return {field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)}

@@ -44,22 +44,14 @@ def load_encoder(config: EngineConfig) -> PromptEncoder:
     return PromptEncoder(tokenizer, template, load_image_encoder(config.model_path, **origin))
 
 
-def load_compiler(config: EngineConfig, encoder: PromptEncoder, info: CoreInfo) -> GrammarCompiler | None:
+def load_compiler(config: EngineConfig, info: CoreInfo) -> GrammarCompiler | None:
     """A compiler for the core's vocabulary, if the model generates."""
-    if config.is_embedding:
+    if info.vocabulary is None:
         return None
     try:
-        compiler = GrammarCompiler(
-            encoder.tokenizer,
-            vocab_size=info.vocab_size,
-            eos_token_ids=info.eos_token_ids,
-            backend=config.grammar_backend,
-            cache_dir=config.grammar_cache_dir,
-        )
+        return GrammarCompiler(info.vocabulary, backend=config.grammar_backend, cache_dir=config.grammar_cache_dir)
     except (ValueError, OSError) as error:
         raise ModelError(f"grammars cannot be compiled for {config.model_path}: {error}") from error
-    compiler.vocabulary.token_bytes(info.vocab_size // 2)  # Builds the table now, not in the first reply's time.
-    return compiler
 
 
 def rehearse(encoder: PromptEncoder, compiler: GrammarCompiler) -> None:

@@ -55,6 +55,13 @@ def test_one_compiler_binds_what_another_lowered(byte_vocabulary, constraint, te
     assert second.bind(lowered) is second.compile(constraint)
 
 
+def test_a_copied_vocabulary_spells_tokens_before_it_builds_anything(byte_vocabulary):
+    spellings = byte_vocabulary.text_bytes
+    copied = pickle.loads(pickle.dumps(byte_vocabulary))
+    assert copied.text_bytes == spellings and "native" not in vars(copied)
+    assert copied.encode(b"ab") == [97, 98]
+
+
 def test_schemas_that_differ_only_in_order_keep_their_own(compiler):
     for names in (("why", "answer"), ("answer", "why")):
         tokens = compiler.json_schema(record(*names)).matcher().accept_forced()

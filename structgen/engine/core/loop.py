@@ -12,10 +12,12 @@ from structgen.engine.core.sampling.processors import LogitProcessors
 from structgen.engine.core.stepper import Stepper
 from structgen.engine.ipc.messages import Abort, Call, CallResult, Command, CoreInfo, Emit, Shutdown, Submit
 from structgen.engine.rehearsal import rehearse_masks
+from structgen.host.memory import trim
+from structgen.models.errors import ModelError
 from structgen.models.loading import load_model
 from structgen.models.options import ModelOptions
 from structgen.models.tokenizer import load_tokenizer
-from structgen_grammars import GrammarCompiler
+from structgen_grammars import GrammarCompiler, Vocabulary
 
 _IDLE_CHECK_S = 1.0
 
@@ -40,12 +42,12 @@ class EngineCore:
             candidates = dict.fromkeys([*model.eos_token_ids, tokenizer.eos_token_id])
             eos_token_ids = tuple(token for token in candidates if token is not None and token < vocab_size)
             self._work: Stepper | EmbeddingStepper
+            vocabulary = None
             if config.is_embedding:
                 self._work = EmbeddingStepper(config, model, self._inbox.put, emit)
             else:
-                compiler = GrammarCompiler(
-                    tokenizer, vocab_size=vocab_size, eos_token_ids=eos_token_ids, backend=config.grammar_backend
-                )
+                vocabulary = _read_vocabulary(config, tokenizer, vocab_size, eos_token_ids)
+                compiler = GrammarCompiler(vocabulary, backend=config.grammar_backend)
                 compiler.warm_up()
                 if rehearse:
                     rehearse_masks(compiler)
@@ -69,7 +71,9 @@ class EngineCore:
             architectures=tuple(model.config.architectures or ()),
             cuda_graphs=self._work.num_graphs,
             takes_images=model.takes_images,
+            vocabulary=vocabulary,
         )
+        trim()  # Loading has freed many layers' worth of memory.
 
     def send(self, command: Command) -> None:
         if isinstance(command, Submit):
@@ -135,6 +139,16 @@ class EngineCore:
         finally:
             self._work.reset(model_changed=True)  # Even a function that raised may have changed something.
         return CallResult(call.id, value)
+
+
+def _read_vocabulary(config: EngineConfig, tokenizer: Any, size: int, eos_token_ids: tuple[int, ...]) -> Vocabulary:
+    """The one that all of the engine uses."""
+    try:
+        vocabulary = Vocabulary.from_tokenizer(tokenizer, size, eos_token_ids)
+    except ValueError as error:
+        raise ModelError(f"grammars cannot be compiled for {config.model_path}: {error}") from error
+    vocabulary.token_bytes(size // 2)  # Builds the table now, for every copy, and not in the first reply's time.
+    return vocabulary
 
 
 def _model_options(config: EngineConfig) -> ModelOptions:

@@ -13,6 +13,7 @@ from structgen.models.paged import PagedModel
 _GIB = 2**30
 _MIN_POOL_TOKENS = 64
 _CPU_POOL_BYTES = 2 * _GIB  # The prefix cache fills any pool in time, and a laptop has other uses for its memory.
+_QUANTIZED_CPU_POOL_BYTES = _GIB // 2  # Else the pool would outweigh a small model several times.
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,8 @@ def choose_num_pages(config: EngineConfig, model: PagedModel, sizes: Sizes) -> i
         # The rest is for graphs, logits and fragmentation. Other programs may hold most of the GPU.
         budget = free - max(min(0.06 * total, free / 2), _GIB)
     else:
-        budget = min(free / 2, max(_CPU_POOL_BYTES, sizes.context_length * bytes_per_token))
+        wanted = _QUANTIZED_CPU_POOL_BYTES if config.quantization else _CPU_POOL_BYTES
+        budget = min(free / 2, max(wanted, sizes.context_length * bytes_per_token))
     if budget < _MIN_POOL_TOKENS * bytes_per_token:
         raise ModelError(
             f"too little memory is left for the KV cache: {free / _GIB:.1f} of {total / _GIB:.1f} GiB are free after "

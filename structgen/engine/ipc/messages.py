@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from structgen.models.images import PromptImage
-    from structgen_grammars import Lowered
+    from structgen_grammars import Lowered, Vocabulary
 
 
 @dataclass(frozen=True, slots=True)
@@ -175,6 +175,7 @@ class CoreInfo:
     architectures: tuple[str, ...]
     cuda_graphs: int  # How many were captured.
     takes_images: bool = False
+    vocabulary: Vocabulary | None = None  # If the model generates. A core on a thread shares its own.
 
 
 @dataclass(slots=True)
