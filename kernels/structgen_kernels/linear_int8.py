@@ -9,6 +9,7 @@ import math
 from functools import cache
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 _BLOCK = 64
@@ -83,7 +84,10 @@ class Int8Linear:
         step = _step(rotated, 127)
         # Adding 2^23 rounds a float and leaves it in the low byte, three times as fast as torch converts to uint8.
         levels = rotated.div_(step).add_(2**23 + _ZERO).view(torch.int32).to(torch.uint8)
-        return _integer_product(levels, self._packed, *self._finish), step
+        # oneDNN compiles and keeps 0.4 MB for each number of rows, so it is given only eight in each doubling.
+        if padding := -len(rows) % (1 << max(0, len(rows).bit_length() - 4)):
+            levels = F.pad(levels, (0, 0, 0, padding))
+        return _integer_product(levels, self._packed, *self._finish)[: len(rows)], step
 
 
 def _step(rows: Tensor, limit: int) -> Tensor:

@@ -109,4 +109,6 @@ def test_the_command_needs_no_server(command, tiny_model_dir, capsys):
     assert all(Note.model_validate(record["value"]) for record in command.records())
     assert command.run("--model", command.folder, "--overwrite") == 2
     assert str(command.folder) in capsys.readouterr().err
+    assert command.run("--quantization", "int8", "--overwrite") == 2
+    assert "--quantization needs --model" in capsys.readouterr().err
     assert len(command.records()) == 2

@@ -8,12 +8,15 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from structgen import Engine
 from structgen.engine.errors import ConfigError, RequestError, UnavailableError
 from structgen.models import ModelError
+from structgen_grammars import vocabulary
+from structgen_kernels.linear_int8 import has_int8_products
 from tests.server.live import SMALL, wait_until
 from tests.server.scripted import PROCESSORS, slow
 
@@ -28,6 +31,16 @@ def engine(tiny_model_dir):
 
 def in_flight(engine):
     return engine.server_info()["internal_states"][0]["in_flight"]
+
+
+@pytest.mark.skipif(not has_int8_products(), reason="needs an x86 processor")
+def test_an_int8_engine_reads_its_vocabulary_once_and_keeps_to_a_grammar(tiny_model_dir, monkeypatch):
+    build = Mock(wraps=vocabulary.LLTokenizer)
+    monkeypatch.setattr(vocabulary, "LLTokenizer", build)
+    with Engine(tiny_model_dir, quantization="int8", device="cpu", **SMALL) as engine:
+        assert engine.generate("Well?", GREEDY | {"regex": "yes|no"})["text"] in ("yes", "no")
+        assert json.loads(json.dumps(engine.server_info()))["quantization"] == "int8"
+    assert build.call_count == 1
 
 
 def test_threads_get_what_they_would_alone(engine):
