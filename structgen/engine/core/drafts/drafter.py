@@ -105,7 +105,7 @@ class Drafter:
                 account = self._accounts[sample] = Account(guesser)
             self._tried[sample] = account
             guesses = account.guesser.begin(sample.tokens)
-            if guesses and terms.pays(guesses[0].chance, 1) and (twin := self._masks.guides[sample].fork()):
+            if guesses and terms.pays(guesses[0][0], 1) and (twin := self._masks.guides[sample].fork()):
                 yield Lead(account, twin, guesses, Draft(end), room)
             started, now = now, time.thread_time()
             account.book(started - now, terms)

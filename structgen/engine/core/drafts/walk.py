@@ -69,16 +69,16 @@ class Walker:
         while True:
             mask = self._mask(twin, first + len(draft.tokens))
             draft.checkpoints.append(Checkpoint(len(draft.tokens), mask))
-            guess = next((guess for guess in guesses if _may_follow(guess.token, mask, twin)), None)
-            if guess is None or not terms.pays(chance := chance * guess.chance, 1):
+            own_chance, token = _first_allowed(guesses, mask, twin.sample.ending_ids)
+            if not terms.pays(chance := chance * own_chance, 1):
                 return
             if len(draft.checkpoints) == max_checkpoints or (draft.tokens and time.thread_time() > deadline):
                 return
-            forced, finish = twin.suppose(guess.token)  # One that ends the output would save no step.
+            forced, finish = twin.suppose(token)  # One that ends the output would save no step.
             if finish or len(draft.tokens) + len(forced) >= lead.room or not terms.pays(chance, 1 + len(forced)):
                 return
-            draft.tokens += [guess.token, *forced]
-            guesses = guesser.follow(guess.token, forced)
+            draft.tokens += [token, *forced]
+            guesses = guesser.follow(token, forced)
 
     def _mask(self, twin: Guide, position: int) -> bytes | None:
         """As the MaskBuilder would make it at this position of the output."""
@@ -90,5 +90,9 @@ class Walker:
         return twin.note_mask(self._scratch.data)
 
 
-def _may_follow(token: int, mask: bytes | None, guide: Guide) -> bool:
-    return token not in guide.sample.ending_ids and (mask is None or bool(mask[token >> 3] >> (token & 7) & 1))
+def _first_allowed(guesses: list[Guess], mask: bytes | None, ending_ids: frozenset[int]) -> Guess:
+    """One with no chance if there is none."""
+    for chance, token in guesses:
+        if token not in ending_ids and (mask is None or mask[token >> 3] >> (token & 7) & 1):
+            return chance, token
+    return 0.0, 0
