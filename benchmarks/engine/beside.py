@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from benchmarks.engine.documents import beside_checkout
 from benchmarks.engine.measures import step_seconds, warm_run
 from benchmarks.engine.workloads import require_valid
 
@@ -55,4 +56,4 @@ def _report(title, sides):
         print(f"  {name}, by turn:", *(f"{work / seconds:.1f}" for work, seconds in side), flush=True)
 
 
-MEASURES = {"floor": floor, "restaurants": restaurants, "maskbench": maskbench}
+MEASURES = {"floor": floor, "restaurants": restaurants, "maskbench": maskbench, "documents": beside_checkout}

@@ -35,6 +35,13 @@ def warm_up(runner: Runner, sampler: Sampler, masks: MaskTable, sizes: Sizes) ->
                 sampler.state.admit(samples)
                 rows = [DrawRow.next_of(sample, sample.slot) for sample in samples]
                 sampler.draw(sampler.prepare(hidden, rows), set(rows))
+    # Drafts have more draws in a step than there are samples, and the head's kernel goes by their number.
+    (sample,) = _samples(SampleSpec("", [0], _SAMPLINGS[1]), 1, sizes)
+    sampler.state.admit([sample])
+    for count in (16, 32, 64, 128, len(masks.rows)):
+        if sizes.num_slots < count <= len(masks.rows):
+            rows = [DrawRow.next_of(sample, 0) for _ in range(count)]
+            sampler.draw(sampler.prepare(hidden, rows), set(rows))
     runner.num_tokens = 0
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from structgen.engine.core.drafts.guesser import Guesser
 
-GUESS_S = 60e-6  # About what the host spends on a guess: finding it, its mask, and its turn in the commit.
+GUESS_S = 100e-6  # About what the host spends on a guess: finding it, its mask, and its turn in the commit.
 
 _MAX_CREDIT, _MAX_DEBT = 2, 5  # In right guesses.
 

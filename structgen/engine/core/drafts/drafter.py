@@ -18,7 +18,7 @@ from structgen.engine.core.sizing import Sizes
 from structgen_grammars import Vocabulary
 
 _BEST_CHANCE = 0.85  # A step in which not even such a guess pays is left alone.
-_HOST_SHARE = 0.4  # Of a step's fixed cost: the most for finding leads, and again for following them.
+_HOST_SHARE = 1.0  # Of a step's fixed cost: the most time for finding leads, and again for following them.
 _GRACE_S = 0.015  # So much later, the step goes on without drafts.
 
 
