@@ -4,7 +4,7 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,6 +18,8 @@ from structgen_grammars.backends.select import loaded_bytes
 from structgen_grammars.matching.memo.matcher import MaskMemo
 
 SLICE_S = 0.05  # Of CPU time.
+
+_Bound = dict[Guide, Settled]  # Each with its opening forced text.
 
 
 class _Loaded(NamedTuple):
@@ -64,6 +66,9 @@ class Binder:
 
     def bind(self, samples: list[CoreSample]) -> None:
         """Start on these samples. Any thread may call this."""
+        if len(samples) == 1 and not samples[0].spec.request:  # The usual request, which has no rest to hold back.
+            self._submit(deque(samples), self._start_all)
+            return
         with self._lock:
             for sample in samples:
                 self._requests.setdefault(sample.request, _Request()).unbound.append(sample)
@@ -95,14 +100,16 @@ class Binder:
                 del self._requests[name]
         elif len(request.loaded) < 2 or sum(each.size_bytes for each in request.loaded) < self._max_loaded_bytes:
             request.is_binding = True
-            with suppress(RuntimeError):  # The core has shut down.
-                task = self._threads.submit(self._bind_slice, request.unbound)
-                task.add_done_callback(
-                    lambda done: done.cancelled() or self._post(partial(self._hand_over, name, done))
-                )
+            self._submit(request.unbound, partial(self._hand_over, name))
 
-    def _bind_slice(self, unbound: deque[CoreSample]) -> dict[Guide, Settled]:
-        bound: dict[Guide, Settled] = {}
+    def _submit(self, unbound: deque[CoreSample], then: Callable[[_Bound], None]) -> None:
+        """Bind a slice, and have the loop call `then`. The loop ends if the task fails."""
+        with suppress(RuntimeError):  # The core has shut down.
+            task = self._threads.submit(self._bind_slice, unbound)
+            task.add_done_callback(lambda done: done.cancelled() or self._post(lambda: then(done.result())))
+
+    def _bind_slice(self, unbound: deque[CoreSample]) -> _Bound:
+        bound: _Bound = {}
         deadline = time.thread_time() + SLICE_S
         while unbound and not (bound and time.thread_time() > deadline):
             if (sample := unbound.popleft()).finish is not None:
@@ -123,10 +130,8 @@ class Binder:
             return grammar.budget_matcher(spec.sampling.max_new_tokens, spec.source)
         return self._memo.wrap(spec.constraint, grammar.matcher(source=spec.source))
 
-    def _hand_over(self, name: str, task: Future[dict[Guide, Settled]]) -> None:
-        """Runs on the loop, which therefore ends if the task has failed."""
-        bound = task.result()
-        wanted = [guide for guide in bound if guide.sample.finish is None]  # The others were aborted meanwhile.
+    def _hand_over(self, name: str, bound: _Bound) -> None:
+        wanted = [guide for guide in bound if guide.sample.finish is None]
         with self._lock:
             request = self._requests[name]
             request.is_binding, request.awaited = False, wanted[0].sample if wanted else None
@@ -136,5 +141,9 @@ class Binder:
                     loaded = self._loaded_for[guide.sample] = _Loaded((lowered.key, guide.matcher.lock_key), size_bytes)
                     request.loaded[loaded] += 1
             self._go_on(name)
-        for guide in wanted:
-            self._start(guide, bound[guide])
+        self._start_all(bound)
+
+    def _start_all(self, bound: _Bound) -> None:
+        for guide, opening in bound.items():
+            if guide.sample.finish is None:  # Or it was aborted meanwhile.
+                self._start(guide, opening)

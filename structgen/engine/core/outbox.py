@@ -1,6 +1,7 @@
 """Decides when each sample's news goes to the front end."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 
 from structgen.engine.core.sample import CoreSample
@@ -22,8 +23,8 @@ class Outbox:
         self._ready: list[Event] = []
         self._changed: dict[CoreSample, None] = {}
 
-    def note_change(self, sample: CoreSample) -> None:
-        self._changed[sample] = None
+    def note_changes(self, samples: Iterable[CoreSample]) -> None:
+        self._changed |= dict.fromkeys(samples)
 
     def note_forced(self, sample: CoreSample) -> None:
         """Call before a draw follows forced text that is still unsent, as forced tokens stand last in an update."""
@@ -39,7 +40,8 @@ class Outbox:
         self._changed = {}
         for sample in changed:
             if sample.finish or sample.num_forced or now >= sample.quiet_until:
-                self._ready += split_update(sample.take_update())
+                update = sample.take_update()
+                self._ready += [update] if len(update.token_ids) <= _MOST_TOKENS else split_update(update)
                 if not sample.spec.each_step:
                     sample.quiet_until = now + QUIET_S
             else:

@@ -2,20 +2,32 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from structgen.engine.ipc.messages import Finish, SampleSpec, TokenConfidence, TokenLogprobs, Update
+from structgen.engine.ipc.messages import Finish, SampleSpec, Sampling, TokenConfidence, TokenLogprobs, Update
 from structgen.engine.ipc.packed_logprobs import certain, unscored
 
 NO_SLOT = -1
 
+_GREEDY_BELOW = 1e-6
 _union = lru_cache(16)(operator.or_)  # The thousands of samples of one request share their ending ids.
 
 
-@dataclass(slots=True)
-class Draw:
+def is_greedy(sampling: Sampling) -> bool:
+    return sampling.temperature < _GREEDY_BELOW
+
+
+def truncates(sampling: Sampling) -> bool:
+    """Whether a draw needs the top-k, top-p or min-p threshold."""
+    return not is_greedy(sampling) and (sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0)
+
+
+def has_penalty(sampling: Sampling) -> bool:
+    return bool(sampling.frequency_penalty or sampling.presence_penalty or sampling.repetition_penalty != 1)
+
+
+class Draw(NamedTuple):
     """A token from the sampler, with what the request asked to know of it."""
 
     token: int
@@ -35,12 +47,24 @@ class Settled(NamedTuple):
         return bool(self.forced or self.finish)
 
 
+NOTHING = Settled()
+
+
 class CoreSample:
     """A sample's tokens, its place in the KV pool and what is still to be reported.
 
     Preemption takes the slot and the pages. All else stays, so the sample goes on exactly where it was.
     Until it first has a slot, others may share its `tokens` and `page_keys`.
     """
+
+    # Python keeps so many attributes in a plain dict, which makes every pass over a step's samples slower.
+    __slots__ = (
+        "_num_borrowed", "_num_scores_taken", "_shares_lists", "cached_tokens", "confidence", "ending_ids", "finish",
+        "is_detailed", "is_penalised", "logprobs", "max_tokens", "num_computed", "num_counted", "num_drafted",
+        "num_forced", "num_preemptions", "num_prompt", "num_published", "num_reported", "page_keys", "pages",
+        "position_offset", "prompt_logprobs", "quiet_until", "request", "sampling", "slot", "spec", "steered", "tokens",
+        "truncates",
+    )  # fmt: skip
 
     def __init__(self, spec: SampleSpec, eos_token_ids: frozenset[int] = frozenset()) -> None:
         self.spec = spec
@@ -54,6 +78,9 @@ class CoreSample:
         self.ending_ids = frozenset[int]()
         if not spec.sampling.ignore_eos:
             self.ending_ids = _union(eos_token_ids, spec.sampling.stop_token_ids)
+        # Whether it needs a processor, logprobs or confidence.
+        self.is_detailed = bool(spec.logprobs or spec.confidence or spec.sampling.processor)
+        self.is_penalised, self.truncates = has_penalty(spec.sampling), truncates(spec.sampling)
         self.steered = False  # Whether `finish_within_budget` has changed the output.
         self.finish: Finish | None = None
 
@@ -139,19 +166,21 @@ class CoreSample:
         self._own_lists()
 
     def append_drawn(self, draw: Draw) -> None:
-        self._own_lists()
-        self.tokens.append(draw.token)
-        self.num_drafted += draw.was_guessed
-        if draw.logprobs:
-            self.logprobs.append(draw.logprobs)
-        if draw.confidence:
-            self.confidence.append(draw.confidence)
+        if self._shares_lists:
+            self._own_lists()
+        token, logprobs, confidence, was_guessed = draw
+        self.tokens.append(token)
+        self.num_drafted += was_guessed
+        if logprobs:
+            self.logprobs.append(logprobs)
+        if confidence:
+            self.confidence.append(confidence)
 
     def append_settled(self, settled: Settled) -> None:
         """Append as much of the forced text as there is room for, and end if the grammar or the length says so."""
         forced, finish = settled
         if forced:
-            if len(forced) > self.room:
+            if len(self.tokens) + len(forced) > self.max_tokens:
                 forced, finish = forced[: self.room], None
             if self._shares_lists:
                 self.tokens = [*self.tokens, *forced]
@@ -162,7 +191,8 @@ class CoreSample:
                 self.logprobs += [certain(token, options) for token in forced]
             if self.spec.confidence:
                 self.confidence += [TokenConfidence(1.0, 1.0) for _ in forced]
-        self.finish = self.finish or finish or (None if self.room else Finish("length"))
+        if self.finish is None:
+            self.finish = finish or (None if len(self.tokens) < self.max_tokens else Finish("length"))
 
     def take_update(self) -> Update:
         """Everything since the last update."""

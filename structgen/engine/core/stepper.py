@@ -17,7 +17,7 @@ from structgen.engine.core.masks.guide import Guide
 from structgen.engine.core.masks.table import MaskTable
 from structgen.engine.core.outbox import Outbox
 from structgen.engine.core.run.runner import ImageError, Runner
-from structgen.engine.core.sample import CoreSample, Draw, Settled
+from structgen.engine.core.sample import NOTHING, CoreSample, Draw, Settled
 from structgen.engine.core.sampling.draw_queue import DrawQueue
 from structgen.engine.core.sampling.processors import LogitProcessors
 from structgen.engine.core.sampling.sampler import Sampler
@@ -29,7 +29,8 @@ from structgen.models.paged import PagedModel
 from structgen_grammars import GrammarCompiler
 
 _AUDIT_AFTER_S = 0.5  # Of idleness. An audit reads every page, which a client's next request should not wait for.
-_COMMIT_S = 0.02  # Once a step's accepts have taken this long, the mask threads get the rest.
+# Once a step's accepts have taken this long, and this much for each sample, the mask threads get the rest.
+_COMMIT_S, _COMMIT_EACH_S = 0.02, 0.0001
 _MAX_SCORED_ON_CPU, _MAX_SCORED_ON_GPU = 32, 1024  # Prompt logprobs in a step. Each needs a row of logits.
 _CHECKPOINTS_ON_CPU, _CHECKPOINTS_ON_GPU = 64, 192  # Of a step's drafts. Each needs a mask and a row of logits.
 _DEEP_ON_CPU = 2048  # See Scheduler.
@@ -101,7 +102,7 @@ class Stepper:
         outcomes = self._sample(plan, hidden, check)
         sampled = time.perf_counter()
         self._timing.note_step(sampled - started, len(outcomes) + len(plan.drafts))
-        deadline = sampled + _COMMIT_S
+        deadline = sampled + _COMMIT_S + _COMMIT_EACH_S * len(plan.chunks)
         self._commit(outcomes, deadline)
         while outcomes := check.next_turn(deadline):
             self._commit(outcomes, deadline)
@@ -114,8 +115,11 @@ class Stepper:
 
     def _sample(self, plan: Plan, hidden: Tensor | None, check: DraftCheck) -> dict[CoreSample, Draw | Settled]:
         """What comes next for each sample that is due a token. On a GPU, all before the draw overlaps the pass."""
-        last_rows = plan.last_rows()
-        due = {sample: row for sample, row in last_rows.items() if sample.finish is None}
+        due = plan.last_rows()
+        # An output that was whole from the start, being all forced or of no tokens, only waited for its prompt.
+        whole = {sample: Settled() for sample in due if sample.finish}
+        for sample in whole:
+            del due[sample]
         self._draws.request_masks(due)
         self._outbox.send()
         self._sampler.state.admit(plan.admitted)
@@ -123,23 +127,25 @@ class Stepper:
         if hidden is not None:
             for sample in self._sampler.score_prompts(plan, hidden):
                 self._outbox.note_scores(sample)
-        # An output that was whole from the start, being all forced or of no tokens, only waited for its prompt.
-        outcomes = self._draws.draw(hidden, due, check) | {sample: Settled() for sample in last_rows if sample.finish}
+        outcomes = self._draws.draw(hidden, due, check)
         self._runner.wait()  # The next step overwrites this one's inputs.
-        return outcomes
+        return outcomes | whole
 
     def _commit(self, outcomes: dict[CoreSample, Draw | Settled], deadline: float) -> None:
         """The one place where a drawn token is accepted. The output advances by it, and by what that settles."""
+        guides, timing, now = self._masks.guides, self._timing, time.perf_counter
+        self._outbox.note_changes(outcomes)
         for sample, outcome in outcomes.items():
-            guide = self._masks.guides[sample]
-            self._outbox.note_change(sample)
+            guide = guides[sample]
             if isinstance(outcome, Draw):
                 if sample.num_forced:
                     self._outbox.note_forced(sample)
                 sample.append_drawn(outcome)
-                outcome = guide.accept(outcome.token, self._timing, is_late=time.perf_counter() > deadline)
-            sample.append_settled(outcome)
-            sample.steered = guide.budget is not None and guide.budget.steered
+                outcome = guide.accept(outcome.token, timing, now() > deadline)
+            if outcome is not NOTHING or len(sample.tokens) == sample.max_tokens:
+                sample.append_settled(outcome)
+            if guide.budget:
+                sample.steered = guide.budget.steered
             if sample.finish:
                 self._end(sample, sample.finish)
 
@@ -236,5 +242,5 @@ class Stepper:
         if self._masks.guides.pop(sample, None):  # Or else it was still with the binder.
             self._scheduler.remove(sample)
             self._drafter.retire(sample)
-        self._outbox.note_change(sample)
+        self._outbox.note_changes([sample])
         self._binder.go_on_after([sample])

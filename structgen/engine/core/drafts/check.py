@@ -74,8 +74,9 @@ class DraftCheck:
             return Settled((), draw)
         if row.mask_row != NO_MASK:
             guide.note_mask(self.masks[row.mask_row])
+        if self._open[sample] and draw.token == draft.tokens[len(sample.tokens) - draft.start]:
+            draw = Draw(draw.token, draw.logprobs, draw.confidence, was_guessed=True)
         if (outcome := guide.vet(draw)) is None:  # A plain step will repeat the draw.
             del self._open[sample]
             return Settled()
-        draw.was_guessed = bool(self._open[sample]) and draw.token == draft.tokens[len(sample.tokens) - draft.start]
         return outcome

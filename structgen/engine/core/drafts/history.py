@@ -1,6 +1,7 @@
 """What earlier samples leave to the guesses of later ones."""
 
 import sys
+from array import array
 from collections import deque
 from collections.abc import Hashable, Iterable
 
@@ -10,6 +11,7 @@ from structgen.engine.ipc.messages import SampleSpec
 
 BREAK = chr(sys.maxunicode)  # Before each output. No token has this id.
 
+_PACKED_BREAK = array("I", [ord(BREAK)]).tobytes()
 _MAX_HISTORIES = 64
 _MAX_OUTPUTS = 256
 _MAX_OUTPUT_TOKENS = 1024
@@ -27,7 +29,7 @@ class History:
     """The latest outputs of one constraint, adapter and salt, and how often each kind of guess was right there."""
 
     def __init__(self) -> None:
-        self._outputs: deque[str] = deque(maxlen=_MAX_OUTPUTS)
+        self._outputs: deque[bytes] = deque(maxlen=_MAX_OUTPUTS)
         self._num_added = 0
         self._joined = (0, "")
         self._scores: dict[Hashable, tuple[float, float]] = {}  # Hits and tries, both fading.
@@ -36,12 +38,13 @@ class History:
     def text(self) -> str:
         """The outputs, oldest first; see `as_text`."""
         if self._joined[0] != self._num_added:
-            self._joined = (self._num_added, "".join(self._outputs)[-_MAX_TOKENS:])
+            packed = _PACKED_BREAK.join([b"", *self._outputs])[-4 * _MAX_TOKENS :]
+            self._joined = (self._num_added, packed.decode(f"utf-32-{sys.byteorder[0]}e", "surrogatepass"))
         return self._joined[1]
 
     def add(self, tokens: list[int], start: int) -> None:
         """Keep the output that begins at `start`."""
-        self._outputs.append(BREAK + as_text(tokens[start : start + _MAX_OUTPUT_TOKENS]))
+        self._outputs.append(array("I", tokens[start : start + _MAX_OUTPUT_TOKENS]).tobytes())
         self._num_added += 1
 
     def chance(self, kind: Hashable, prior: float) -> float:

@@ -6,12 +6,12 @@ import time
 from itertools import takewhile
 
 from structgen.engine.core.masks.accept_timing import AcceptTiming
-from structgen.engine.core.sample import CoreSample, Draw, Settled
+from structgen.engine.core.sample import NOTHING, CoreSample, Draw, Settled
 from structgen.engine.ipc.messages import Finish
 from structgen_grammars import GrammarError, Matcher, Vocabulary
 from structgen_grammars.matching.budget import BudgetMatcher, BudgetTooSmallError
 
-_NOTHING, _STOP_TOKEN, _GRAMMAR = Settled(), Settled(finish=Finish("token")), Finish("grammar")
+_STOP_TOKEN, _GRAMMAR = Settled(finish=Finish("token")), Finish("grammar")
 _STOP_TOKEN_AT_END = Settled(finish=Finish("token", is_complete=True))
 _QUOTE = ord('"')
 _DELIMITER = re.compile(rb"[^A-Za-z _\x80-\xff]")
@@ -72,13 +72,13 @@ class Guide:
             except BaseException as error:
                 return self.failure(error)
         if self.matcher is None:
-            return _NOTHING
+            return NOTHING
         self.owed_token, self.in_field = token, self._stays_in_field(self._text_bytes[token])
-        if self.sample.room and (self.in_field or self.is_slow or is_late or timing.defers(type(self.matcher))):
-            return _NOTHING
+        if (self.in_field or self.is_slow or is_late or timing.defers(type(self.matcher))) and self.sample.room:
+            return NOTHING
         started = time.perf_counter()
         settled = self.catch_up()
-        timing.note_accept(type(self.matcher), time.perf_counter() - started, settled.is_news)
+        timing.note_accept(type(self.matcher), time.perf_counter() - started, settled is not NOTHING)
         return settled
 
     def catch_up(self) -> Settled:
@@ -88,7 +88,8 @@ class Guide:
         try:
             if token is not None and not matcher.accept(token):
                 raise RuntimeError(f"it refused token {token}, which its own mask allowed")
-            return Settled(self._accept_forced(matcher), _GRAMMAR if matcher.is_finished() else None)
+            forced, finish = self._accept_forced(matcher), _GRAMMAR if matcher.is_finished() else None
+            return Settled(forced, finish) if forced or finish else NOTHING
         except BaseException as error:
             return self.failure(error)
 
@@ -105,7 +106,7 @@ class Guide:
     def suppose(self, token: int) -> Settled:
         """For a fork: take an allowed token that is no ending."""
         if self.matcher is None:
-            return _NOTHING
+            return NOTHING
         self.owed_token = token
         return self.catch_up()
 

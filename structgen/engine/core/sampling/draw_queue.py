@@ -58,11 +58,15 @@ class DrawQueue:
         draws = self._sampler.draw(batches, ready)
         check.take(batches, draws)
         for row, draw in draws.items():
-            if outcome := self._builder.guides[row.sample].vet(draw) if isinstance(draw, Draw) else Settled((), draw):
+            if not isinstance(draw, Draw):
+                outcomes[row.sample] = Settled((), draw)
+            elif not row.sample.spec.finish_within_budget:
+                outcomes[row.sample] = draw
+            elif outcome := self._builder.guides[row.sample].vet(draw):
                 outcomes[row.sample] = outcome
 
         self._late = {}
-        if hidden is not None and (missed := [row for sample, row in rows.items() if sample not in outcomes]):
+        if hidden is not None and not outcomes.keys() >= rows.keys():
             kept = hidden.clone()  # The next graph replay overwrites `hidden`.
-            self._late = {row.sample: kept[row.index : row.index + 1] for row in missed}
+            self._late = {sample: kept[at : at + 1] for sample, at in indices.items() if sample not in outcomes}
         return outcomes

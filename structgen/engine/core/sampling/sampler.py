@@ -1,8 +1,9 @@
 """Turns the hidden states of a step into drawn tokens."""
 
 from bisect import bisect_left
-from collections.abc import Container
 from dataclasses import dataclass
+from functools import cache
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from structgen.engine.core.run.transfer import upload
 from structgen.engine.core.sample import CoreSample, Draw
 from structgen.engine.core.sampling.logprobs import read_confidence, read_logprobs
 from structgen.engine.core.sampling.processors import LogitProcessors
-from structgen.engine.core.sampling.state import SamplerState, has_penalty, truncates
+from structgen.engine.core.sampling.state import SamplerState
 from structgen.engine.core.schedule.scheduler import Plan
 from structgen.engine.ipc.messages import Finish
 from structgen.models.paged import PagedModel
@@ -21,6 +22,7 @@ from structgen_kernels import adjust_logits, apply_token_bitmask, layouts, sampl
 
 _FEW_TOKENS = 256  # Up to here, gathering the head's rows beats multiplying by all of them.
 _PROMPT_ROWS = 256  # Prompt logprobs are read in blocks, to bound the memory of their logits.
+_is_detailed, _truncates = attrgetter("sample.is_detailed"), attrgetter("sample.truncates")
 _NOTHING_TO_DRAW = Finish("error", "no token can be drawn: every allowed logit is -inf, or one is NaN", 500)
 
 
@@ -36,7 +38,8 @@ class DrawRow:
     @classmethod
     def next_of(cls, sample: CoreSample, index: int) -> "DrawRow":
         """The draw of a sample's next token, whose mask has the row of its slot."""
-        return cls(sample, index, sample.num_output, sample.slot if sample.needs_mask else NO_MASK)
+        mask_row = sample.slot if sample.needs_mask else NO_MASK
+        return cls(sample, index, len(sample.tokens) - sample.num_prompt, mask_row)
 
 
 Draws = dict[DrawRow, Draw | Finish]  # The token, or why there is none.
@@ -53,10 +56,10 @@ class DrawBatch:
     mask_rows: Tensor
     positions: Tensor
 
-    def only(self, wanted: Container[DrawRow]) -> "DrawBatch":
-        indices = [index for index, row in enumerate(self.rows) if row in wanted]
-        if len(indices) == len(self.rows):
+    def only(self, wanted: set[DrawRow]) -> "DrawBatch":
+        if wanted.issuperset(self.rows):
             return self
+        indices = [index for index, row in enumerate(self.rows) if row in wanted]
         kept = upload(indices, np.int64, self.slots.device)
         logits = None if self.logits is None else self.logits[kept]
         arguments = (tensor[kept] for tensor in (self.slots, self.mask_rows, self.positions))
@@ -104,6 +107,8 @@ class Sampler:
                 draws |= self._draw_detailed(batch.only(ready))
             elif batch.logits is None:
                 draws |= self._draw_on_demand(batch.only(ready))
+            elif ready.issuperset(batch.rows):
+                draws |= self._draw(batch.logits, batch)
             else:  # Drawing a few rows in vain is cheaper than leaving them out.
                 draws |= {row: draw for row, draw in self._draw(batch.logits, batch).items() if row in ready}
         return draws
@@ -117,8 +122,8 @@ class Sampler:
         """Record the prompt logprobs that a step's hidden states hold. Gives the samples that wanted some."""
         scored = set()
         for (sample, start, end), row in zip(plan.chunks, plan.first_rows, strict=False):
-            while (first := sample.next_scored) is not None and first < end:
-                assert sample.spec.logprobs is not None and sample.prompt_logprobs is not None
+            while sample.prompt_logprobs and (first := sample.next_scored) is not None and first < end:
+                assert sample.spec.logprobs is not None
                 last = min(first + _PROMPT_ROWS, end, sample.num_prompt - 1)
                 logits = self._logits(hidden[row + first - start : row + last - start]).float()
                 options = [sample.spec.logprobs] * (last - first)
@@ -163,12 +168,12 @@ class Sampler:
             scaled /= tables.params[batch.slots[list(options)], layouts.TEMPERATURE, None]
             entries = read_logprobs(scaled, [drawn[index].token for index in options], list(options.values()))
             for index, entry in zip(options, entries, strict=True):
-                drawn[index].logprobs = entry
+                draws[rows[index]] = drawn[index] = drawn[index]._replace(logprobs=entry)
         if asking := [index for index in drawn if rows[index].sample.spec.confidence]:
             tokens = [drawn[index].token for index in asking]
             found = read_confidence(logits[asking], tokens, tables.masks, batch.mask_rows[asking])
             for index, confidence in zip(asking, found, strict=True):
-                drawn[index].confidence = confidence
+                draws[rows[index]] = drawn[index]._replace(confidence=confidence)
         return draws
 
     def _draw(
@@ -180,12 +185,17 @@ class Sampler:
             batch.slots,
             batch.mask_rows,
             batch.positions,
-            truncate=any(truncates(row.sample.sampling) for row in batch.rows),
+            truncate=any(map(_truncates, batch.rows)),
             adjusted=adjusted,
             token_ids=token_ids,
         ).tolist()
-        pairs = zip(batch.rows, tokens, strict=True)
-        return {row: Draw(token) if token >= 0 else _NOTHING_TO_DRAW for row, token in pairs}
+        return dict(zip(batch.rows, map(_bare_draw, tokens), strict=True))
+
+
+@cache
+def _bare_draw(token: int) -> Draw | Finish:
+    """One object for each token, since the device waits while a step's draws are made."""
+    return Draw(token) if token >= 0 else _NOTHING_TO_DRAW
 
 
 def _batch(rows: list[DrawRow], hidden: Tensor, logits: Tensor | None) -> DrawBatch:
@@ -195,11 +205,4 @@ def _batch(rows: list[DrawRow], hidden: Tensor, logits: Tensor | None) -> DrawBa
 
 def depends_on_output(row: DrawRow) -> bool:
     """Whether it can only be drawn once its sample has all the tokens before it."""
-    sampling = row.sample.sampling
-    return sampling.processor is not None or has_penalty(sampling)
-
-
-def _is_detailed(row: DrawRow) -> bool:
-    """Whether it needs a processor, logprobs or confidence."""
-    spec = row.sample.spec
-    return bool(spec.logprobs or spec.confidence or spec.sampling.processor)
+    return row.sample.is_penalised or row.sample.sampling.processor is not None

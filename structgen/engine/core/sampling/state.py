@@ -7,25 +7,11 @@ import torch
 from torch import Tensor
 
 from structgen.engine.core.run.transfer import upload
-from structgen.engine.core.sample import CoreSample
+from structgen.engine.core.sample import CoreSample, is_greedy
 from structgen.engine.ipc.messages import Sampling
 from structgen_kernels import layouts
 
-_GREEDY_BELOW = 1e-6
 _FLOAT32 = np.finfo(np.float32)
-
-
-def is_greedy(sampling: Sampling) -> bool:
-    return sampling.temperature < _GREEDY_BELOW
-
-
-def truncates(sampling: Sampling) -> bool:
-    """Whether a draw needs the top-k, top-p or min-p threshold."""
-    return not is_greedy(sampling) and (sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0)
-
-
-def has_penalty(sampling: Sampling) -> bool:
-    return bool(sampling.frequency_penalty or sampling.presence_penalty or sampling.repetition_penalty != 1)
 
 
 class SamplerState:
@@ -54,7 +40,7 @@ class SamplerState:
         tables.seeds.index_copy_(0, slots, upload([sample.sampling.seed for sample in samples], np.int64, device))
         for sample in samples:
             sample.num_counted = sample.num_prompt
-            if has_penalty(sample.sampling):
+            if sample.is_penalised:
                 tables.counts[sample.slot].zero_()
             if bias := sample.sampling.logit_bias:
                 ids, values = upload(list(bias), np.int64, device), upload(list(bias.values()), np.float32, device)
@@ -64,7 +50,7 @@ class SamplerState:
         """Add each penalised sample's latest output, sampled or forced, to its counts."""
         cells: list[int] = []
         for sample in samples:
-            if has_penalty(sample.sampling):
+            if sample.is_penalised:
                 row_start = sample.slot * self._vocab_size
                 cells += [row_start + token for token in sample.tokens[sample.num_counted :]]
                 sample.num_counted = len(sample.tokens)

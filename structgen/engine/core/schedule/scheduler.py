@@ -127,12 +127,8 @@ class Scheduler:
         sketch, preemptions = _Sketch(), self.num_preemptions
         for sample in [sample for sample in self.running if len(sample.tokens) > len(sample.pages) * self._page_size]:
             self._grow(sample, sketch)
-        self._share_tokens(sketch, may_admit=self.num_preemptions == preemptions)
-        for sample in self.running:
-            if sample.num_computed < len(sample.tokens) and sample not in sketch.chunks:  # Or it waits for its mask.
-                self._take(sample, 1, sketch)
-        chunks = [sketch.chunks[sample] for sample in self.running if sample in sketch.chunks]
-        return Plan(chunks, sketch.admitted, list(sketch.new_pages.values()))
+        all_fit = self._share_tokens(sketch, may_admit=self.num_preemptions == preemptions)
+        return Plan(self._all_chunks(sketch, all_fit), sketch.admitted, list(sketch.new_pages.values()))
 
     def room_for_draft(self, sample: CoreSample) -> int:
         """How many tokens a running sample's draft may have. One more draw follows them."""
@@ -176,36 +172,55 @@ class Scheduler:
         slots = self.free_slots + [sample.slot for sample in self.running]
         assert sorted(slots) == list(range(self._num_slots)), "a slot is lost or has two owners"
 
-    def _share_tokens(self, sketch: _Sketch, may_admit: bool) -> None:
-        """Hand out `chunk_size` tokens to the running samples that lack more than one, and to new ones."""
-        lagging = (sample for sample in self.running if sample.num_computed + 1 < len(sample.tokens))
-        behind = {sample: self._reach(sample, sketch) - sample.num_computed - 1 for sample in lagging}
+    def _share_tokens(self, sketch: _Sketch, may_admit: bool) -> bool:
+        """Hand out `chunk_size` tokens to the running samples that lack more than one, and to new ones.
+
+        True if enough are left for all that the samples without a chunk lack.
+        """
+        behind = {
+            sample: self._reach(sample, sketch) - sample.num_computed - 1 if sample.prompt_logprobs else lag
+            for sample in self.running
+            if (lag := len(sample.tokens) - sample.num_computed - 1) > 0
+        }
         budget, backlog = self._budget(behind), sum(behind.values())
         if backlog < budget:
             # Prompts go first, so that new samples can share their pages.
             self._catch_up([sample for sample in behind if sample.num_computed < sample.num_prompt], budget, sketch)
-            budget, spare = backlog, budget - backlog
             if may_admit:
-                self._admit_some(spare, sketch, lambda sample: True)
-        else:
-            ahead: Counter[str] = Counter()
-            short, total = [], 0
-            for sample, lag in behind.items():
-                if lag * _MUCH <= total - ahead[sample.request]:
-                    short.append(sample)
-                ahead[sample.request] += lag
-                total += lag
-            spare = self._catch_up(short, budget // 2, sketch)
-            if may_admit:
-                spare = self._admit_some(
-                    spare, sketch, lambda new: len(new.tokens) * _MUCH <= total - ahead[new.request]
-                )
-            budget -= budget // 2 - spare
+                self._admit_some(budget - backlog, sketch, lambda sample: True)
+            return True
+        ahead: Counter[str] = Counter()
+        short, total = [], 0
+        for sample, lag in behind.items():
+            if lag * _MUCH <= total - ahead[sample.request]:
+                short.append(sample)
+            ahead[sample.request] += lag
+            total += lag
+        spare = self._catch_up(short, budget // 2, sketch)
+        if may_admit:
+            spare = self._admit_some(spare, sketch, lambda new: len(new.tokens) * _MUCH <= total - ahead[new.request])
+        budget -= budget // 2 - spare
         self._catch_up([each for each in behind if each.slot != NO_SLOT and each not in sketch.chunks], budget, sketch)
+        return False
+
+    def _all_chunks(self, sketch: _Sketch, all_fit: bool) -> list[Chunk]:
+        """Give the other samples what they lack, or one token. Most get theirs here, while the device waits."""
+        chunks, given, cache, page_size = [], sketch.chunks, self._cache, self._page_size
+        for sample in self.running:
+            if sample in given:
+                chunks.append(given[sample])
+            elif (start := sample.num_computed) < (length := len(sample.tokens)):  # Or it waits for its mask.
+                end = sample.num_computed = length if all_fit else start + 1
+                chunks.append((sample, start, end))
+                if cache and end // page_size > sample.num_published:
+                    cache.publish(sample)
+        return chunks
 
     def _budget(self, behind: dict[CoreSample, int]) -> int:
+        if self._deep_position is None:
+            return self._chunk_size
         deepest = max((sample.num_computed for sample, lag in behind.items() if lag > _MIN_CHUNK), default=0)
-        if self._deep_position is None or deepest <= self._deep_position:
+        if deepest <= self._deep_position:
             return self._chunk_size
         return max(_MIN_CHUNK, self._chunk_size * self._deep_position // deepest)
 
@@ -232,7 +247,7 @@ class Scheduler:
 
     def _take(self, sample: CoreSample, limit: int, sketch: _Sketch) -> int:
         start = sample.num_computed
-        end = sample.num_computed = start + 1 if limit == 1 else min(self._reach(sample, sketch), start + limit)
+        end = sample.num_computed = min(self._reach(sample, sketch), start + limit)
         if sample.prompt_logprobs and (first := sample.next_scored) is not None:
             sketch.num_scored += max(0, end - max(start, first)) * sample.scoring_cost
         sketch.chunks[sample] = (sample, start, end)
