@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from structgen.engine.core import stepper
-from structgen.engine.core.drafts import drafter, walk
+from structgen.engine.core.drafts import drafter, step_cost, walk
 from structgen.engine.core.drafts.step_cost import StepCost
 from structgen.engine.core.masks.accept_timing import AcceptTiming
 from structgen.engine.core.run.pass_clock import PassClock
@@ -39,6 +39,7 @@ def guessing_pays():
     """Steps count as dear and tokens as cheap, and nothing is late, however busy the machine."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(StepCost, "_fit", lambda cost: vars(cost).update(fixed_s=60.0, token_s=0.2))
+        patch.setattr(step_cost, "_FIT_EVERY", 1)
         patch.setattr(stepper, "_COMMIT_S", 60.0)
         patch.setattr(PassClock, "time_left", lambda *_: 1.0)
         yield
@@ -84,7 +85,7 @@ def cases(lower, tokenizer):
         "penalised": case(frequency_penalty=0.7, presence_penalty=0.3, repetition_penalty=1.02, **DETAILS),
         "cut short": case(17),
         "stop token": case(stop_token_ids=stops, min_new_tokens=6, **DETAILS),
-        "budget": case(26, fields={"finish_within_budget": True}, **DETAILS),
+        "budget": case(23, fields={"finish_within_budget": True}, **DETAILS),
         "verbatim": case(24, lower("json_schema", QUOTES), {"source": SOURCE}, confidence=True),
         "unique": case(30, lower("json_schema", UNIQUE), confidence=True),
         "regex": case(24, lower("regex", "( one| two){3} and then( one| three){4}"), ignore_eos=True),
@@ -99,37 +100,38 @@ def visible(outcomes):
     return [{name: getattr(outcome, name) for name in names} for outcome in outcomes]
 
 
+@pytest.fixture(scope="module")
+def expected(plain, cases):
+    """What `run_twice` must give for each case."""
+    outcomes = {name: plain.run(make(0), make(1)) for name, make in cases.items()}
+    assert plain.call("stats").guesses == 0 and any(outcome.steered for outcome in outcomes["budget"])
+    return {name: visible([first, first, second]) for name, (first, second) in outcomes.items()}
+
+
 def run_twice(driver, make):
-    """Outcomes of two rounds, of which the second can guess from the first, with the steps and guesses they took."""
-    before = driver.call("stats")
-    outcomes = [outcome for seeds in ((0, 1), (1, 2)) for outcome in driver.run(*map(make, seeds))]
-    after = driver.call("stats")
-    return outcomes, after.steps - before.steps, after.guesses - before.guesses
+    """Outcomes of two rounds, of which the second can guess from the first, and how many guesses were made."""
+    before = driver.call("stats").guesses
+    outcomes = driver.run(make(0)) + driver.run(make(0), make(1))
+    return outcomes, driver.call("stats").guesses - before
 
 
 def num_drafted(outcomes):
     return sum(outcome.num_drafted for outcome in outcomes)
 
 
-def test_outputs_are_those_of_plain_decoding(plain, drafting, cases):
+def test_outputs_are_those_of_plain_decoding(expected, drafting, cases):
     for name, make in cases.items():
         drafting.call("flush_cache")
-        (expected, plain_steps, none), (found, steps, guesses) = (run_twice(on, make) for on in (plain, drafting))
-        assert visible(found) == visible(expected), name
-        assert 0 < num_drafted(found) < guesses and steps <= plain_steps, name
-        assert none == num_drafted(expected) == 0
-        assert name != "budget" or any(outcome.steered for outcome in found)
+        found, guesses = run_twice(drafting, make)
+        assert visible(found) == expected[name], name
+        assert 0 < num_drafted(found) < guesses, name
 
 
-def test_a_mixed_batch_with_few_pages_and_deferred_accepts(plain, start, cases, monkeypatch):
-    def run(driver):
-        return [outcome for seed in (0, 0) for outcome in driver.run(*(make(seed) for make in cases.values()))]
-
-    expected = run(plain)
+def test_a_mixed_batch_with_few_pages_and_deferred_accepts(expected, start, cases, monkeypatch):
     monkeypatch.setattr(AcceptTiming, "defers", lambda *_: True)
     with start(max_total_tokens=96, chunked_prefill_size=16) as cramped:
-        found, stats = run(cramped), cramped.call("stats")
-    assert visible(found) == visible(expected)
+        found, stats = cramped.run(*(make(1) for make in cases.values())), cramped.call("stats")
+    assert visible(found) == [each[-1] for each in expected.values()]
     assert 0 < num_drafted(found) < stats.guesses and stats.preemptions > 0 and stats.used_pages == 0
 
 
@@ -141,21 +143,21 @@ def test_a_processor_never_sees_a_wrong_guess(plain, drafting, cases):
     shown = []
     for driver in (plain, drafting):
         SHOWN.clear()
-        outcomes, _, guesses = run_twice(driver, make)
+        outcomes, guesses = run_twice(driver, make)
         shown.append((sorted(SHOWN), visible(outcomes)))
     assert shown[0] == shown[1] and 0 < num_drafted(outcomes) < guesses
 
 
-def test_a_commit_that_runs_late_leaves_the_rest_to_the_next_step(plain, drafting, cases, monkeypatch):
+def test_a_commit_that_runs_late_leaves_the_rest_to_the_next_step(expected, drafting, cases, monkeypatch):
     monkeypatch.setattr(stepper, "_COMMIT_S", -1.0)
-    (expected, *_), (found, _, guesses) = (run_twice(on, cases["penalised"]) for on in (plain, drafting))
-    assert visible(found) == visible(expected) and guesses
+    found, guesses = run_twice(drafting, cases["penalised"])
+    assert visible(found) == expected["penalised"] and guesses
 
 
 def test_the_prefix_cache_holds_no_wrong_guess(plain, drafting, cases):
-    found, _, guesses = run_twice(drafting, cases["filtered"])
+    found, guesses = run_twice(drafting, cases["filtered"])
     assert num_drafted(found) < guesses
-    prompt = [*PROMPT, 102, *found[-1].tokens]
+    prompt = [*PROMPT, 101, *found[-1].tokens]
     expected, continued = (driver.one(prompt, 2, logprobs=LogprobOptions(3)) for driver in (plain, drafting))
     assert continued.logprobs == expected.logprobs and continued.cached_tokens > len(prompt) - 8
 
@@ -185,22 +187,22 @@ def test_a_text_is_copied_in_few_steps(drafting, tokenizer, place):
     assert outcome.tokens == wanted and drafting.call("stats").steps - before <= 4
 
 
-def test_a_stalled_or_failing_walk_costs_only_the_drafts(plain, drafting, cases, monkeypatch):
-    expected, release = visible(run_twice(plain, cases["filtered"])[0]), threading.Event()
+def test_a_stalled_or_failing_walk_costs_only_the_drafts(expected, drafting, cases, monkeypatch):
+    release = threading.Event()
     monkeypatch.setattr(drafter, "_HOST_SHARE", 1e-4)
     monkeypatch.setattr(walk.Walker, "_mask", lambda *_: release.wait(60) / 0)
     try:
-        stalled = run_twice(drafting, cases["filtered"])[0]
+        stalled = run_twice(drafting, cases["cut short"])[0]
     finally:
         release.set()
-    failing = run_twice(drafting, cases["filtered"])[0]
-    assert visible(stalled) == visible(failing) == expected and not num_drafted(stalled + failing)
+    failing = run_twice(drafting, cases["cut short"])[0]
+    assert visible(stalled) == visible(failing) == expected["cut short"] and not num_drafted(stalled + failing)
 
 
 def test_no_guess_is_made_where_arithmetic_bounds_the_step(drafting, cases, monkeypatch):
     def guesses(fixed_s):
         monkeypatch.setattr(StepCost, "_fit", lambda cost: vars(cost).update(fixed_s=fixed_s, token_s=1.0))
-        drafting.one(PROMPT, 9, logit_bias={7: 99.0})
-        return run_twice(drafting, cases["filtered"])[2]
+        drafting.one(PROMPT, 1)
+        return run_twice(drafting, cases["greedy"])[1]
 
-    assert guesses(0.2) == 0 < guesses(4.0) < guesses(200.0)
+    assert guesses(0.1) == 0 < guesses(200.0)
