@@ -19,7 +19,7 @@ from structgen_grammars.schema.handover import pack
 from structgen_grammars.schema.layout.layouts import Options
 from structgen_grammars.schema.limits import MAX_WHITESPACE
 from structgen_grammars.syntax.ebnf import parse_ebnf
-from structgen_grammars.syntax.nodes import FreeText, GrammarRule, Json
+from structgen_grammars.syntax.nodes import FreeText, GrammarRule, Json, Language
 from structgen_grammars.syntax.plain_schema import plain_schema
 from structgen_grammars.syntax.tags import parse_structural_tag
 from structgen_grammars.vocabulary import Vocabulary
@@ -40,7 +40,7 @@ def lower(
     for_budget: bool = False,
 ) -> Lowered:
     """Do all the slow work, and raise every refusal."""
-    root, prefix = _parse(constraint), _prefix(constraint.after)
+    root, prefix = _parse(constraint, backend), _prefix(constraint.after)
     schemas = _lower_schemas(root, constraint, vocabulary.markers)
     if backend in ("xgrammar", "outlines"):
         root = _without_schemas(root, constraint)
@@ -105,11 +105,11 @@ def whole_expression(constraint: Constraint) -> Node:
     return sequence(_prefix(constraint.after), _parse(constraint))
 
 
-def _parse(constraint: Constraint) -> Node:
+def _parse(constraint: Constraint, backend: str = "auto") -> Node:
     if constraint.kind == "json_schema":
         return Json(constraint.text)
     if constraint.kind == "regex":
-        return parse_regex(constraint.text)
+        return parse_regex(constraint.text, may_intersect=backend in ("auto", "llguidance"))
     if constraint.kind == "ebnf":
         return parse_ebnf(constraint.text)
     value = _json_value(constraint)
@@ -172,7 +172,7 @@ def _best_backend(constraint: Constraint, root: Node, vocabulary: Vocabulary) ->
 
     With recursion its masks cost far less than xgrammar's, as benchmarks/grammars/recursive.py shows.
     """
-    if constraint.after or may_hold_schemas(constraint) or tree.is_recursive(root):
+    if constraint.after or may_hold_schemas(constraint) or isinstance(root, Language) or tree.is_recursive(root):
         return "llguidance"
     return "outlines" if outlines.is_small(root, vocabulary) else "llguidance"
 

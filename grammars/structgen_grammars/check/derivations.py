@@ -8,9 +8,11 @@ from contextlib import suppress
 from functools import cache
 
 from structgen_grammars.check.draft import own_source
+from structgen_grammars.regex.automata import Automata
 from structgen_grammars.regex.tree import Chars, Choice, Node, Repeat, Sequence, Text, shortest_lengths
+from structgen_grammars.schema.limits import Budget
 from structgen_grammars.schema.validator import Validator
-from structgen_grammars.syntax.nodes import FreeText, GrammarRule, Json
+from structgen_grammars.syntax.nodes import FreeText, GrammarRule, Json, Language
 
 _MOST_STEPS = 200_000
 _ROOMY_STEPS = 60  # A drawn text has what is optional until so many nodes have been spelt.
@@ -34,6 +36,8 @@ def draw_text(root: Node, rng: random.Random, value_of: Callable[[Json], str]) -
                 pieces.append(value)
             case Chars(ranges):
                 pieces.append(rng.choice([char for char in "abcABC123 " if char in node] or [chr(ranges[0][0])]))
+            case Language(example=example):
+                pieces.append(example)
             case FreeText():
                 pieces.append(rng.choice(["", "Text "]))
             case Json():
@@ -94,6 +98,8 @@ def _leaf_ends(node: Node, text: str, at: int, validator: Callable[[str], Valida
             yield from [at + len(value)] * text.startswith(value, at)
         case Chars():
             yield from [at + 1] * (at < len(text) and text[at] in node)
+        case Language(regex):
+            yield from [len(text)] * Automata(Budget()).matches(regex, text[at:])
         case FreeText(excludes):
             barred = (found + len(one) for one in excludes if (found := text.find(one, at)) >= 0)
             yield from range(at, min(barred, default=len(text) + 1))

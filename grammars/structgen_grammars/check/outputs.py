@@ -110,7 +110,7 @@ def _is_valid(grammar: Grammar, draft: Draft, root: Node | None = None) -> bool:
     except UnicodeDecodeError:
         return False
     if root is not None:
-        with contextlib.suppress(UndecidedError):
+        with contextlib.suppress(UndecidedError, GrammarLimitError):
             return derives(root, text)
     return grammar.check(text, draft.source or own_source(text))
 

@@ -8,13 +8,14 @@ That builds no automaton, so long repeats cost nothing. What it cannot express i
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import lru_cache
 
 from structgen_grammars.regex import charsets, ecma
 from structgen_grammars.regex import expressions as rx
 from structgen_grammars.regex.expressions import Regex
 from structgen_grammars.regex.lookaround import without_assertions
-from structgen_grammars.regex.tree import Anchor, Chars, Choice, Look, Node, Repeat, Sequence, group
+from structgen_grammars.regex.tree import Anchor, Chars, Choice, Look, Node, Repeat, Sequence, Text, group
 
 _MAX_BRANCHES = 2_000
 _MAX_UNROLLED = 16
@@ -30,6 +31,17 @@ def language(pattern: str) -> Regex:
     except _BeyondAlgebra:
         anything = Repeat(Chars(charsets.ANY), 0, None)
         return without_assertions(Sequence((anything, root, anything)), _MAX_DEPTH)
+
+
+def whole_matches(root: Node) -> Regex | None:
+    """The strings that a `regex` matches from start to end, or None if it takes an automaton to say which."""
+    match root:
+        case Repeat(Sequence([Look(_, False, True) as look, Chars() as char])):
+            root = Sequence((replace(root, item=group([look, char])), Anchor.END))
+    try:
+        return _Translator().follow(rx.EMPTY_STRING, (root,), rx.EMPTY_STRING, whole=True)
+    except _BeyondAlgebra:
+        return None
 
 
 class _BeyondAlgebra(Exception):
@@ -55,8 +67,10 @@ class _Translator:
 
     def _step(self, before: Regex, node: Node, rest: tuple[Node, ...], end: Regex, whole: bool) -> Regex:
         match node:
+            case Sequence(items):
+                return self.follow(before, items + rest, end, whole)
             case Choice(branches):
-                return rx.either(*(self.follow(before, branch.children() + rest, end, whole) for branch in branches))
+                return rx.either(*(self.follow(before, _items(branch) + rest, end, whole) for branch in branches))
             case Repeat(Choice([Sequence([Look(_, False, True) as look, Chars() as char])])) if rest == (Anchor.END,):
                 # ((?!x).)*$ : nowhere from here on does x begin.
                 found = rx.both(self._ahead(look.body, whole=False), rx.repeat(rx.ANY_CHAR, 1, math.inf))
@@ -92,6 +106,10 @@ class _Translator:
         return self.follow(rx.EMPTY_STRING, (body,), rx.ANYTHING, whole)
 
 
+def _items(node: Node) -> tuple[Node, ...]:
+    return node.items if isinstance(node, Sequence) else (node,)
+
+
 def _look_behind(before: Regex, body: Node, negated: bool, whole: bool) -> Regex:
     wanted = _plain(body)
     if wanted is None or (not whole and before.shortest < wanted.longest):  # It may reach back past a look-ahead.
@@ -103,6 +121,8 @@ def _look_behind(before: Regex, body: Node, negated: bool, whole: bool) -> Regex
 def _plain(node: Node) -> Regex | None:
     """The strings that the node matches, or None if that depends on what surrounds it."""
     match node:
+        case Text(value):
+            return rx.literal(value)
         case Chars(chars):
             return rx.one_of(chars)
         case Repeat(item):

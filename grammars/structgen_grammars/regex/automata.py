@@ -21,6 +21,7 @@ class Automata:
         self._first_sets: dict[Regex, frozenset[CharSet]] = {}
         self._partitions: dict[frozenset[CharSet], list[CharSet]] = {}
         self._examples: dict[Regex, str | None] = {}
+        self._shortest_examples: dict[Regex, str | None] = {}
 
     def matches(self, regex: Regex, text: str) -> bool:
         """Whether the whole text is in the set, in time linear in its length."""
@@ -41,6 +42,12 @@ class Automata:
         if regex not in self._examples:
             self._examples[regex] = self._search(regex)
         return self._examples[regex]
+
+    def shortest_example(self, regex: Regex) -> str | None:
+        """As `example`, but it does not run on through a long repeat. In exchange it may search more states."""
+        if regex not in self._shortest_examples:
+            self._shortest_examples[regex] = self._search(regex, char_cost=1)
+        return self._shortest_examples[regex]
 
     def strings(self, regex: Regex, limit: int) -> list[str] | None:
         """All strings of the set, or None if there are more than `limit`."""
@@ -101,13 +108,14 @@ class Automata:
                 rest = rx.repeat(parts[0], max(regex.low - 1, 0), regex.high - 1)
                 return rx.sequence(self.after(parts[0], code), rest)
 
-    def _search(self, regex: Regex) -> str | None:
-        """Best first: the state that seems nearest to an end, and of those the newest."""
+    def _search(self, regex: Regex, char_cost: int = 0) -> str | None:
+        """Best first: the state that seems nearest to an end, counting the way so far, and of those the newest."""
         order = count(step=-1)
         came_from: dict[Regex, tuple[Regex, CharSet] | None] = {regex: None}
-        frontier = [(regex.shortest, next(order), regex)]
+        frontier = [(regex.shortest, next(order), 0, regex)]
         while frontier:
-            state = heapq.heappop(frontier)[2]
+            _, _, cost, state = heapq.heappop(frontier)
+            cost += char_cost
             if state.nullable:
                 chars = []
                 while step := came_from[state]:
@@ -117,7 +125,7 @@ class Automata:
             for group, target in self.moves(state):
                 if target not in came_from:
                     came_from[target] = (state, group)
-                    heapq.heappush(frontier, (target.shortest, next(order), target))
+                    heapq.heappush(frontier, (cost + target.shortest, next(order), cost, target))
         self._examples.update(dict.fromkeys(came_from))
         return None
 

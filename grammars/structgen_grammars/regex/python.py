@@ -9,6 +9,7 @@ digits wants the model to pick Tibetan ones; `\\D` still excludes them all. And 
 import itertools
 import re
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from re import _compiler, _parser  # type: ignore[attr-defined]
@@ -16,11 +17,13 @@ from typing import Any
 
 from cachetools import LRUCache, cached
 
-from structgen_grammars.errors import GrammarError, UnsupportedSchemaError
-from structgen_grammars.regex import brackets, charsets, lookaround, tree
+from structgen_grammars.errors import GrammarError, GrammarLimitError, UnsupportedSchemaError
+from structgen_grammars.regex import assertions, brackets, charsets, lookaround, tree
+from structgen_grammars.regex.automata import Automata
 from structgen_grammars.regex.charsets import CharSet
 from structgen_grammars.regex.tree import EMPTY, Anchor, Choice, Look, Node, Repeat, Sequence, Text
-from structgen_grammars.syntax.nodes import GrammarRule
+from structgen_grammars.schema.limits import Budget
+from structgen_grammars.syntax.nodes import GrammarRule, Language
 
 # These two go by the names that Python's parser gives.
 _IRREGULAR = {
@@ -149,18 +152,39 @@ def _read_item(item: tuple[Any, Any], flags: int) -> Node:
     return Irregular(_IRREGULAR[item[0].name])
 
 
-def parse_regex(pattern: str) -> Node:
-    """The texts that the pattern matches from start to end, as a tree for the back ends."""
+def parse_regex(pattern: str, may_intersect: bool = False) -> Node:
+    """The texts that the pattern matches from start to end, as a tree for the back ends.
+
+    With `may_intersect`, a pattern that opens by barring some text may become a Language, which only llguidance takes.
+    """
     try:
         root = _simplify(parse(pattern, extended=True), at_start=True, at_end=True)
     except GrammarError:
         raise
     except (re.error, OverflowError, ValueError) as error:
         raise GrammarError(f"the regex is not valid: {error}") from None
-    if any(isinstance(node, Look) for node in tree.walk(root)):
+    looks = [node for node in tree.walk(root) if isinstance(node, Look)]
+    # For text that is wanted, llguidance would have to search far ahead at each step, and may give up in mid-output.
+    only_bars = _opens_with_look(root) and all(look.negated and not look.behind for look in looks)
+    if may_intersect and only_bars and (language := _as_language(root)):
+        return language
+    if looks:
         # As a rule, it is known to be a graph of shared parts, which must not be followed path by path.
         return GrammarRule("regex", lookaround.as_tree(lookaround.without_assertions(root, _MAX_DEPTH, _EXTRA_STEPS)))
     return root
+
+
+def _opens_with_look(node: Node) -> bool:
+    return _opens_with_look(node.children()[0]) if isinstance(node, Sequence | Repeat) else isinstance(node, Look)
+
+
+def _as_language(root: Node) -> Node | None:
+    """It needs no automaton, so neither a long repeat nor a long list of barred words makes it large."""
+    with suppress(GrammarLimitError, RecursionError):
+        if regex := assertions.whole_matches(root):
+            example = Automata(Budget()).shortest_example(regex)
+            return tree.NOTHING if example is None else Language(regex, example)
+    return None
 
 
 def _translate(match: re.Match[str], extended: bool) -> str:

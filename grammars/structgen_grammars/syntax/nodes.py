@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from structgen_grammars.regex.expressions import Regex
 from structgen_grammars.regex.tree import Choice, Node
 
 
@@ -32,6 +33,18 @@ class FreeText(Node):
         """What it may not end with, for then an excluded string would end within the text after it."""
         cuts = ((text[:cut], text[cut:]) for text in self.excludes for cut in range(1, len(text)))
         return tuple(head for head, rest in cuts if any(text.startswith(rest) and text != rest for text in self.before))
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Language(Node):
+    """The strings of an expression with intersection or complement, such as `example`. It is always a whole regex."""
+
+    regex: Regex
+    example: str
+
+    @property
+    def min_chars(self) -> int:
+        return len(self.example)
 
 
 @dataclass(frozen=True, eq=False, slots=True)

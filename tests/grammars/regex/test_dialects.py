@@ -1,22 +1,25 @@
 """Assertions in both dialects, and the syntax that each takes over from others."""
 
+import contextlib
 import itertools
 import json
 import random
 import re
+import warnings
 
 import jsonschema_rs
 import pytest
 from pydantic_core import SchemaError, SchemaValidator
 
 from structgen.engine.inflight.stops.nfa import StopPatternError, build_nfa
-from structgen_grammars import GrammarCompiler, GrammarError, GrammarLimitError, UnsatisfiableSchemaError
+from structgen_grammars import Constraint, GrammarCompiler, GrammarError, GrammarLimitError, UnsatisfiableSchemaError
+from structgen_grammars.check.trial import Trial, run_trial
 from structgen_grammars.regex import charsets, ecma
 from structgen_grammars.regex.assertions import language
 from structgen_grammars.regex.automata import Automata
 from structgen_grammars.schema.limits import Budget
 from structgen_grammars.schema.validator import Validator
-from tests.grammars.driving import admits, random_text
+from tests.grammars.driving import admits, allowed, random_text
 
 PLAIN = ["a", "b", " ", r"\n", ".", "[ab]", "[^a]", r"\w", r"\W", "^", "$", r"\b", r"\B", r"\A", "(?m:^)", "(?m:$)"]
 PYTHON = [*PLAIN, r"\Z", "(?<=a)", "(?<![ab] )", r"(?<=\ba)", "(?<!a(?=b))", "(?<=^.)", r"(?a:\b)", "(?s:.)", "(?i:A)"]
@@ -66,6 +69,38 @@ def test_a_regex_with_assertions_agrees_with_re(by_byte, seed=0, count=30):
         assert [text for text in texts if grammar.check(text)] == expected, pattern
         text = random_text(grammar, rng, 20)
         assert text is None or re.fullmatch(pattern, text), pattern
+
+
+def test_a_regex_that_opens_by_barring_text_agrees_with_re(by_byte, seed=0, count=30):
+    rng, texts = random.Random(seed), texts_of("aé \n")
+    for _ in range(count):
+        barred = random_pattern(rng, [*PYTHON, ".*"], ["(?=%s)", "(?:%s).*"], rng.randint(1, 4))
+        rest = random_pattern(rng, [".*", ".{1,2}", r"\w", r"\n", "[^a]", "a", "(?!a)"], [], rng.randint(1, 3))
+        pattern = rng.choice([f"(?!{barred}){rest}", f"((?!{barred}).)*"])
+        expected = [text for text in texts if re.fullmatch(pattern, text)]
+        try:
+            grammar = by_byte.regex(pattern)
+        except UnsatisfiableSchemaError:
+            assert not expected, pattern
+            continue
+        assert [text for text in texts if grammar.check(text)] == expected, pattern
+        text = random_text(grammar, rng, 20)
+        assert text is None or re.fullmatch(pattern, text), pattern
+
+
+def test_barred_words_stand_beside_a_long_repeat(by_byte):
+    constraint = Constraint("regex", r"(?i)^(?!.*\b(bad|evil)\b).{3,1000}$", after="</think>")
+    texts = {"badge " * 20: True, "ébad": True, "so BAD": False, "Evil!": False, "ab": False}
+    assert {text: admits(by_byte.compile(constraint), "bad</think>" + text) for text in texts} == texts
+    report = run_trial(constraint, Trial(num_outputs=1), "auto")
+    assert report["passed"] and report["example"]
+
+
+def test_barred_text_is_avoided_within_a_budget(by_byte):
+    matcher = by_byte.regex(r"(?!.*é\.)é.{0,999}\.").budget_matcher(5)
+    assert all(map(matcher.accept, "é".encode()))
+    assert ord("b") in allowed(matcher) and ord(".") not in allowed(matcher)
+    assert matcher.vouches_for(0xC3) and not matcher.vouches_for(0xE2)
 
 
 def test_a_python_pattern_agrees_with_re(seed=0, count=20):
@@ -133,6 +168,20 @@ def test_patterns(by_byte, pattern, good, bad):
 def test_a_pattern_in_doubt_is_refused(by_byte, pattern, cause):
     with pytest.raises(GrammarError, match=cause):
         by_byte.json_schema({"type": "string", "pattern": pattern})
+
+
+def test_an_odd_class_is_read_as_by_rust_or_else_as_plain_characters(seed=0, count=150):
+    pieces = ["a", "a-z", "0-9", "&&", "--", "~~", "&", "-", "~", "+", ".", "_", r"\-"]
+    rng, texts = random.Random(seed), list("ab0&-~+,._")
+    for _ in range(count):
+        members = rng.choices(pieces, k=rng.randint(1, 3))
+        nested = rng.choice(["", "", "&&[^b]", "--[a]", "~~[.b]"])
+        pattern = f"^[{''.join(members)}{nested}]$"
+        with contextlib.suppress(GrammarError, SchemaError):
+            found, rust = matched(pattern, texts), SchemaValidator({"type": "str", "pattern": pattern})
+            if found != list(filter(rust.isinstance_python, texts)):
+                with warnings.catch_warnings(action="ignore"):
+                    assert not nested and found == list(filter(re.compile(pattern).search, texts)), pattern
 
 
 @pytest.mark.parametrize("pattern", ["[a-z&&[^b]]", r"[\w--_]", "[a-c~~b]", "[[a-c][x-z]]", "[:alpha:]", "[[:no:]]"])

@@ -9,9 +9,10 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
+from structgen_grammars.backends.llguidance.language import print_language
 from structgen_grammars.backends.llguidance.recursive import RecursiveRules, compose, terminal_parts
 from structgen_grammars.regex.tree import Choice, Node, Repeat, Sequence, Text, walk
-from structgen_grammars.syntax.nodes import FreeText, GrammarRule, Json
+from structgen_grammars.syntax.nodes import FreeText, GrammarRule, Json, Language
 from structgen_grammars.vocabulary import Vocabulary
 
 MAX_STEPS = 50_000
@@ -63,6 +64,8 @@ class _Printer:
                 return json.dumps(value)
             case FreeText() if not self._markup_within(node):
                 return self._free_text(node, last=True)
+            case Language(regex):
+                return print_language(regex, self._define)
             case Text() | FreeText() | Json():
                 return None
         return self._define(compose(node, [self._terminals[part] for part in terminal_parts(node)]))

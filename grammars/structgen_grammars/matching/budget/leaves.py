@@ -7,8 +7,9 @@ from structgen_grammars.jsontext.strings import open_utf8
 from structgen_grammars.matching.budget.characters import finishes, some_of
 from structgen_grammars.matching.budget.work import Work
 from structgen_grammars.regex import charsets
+from structgen_grammars.regex.expressions import NOTHING, Regex
 from structgen_grammars.regex.tree import Chars, Node, Repeat, Text
-from structgen_grammars.syntax.nodes import FreeText, Json, Token
+from structgen_grammars.syntax.nodes import FreeText, Json, Language, Token
 from structgen_grammars.syntax.tokens import listed_tokens
 from structgen_grammars.vocabulary import Vocabulary
 
@@ -39,6 +40,8 @@ def make_leaf(node: Node, closer_of: Callable[[Json], LeafCloser], vocabulary: V
             return _CharLeaf(node)
         case FreeText(excludes):
             return _FreeLeaf(tuple(text.encode() for text in excludes))
+        case Language(regex):
+            return _LanguageLeaf(regex)
         case Token():
             return _TokenLeaf(node, vocabulary)
         case Repeat(Token(negated=True) as token, least=0):  # Text can hide an ordinary token, but not a marker.
@@ -88,6 +91,30 @@ class _CharLeaf:
         if isinstance(state, bool):
             return []
         return [rest for _, rest in finishes(state, self._ranges)][:variety] if state else [self._example]
+
+
+class _LanguageLeaf:
+    def __init__(self, regex: Regex) -> None:
+        self.start = regex, b""  # What may follow the whole characters so far, and the bytes of one that is begun
+
+    def read(self, state: tuple[Regex, bytes], more: bytes, work: Work) -> tuple[Regex, bytes] | None:
+        regex, begun = state[0], state[1] + more
+        if open_utf8(begun) == begun:
+            return regex, begun
+        char = begun.decode(errors="ignore")
+        rest = work.automata.after(regex, ord(char)) if len(char) == 1 else NOTHING
+        return None if rest is NOTHING else (rest, b"")
+
+    def is_whole(self, state: tuple[Regex, bytes], work: Work) -> bool:
+        return state[0].nullable and not state[1]
+
+    def endings(self, state: tuple[Regex, bytes], variety: int, work: Work) -> list[bytes]:
+        regex, begun = state
+        ways = [(b"", regex)]
+        if begun:
+            ways = [(end, rest) for chars, rest in work.automata.moves(regex) for _, end in finishes(begun, chars)]
+        texts = ((end, work.automata.shortest_example(rest)) for end, rest in ways)
+        return [end + text.encode() for end, text in texts if text is not None]
 
 
 class _TokenLeaf:
