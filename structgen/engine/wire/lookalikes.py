@@ -15,13 +15,22 @@ _MOST_CHARS = 2000  # Looked at in a string.
 _WORD = regex.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 # For a name's words, joined by single spaces. A long word may have one slip.
 _NAMES_ONE = regex.compile(
-    r"\b(?:guided|regexp?|[eg]?bnf|lark|schemas?|shema|schmea|scheam|json (?:mode|object|output)|tool choice|tools"
+    r"\b(?:guided\w*|regex\w*|[eg]?bnf|lark|schemas?|shema|schmea|scheam|tool choice|guide (?:json|choice)"
     r"|(?:grammar|structural|structured|constraint|constrained|jsonschema|guidedjson|response format){e<=1})\b"
 )
-_ONLY_LABELS = regex.compile(r"\b(?:backend|id|name|version|fallback)$")
+_NAMES_SWITCH = regex.compile(
+    r"\bjson (?:mode|object|output|only)$|^(?:(?:force|strict|as|output|response) )?json$"
+    r"|\b(?:guided|structured|constrained)(?: (?:json|outputs?|decoding|generation))?$"
+)
+_ONLY_LABELS = regex.compile(r"\b(?:backend|id|name|version|fallback|hash)$|^(?:db|database|log|logging)\b")
 _NAMES_FORM = regex.compile(r"\b(?:format|mime type|output type|response type|response model)$")
 _NAMES_OPTIONS = regex.compile(r"\b(?:choices?|enum)$")
-_STATES_ONE = regex.compile(r'::=|"(?:guided_\w+|json_schema|structured_outputs|structural_tag|\$schema|properties)"')
+_NAMES_TOOLS = regex.compile(r"\b(?:tools|functions|function declarations)$")
+_STATES_ONE = regex.compile(
+    r'::=|\A\s*\??start: *["/(\[]|"(?:guided_\w+|json_schema|structured_outputs|structural_tag|\$schema)"'
+    r'|"type": *"object"'
+)
+_REGEX_SIGN = regex.compile(r"[\\\[({|+*?^$]")
 _TYPES = ("json_schema", "json_object", "structural_tag", "grammar", "regex")
 
 
@@ -50,12 +59,21 @@ def refuse_lookalikes(unknown: Mapping[str, Any], remedy: str) -> None:
 
 
 def _is_named_so(name: str, value: Any) -> bool:
+    """The value must be of a kind that the name could take: no number is a grammar, and `true` only sets a mode."""
     words = " ".join(_WORD.findall(name)).lower()
-    if _NAMES_FORM.search(words) and (isinstance(value, dict) or (isinstance(value, str) and "json" in value[:80])):
-        return True
-    if _NAMES_OPTIONS.search(words) and isinstance(value, list):
-        return True
-    return words == "pattern" or bool(_NAMES_ONE.search(words) and not _ONLY_LABELS.search(words))
+    if _ONLY_LABELS.search(words):
+        return False
+    match value:
+        case str():
+            text = value[:_MOST_CHARS]
+            fits = ("json" in text and _NAMES_FORM.search(words)) or (words == "pattern" and _REGEX_SIGN.search(text))
+        case list():
+            fits = _NAMES_OPTIONS.search(words) or (isinstance(value[0], dict) and _NAMES_TOOLS.search(words))
+        case dict():
+            fits = _NAMES_FORM.search(words)
+        case _:
+            return value == 1 and bool(_NAMES_SWITCH.search(words))
+    return bool(fits or _NAMES_SWITCH.search(words) or _NAMES_ONE.search(words))
 
 
 def _is_shaped_so(value: Any) -> bool:
@@ -64,4 +82,6 @@ def _is_shaped_so(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
     kind = value.get("type")
-    return kind in _TYPES or (kind == "object" and "properties" in value) or (kind == "array" and "items" in value)
+    if kind in _TYPES or (kind == "object" and "properties" in value) or (kind == "array" and "items" in value):
+        return True
+    return {"properties", "required"} <= value.keys() or any(key in value for key in ("anyOf", "oneOf", "$defs"))

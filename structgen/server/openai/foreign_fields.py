@@ -3,6 +3,7 @@
 # ruff: noqa: SIM905 (long lists of names read better as words)
 
 import logging
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from structgen.engine.errors import RequestError
@@ -57,6 +58,8 @@ _STRUCTURE = (
     "guided_choice guided_grammar guided_json guided_regex json_schema response_format structural_tag "
     "structured_outputs tool_choice"
 ).split()
+# Refused even among free-form keys, where a `schema` or a `response_format` may well be meant for the template.
+_ENGINES_OWN = "guided_choice guided_grammar guided_json guided_regex structural_tag structured_outputs".split()
 _REMEDY = "give it at the top level of the body, as response_format or structured_outputs"
 
 
@@ -67,11 +70,21 @@ def parse_request(model: type[Body], body: dict[str, Any]) -> Body:
     if unknown:
         refuse_lookalikes(unknown, _REMEDY)
         logger.warning("ignored unknown request fields: %s", quote(list(unknown)))
-    variables: dict[str, Any] = getattr(request, "chat_template_kwargs", {})
-    for name, value in variables.items():  # Only the engines' own names, since a template may well take a `schema`.
-        if name.startswith("guided_") or name in ("structural_tag", "structured_outputs"):
-            refuse_lookalikes({"chat_template_kwargs": {name: value}}, _REMEDY)
+    for place, fields in _free_form_objects(request):
+        if named := {name: fields[name] for name in _ENGINES_OWN if name in fields}:
+            refuse_lookalikes({place: named}, _REMEDY)
     return request
+
+
+def _free_form_objects(request: WireModel) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Those whose keys are the caller's or the template's."""
+    if isinstance(metadata := (request.model_extra or {}).get("metadata"), dict):
+        yield "metadata", metadata
+    if isinstance(request, ChatRequest):
+        yield "chat_template_kwargs", request.chat_template_kwargs
+        for index, message in enumerate(request.messages):
+            if message.model_extra:
+                yield f"messages[{index}]", message.model_extra
 
 
 def _is_unknown(model: type[WireModel], name: str, value: Any) -> bool:

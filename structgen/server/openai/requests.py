@@ -11,6 +11,10 @@ from structgen.engine.wire.validation import Items, Text, WireModel, quote
 _Count = Annotated[int, Field(ge=0)]
 _Prompts = Text | Items[Text] | Items[TokenId] | Items[Items[TokenId]]
 _Schema = JsonText | bool
+_OTHER_NAMES_FOR_PARAMETERS = (
+    *("parameters", "parameter", "params", "arguments", "args", "properties"),
+    *("schema", "json_schema", "input_schema", "inputSchema", "args_schema", "parameters_json_schema"),
+)
 
 
 class _Tolerant(WireModel, extra="ignore"):
@@ -118,6 +122,17 @@ class CompletionRequest(GenerationRequest):
     best_of: int = Field(default=1, ge=1, description="At most n.")
 
 
+def _without_stray_schema(given: Any, function: Any) -> Any:
+    """Were a schema under another name ignored, the function would be called with no arguments."""
+    if isinstance(function, dict) and function.get("parameters") is None:
+        for name in _OTHER_NAMES_FOR_PARAMETERS:
+            if isinstance(given.get(name), dict) and given[name]:
+                raise ValueError(
+                    f"{name} would be ignored; give the schema as `parameters`, beside the function's name"
+                )
+    return given
+
+
 class FunctionDefinition(_Tolerant):
     """The arguments are enforced whatever `strict` says."""
 
@@ -127,6 +142,11 @@ class FunctionDefinition(_Tolerant):
         default_factory=lambda: {"type": "object", "properties": {}}, description="The schema of an object."
     )
     strict: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_has_no_stray_schema(cls, given: Any) -> Any:
+        return _without_stray_schema(given, given)
 
     @field_validator("parameters")
     @classmethod
@@ -140,6 +160,11 @@ class FunctionDefinition(_Tolerant):
 class Tool(_Tolerant):
     type: Literal["function"] = "function"
     function: FunctionDefinition
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_has_no_stray_schema(cls, given: Any) -> Any:
+        return _without_stray_schema(given, isinstance(given, dict) and given.get("function"))
 
 
 class FunctionName(_Tolerant):

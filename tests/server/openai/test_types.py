@@ -19,6 +19,12 @@ LOOKALIKES = {
     "shape": {"shape": CITY},
     "rules": {"rules": GRAMMAR},
     "format": {"format": "json"},
+    "guidedchoice": {"guidedchoice": ["a"]},
+    "force_json": {"force_json": True},
+    "cfg": {"cfg": 'start: "a"'},
+    "output": {"output": {"anyOf": [CITY, {"type": "null"}]}},
+    "options.pattern": {"options": {"pattern": "[0-9]+"}},
+    "extra_body.tools": {"extra_body": {"tools": [{"function": {"name": "now"}}]}},
     "choices": {"choices": ["a", "b"]},
     "nvext.guided_json": {"nvext": {"ignore_eos": True, "guided_json": '{"type": "null"}'}},
     "extra_body.guided_choice": {"extra_body": {"guided_choice": ["yes", "no"]}},
@@ -36,6 +42,12 @@ INNOCENT = {
     "guidance_scale": 2,
     "auth": {"scheme": "bearer"},
     "program_name": "x",
+    "model_item": {"capabilities": {"builtin_tools": True}, "tools": ["search"], "num_schemas": 1},
+    "db_schema": "public",
+    "log_format": "json",
+    "structured_logging": True,
+    "routing": {"pattern": "round-robin"},
+    "context": '{"type": "Feature", "properties": {"name": "Oslo"}}',
 }
 
 
@@ -56,6 +68,10 @@ def test_what_looks_like_a_constraint_is_refused_on_every_route(smol, param):
     "fields",
     [
         {"chat_template_kwargs": {"guided_json": CITY}},
+        {"metadata": {"guided_regex": "a+"}},
+        {"messages": [{**QUESTION[0], "guided_json": CITY}]},
+        {"tools": [{"function": {"name": "go", "input_schema": CITY}}]},
+        {"tools": [{"function": {"name": "go"}, "parameters": CITY}]},
         {"structured_outputs": {"json_schema": CITY}},
         {"response_format": {"type": "json_object", "json_schema": CITY}},
         {"response_format": {"type": "text", "schema": CITY}},
