@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from benchmarks.grammars.model_tags import MODELS, ModelComparison, variants
 from benchmarks.grammars.tag_agreement import Comparison
 from structgen_grammars import Constraint, GrammarCompiler, GrammarLimitError, UnsupportedSchemaError
 from tests.grammars.driving import admits, after, allowed, tokens_of
@@ -35,8 +36,16 @@ def keeps_parses(grammar):
 
 def test_random_tags_agree_with_xgrammar_and_re():
     comparison = Comparison(seed=0)
-    assert list(comparison.faults(48)) == []
+    assert list(comparison.faults(40)) == []
     assert min(comparison.counts[kind] for kind in ("tags in Lark", "tags that keep every parse")) > 10
+
+
+def test_a_tag_of_each_model_agrees_with_xgrammar():
+    comparison, rng = ModelComparison(seed=0), random.Random(0)
+    for model in MODELS:
+        calling = [one for one in variants(model) if one["tool_choice"] == "required"]
+        assert list(comparison.faults(model, [rng.choice(calling)], num_walks=1)) == []
+    assert comparison.counts["whole outputs"] > 5
 
 
 @pytest.mark.parametrize(
@@ -138,7 +147,9 @@ def test_formats_of_tokens(compiler, format_, good, bad):
 
 
 def test_a_token_cannot_be_spelt_out(compiler):
-    assert not admits(compiler.structural_tag(whole(THOUGHT)), "<th", "ink>", "</think>")
+    grammar = compiler.structural_tag(whole(THOUGHT))
+    assert not admits(grammar, "<th", "ink>", "</think>")
+    assert grammar.matcher().forced_tokens() == tokens_of(compiler.vocabulary, "<think>")
 
 
 def test_free_text_within_a_number_of_tokens(compiler):

@@ -25,6 +25,7 @@ from structgen_grammars.vocabulary import Vocabulary
 KEPT_BYTES = 4 << 20  # For the masks, and as much again for the table
 _MAX_ROWS = KEPT_BYTES // 1280
 _MAX_OPENINGS = 20_000
+_STEPS_PER_VALUE = 400
 
 Indices = NDArray[np.intp]
 
@@ -96,6 +97,7 @@ class Masks:
 
     def _with_value(self, mask: Mask, value: OpenValue, text: bytes, reader: Reader) -> Mask:
         """The mask with the tokens that go on with the value, whose text so far is given."""
+        self._automaton.spend(_STEPS_PER_VALUE)
         cursor, own = reader.cursor(value, by_byte=False), np.zeros_like(mask)
         if cursor.move_to(text):
             cursor.matcher.fill_mask(own)

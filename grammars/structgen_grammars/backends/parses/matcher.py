@@ -59,6 +59,16 @@ class ParsesMatcher(SpellingMatcher):
         with self._program.working():
             return self._automaton.column(self._parses.state).is_whole
 
+    def forced_tokens(self) -> list[int]:
+        with self._program.working():
+            column = self._automaton.column(self._parses.state)
+        if not column.tokens:
+            return super().forced_tokens()
+        nodes = {parse[0] for parse in column.tokens}
+        tokens = set().union(*map(self._automaton.listed, nodes))
+        has_rival = column.is_whole or column.scanning or column.entries or self._parses.values
+        return [] if has_rival or len(tokens) > 1 or any(node.negated for node in nodes) else list(tokens)
+
     def takes_whole(self, text: str) -> bool:
         """Whether some tokens that spell the text fit. Where tokens are matched, a marker's name is its token.
 
@@ -143,6 +153,7 @@ class ParsesMatcher(SpellingMatcher):
         if not parses:
             del self._text[start:]
             return False
+        self._reader.tidy(parses)
         self._history.append((parses, len(self._text)))
         self._mask = None
         return True

@@ -17,6 +17,7 @@ from structgen_grammars.vocabulary import Vocabulary
 
 MAX_OPEN_VALUES = 64  # Beyond these, the readings that began last are given up.
 _STEPS_PER_BYTE = 4
+_FALSE_START_BYTES = 32
 
 
 class Edges(NamedTuple):
@@ -70,6 +71,10 @@ class Cursor:
         self._vocabulary, self._encode = vocabulary, encode
         self._text = bytearray()
         self._starts: list[int] = []  # Of each token
+
+    @property
+    def is_near_start(self) -> bool:
+        return len(self._text) < _FALSE_START_BYTES
 
     def move_to(self, text: bytes | bytearray) -> bool:
         """Whether the text begins a value."""
@@ -134,6 +139,12 @@ class Reader:
                 cursor = Cursor(schema.token_program.matcher(), tokens, lambda text: long_text.encode(tokens, text))
             self._cursors[key] = cursor
         return cursor
+
+    def tidy(self, parses: Parses) -> None:
+        """Drop the cursors of false starts, of which free text has many. They are quick to make again."""
+        live = {value[:2] for value in parses.values}
+        for key in [key for key in self._cursors if key[:2] not in live and self._cursors[key].is_near_start]:
+            del self._cursors[key]
 
     def fork(self, parses: Parses) -> Reader:
         """Another, with copies of the cursors that the parses use."""
