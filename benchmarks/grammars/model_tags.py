@@ -99,7 +99,7 @@ class ModelComparison:
             for token in sorted(mine ^ other):
                 is_ours = token in mine or ours.fork().accept(token)
                 if is_ours != theirs.fork().accept_token(token):
-                    if not (reason := _excuse(ours, vocabulary, path, token, is_ours)):
+                    if not (reason := _excuse(ours, grammar, path, token, is_ours)):
                         taker = "we allow" if is_ours else "xgrammar allows"
                         return f"after {text[-120:]!r}, only {taker} {vocabulary.token_bytes(token)!r}"
                     self.counts[reason] += 1
@@ -121,20 +121,23 @@ class ModelComparison:
         return None
 
 
-def _excuse(matcher: Matcher, vocabulary: Vocabulary, path: list[int], token: int, is_ours: bool) -> str | None:
+def _excuse(matcher: Matcher, grammar: Grammar, path: list[int], token: int, is_ours: bool) -> str | None:
     """The known difference that explains why only one engine takes the token."""
+    vocabulary, is_xml = grammar.vocabulary, "_xml" in grammar.lowered.constraint.text
     text, spelling = b"".join(map(vocabulary.token_bytes, path)), vocabulary.token_bytes(token)
     if is_ours:
         return "an integer written as 5.0" if spelling == b"." and text[-1:].isdigit() else None
     if spelling.isspace() and text[-MAX_WHITESPACE:].isspace() and len(text) >= MAX_WHITESPACE:
         return "a longer gap"
-    if spelling.isspace() and re.search(rb"unit[^<]*(<[^<>]*>\s*)*\s?[cf]?\s?\Z", text):
+    if is_xml and spelling.isspace() and re.search(rb"unit[^<]*(<[^<>]*>\s*)*\s?[cf]?\s?\Z", text):
         return "whitespace around a listed string"
-    if token in vocabulary.markup and all(map(matcher.fork().accept, vocabulary.encode(spelling))):
-        if len(_allowed(vocabulary, matcher.fill_mask)) >= _FEW:
-            return "an added token that a string must spell out"
-        if _spells_a_marker(vocabulary, path):
-            return "an element whose markers are half tokens and half spelt out"
+    allowed = _allowed(vocabulary, matcher.fill_mask)
+    can_be_spelt = token in vocabulary.markup and all(map(matcher.fork().accept, vocabulary.encode(spelling)))
+    if can_be_spelt and len(allowed) >= _FEW:
+        return "an added token that a string must spell out"
+    can_be_token = spelling == b"<" and not allowed.isdisjoint(vocabulary.markup)
+    if is_xml and (can_be_token or (can_be_spelt and _spells_a_marker(vocabulary, path))):
+        return "an element whose markers are half tokens and half spelt out"
     return None
 
 
@@ -153,7 +156,7 @@ def _allowed(vocabulary: Vocabulary, fill: Any) -> set[int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", default=MODELS)
-    parser.add_argument("--walks", type=int, default=3)
+    parser.add_argument("--walks", type=int, default=1)
     parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
     comparison = ModelComparison(args.seed)

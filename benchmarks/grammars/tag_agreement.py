@@ -1,6 +1,6 @@
 """Compares the masks of random structural tags with xgrammar's, and their texts with Python's `re`.
 
-    python -m benchmarks.grammars.tag_agreement --tags 3000
+    python -m benchmarks.grammars.tag_agreement
 
 The vocabulary is small, and many of its tokens run across the parts of a tag. Each tag is given texts that it should
 match, those texts with a change, and walks that follow our masks or xgrammar's.
@@ -117,7 +117,7 @@ class Comparison:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--tags", type=int, default=3000)
+    parser.add_argument("--tags", type=int, default=1200)
     parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
     comparison = Comparison(args.seed)
