@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 Format = dict[str, Any]
 
 CHARS = 'ab1.t<>[]{}":,é'
-_WORDS = ["a", "b", "ab", "aa", "1", ".", "t", "<", ">", "<a>", "[", "]", "{", '"', ",", "é", '{"a":', "<m>"]
+_WORDS = ["a", "b", "ab", "aa", "1", ".", "t", "<", ">", "<a>", "[", "]", "{", '"', ",", '{"a":', "<m>"]
 _CLASSES = ["[ab]", "[a-z]", "[0-9.]", "[^>]", r"[\s\S]", '[^"]', r"[\[\]1]", "[aé]"]
 _BOOLEAN = {"type": "boolean"}
 _RECORD = {"type": "object", "properties": {"a": _BOOLEAN}, "required": ["a"], "additionalProperties": False}

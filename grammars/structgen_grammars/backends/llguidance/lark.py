@@ -136,7 +136,7 @@ class _Printer:
         front = self._merge([front, ends])
         if without_anchor:
             front = _extend(front, self._define(f"({' '.join(without_anchor)})*"))
-        self._loops[start] = front
+        self._loops[start] = dict(front)  # A loop around this one changes what is returned.
         return front
 
     def _anchor(self, front: _Front, anchor: str) -> _Front:
