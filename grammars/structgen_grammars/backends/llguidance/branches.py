@@ -137,7 +137,9 @@ def _load_parses(branch: dict[str, Any], vocabulary: Vocabulary, source: Source 
         for start, edges in branch["values"]
     }
     nodes = [node for node in walk(root) if isinstance(node, Json)]
-    schemas = {node: by_rule[start] for node, (start, _) in zip(nodes, branch["values"], strict=True)}
+    schemas: dict[Node, Schema] = {
+        node: by_rule[start] for node, (start, _) in zip(nodes, branch["values"], strict=True)
+    }
     size_bytes = 2 * KEPT_BYTES + sum(600_000 + 200 * len(_lark("", [rules], source)) for rules in branch["schemas"])
     return Program(size_bytes, ParsesProgram(root, schemas, vocabulary).matcher)
 

@@ -68,7 +68,8 @@ def _recursive_rules(root: Node) -> list[Node]:
 
 
 def _outline(rule: Node, vocabulary: Vocabulary) -> Outline:
-    automaton, alphabet = Automaton(rule, vocabulary, (), ()), set()
+    automaton = Automaton(rule, vocabulary, (), ())
+    alphabet: set[int] = set()
     for node in walk(rule):
         if isinstance(node, Text):
             alphabet.update(node.value.encode())

@@ -189,7 +189,8 @@ class _Table:
             self.states.append(state)
             if row == len(self._is_filled):
                 arrays = (self._is_filled, self.targets, self.enters)
-                self._is_filled, self.targets, self.enters = (np.pad(array, (0, len(array))) for array in arrays)
+                doubled: list[Any] = [np.pad(array, (0, len(array))) for array in arrays]
+                self._is_filled, self.targets, self.enters = doubled
         return row
 
     def fill(self, rows: Indices) -> None:
