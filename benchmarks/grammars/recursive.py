@@ -63,7 +63,7 @@ def run(engine: Callable[[str], Step], grammar: str, tokens: list[int], mask: Ma
         fill(mask)
         if not accept(token):
             return Timing(np.inf, (compiled - start) * 1e3, f"fails at token {done}")
-        if time.monotonic() > deadline:
+        if time.monotonic() > deadline and time.process_time() - compiled > limit_s:  # The first clock is cheap.
             break
     note = f"first {done} tokens" if done < len(tokens) else ""
     return Timing((time.process_time() - compiled) / done * 1e6, (compiled - start) * 1e3, note)
@@ -74,7 +74,7 @@ def main() -> None:
     parser.add_argument("tokenizer", help="a transformers folder or model name")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--runs", type=int, default=5, help="of each engine that gets through the text")
-    parser.add_argument("--limit", type=float, default=2.0, help="seconds for one run's masks")
+    parser.add_argument("--limit", type=float, default=2.0, help="CPU seconds for one run's masks")
     args = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
     mask, compared = np.empty((len(tokenizer) + 31) // 32, dtype=np.int32), engines(tokenizer)

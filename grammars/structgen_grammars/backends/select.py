@@ -51,7 +51,8 @@ def lower(
         rules = {name: rules for name, (rules, _) in schemas.items()}
         if isinstance(prefix, Sequence) and isinstance(root, GrammarRule) and tree.is_recursive(root):
             # In the rule, the space after the marker is cut into lexemes along with the grammar's own.
-            prefix, root = sequence(*prefix.items[:-1]), GrammarRule("", sequence(prefix.items[-1], root))
+            *thinking, space = prefix.items
+            prefix, root = sequence(*thinking), GrammarRule("", sequence(space, root))
         program = branches.build(root, prefix, rules, constraint, vocabulary)
     else:
         root = sequence(prefix, root)

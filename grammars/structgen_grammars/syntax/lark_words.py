@@ -70,7 +70,8 @@ def keep_words_apart(start: Node, uses: Mapping[Node, Node], ignorable: Node) ->
 
 def _gap_parts(ignorable: Node, automata: Automata) -> tuple[Node, dict[CharSet, Node]]:
     """What may be repeated between terminals; and the comments that have no closing sign, by what goes on with them."""
-    plain, comments = [], {}
+    plain = []
+    comments: dict[CharSet, Node] = {}
     for option in options_of(ignorable):
         chars = _always_longer(_regex(option) or rx.NOTHING, automata)
         if charsets.contains(chars, ord("a")) and (chars in comments or len(comments) < _MAX_KINDS):

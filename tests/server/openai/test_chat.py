@@ -159,6 +159,7 @@ FORMAT_TAG = {"type": "structural_tag", "format": {"type": "json_schema", "json_
         ({"guided_regex": "a{3}"}, "aaa"),
         ({"guided_choice": ["a.b", "c|d"]}, r"a\.b|c\|d"),
         ({"guided_grammar": 'root ::= "p" | "q"'}, "p|q"),
+        ({"structured_outputs": {"grammar": 'start: "p" DIGIT\n%import common.DIGIT'}}, "p[0-9]"),
         ({"structural_tag": FORMAT_TAG}, CITY_TEXT),
         ({"json_schema": CITY}, CITY_TEXT),
     ],

@@ -138,7 +138,7 @@ class LarkMatcher(Matcher):
         if self._in_long_run and (forced := self.forced_tokens()):
             mask[:] = self._vocabulary.mask_of(forced[:1])
         else:
-            self._native.unsafe_compute_mask_ptr(addressof(c_char.from_buffer(mask)), mask.nbytes)
+            self._native.unsafe_compute_mask_ptr(addressof(c_char.from_buffer(mask.data)), mask.nbytes)
         self.finish_mask(mask)
 
     def _advance(self, token: int) -> bool:

@@ -78,7 +78,8 @@ class Overruns:
         if ending is longer and ending.shortest == ending.longest:  # So a long literal need not be read through.
             return _Meeting(True, [])
         if (ending, longer) not in self._meetings:
-            overlap, overruns = False, {}
+            overlap = False
+            overruns: dict[tuple[CharSet, CharSet], Overrun] = {}
             for text, ended, going in self._together(ending, longer):
                 if ended.nullable:
                     overlap |= going.nullable
