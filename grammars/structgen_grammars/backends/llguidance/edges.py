@@ -29,5 +29,6 @@ def outline_of(node: Json, edges: Edges) -> Outline:
     style = STYLES.get(node.style)
     if style and style.is_markup:
         lead = tuple(1 << code for code in style.lead.encode())
+        lead += (~byte_set(b"/"),) * style.closes_by_name  # No key begins as a closing goes on.
         return Outline(edges.first, edges.may_be_empty, lead, byte_set(BLANKS.encode()))
     return Outline(edges.first, more=(byte_set(_DIGITS + b".eE"),) * bool(edges.first & byte_set(b"-" + _DIGITS)))
