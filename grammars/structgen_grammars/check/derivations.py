@@ -26,7 +26,8 @@ class UndecidedError(Exception):
 
 def draw_text(root: Node, rng: random.Random, value_of: Callable[[Json], str]) -> str:
     """A short text that the tree is likely to admit."""
-    lengths, pieces, pending = shortest_lengths(root), [], [root]
+    lengths, pending = shortest_lengths(root), [root]
+    pieces: list[str] = []
     for step in range(_MOST_STEPS):
         if not pending:
             return "".join(pieces)

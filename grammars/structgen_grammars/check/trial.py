@@ -56,7 +56,8 @@ def run_trial(constraint: Constraint, trial: Trial, backend: str, own: GrammarCo
 def _loosest_grammar(constraint: Constraint, stated: frozenset[str], backend: str) -> Grammar | None:
     if constraint.kind in ("json_schema", "structural_tag"):
         for key_order in ("any", "schema"):
-            loose = {name: value for name, value in (_LOOSEST | {"key_order": key_order}).items() if name not in stated}
+            options: dict[str, Any] = _LOOSEST | {"key_order": key_order}
+            loose = {name: value for name, value in options.items() if name not in stated}
             with contextlib.suppress(GrammarError):
                 return byte_compiler(backend).compile(dataclasses.replace(constraint, **loose))
     return None
