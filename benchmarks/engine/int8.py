@@ -27,13 +27,12 @@ from benchmarks.engine.workloads import RECORD_TOKENS, Workloads, count_valid, p
 from structgen.host.cores import usable_cores
 
 _ROWS_A_TURN = {"receipts": 16, "restaurants": 32}
-_WARM_UP_ROWS = 2  # They put the job's instructions in each side's prefix cache.
 _SAMPLING_S = 1.0
 
 
 class Structgen(Server):
-    def extract(self, prompts, schema, clients):
-        params = {"json_schema": json.dumps(schema), "temperature": 0, "max_new_tokens": RECORD_TOKENS}
+    def extract(self, prompts, schema, clients, max_tokens=RECORD_TOKENS):
+        params = {"json_schema": json.dumps(schema), "temperature": 0, "max_new_tokens": max_tokens}
         run = self.run([{"text": prompt, "sampling_params": params} for prompt in prompts], clients)
         return [reply["text"] for reply in run.replies], run.seconds
 
@@ -55,8 +54,8 @@ class LlamaServer(Endpoint):
             time.sleep(0.2)
         raise SystemExit("llama-server did not start")
 
-    def extract(self, prompts, schema, clients):
-        settings = {"json_schema": schema, "temperature": 0, "n_predict": RECORD_TOKENS, "cache_prompt": True}
+    def extract(self, prompts, schema, clients, max_tokens=RECORD_TOKENS):
+        settings = {"json_schema": schema, "temperature": 0, "n_predict": max_tokens, "cache_prompt": True}
         run = self.run([{"prompt": prompt, **settings} for prompt in prompts], clients, "/completion")
         return [reply["content"] for reply in run.replies], run.seconds
 
@@ -84,13 +83,14 @@ def f1(rows, texts):
 
 
 def run_job(sides, workloads, folder, args):
-    schema, count = json.loads((folder / "schema.json").read_text(encoding="utf-8")), args.rows
-    count = count or _ROWS_A_TURN.get(folder.name, args.clients)
-    rows = read_lines(folder / f"{args.split}.jsonl")[: _WARM_UP_ROWS + count * args.turns]
+    schema = json.loads((folder / "schema.json").read_text(encoding="utf-8"))
+    count = args.rows or _ROWS_A_TURN.get(folder.name, args.clients)
+    rows = read_lines(folder / f"{args.split}.jsonl")[: count * args.turns]
     prompts = [workloads.prompt(row["text"], schema) for row in rows]
+    # This puts the job's instructions in each side's cache. llama-server has one for each slot.
+    warm_up = [workloads.prompt(f"Text {number}", schema) for number in range(args.clients)]
     for side in sides.values():
-        side.extract(prompts[:_WARM_UP_ROWS], schema, args.clients)
-    del rows[:_WARM_UP_ROWS], prompts[:_WARM_UP_ROWS]
+        side.extract(warm_up, schema, args.clients, max_tokens=8)
 
     texts, seconds = defaultdict(list), defaultdict(list)
     for turn, start in enumerate(range(0, len(rows), count)):

@@ -49,8 +49,9 @@ class Projections:
         tables = set()
         if type(head) is nn.Linear and isinstance(embedding, nn.Embedding):
             tables = {embedding.weight, head.weight}
-            embedding.forward = StandIn(_look_up, weakref.ref(embedding), self.dtype)  # A cycle would outlive `close`.
-            head.forward = StandIn(_multiply_unpacked, DenseMatrix(head.weight), head.bias)
+            # The reference is weak, since a cycle would outlive `close`.
+            vars(embedding)["forward"] = StandIn(_look_up, weakref.ref(embedding), self.dtype)
+            vars(head)["forward"] = StandIn(_multiply_unpacked, DenseMatrix(head.weight), head.bias)
         placeholders = {linear.weight for linear in self._unpacked}
         for tensor in {*self._model.parameters(), *self._model.buffers()} - placeholders:
             widens = tensor.is_floating_point() and tensor not in tables
