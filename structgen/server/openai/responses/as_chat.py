@@ -22,15 +22,17 @@ _FORMAT_PLACES = ("response_format.json_schema", "response_format")  # The longe
 class AsChat:
     """Holds the chat body. Fields that the two routes share, or that neither knows, go into it as they came."""
 
-    def __init__(self, request: ResponsesRequest, body: dict[str, Any]) -> None:
+    def __init__(self, request: ResponsesRequest, body: dict[str, Any], start: int = 0) -> None:
+        """`start` is where the conversation begins among the input items."""
         self._request = request
         self.id = request.rid or request.request_id or f"resp_{uuid.uuid4().hex}"
         self._body = {name: value for name, value in body.items() if name not in _TRANSLATED}
         self._means_text_format = is_neutral(body.get("response_format"))  # Where a message says response_format
-        history = History(request)
+        history = History(request, start)
         self._places = {**history.places, "tool_choice.function": "tool_choice"}  # The chat body's: the caller's.
         self._body.update(
             messages=history.messages,
+            n=request.n,  # Whatever the operator prefers
             parallel_tool_calls=request.parallel_tool_calls,
             top_logprobs=request.top_logprobs,
         )

@@ -9,10 +9,23 @@ from structgen.server.openai.responses.request import (
     InputCallOutput,
     InputImage,
     InputItem,
+    InputMessage,
     InputReasoning,
     InputText,
     ResponsesRequest,
 )
+
+
+def starts_to_try(request: ResponsesRequest) -> list[int]:
+    """Where the conversation may begin, the earliest first. A call thus stays with its output.
+
+    Each start drops a further quarter of the turns, so the tries are few, and the last one keeps only the last turn.
+    """
+    starts, turns = [0], request.turn_starts() if request.truncation == "auto" else []
+    while len(turns) > 1:
+        turns = turns[max(1, len(turns) // 4) :]
+        starts.append(turns[0])
+    return starts
 
 
 class History:
@@ -22,7 +35,8 @@ class History:
     and the assistant's thinking, text and calls, which are items of their own, make one turn.
     """
 
-    def __init__(self, request: ResponsesRequest) -> None:
+    def __init__(self, request: ResponsesRequest, start: int = 0) -> None:
+        """Of the items before `start`, only system and developer messages are kept."""
         self.messages: list[dict[str, Any]] = []
         self.places = {"messages": "input"}
         if request.instructions:
@@ -30,8 +44,11 @@ class History:
         if isinstance(request.input, str):
             self._add_content(self._open("user", "input"), request.input, "input")
         else:
+            first_thought = max(request.turn_starts(), default=0) if request.reasoning.context == "current_turn" else 0
             for index, item in enumerate(request.input):
-                self._add(item, f"input[{index}]")
+                is_standing = isinstance(item, InputMessage) and item.role in ("system", "developer")
+                if (index >= start or is_standing) and (index >= first_thought or not isinstance(item, InputReasoning)):
+                    self._add(item, f"input[{index}]")
         if not self.messages:
             raise RequestError("needs a message", "input")
         for message in self.messages:

@@ -195,11 +195,19 @@ class TextOptions(WireModel):
     verbosity: Text | None = Field(default=None, description="For the chat template.")
 
 
-class ReasoningOptions(WireModel, extra="ignore"):
+_Summary = Literal["auto", "concise", "detailed"] | None
+
+
+class ReasoningOptions(WireModel):
     effort: Text | None = Field(default=None, description="For the chat template. `none` stops thinking.")
-    summary: Literal["auto", "concise", "detailed"] | None = Field(
+    summary: _Summary = Field(
         default=None, description="If set, the thinking is given, whole, as its item's summary and not as its content."
     )
+    generate_summary: _Summary = Field(default=None, description="The older name of summary.")
+    context: Literal["auto", "current_turn", "all_turns"] | None = Field(
+        default=None, description="`current_turn` leaves out the thinking before the last user message."
+    )
+    mode: Literal["standard"] | None = None
 
 
 class ResponsesRequest(GenerationRequest):
@@ -216,10 +224,17 @@ class ResponsesRequest(GenerationRequest):
     include: Items[Text] = Field(default_factory=list, description=f"{LOGPROBS} and {ENCRYPTED_REASONING} count.")
     top_logprobs: int = Field(default=0, ge=0, le=20, description="Alternatives at each position of the text.")
     metadata: dict[str, Any] | None = Field(default=None, description="Returned as it is.")
-    truncation: Literal["auto", "disabled"] = Field(default="disabled", description="No item is ever dropped.")
+    truncation: Literal["auto", "disabled"] = Field(
+        default="disabled", description="`auto` drops the oldest turns of an input that does not fit the context."
+    )
     max_tool_calls: int | None = Field(default=None, description="Concerns only tools that a server runs.")
     n: int = Field(default=1, ge=1, le=1, description="A response has one output.")
     rid: Text | None = Field(default=None, description="The reply's id, which /abort_request takes.")
+
+    def turn_starts(self) -> list[int]:
+        """The places of the user's messages in `input`."""
+        items = () if isinstance(self.input, str) else self.input
+        return [index for index, item in enumerate(items) if isinstance(item, InputMessage) and item.role == "user"]
 
     @field_validator("include")
     @classmethod

@@ -12,6 +12,7 @@ from structgen.server.exchange import exchange_of
 from structgen.server.openai.chat import start_chat
 from structgen.server.openai.envelope import Event
 from structgen.server.openai.responses.as_chat import AsChat
+from structgen.server.openai.responses.history import starts_to_try
 from structgen.server.openai.responses.request import parse_responses_request
 from structgen.server.openai.responses.writer import ResponseWriter
 from structgen.server.openai.served_model import served_model
@@ -24,12 +25,16 @@ async def create_response(http: Request) -> Response:
     body = await exchange.json()
     large = is_large(body)
     request = await aside_if(large, parse_responses_request, body)
-    as_chat = await aside_if(large, AsChat, request, body)
-    try:
-        chat, tools = await aside_if(large, as_chat.parsed, served.template.syntax)
-        call, grammar, reply = await start_chat(exchange, served, chat, tools, body)
-    except EngineError as error:
-        raise as_chat.located(error) from None
+    starts = await aside_if(large, starts_to_try, request)
+    for start in starts:
+        as_chat = await aside_if(large, AsChat, request, body, start)
+        try:
+            chat, tools = await aside_if(large, as_chat.parsed, served.template.syntax)
+            call, grammar, reply = await start_chat(exchange, served, chat, tools, body)
+            break
+        except EngineError as error:
+            if start == starts[-1] or error.details.get("code_name") != "context_length_exceeded":
+                raise as_chat.located(error) from None
 
     sampling = {name: call.settings.get(name, getattr(chat, name)) for name in ("temperature", "top_p")}
     fields = {"id": as_chat.id, "model": request.model or served.name, **sampling}

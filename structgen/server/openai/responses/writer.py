@@ -12,7 +12,7 @@ from structgen.server.openai.responses.items import CallItem, MessageItem, Outpu
 from structgen.server.openai.responses.request import ENCRYPTED_REASONING, ResponsesRequest
 from structgen.server.openai.responses.text_logprobs import TextLogprobs
 
-_ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning", "top_logprobs"}
+_ECHOED = ("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "top_logprobs", "truncation")
 
 
 class ResponseWriter:
@@ -23,7 +23,7 @@ class ResponseWriter:
     ) -> None:
         """`fields` are those of the response that the request alone does not give, such as its id."""
         self._fields = {**_echo(request), **fields}
-        self._as_summary = request.reasoning.summary is not None
+        self._as_summary = bool(request.reasoning.summary or request.reasoning.generate_summary)
         self._encrypted = ENCRYPTED_REASONING in request.include
         self._choice = ChatChoiceWriter(0, grammar, with_logprobs=False)
         self._logprobs = TextLogprobs(grammar.thinking) if with_logprobs else None
@@ -129,12 +129,12 @@ def _echo(request: ResponsesRequest) -> dict[str, Any]:
     return {
         "object": "response",
         "created_at": int(time.time()),
-        **request.model_dump(include=_ECHOED),
+        **{name: getattr(request, name) for name in _ECHOED},
+        "reasoning": request.reasoning.model_dump(),
         "text": {"format": text_format, "verbosity": request.text.verbosity},
         "tools": [{**dict(tool), "strict": True} for tool in request.tools],
         "tool_choice": choice if isinstance(choice, str) else choice.model_dump(),
         "background": False,
         "previous_response_id": None,
         "store": False,
-        "truncation": "disabled",
     }

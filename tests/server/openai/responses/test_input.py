@@ -60,6 +60,37 @@ def test_thinking_is_read_back_from_whatever_a_client_keeps(qwen):
         assert (thought_in(unreadable), thought_in(unreadable, answer)) == ([], [None])
 
 
+def test_past_thinking_can_be_left_out():
+    items = [USER, ITEMS[2], ITEMS[3], USER, ITEMS[2], ITEMS[4], ITEMS[6]]
+    for context, thoughts in (("current_turn", [None, "Hm"]), ("all_turns", ["Hm", "Hm"])):
+        messages = History(parse_responses_request({"input": items, "reasoning": {"context": context}})).messages
+        assert [message.get("reasoning_content") for message in messages[1::2]] == thoughts
+
+
+def test_truncation_drops_the_oldest_turns_whole(smol, prompts):
+    def turn(number):
+        call = {"type": "function_call", "call_id": f"c{number}", "name": "add", "arguments": "{}"}
+        output = {"type": "function_call_output", "call_id": f"c{number}", "output": f"A{number}." + " word" * 200}
+        return [{"role": "user", "content": f"Q{number}."}, call, output]
+
+    items = [{"role": "developer", "content": "Be brief."}, *(item for number in range(12) for item in turn(number))]
+    assert smol.refusal("responses", input=items)["code"] == "context_length_exceeded"
+    response = respond(smol, "Hi", input=items, truncation="auto")
+    assert (response.output_text, response.truncation, "Be brief." in prompts[-1]) == ("Hi", "auto", True)
+    for letter in "QA":
+        assert [number for number in range(12) if f"{letter}{number}." in prompts[-1]] == list(range(5, 12))
+    last = {"role": "user", "content": "word " * 3000}
+    assert smol.refusal("responses", input=[USER, last], truncation="auto")["code"] == "context_length_exceeded"
+
+
+def test_metadata_as_deep_as_a_body_may_be_comes_back(qwen):
+    metadata = {}
+    for _ in range(254):
+        metadata = {"a": metadata}
+    reply = qwen.server.http.post("/v1/responses", json={"input": "Hi", "max_output_tokens": 1, "metadata": metadata})
+    assert reply.json()["metadata"] == metadata
+
+
 def test_what_clients_send_unasked_passes(qwen):
     fields = {
         **dict.fromkeys(("previous_response_id", "conversation", "instructions", "text", "reasoning", "tools")),
@@ -127,6 +158,7 @@ REFUSALS = [
     ({"guided_jsn": CITY}, "guided_jsn", "guided_json"),
     ({"max_output_tokens": 10**6}, "max_output_tokens", "2048"),
     ({"temperature": -1}, "temperature", "greater than"),
+    ({"reasoning": {"max_tokens": 100}}, "reasoning.max_tokens", "not a known field"),
     ({"n": 2}, "n", "1"),
 ]
 

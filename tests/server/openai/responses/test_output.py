@@ -78,8 +78,9 @@ def test_reasoning_options(qwen):
     pieces = ("<think>", "Hm", "</think>", ROME)
     [thought, _] = respond(qwen, *pieces, text=CITY_TEXT).output
     assert (thought.content[0].text, thought.summary, thought.encrypted_content) == ("Hm", [], None)
-    [thought, _] = respond(qwen, *pieces, reasoning={"summary": "auto"}).output
-    assert (thought.content, thought.summary[0].text) == (None, "Hm")
+    for name in ("summary", "generate_summary"):
+        [thought, _] = respond(qwen, *pieces, reasoning={name: "auto"}).output
+        assert (thought.content, thought.summary[0].text) == (None, "Hm")
     assert [item.type for item in respond(qwen, *pieces, text=CITY_TEXT, reasoning={"effort": "none"}).output] == [
         "message"
     ]
