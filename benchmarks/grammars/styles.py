@@ -138,6 +138,14 @@ def outcomes(case: Case, style: str, compiler: GrammarCompiler, walks: int) -> I
             return False
         return text[end:].strip() == END and (judge is None or judge(json.dumps(value).encode()))
 
+    def by_xgrammar(text: str) -> str:
+        if admits(Theirs(theirs), text):
+            return "accepted by xgrammar"
+        value = read_arguments(text, STYLES[style], validator, len(BEGIN)).value
+        as_json = Theirs(Theirs.compile(call_tag(case["schema"], "json")))
+        is_of_style = admits(as_json, BEGIN + json.dumps(value, ensure_ascii=False) + END)
+        return "rejected by xgrammar, " + ("but not as JSON" if is_of_style else "as JSON too")
+
     for test in case["tests"]:
         if isinstance(test["data"], dict):
             text = BEGIN + spell(test["data"], style) + END
@@ -156,7 +164,7 @@ def outcomes(case: Case, style: str, compiler: GrammarCompiler, walks: int) -> I
         else:
             yield "our walk valid" if is_valid(text) and usual.check(text) else "OUR WALK INVALID", text
             if theirs:
-                yield f"our walk {'accepted' if admits(Theirs(theirs), text) else 'rejected'} by xgrammar", text
+                yield f"our walk {by_xgrammar(text)}", text
         if theirs and (text := walk(Theirs(theirs), style, rng)):
             verdict = "accepted" if admits(Ours(widest), text) else "rejected"
             yield f"their {'valid' if is_valid(text) else 'invalid'} walk {verdict}", text

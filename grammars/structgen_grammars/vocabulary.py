@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from structgen_grammars.tokenizer_spec import TokenizerSpec, byte_tokenizer, rewrite_tokenizer
 
 # Sets of tokens that llguidance allows wholesale when a whole set fits. It has three lengths by default; with more, a
-# string that nears its maxLength still has a set that fits.
-_STRING_CHARACTER = r'[^"\\\x00-\x1F\x7F]'
+# string that nears its maxLength still has a set that fits. Without `<`, they also fit a string that markup ends.
+_STRING_CHARACTER = r'[^"<\\\x00-\x1F\x7F]'
 _SLICES = [
     r"[\x20\x0A\x0D\x09]+",
     *(f"{_STRING_CHARACTER}{{1,{length}}}" for length in (4, 7, 10, 14, 20, 30)),

@@ -283,6 +283,37 @@ def test_text_that_only_looks_like_json_or_a_call_is_not_guarded(by_byte):
     assert not grammar.check(f'(){BEGIN}<parameter=x>{{"a": 1, "a": 1}}</parameter>{END}')
 
 
+@pytest.mark.parametrize("style", ["qwen_xml", "glm_xml"])
+def test_a_bracket_means_the_same_in_every_branch(by_byte, style):
+    unique = array(INTEGER, uniqueItems=True)
+    text = record(a=STRING, z={"const": 1})
+    for other in (record(a=unique), {"type": "object", "additionalProperties": unique}):
+        grammar = by_byte.structural_tag(call_tag({"anyOf": [text, other]}, style))
+        assert takes(grammar, spell({"a": [1, 2]}, style))
+        assert takes(grammar, spell({"a": "see [1, 1]", "z": 1}, style))
+        assert not takes(grammar, spell({"a": [1, 1]}, style))
+        cursor = Ours(grammar)
+        assert cursor.take(f"{BEGIN}{STYLES[style].element('a', 'array')[0]}[".encode())
+        assert ord("x") not in cursor.allowed()
+
+
+def test_a_listed_string_that_begins_like_json_can_end(by_byte):
+    words = ["{", "{name} or {name}", "[n/a]"]
+    schema = record(a={"anyOf": [{"enum": words}, {"type": "object"}, array(INTEGER, uniqueItems=True)]})
+    grammar = by_byte.structural_tag(call_tag(schema, "minimax_xml"))
+    assert all(takes(grammar, spell({"a": word}, "minimax_xml")) for word in words)
+
+
+@every_style
+def test_a_bounded_string_is_bounded_with_or_without_markup_in_it(by_byte, style):
+    tag = call_tag(record(a={"type": "string", "minLength": 2, "maxLength": 3}), style)
+    grammar = by_byte.structural_tag(tag)
+    for text in map("".join, (letters for size in range(5) for letters in product("é<\n", repeat=size))):
+        assert takes(grammar, spell({"a": text}, style)) == (2 <= len(text) <= 3), text
+    tag["format"]["content"]["excludes"] = ["ab"]
+    assert [takes(by_byte.structural_tag(tag), spell({"a": text}, style)) for text in ("ab", "ba")] == [False, True]
+
+
 @pytest.fixture(scope="module")
 def by_marker(tokenizer):
     """A compiler for whose tokenizer the families' markers are tokens."""

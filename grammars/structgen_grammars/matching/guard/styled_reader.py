@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from structgen_grammars.jsontext.lexer import BETWEEN
+from structgen_grammars.jsontext import lexer
 from structgen_grammars.jsontext.strings import quoted
 from structgen_grammars.matching.guard import reader
 from structgen_grammars.matching.guard.plan import GuardPlan
+from structgen_grammars.matching.guard.watch import OUTSIDE_STRINGS
 from structgen_grammars.schema.styles.table import BLANKS, Style, pieces
 
 # Where a text ends: between values, in a key, in the rest of an opening, in a string, in a number or literal, in an
@@ -91,10 +92,10 @@ class StyledReader:
         return StyledState(state.json, MARKUP if lead.startswith(text) or closing.startswith(text) else ENDED, text)
 
     def _between_values(self, state: StyledState, byte: bytes) -> StyledState | None:
-        (frame, lexer), text = state.json, state.pending + byte
+        (frame, (mode, _)), text = state.json, state.pending + byte
         if self._closing.startswith(text):
             return _write(state, b'"', STRING) if text == self._closing else state._replace(pending=text)
-        if byte in _BLANKS and lexer.mode == BETWEEN:
+        if byte in _BLANKS and mode == lexer.BETWEEN:
             return state
         if frame.is_object and frame.is_waiting and frame.key is None and byte != b"}":
             return _write(state, b'"' + _escaped(byte), KEY)
@@ -124,10 +125,18 @@ class StyledReader:
         if mode != SKIPPED:
             after = _write(state, _escaped(text[:cut]) if mode == STRING else text[:cut], mode)
             return after and after._replace(pending=text[cut:])
-        if inner and (inner[0].parent or (inner[0].is_waiting and byte in b"[{" + _BLANKS)):
+        if inner and _goes_on_as_json(inner, byte):
             inner = reader.feed(inner, byte)
             return inner and StyledState(state.json, SKIPPED, text[cut:], inner)
         return StyledState(state.json, SKIPPED, text[cut:])
+
+
+def _goes_on_as_json(inner: reader.State, byte: bytes) -> bool:
+    """A listed string may begin with a bracket too."""
+    frame, (mode, _) = inner
+    if frame.parent is None:
+        return frame.is_waiting and byte in b"[{" + _BLANKS
+    return mode in (lexer.STRING, lexer.ESCAPE) or byte in OUTSIDE_STRINGS
 
 
 def _write(state: StyledState, json_text: bytes, mode: int) -> StyledState | None:

@@ -11,7 +11,7 @@ from structgen_grammars.matching.matcher import Mask
 
 MAX_PROBES = 50_000  # For one question
 
-_OUTSIDE_STRINGS = frozenset(bytes([byte]) for byte in b'{}[]:," \t\r\n+-.0123456789eEtrufalsn')
+OUTSIDE_STRINGS = frozenset(bytes([byte]) for byte in b'{}[]:," \t\r\n+-.0123456789eEtrufalsn')
 _NEARLY_OUT = 2  # The entry being read, and the one after
 
 
@@ -122,7 +122,7 @@ class Watch:
     def _follow_marks(self, state: State, beginning: bytes, mask: Mask) -> None:
         """The same outside strings, a byte at a time for as long as a repeat is in sight."""
         for byte in self._index.next_bytes(beginning):
-            if byte not in _OUTSIDE_STRINGS:
+            if byte not in OUTSIDE_STRINGS:
                 continue
             after, more = feed(state, byte), beginning + byte
             if after is not None and not is_at_risk(after):

@@ -1,12 +1,14 @@
 """Writes a styled space's rules. Which members and items there are, and in what order, is left to `RuleWriter`."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import chain
 
 from structgen_grammars.errors import UnsupportedSchemaError
 from structgen_grammars.regex import charsets
 from structgen_grammars.regex import expressions as rx
-from structgen_grammars.schema.emit.lark import literal
+from structgen_grammars.schema.emit.lark import literal, times
 from structgen_grammars.schema.emit.punctuation import Brackets, Punctuation, blanks, punctuation
 from structgen_grammars.schema.emit.string_lexemes import ANY_BYTES
 from structgen_grammars.schema.emit.unordered import ListEntry
@@ -21,7 +23,7 @@ from structgen_grammars.schema.styles.table import BLANKS, GAP, KEY, TYPE, piece
 
 _NOTHING = Brackets("", '""', '""')
 _NEWLINE_AT_AN_END = r"/\n(?s:.*)|(?s:.*)\n/"
-_BLANKS = rx.repeat(rx.one_of(charsets.of_text(BLANKS)), 0, float("inf"))
+_BLANKS = rx.repeat(rx.one_of(charsets.of_text(BLANKS)), 0, math.inf)
 _LIKE_JSON = rx.sequence(_BLANKS, rx.one_of(charsets.of_text("[{")), rx.ANYTHING)
 
 
@@ -45,6 +47,18 @@ class StyledWriter(RuleWriter):
             self.verbatim.append(shape)
         return lexemes.raw(shape)
 
+    def _quick(self, shape: Constants | Strings) -> list[str]:
+        """For a string with only its length bounded, a second terminal: the part of it that has no `<`.
+
+        It adds no text. But llguidance sees a plain run of characters in it, and so allows most tokens wholesale.
+        """
+        if not isinstance(shape, Strings) or shape.max_length == math.inf:
+            return []
+        is_plain = shape._replace(min_length=0, max_length=math.inf) == self._space.anything
+        if not is_plain or not all("<" in text for text in self._space.barred):
+            return []
+        return [self.lark.terminal(f"/[^<]/{times(shape.min_length, shape.max_length)}")]
+
     def _any_key(self, extra: Extra) -> str:
         return self.lark.terminal(" | ".join(self._raw(key, self._keys) for key in extra.keys))
 
@@ -61,7 +75,8 @@ class BareKeyWriter(StyledWriter):
         if isinstance(shape, Numbers) or shape.kind != "string":
             return super()._scalar(shape, canonical, pointer)
         quote, lexeme = Fixed(self._style.closing), self._markup.lexeme
-        return self.lark.rule(f"{lexeme(quote)} {lexeme(self._raw(shape, self._texts), quote)}")
+        endings = (lexeme(text, quote) for text in (self._raw(shape, self._texts), *self._quick(shape)))
+        return self.lark.rule(f"{lexeme(quote)} ({' | '.join(endings)})")
 
     def _member(self, member: Member) -> ListEntry:
         return ListEntry(self._pair(self._keys.listed(member.name), member.value), member.required)
@@ -101,6 +116,8 @@ class ElementWriter(StyledWriter):
 
     def write(self) -> str:
         root = self._space.root
+        if not (self._style.types or self._style.item):
+            self._find_json_keys([layout for layout in self._space.choices(root) if isinstance(layout, RecordLayout)])
         start = " | ".join(self._run(layout, root) for layout in self._space.choices(root))
         while self._unfilled:
             name, layout, term = self._unfilled.pop()
@@ -135,20 +152,30 @@ class ElementWriter(StyledWriter):
         return record._replace(extras=())
 
     def _member(self, member: Member) -> ListEntry:
-        self._note(member.name, member.value)
-        key = self._keys.listed(member.name)
-        return ListEntry(self._element(self._style.opening, key, member.value), member.required)
+        key, holds_json = self._keys.listed(member.name), self.json_keys.get(member.name, False)
+        return ListEntry(self._element(self._style.opening, key, member.value, holds_json=holds_json), member.required)
 
     def _extras(self, extras: Sequence[Extra]) -> str:
-        for extra in extras:
-            self._note("", extra.value)
-        options = [self._element(self._style.opening, self._any_key(extra), extra.value) for extra in extras]
+        opening, holds_json = self._style.opening, self.json_keys.get("", False)
+        options = [self._element(opening, self._any_key(extra), extra.value, holds_json=holds_json) for extra in extras]
         return self.lark.rule(" | ".join(options)) if options else ""
 
-    def _note(self, key: str, value: Term) -> None:
-        choices = self._space.choices(value)
-        is_json = self._space.anything not in choices and any(map(_is_compound, choices))
-        self.json_keys[key] = is_json or self.json_keys.get(key, False)
+    def _find_json_keys(self, records: list[RecordLayout]) -> None:
+        """Neither the lexer nor the guard knows which branch it is in, so a bracket means the same in all of them."""
+
+        def needs_json(entry: Member | Extra) -> bool:
+            choices = self._space.choices(entry.value)
+            return self._space.anything not in choices and any(map(_is_compound, choices))
+
+        named = {member.name for record in records for member in record.members if needs_json(member)}
+        extras = [[*record.extras, *chain(*record.witnesses), *record.joint_witnesses] for record in records]
+        # The names of each record that takes other keys too
+        open_names = [{m.name for m in record.members} for record, own in zip(records, extras, strict=True) if own]
+        in_extras = any(map(needs_json, chain(*extras))) or not all(named <= names for names in open_names)
+        never_extra = set.intersection(*open_names) if open_names else set()
+        for member in (member for record in records for member in record.members):
+            self.json_keys[member.name] = member.name in named or (in_extras and member.name not in never_extra)
+        self.json_keys[""] = in_extras
 
     def _value(self, term: Term) -> str:
         """An item."""
@@ -158,7 +185,9 @@ class ElementWriter(StyledWriter):
         """One of the listed items of a unique array."""
         return self._element(self._style.item, self._keys.listed(self._style.item_key), ALWAYS, [shape])
 
-    def _element(self, opening: str, key: str, term: Term, choices: Sequence[Layout] = ()) -> str:
+    def _element(
+        self, opening: str, key: str, term: Term, choices: Sequence[Layout] = (), *, holds_json: bool = False
+    ) -> str:
         term = followed(term)
         if not choices:
             self._seen[term] = None
@@ -170,17 +199,17 @@ class ElementWriter(StyledWriter):
             slots: dict[str, Fixed | str] = {KEY: key, TYPE: Fixed(name), GAP: self._gap}
             head, closing = ([slots.get(p, Fixed(p)) for p in pieces(text)] for text in (opening, self._style.closing))
             layouts = [self._among_rivals(layout, term) for layout in layouts]
-            endings = dict.fromkeys(self._ending(layout, term, closing) for layout in self._apart(layouts))
+            endings = dict.fromkeys(self._ending(layout, term, closing) for layout in self._apart(layouts, holds_json))
             options.append(f"{self._markup.lexeme(self._gap, *head)} {self.lark.rule(' | '.join(endings))}")
         return self.lark.rule(" | ".join(options))
 
-    def _apart(self, layouts: list[Layout]) -> list[Layout]:
+    def _apart(self, layouts: list[Layout], holds_json: bool) -> list[Layout]:
         """Where nothing marks a string as one, the lexer would read an array or object as the start of a string."""
+        if holds_json:
+            return [self._unlike_json(layout) if isinstance(layout, Strings) else layout for layout in layouts]
         if self._space.anything in layouts:  # Every other value's text is a string too.
             return [self._space.anything, *(layout for layout in layouts if self._style.item and _is_compound(layout))]
-        if self._style.item or not any(map(_is_compound, layouts)):
-            return layouts
-        return [self._unlike_json(layout) if isinstance(layout, Strings) else layout for layout in layouts]
+        return layouts
 
     def _unlike_json(self, shape: Strings) -> Strings:
         narrow = shape._replace(barred=(*shape.barred, Pattern(_LIKE_JSON, _LIKE_JSON)))
@@ -197,7 +226,9 @@ class ElementWriter(StyledWriter):
         if isinstance(layout, Numbers) or layout.kind != "string":
             gap = "" if self._style.is_tight else gap
             return lexeme(gap, self._json._scalar(layout, self._canonical, term.pointer), gap, *closing)
-        return lexeme(self._string(layout), *closing)
+        pad = [Fixed("\n")] * self._style.newlines
+        quick = [lexeme(*pad, text, *pad, *closing) for text in self._quick(layout)]
+        return " | ".join([lexeme(self._string(layout), *closing), *quick])
 
     def _string(self, shape: Constants | Strings) -> str:
         text = self._raw(shape, self._texts)
