@@ -18,7 +18,7 @@ Body = TypeVar("Body", ChatRequest, CompletionRequest, EmbeddingRequest)
 
 _HARMLESS = frozenset(
     "conversation_id custom_labels external_trace_header guided_decoding_backend kv_hints length_penalty log_metrics "
-    "metadata mm_hashes no_logs priority received_time routed_dp_rank routing_key safety_identifier "
+    "metadata mm_hashes no_logs prediction priority received_time routed_dp_rank routing_key safety_identifier "
     "service_tier session_id store user".split()
 )
 _HARMLESS_PREFIXES = ("prompt_cache_",)

@@ -73,7 +73,7 @@ class Prediction(_Tolerant):
     """Text that the output is expected to repeat in large part."""
 
     type: Literal["content"] = "content"
-    content: Text | Items[TextPart]
+    content: Text | Items[TextPart] = ""
 
     @property
     def text(self) -> str:
