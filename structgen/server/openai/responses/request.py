@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from structgen.engine.errors import RequestError
 from structgen.engine.wire.lookalikes import is_neutral
+from structgen.engine.wire.sizes import outweighs
 from structgen.engine.wire.validation import Items, Text, WireModel, parse, quote
 from structgen.server.openai.requests import (
     FunctionDefinition,
@@ -19,6 +20,8 @@ LOGPROBS = "message.output_text.logprobs"
 ENCRYPTED_REASONING = "reasoning.encrypted_content"
 NOT_ENCRYPTED = "plain:"  # Opens an `encrypted_content` of ours, for clients that send back nothing else of a thought.
 
+_REPEATED = ("instructions", "metadata", "model", "reasoning", "text", "tools")  # In the reply; thrice in a stream
+_MOST_REPEATED = 8_000_000  # One value is written in one go, on the event loop.
 _REASONING_ID = "rs_"
 _STATELESS = "this server stores nothing between requests"
 _REFUSED = {
@@ -251,4 +254,8 @@ def parse_responses_request(body: dict[str, Any]) -> ResponsesRequest:
     for name, instead in _REFUSED.items():
         if not is_neutral(body.get(name)):
             raise RequestError(f"is not supported: {instead}", name)
+    for name in _REPEATED:
+        if outweighs(body.get(name), _MOST_REPEATED, 8):
+            cause = f"is over {_MOST_REPEATED} characters, at 8 for each value, and the reply would have to repeat it"
+            raise RequestError(cause, name)
     return parse(ResponsesRequest, body)

@@ -159,6 +159,7 @@ REFUSALS = [
     ({"max_output_tokens": 10**6}, "max_output_tokens", "2048"),
     ({"temperature": -1}, "temperature", "greater than"),
     ({"reasoning": {"max_tokens": 100}}, "reasoning.max_tokens", "not a known field"),
+    ({"metadata": {"k": [0, "a" * 8_000_000]}}, "metadata", "repeat it"),
     ({"n": 2}, "n", "1"),
 ]
 
