@@ -199,6 +199,19 @@ def test_a_stalled_or_failing_walk_costs_only_the_drafts(expected, drafting, cas
     assert visible(stalled) == visible(failing) == expected["cut short"] and not num_drafted(stalled + failing)
 
 
+@pytest.mark.parametrize("method", ["__init__", "begin"])
+def test_a_failing_search_costs_only_the_drafts(expected, drafting, cases, monkeypatch, method):
+    class Panic(BaseException):
+        pass
+
+    def fail(*_):
+        raise Panic
+
+    monkeypatch.setattr(drafter.Guesser, method, fail)
+    outcomes, guesses = run_twice(drafting, cases["greedy"])
+    assert visible(outcomes) == expected["greedy"] and not guesses
+
+
 def test_no_guess_is_made_where_arithmetic_bounds_the_step(drafting, cases, monkeypatch):
     def guesses(fixed_s):
         monkeypatch.setattr(StepCost, "_fit", lambda cost: vars(cost).update(fixed_s=fixed_s, token_s=1.0))

@@ -1,7 +1,7 @@
 """Decides which samples of a step get a draft."""
 
+import logging
 import math
-import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -15,7 +15,10 @@ from structgen.engine.core.masks.builder import MaskBuilder
 from structgen.engine.core.sample import CoreSample
 from structgen.engine.core.schedule.scheduler import Plan, Scheduler
 from structgen.engine.core.sizing import Sizes
+from structgen.host.clocks import work_time
 from structgen_grammars import Vocabulary
+
+logger = logging.getLogger(__name__)
 
 _BEST_CHANCE = 0.85  # A step in which not even such a guess pays is left alone.
 _HOST_SHARE = 1.0  # Of a step's fixed cost: the most time for finding leads, and again for following them.
@@ -38,6 +41,7 @@ class Drafter:
         self._cost = StepCost()
         self._histories = Histories()
         self._accounts: dict[CoreSample, Account] = {}
+        self._given_up: set[CoreSample] = set()
         self._walker = Walker(vocabulary)
         self._thread = ThreadPoolExecutor(1, "structgen-draft")
         self._late_walk: Future[None] | None = None
@@ -75,6 +79,7 @@ class Drafter:
     def retire(self, sample: CoreSample) -> None:
         """A sample has ended. If it was constrained and did not fail, later ones may guess from its output."""
         self._accounts.pop(sample, None)
+        self._given_up.discard(sample)
         if self._num_checkpoints and sample.spec.constraint and sample.finish and sample.finish.kind != "error":
             self._histories.of(sample.spec).add(sample.tokens, sample.num_prompt)
 
@@ -92,25 +97,38 @@ class Drafter:
         return Terms(hit_s, cost.token_s, most - num_tokens, self._num_checkpoints, _HOST_SHARE * cost.fixed_s)
 
     def _find_leads(self, plan: Plan, terms: Terms) -> Iterator[Lead]:
-        now = time.thread_time()
+        now = work_time()
         deadline = now + terms.seconds
         for sample, _, end in plan.chunks:
             account = self._accounts.get(sample)
             if (account and self._num_steps % account.period) or end < len(sample.tokens) or sample.finish:
                 continue
-            if (room := self._scheduler.room_for_draft(sample)) <= 0 or not self._masks.is_at_ease(sample):
+            room = self._scheduler.room_for_draft(sample)
+            if room <= 0 or sample in self._given_up or not self._masks.is_at_ease(sample):
                 continue
-            if account is None:
-                guesser = Guesser(sample.spec, sample.cached_tokens, self._histories.of(sample.spec), self._vocabulary)
-                account = self._accounts[sample] = Account(guesser)
-            self._tried[sample] = account
-            guesses = account.guesser.begin(sample.tokens)
-            if guesses and terms.pays(guesses[0][0], 1) and (twin := self._masks.guides[sample].fork()):
-                yield Lead(account, twin, guesses, Draft(end), room)
-            started, now = now, time.thread_time()
-            account.book(started - now, terms)
+            if lead := self._find_lead(sample, room, terms):
+                yield lead
+            started, now = now, work_time()
+            if account := self._tried.get(sample):
+                account.book(started - now, terms)
             if now > deadline:
                 return
+
+    def _find_lead(self, sample: CoreSample, room: int, terms: Terms) -> Lead | None:
+        try:
+            if sample not in self._accounts:
+                guesser = Guesser(sample.spec, sample.cached_tokens, self._histories.of(sample.spec), self._vocabulary)
+                self._accounts[sample] = Account(guesser)
+            account = self._accounts[sample]
+            guesses = account.guesser.begin(sample.tokens)
+        except BaseException as error:  # The tokenizer's panic is no Exception.
+            logger.warning("A sample goes on without drafts, since guessing failed: %r", error)
+            self._given_up.add(sample)
+            return None
+        self._tried[sample] = account
+        if guesses and terms.pays(guesses[0][0], 1) and (twin := self._masks.guides[sample].fork()):
+            return Lead(account, twin, guesses, Draft(len(sample.tokens)), room)
+        return None
 
     def _follow(self, leads: list[Lead], terms: Terms) -> bool:
         """False if a mask took too long. That matcher may hold a lock which others need, so no draft is used."""

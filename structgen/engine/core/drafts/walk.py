@@ -1,6 +1,5 @@
 """Writes one step's drafts, by leading a copy of each sample's matcher through its guesses."""
 
-import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +9,7 @@ from structgen.engine.core.drafts.draft import Checkpoint, Draft
 from structgen.engine.core.drafts.guesser import Guess
 from structgen.engine.core.masks.endings import Endings
 from structgen.engine.core.masks.guide import Guide
+from structgen.host.clocks import work_time
 from structgen_grammars import Vocabulary
 
 _MAX_CHECKPOINTS = 33  # Of one draft.
@@ -37,7 +37,7 @@ class Walker:
 
     def follow(self, leads: list[Lead], terms: Terms) -> None:
         """Fill in the leads' drafts. Each gets an equal part of the time and masks that those before it have left."""
-        num_tokens, num_checkpoints, now = terms.num_tokens, terms.num_checkpoints, time.thread_time()
+        num_tokens, num_checkpoints, now = terms.num_tokens, terms.num_checkpoints, work_time()
         end = now + terms.seconds
         for num_left, lead in zip(range(len(leads), 0, -1), leads, strict=True):
             if now > end or num_checkpoints < 2:
@@ -52,7 +52,7 @@ class Walker:
             if len(draft.checkpoints) < 2:
                 draft.tokens, draft.checkpoints = [], []
             num_tokens, num_checkpoints = num_tokens - len(draft.tokens), num_checkpoints - len(draft.checkpoints)
-            now = time.thread_time()
+            now = work_time()
             lead.seconds = now - started
         self.at = None
 
@@ -72,7 +72,7 @@ class Walker:
             own_chance, token = _first_allowed(guesses, mask, twin.sample.ending_ids)
             if not terms.pays(chance := chance * own_chance, 1):
                 return
-            if len(draft.checkpoints) == max_checkpoints or (draft.tokens and time.thread_time() > deadline):
+            if len(draft.checkpoints) == max_checkpoints or (draft.tokens and work_time() > deadline):
                 return
             forced, finish = twin.suppose(token)  # One that ends the output would save no step.
             if finish or len(draft.tokens) + len(forced) >= lead.room or not terms.pays(chance, 1 + len(forced)):
