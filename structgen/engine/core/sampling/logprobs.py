@@ -48,6 +48,7 @@ def read_confidence(
     logprobs = logits.float().log_softmax(-1)
     own = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0]
     apply_token_bitmask(logprobs, masks, mask_rows)
-    allowed = logprobs.logsumexp(-1)
+    # This is `logsumexp`, but for the order of its sum, which on a GPU depends on the number of rows.
+    allowed = logprobs.amax(-1) - logprobs.log_softmax(-1).amax(-1)
     pairs = torch.stack([own - allowed, allowed], 1).exp().nan_to_num_(0.0).clamp_(0.0, 1.0)
     return [TokenConfidence(*pair) for pair in pairs.tolist()]
