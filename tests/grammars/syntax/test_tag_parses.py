@@ -196,6 +196,15 @@ def test_too_many_parses_fail_one_matcher(byte_vocabulary, monkeypatch):
     assert grammar.check("11.5")
 
 
+def test_a_forced_run_has_one_budget_for_all_its_tokens(byte_vocabulary, monkeypatch):
+    grammar = GrammarCompiler(byte_vocabulary).structural_tag(whole(seq(regex("[ab]c{200}"), token(48))))
+    matcher = grammar.matcher()
+    assert matcher.accept(ord("a"))
+    monkeypatch.setattr("structgen_grammars.backends.parses.automaton.MAX_PARSE_STEPS", 2000)
+    with pytest.raises(GrammarLimitError, match="too many ways"):
+        matcher.forced_tokens()
+
+
 @pytest.mark.parametrize("format_", [THOUGHT, fmt("any_text", max_chars=5), value_of(ADD) | {"excludes": ["x"]}])
 def test_xgrammar_as_the_back_end_refuses_them(compiler_for, format_):
     with pytest.raises(UnsupportedSchemaError, match="back end"):

@@ -18,7 +18,7 @@ from structgen_grammars.syntax.nodes import FreeText, Token
 from structgen_grammars.syntax.tokens import listed_tokens
 from structgen_grammars.vocabulary import Vocabulary
 
-MAX_PARSE_STEPS = 400_000  # For one mask or token
+MAX_PARSE_STEPS = 400_000  # For one mask, token or forced run
 _MAX_REMEMBERED = 60_000  # Parses in all the states that are kept
 
 # (node, progress, the parse after that node), or a Return, or None at the end of the output

@@ -29,7 +29,8 @@ class ParsesProgram:
         may_be_empty = [node for node, schema in schemas.items() if schema.edges.may_be_empty]
         self.automaton = Automaton(root, vocabulary, schemas, may_be_empty)
         self.masks = Masks(self.automaton, schemas, vocabulary)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._depth = 0
 
     def matcher(self) -> Matcher:
         """A matcher at the start of the output."""
@@ -37,14 +38,21 @@ class ParsesProgram:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Surrounds one mask or token, which has the automaton and a budget to itself."""
+        """Surrounds one mask, token or forced run, which has the automaton and a budget to itself."""
         with self._lock:
-            self.automaton.refuel()
-            yield
+            if not self._depth:
+                self.automaton.refuel()
+            self._depth += 1
+            try:
+                yield
+            finally:
+                self._depth -= 1
 
 
 class ParsesMatcher(SpellingMatcher):
     """Parses are immutable, so going back is forgetting."""
+
+    accepts_quickly = False
 
     def __init__(self, program: ParsesProgram) -> None:
         super().__init__(program.vocabulary)
@@ -54,16 +62,19 @@ class ParsesMatcher(SpellingMatcher):
         self._text = bytearray()
         self._history = [(Parses(program.automaton.start), 0)]  # With the text's length, after each number of tokens
         self._mask: Mask | None = None
+        self._last_asked: tuple[Parses | None, bool] = (None, False)  # So that asking again takes no lock
 
     def is_complete(self) -> bool:
-        with self._program.working():
-            return self._automaton.column(self._parses.state).is_whole
+        if self._last_asked[0] is not self._parses:
+            with self._program.working():
+                self._last_asked = (self._parses, self._automaton.column(self._parses.state).is_whole)
+        return self._last_asked[1]
 
     def forced_tokens(self) -> list[int]:
         with self._program.working():
             column = self._automaton.column(self._parses.state)
-        if not column.tokens:
-            return super().forced_tokens()
+            if not column.tokens:
+                return super().forced_tokens()
         nodes = {parse[0] for parse in column.tokens}
         tokens = set().union(*map(self._automaton.listed, nodes))
         has_rival = column.is_whole or column.scanning or column.entries or self._parses.values

@@ -33,7 +33,7 @@ class BudgetMatcher(Matcher):
     def __init__(self, inner: Matcher, closer: Closer, vocabulary: Vocabulary, max_tokens: int) -> None:
         super().__init__(vocabulary)
         self._inner = inner
-        self.lock_key = inner.lock_key
+        self.lock_key, self.accepts_quickly = inner.lock_key, inner.accepts_quickly
         self._scout = Scout(inner)
         self._closer = closer
         self._max_tokens = max_tokens
@@ -54,9 +54,10 @@ class BudgetMatcher(Matcher):
             return self._has_barred
         return not isinstance(self._closer, JsonCloser | StyledCloser) or self._text(self._tokens[-1:])[-1:].isdigit()
 
-    def vouches_for(self, token: int) -> bool:
+    def vouches_for(self, token: int, *, may_search: bool = True) -> bool:
         """Whether a quick look finds an ending after the token. If not, the next mask settles the matter."""
-        if token in self._vocabulary.eos_token_ids or self._plan([token], thorough=False):
+        is_known = token in self._vocabulary.eos_token_ids or self.ending()[:1] == [token]
+        if is_known or (may_search and self._plan([token], thorough=False)):
             return True
         self._doubted.append(token)
         return False
@@ -108,7 +109,8 @@ class BudgetMatcher(Matcher):
         return True
 
     def _is_exhausted(self) -> bool:
-        return len(self._tokens) == self._max_tokens or self._inner.is_finished()
+        # The inner one first, so that `steered` finds its answer worked out.
+        return self._inner.is_finished() or len(self._tokens) == self._max_tokens
 
     def _retreat(self, num_tokens: int) -> None:
         self._inner.rollback(num_tokens)
