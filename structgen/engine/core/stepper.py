@@ -142,7 +142,7 @@ class Stepper:
                     self._outbox.note_forced(sample)
                 sample.append_drawn(outcome)
                 outcome = guide.accept(outcome.token, timing, now() > deadline)
-            if outcome is not NOTHING or len(sample.tokens) == sample.max_tokens:
+            if outcome is not NOTHING or (len(sample.tokens) == sample.max_tokens and guide.owed_token is None):
                 sample.append_settled(outcome)
             if guide.budget:
                 sample.steered = guide.budget.steered

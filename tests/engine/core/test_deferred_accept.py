@@ -1,5 +1,6 @@
 """A GPU may take a token's accept off the loop. Nothing but the number of steps may show that."""
 
+import threading
 import time
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from structgen.engine.core.masks.accept_timing import AcceptTiming
 from structgen.engine.core.run.pass_clock import PassClock
 from structgen.engine.ipc.messages import LogprobOptions
 from structgen_grammars import MaskFiller
+from structgen_grammars.backends.parses.matcher import ParsesMatcher, ParsesProgram
 from tests.engine.core.driver import Driver, spec
 from tests.engine.core.test_constraints import PROMPT, RECORD
 
@@ -51,6 +53,28 @@ def test_forced_text_that_is_found_late_survives_preemption(driver, tiny_model_d
     with Driver(tiny_model_dir, dtype="float32", max_total_tokens=44, page_size=2, disable_radix_cache=True) as cramped:
         assert summary(cramped.run(*specs(lower, tokenizer))) == expected
         assert cramped.call("stats").preemptions > 0
+
+
+def test_a_matcher_whose_accepts_may_be_slow_never_works_on_the_loop(driver, lower, tokenizer, monkeypatch):
+    parts = [{"type": "any_text", "max_chars": 6}, {"type": "regex", "pattern": "=[0-9] red apples and [a-c]"}]
+    tag = lower("structural_tag", {"type": "structural_tag", "format": {"type": "sequence", "elements": parts}})
+    stops, settings = frozenset(tokenizer.encode("a")), {"constraint": tag, "temperature": 1.0, "confidence": True}
+    threads, working = set(), ParsesProgram.working
+
+    def run(limits):
+        samples = [spec(PROMPT, limit, seed=1, **settings) for limit in limits]
+        samples.append(spec(PROMPT, 40, stop_token_ids=stops, **settings))
+        samples += [replace(spec(PROMPT, limit, **settings), finish_within_budget=True) for limit in (whole - 1, 40)]
+        return driver.run(*samples)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ParsesMatcher, "accepts_quickly", True)
+        whole = len(driver.run(spec(PROMPT, 40, seed=1, **settings))[0].tokens)
+        expected = run(range(1, whole + 2))
+    monkeypatch.setattr(ParsesProgram, "working", lambda p: threads.add(threading.current_thread().name) or working(p))
+    assert summary(run(range(1, whole + 2))) == summary(expected)
+    assert [outcome.finish.kind for outcome in expected[whole - 2 : whole]] == ["length", "grammar"]
+    assert {name.partition("_")[0] for name in threads} == {"structgen-bind", "structgen-mask"}
 
 
 def num_deferred(timing, kind, seconds, saved_every):

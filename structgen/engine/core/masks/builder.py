@@ -73,7 +73,7 @@ class MaskBuilder:
     def is_at_ease(self, sample: CoreSample) -> bool:
         """Whether no thread has the sample's guide, and its next mask should be a quick and plain one."""
         guide = self.guides[sample]
-        return sample not in self._building and not guide.is_slow and not guide.is_in_doubt
+        return sample not in self._building and not (guide.is_slow or guide.is_in_doubt or guide.stays_off_loop)
 
     def check_alive(self) -> None:
         """Raise if a thread is gone, since the masks that it owes would never come."""
@@ -115,8 +115,8 @@ class MaskBuilder:
             self._results.put((lane, built, seconds))
 
     def _build(self, guides: list[Guide], filler: MaskFiller, scratch: NDArray[np.int32]) -> Built:
-        behind = (guide for guide in guides if guide.owed_token is not None)
-        built: Built = {guide.sample: settled for guide in behind if (settled := guide.catch_up()).is_news}
+        found = ((guide.sample, guide.catch_up()) for guide in guides if guide.owed_token is not None)
+        built: Built = {sample: settled for sample, settled in found if settled.is_news or not sample.room}
         return self._fill(built, guides, filler, scratch)
 
     def _build_shared(self, guides: list[Guide], filler: MaskFiller, scratch: NDArray[np.int32]) -> Built:

@@ -40,6 +40,7 @@ class Guide:
         self.mask_repeated = False  # Whether it equalled the one before.
         self.in_field = False  # Whether the last drawn token only went on with a string or a number.
         self.is_slow = False  # Whether its next mask goes to the slow lane; see `lanes`.
+        self.stays_off_loop = matcher is not None and not matcher.accepts_quickly  # Only mask threads may move it.
         self.is_in_doubt = False  # Whether `vet` has turned the last draw down.
         self.masks_apart = 0  # How many more of its masks stay out of the shared lane.
         self._in_free_text = False  # Whether the latest mask allowed most of the vocabulary.
@@ -52,7 +53,11 @@ class Guide:
     def vet(self, draw: Draw) -> Draw | Settled | None:
         """The draw, or None if `finish_within_budget` wants it repeated under another mask."""
         try:
-            stands = self.budget is None or self._is_ending(draw.token) or self.budget.vouches_for(draw.token)
+            stands = (
+                self.budget is None
+                or self._is_ending(draw.token)
+                or self.budget.vouches_for(draw.token, may_search=not self.stays_off_loop)
+            )
         except BaseException as error:
             return self.failure(error)
         self.is_in_doubt = not stands
@@ -63,7 +68,8 @@ class Guide:
 
         Forced text goes through the model with the token before it, so the device waits while the matcher is asked.
         Where that is not worth the wait, the mask thread asks beside the next pass. Any forced text then comes one
-        step later, and the output is the same. It always does so for a slow matcher, and if the step `is_late`.
+        step later, and the output is the same. It always does so for a slow matcher, and if the step `is_late`,
+        except at the output's last token. One that `stays_off_loop` is not asked here even then.
         """
         if token in self.sample.ending_ids:
             try:
@@ -74,6 +80,8 @@ class Guide:
         if self.matcher is None:
             return NOTHING
         self.owed_token, self.in_field = token, self._stays_in_field(self._text_bytes[token])
+        if self.stays_off_loop:
+            return NOTHING
         if (self.in_field or self.is_slow or is_late or timing.defers(type(self.matcher))) and self.sample.room:
             return NOTHING
         started = time.perf_counter()
