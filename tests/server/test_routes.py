@@ -69,6 +69,11 @@ def test_check_takes_other_constraints_with_instances_and_fuzzing(served):
     assert not check(structural_tag=token)["ok"]
 
 
+def test_check_bounds_its_instances_together(served):
+    refusal = served.refusal(path="/check", regex="a*", valid=["a" * 1_500_000] * 2, invalid=["b" * 1_500_000])
+    assert refusal["param"] == "invalid[0]" and "4000000 characters" in refusal["message"]
+
+
 def test_encode_needs_the_flag(served):
     assert "--is-embedding" in served.refusal(path="/encode", text="a")["message"]
 

@@ -16,6 +16,8 @@ from structgen.engine.wire.sizes import by_size
 from structgen_grammars import Constraint, GrammarCompiler, GrammarError, Lowered
 from structgen_grammars.check.trial import Instance, Trial
 
+MAX_INSTANCE_CHARS = 4_000_000  # In all. They are hashed on the event loop, and pickled for a worker.
+
 
 class GrammarService:
     """Lives on the event loop. Cancelling a wait cancels the compile, unless another request shares it."""
@@ -100,10 +102,15 @@ class GrammarService:
 
 def _trial_of(request: CheckRequest, kind: str) -> tuple[Constraint, Trial]:
     options = request.model_dump(include={"whitespace", "key_order", "extra_keys"}, exclude_unset=True)
-    instances = tuple(
-        Instance(expected, constraint_text(given, f"{expected}[{index}]"))
-        for expected in ("valid", "invalid")
-        for index, given in enumerate(getattr(request, expected))
-    )
     constraint = Constraint(kind, constraint_text(getattr(request, kind), kind), **options)
-    return constraint, Trial(instances, request.fuzz, request.seed, frozenset(options))
+    return constraint, Trial(tuple(_instances_of(request)), request.fuzz, request.seed, frozenset(options))
+
+
+def _instances_of(request: CheckRequest) -> Iterator[Instance]:
+    num_chars = 0
+    for expected in ("valid", "invalid"):
+        for index, given in enumerate(getattr(request, expected)):
+            text = constraint_text(given, place := f"{expected}[{index}]")
+            if (num_chars := num_chars + len(text)) > MAX_INSTANCE_CHARS:
+                raise RequestError(f"takes the instances past the limit of {MAX_INSTANCE_CHARS} characters", place)
+            yield Instance(expected, text)
