@@ -44,6 +44,24 @@ def long_string(num_bytes):
     return [_with_unknown(b'"%b%b"' % (b"\\n" * (room // 2), b"a" * (room % 2)))]
 
 
+def ambiguous_tag(num_items):
+    """Its forced text can be read in ever more ways. The limit on the free text has every parse kept."""
+    grammar = f'root ::= x{{{num_items}}}\nx ::= "1" y\ny ::= "1" y? y? "1"?'
+    parts = [
+        {"type": "regex", "pattern": "[ab]"},
+        {"type": "grammar", "grammar": grammar},
+        {"type": "any_text", "max_chars": 3},
+    ]
+    tag = {"type": "structural_tag", "format": {"type": "sequence", "elements": parts}}
+    return [_generate({"structural_tag": tag, "max_new_tokens": 300, "n": 4})]
+
+
+def long_conversation(num_turns):
+    """Too long for the context, so it is tried again with fewer and fewer turns."""
+    turns = [{"role": "user", "content": _words(200, seed)} for seed in range(num_turns)]
+    return [post({"input": turns, "truncation": "auto", "max_output_tokens": 16}, "/v1/responses")]
+
+
 def deep_body(depth):
     return [_with_unknown(b"[" * (depth - 1) + b"]" * (depth - 1))]
 

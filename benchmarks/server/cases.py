@@ -137,6 +137,8 @@ AT_LIMITS = [
     Case("endless check", partial(bodies.backtracking, length=40), 200),
     Case("source spans", bodies.spans, 4000),
     Case("longest forced run", partial(bodies.forced_run, num_tokens=20_000), 220, watch_s=_ENDLESS_S),
+    Case("ambiguous tag", bodies.ambiguous_tag, 200, (200, 400), watch_s=_ENDLESS_S),
+    Case("truncated conversation", bodies.long_conversation, 9000),
     Case("echo", bodies.echo, 8000),
     Case("many grammars", bodies.grammars, 4000, watch_s=_ENDLESS_S, compiles=True),
     Case("slow compiles", bodies.wide_schemas, 16, watch_s=_ENDLESS_S, compiles=True),
