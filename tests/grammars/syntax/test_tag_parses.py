@@ -2,6 +2,7 @@
 
 import json
 import random
+import tracemalloc
 
 import pytest
 
@@ -196,8 +197,27 @@ def test_too_many_parses_fail_one_matcher(byte_vocabulary, monkeypatch):
     assert grammar.check("11.5")
 
 
+def test_a_long_excluded_string_takes_memory_by_its_length(byte_vocabulary):
+    format_ = fmt("any_text", max_chars=500, excludes=["abc" * 5000, "bcx", "ca!"])
+    tracemalloc.start()
+    try:
+        grammar = GrammarCompiler(byte_vocabulary).structural_tag(whole(format_))
+        assert tracemalloc.get_traced_memory()[1] < 10 << 20
+    finally:
+        tracemalloc.stop()
+    assert grammar.check("abcabc abx") and not grammar.check("abcabcx") and not grammar.check("abca!")
+
+
+def test_a_table_of_many_parses_starts_afresh(byte_vocabulary, monkeypatch):
+    grammar = GrammarCompiler(byte_vocabulary).structural_tag(whole(seq(NESTED, token(48))))
+    expected = allowed(after(grammar, "((ab)"))
+    monkeypatch.setattr("structgen_grammars.backends.parses.masks._MAX_PARSES", 0)
+    assert allowed(after(grammar, "((ab)")) == expected
+    assert len(grammar.matcher()._program.masks._of_state) == 1
+
+
 def test_a_forced_run_has_one_budget_for_all_its_tokens(byte_vocabulary, monkeypatch):
-    grammar = GrammarCompiler(byte_vocabulary).structural_tag(whole(seq(regex("[ab]c{200}"), token(48))))
+    grammar = GrammarCompiler(byte_vocabulary).structural_tag(whole(seq(regex("[ab]" + "cd" * 100), token(48))))
     matcher = grammar.matcher()
     assert matcher.accept(ord("a"))
     monkeypatch.setattr("structgen_grammars.backends.parses.automaton.MAX_PARSE_STEPS", 2000)

@@ -141,6 +141,8 @@ def _load_parses(branch: dict[str, Any], vocabulary: Vocabulary, source: Source 
         node: by_rule[start] for node, (start, _) in zip(nodes, branch["values"], strict=True)
     }
     size_bytes = 2 * KEPT_BYTES + sum(600_000 + 200 * len(_lark("", [rules], source)) for rules in branch["schemas"])
+    listed = (part for row in branch["tree"] for part in row if isinstance(part, list))  # Such as a node's tokens
+    size_bytes += 500 * len(branch["tree"]) + 100 * sum(map(len, listed))
     return Program(size_bytes, ParsesProgram(root, schemas, vocabulary).matcher)
 
 

@@ -127,7 +127,8 @@ class Automaton:
                         groups += [(others ^ shared, earlier)] * (others != shared)
                         codes ^= shared
                 groups += [(codes, parses)] * bool(codes)
-            self.spend(sum(len(parses) for _, parses in groups))
+            self.spend(num_parses := sum(len(parses) for _, parses in groups))
+            self._num_remembered += num_parses // 8  # They are shared, so each takes only its place in a set.
             column.moves = [(codes, state_of(parses)) for codes, parses in groups]
         return column.moves
 
@@ -255,6 +256,8 @@ class Automaton:
         if isinstance(node, Text):
             text = self._texts[node]
             return [(then if progress + 1 == len(text) else (node, progress + 1, then), 1 << text[progress])]
+        if isinstance(node, FreeText):
+            self.spend(self._free[node].count_steps(progress))
         moves = self._free[node].moves(progress) if isinstance(node, FreeText) else progress.moves
         return [(then if rest is None else (node, rest, then), codes) for rest, codes in moves.items()]
 

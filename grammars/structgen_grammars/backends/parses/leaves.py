@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property, lru_cache
@@ -19,6 +20,8 @@ _FIRST_BYTES = [
     (range(0xE0, 0xF0), 2, 0x800),
     (range(0xF0, 0xF8), 3, 0x10000),
 ]
+_MAX_KEPT_TAILS = 4096
+_SHORT_TAIL = 16
 
 
 def byte_set(codes: Iterable[int]) -> int:
@@ -69,14 +72,17 @@ class FreeLeaf:
 
     def __init__(self, node: FreeText) -> None:
         self.start = Reading(b"", None, node.max_chars, node.max_tokens)
-        self._excludes = tuple(text.encode() for text in node.excludes)
+        self._excludes = sorted(text.encode() for text in node.excludes)
         self._endings = tuple(text.encode() for text in node.barred_endings)
-        self._tails = {text[:size] for text in self._excludes for size in range(len(text))} | {b""}
         self._alphabet = set(b"".join(self._excludes))
         self._tails_after: dict[bytes, dict[bytes, int]] = {}
 
     def may_end(self, reading: Reading) -> bool:
         return reading.rest is None and not reading.tail.endswith(self._endings)
+
+    def count_steps(self, reading: Reading) -> int:
+        """The work of `moves` beyond the usual, which grows with the tail."""
+        return max(0, len(reading.tail) - _SHORT_TAIL) * len(self._alphabet)
 
     def moves(self, reading: Reading) -> dict[Reading, int]:
         """The bytes that lead to each further reading."""
@@ -98,8 +104,20 @@ class FreeLeaf:
         if tail not in self._tails_after:
             tails = defaultdict(int, {b"": (1 << 256) - 1 - byte_set(self._alphabet)})
             for code in self._alphabet:
-                text = tail + bytes([code])
-                if not text.endswith(self._excludes):
-                    tails[next(text[cut:] for cut in range(len(text) + 1) if text[cut:] in self._tails)] |= 1 << code
+                if (next_tail := self._tail_of(tail + bytes([code]))) is not None:
+                    tails[next_tail] |= 1 << code
+            if len(self._tails_after) >= _MAX_KEPT_TAILS:
+                self._tails_after.clear()
             self._tails_after[tail] = tails
         return self._tails_after[tail]
+
+    def _tail_of(self, text: bytes) -> bytes | None:
+        """None if the text ends with an excluded string."""
+        longest = b""
+        for cut in reversed(range(len(text))):
+            at = bisect_left(self._excludes, ending := text[cut:])
+            if at < len(self._excludes) and self._excludes[at].startswith(ending):
+                if self._excludes[at] == ending:
+                    return None
+                longest = ending
+        return longest

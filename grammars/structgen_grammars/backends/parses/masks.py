@@ -24,6 +24,7 @@ from structgen_grammars.vocabulary import Vocabulary
 
 KEPT_BYTES = 4 << 20  # For the masks, and as much again for the table
 _MAX_ROWS = KEPT_BYTES // 1280
+_MAX_PARSES = 200_000  # In all the table's states
 _MAX_OPENINGS = 20_000
 _STEPS_PER_VALUE = 400
 
@@ -72,7 +73,10 @@ class Masks:
 
     def allowed(self, parses: Parses, text: bytearray, reader: Reader) -> Mask:
         """The mask after the text. The caller must not change it."""
-        if len(self._table.states) > _MAX_ROWS:
+        if is_swollen := self._table.num_parses > _MAX_PARSES:
+            for keyed_by_state in (self._of_state, self._exits, self._openings):
+                keyed_by_state.clear()
+        if is_swollen or len(self._table.states) > _MAX_ROWS:
             self._table = _Table(self._automaton, self._schemas)
         if len(self._openings) > _MAX_OPENINGS:
             self._openings.clear()
@@ -179,6 +183,7 @@ class _Table:
         self._rows = {DEAD: 0}
         self._is_filled = np.zeros(64, dtype=np.bool_)
         self.states = [DEAD]
+        self.num_parses = 0
         self.targets = np.zeros(64 * 256, dtype=np.int32)
         self.enters = np.zeros(64 * 256, dtype=np.bool_)  # Whether a value may begin with the byte
         self.entries: dict[int, State] = {}  # The parses at those values
@@ -187,6 +192,7 @@ class _Table:
         row = self._rows.setdefault(state, len(self.states))
         if row == len(self.states):
             self.states.append(state)
+            self.num_parses += len(state)
             if row == len(self._is_filled):
                 arrays = (self._is_filled, self.targets, self.enters)
                 doubled: list[Any] = [np.pad(array, (0, len(array))) for array in arrays]
