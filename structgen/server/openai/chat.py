@@ -62,7 +62,8 @@ def _check(request: ChatRequest) -> None:
 
 def _native_call(request: ChatRequest, served: ServedModel, tools: ToolUse | None) -> NativeCall:
     call = NativeCall(request, served, "chatcmpl")
-    turns = fit_conversation(request.messages, tools, served.template, _format_note(request))
+    in_json = call.answer is not None and call.answer.kind == "json_schema"
+    turns = fit_conversation(request.messages, tools, served.template, _format_note(request), in_json=in_json)
     call.params = {**served.chat_defaults, **call.params}
     call.body["messages"] = [turn.message for turn in turns]
     call.body.update(return_logprob=request.logprobs, top_logprobs_num=request.top_logprobs)

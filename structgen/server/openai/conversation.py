@@ -13,6 +13,11 @@ from structgen.server.openai.template_probe import TemplateSkills
 from structgen.server.openai.tools import ToolUse
 
 _SYSTEM_ROLES = ("system", "developer")
+# Wording for a model that never learnt to call, tried on SmolLM2. Told of <tool_response>, it writes its calls in one.
+_WHEN_TO_ANSWER = "If you need none, or already have its result, answer in plain words."
+_NEXT_CALL = "That is done. Now call the next function."
+_NEXT_JSON = "Do not repeat that call. Unless you need another function, reply with the facts as JSON: {...}"
+_NEXT_TEXT = "Now answer in plain words, unless you need another function."
 
 
 class Turn(NamedTuple):
@@ -23,11 +28,11 @@ class Turn(NamedTuple):
 
 
 def fit_conversation(
-    messages: list[ChatMessage], tools: ToolUse | None, skills: TemplateSkills, note: str = ""
+    messages: list[ChatMessage], tools: ToolUse | None, skills: TemplateSkills, note: str = "", *, in_json: bool = False
 ) -> list[Turn]:
     """What the template has no words for (tools, calls, results or a system turn) becomes plain text.
 
-    `note` ends the system turn.
+    `note` ends the system turn. `in_json` says that an answer is held to a schema.
     """
     arguments = [call.function.arguments for message in messages for call in message.tool_calls]
     check_turns(len(messages) + len(arguments) * skills.syntax.one_call_a_turn)
@@ -38,7 +43,11 @@ def fit_conversation(
     else:
         turns = list(_as_text(messages, skills))
     if tools is not None and not skills.lists_tools:
-        _add_to_system_turn(turns, _instructions(tools))
+        _add_to_system_turn(turns, _instructions(tools, skills))
+    if tools is not None and not skills.trained_to_call and messages[-1].role == "tool":
+        # Left with a result alone, such a model makes the same call again.
+        cue = _NEXT_CALL if tools.required else _NEXT_JSON if in_json else _NEXT_TEXT
+        turns[-1].message["content"].append(_text(cue))
     if note:
         _add_to_system_turn(turns, note)
     unrendered = (() if skills.takes_system else _SYSTEM_ROLES) + (() if skills.replays_calls else ("tool",))
@@ -118,14 +127,16 @@ def _spelt(call: PastToolCall) -> tuple[str, str]:
     return name, (arguments or "{}") if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
 
 
-def _instructions(tools: ToolUse) -> str:
+def _instructions(tools: ToolUse, skills: TemplateSkills) -> str:
     listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools.listed)
     example = tools.syntax.spell([("function_name", '{"parameter": "value"}')])
-    return (
-        f"You can call these functions:\n{listing}\n\nTo call one, write:\n{example}\n\n"
+    closing = (
         "Its result comes back between <tool_response> and </tool_response>. "
         "When you have what you need, answer the user."
+        if skills.trained_to_call
+        else _WHEN_TO_ANSWER
     )
+    return f"You can call these functions:\n{listing}\n\nTo call one, write:\n{example}\n\n{closing}"
 
 
 def _add_to_system_turn(turns: list[Turn], text: str) -> None:

@@ -95,3 +95,28 @@ def test_a_template_with_only_two_alternating_speakers_gets_a_whole_round_trip(t
         f"At once.{said}<user><tool_response>\n{label}first\n</tool_response>\n"
         f"<tool_response>\n{label}second\n</tool_response>\nSo?<assistant>"
     )
+
+
+@pytest.mark.parametrize(
+    ("flag", "choice", "in_json", "ending"),
+    [
+        ("auto", "auto", False, "Now answer in plain words, unless you need another function."),
+        ("auto", "auto", True, "as JSON: {...}"),
+        ("auto", "required", False, "Now call the next function."),
+        ("auto", "none", False, "</tool_response>"),
+        ("hermes", "auto", False, "</tool_response>"),
+    ],
+)
+def test_a_model_that_never_learnt_to_call_is_told_what_follows_a_result(tokenizer, flag, choice, in_json, ending):
+    """Nor is it told of the result's markers beforehand, or it writes its call between them."""
+    messages = [
+        {"role": "user", "content": "Add."},
+        {"role": "assistant", "tool_calls": [{"id": "p", "function": {"name": "add", "arguments": '{"a": 1}'}}]},
+        {"role": "tool", "tool_call_id": "p", "content": "1"},
+    ]
+    renderer = Renderer(tokenizer, templates.GEMMA)
+    request, skills = ChatRequest(messages=messages, tools=[ADD], tool_choice=choice), renderer.skills(flag)
+    turns = fit_conversation(request.messages, tool_use(request, skills.syntax), skills, in_json=in_json)
+    prompt = asyncio.run(renderer.render_chat([turn.message for turn in turns], ChatOptions()))
+    assert prompt.endswith(f"{ending}<assistant>")
+    assert prompt.count("<tool_response>") == 1 + skills.trained_to_call
