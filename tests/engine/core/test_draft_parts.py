@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from structgen.engine.core.drafts.account import Account, Terms
+from structgen.engine.core.drafts.account import Account, Ledger, Terms
 from structgen.engine.core.drafts.draft import Checkpoint, Draft
 from structgen.engine.core.drafts.guesser import Guesser
 from structgen.engine.core.drafts.history import BREAK, Histories, History, as_text
@@ -31,9 +31,24 @@ def test_the_cost_of_a_step_is_learnt_through_noise_and_stalls(fixed_s, token_s)
 
 
 def test_a_sample_in_debt_is_tried_rarely_until_it_hits_again():
-    account, terms = Account(None), Terms(1.0, 0.1, 99, 99, 1.0)
-    periods = [account.book(seconds, terms) or account.period for seconds in [-0.6] * 12 + [3.0, 3.0]]
+    terms = Terms(1.0, 0.1, 99, 99, 1.0)
+    account, steps = Account(Ledger(), terms), [(0.6, 0)] * 12 + [(0.0, 3)] * 2
+    periods = [account.book(cost_s, terms, num_hits) or account.period for cost_s, num_hits in steps]
     assert periods[0] == periods[-1] == 1 and periods[:12] == sorted(periods[:12]) and periods[11] == 32
+
+
+def test_short_samples_start_in_debt_while_their_kind_loses_at_this_load():
+    ledger, crowded, alone = Ledger(), Terms(1.0, 0.1, 99, 99, 1.0), Terms(16.0, 0.1, 99, 99, 1.0)
+    opening = []
+    for _ in range(30):
+        account = Account(ledger, crowded)
+        opening.append(account.period)
+        account.book(3.0, crowded, num_hits=1)
+    assert opening[:5] == [1] * 5 and opening[-1] == 32
+    assert Account(ledger, alone).period == 1
+    for _ in range(10):
+        Account(ledger, crowded).book(1.0, crowded, num_hits=8)
+    assert Account(ledger, crowded).period == 1
 
 
 def test_histories_are_bounded():

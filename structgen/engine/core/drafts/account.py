@@ -1,12 +1,12 @@
-"""Whether guessing pays: in one step, and for one sample."""
+"""Whether guessing pays: in one step, for one sample, and for samples like it."""
 
 from typing import NamedTuple
-
-from structgen.engine.core.drafts.guesser import Guesser
 
 GUESS_S = 100e-6  # About what the host spends on a guess: finding it, its mask, and its turn in the commit.
 
 _MAX_CREDIT, _MAX_DEBT = 2, 5  # In right guesses.
+_LEDGER_MEMORY = 1 - 1 / 512
+_LEDGER_SLACK = 16  # In right guesses, so that a job's first records, which have little to go by, do not decide.
 
 
 class Terms(NamedTuple):
@@ -23,15 +23,38 @@ class Terms(NamedTuple):
         return chance * self.hit_s > (1 - chance) * num_tokens * self.token_s + GUESS_S
 
 
+class Ledger:
+    """What guessing has lately gained and cost for one kind of sample, of which each may be too short to tell."""
+
+    def __init__(self) -> None:
+        self._num_hits = self._cost_s = 0.0
+
+    def book(self, cost_s: float, num_hits: int) -> None:
+        self._num_hits = _LEDGER_MEMORY * self._num_hits + num_hits
+        self._cost_s = _LEDGER_MEMORY * self._cost_s + cost_s
+
+    def opening_balance(self, terms: Terms) -> float:
+        """Hits count at this step's rate, so a kind that loses in a full batch is tried again in an emptier one."""
+        return 0.0 if (self._num_hits + _LEDGER_SLACK) * terms.hit_s > self._cost_s else -_MAX_DEBT
+
+
 class Account:
     """A sample whose guesses have cost more than they saved is tried the more rarely the greater its debt."""
 
-    def __init__(self, guesser: Guesser) -> None:
-        self.guesser = guesser
-        self.period = 1  # In steps. It is a power of two, so that samples in debt are tried together.
-        self._balance = 0.0
+    def __init__(self, ledger: Ledger, terms: Terms) -> None:
+        self._ledger = ledger
+        self._balance = ledger.opening_balance(terms)
 
-    def book(self, seconds: float, terms: Terms) -> None:
-        """Note a saving, or below zero a cost."""
-        self._balance = min(_MAX_CREDIT, max(-_MAX_DEBT, self._balance + seconds / terms.hit_s))
-        self.period = 1 << max(0, int(-self._balance))
+    @property
+    def period(self) -> int:
+        """In steps. It is a power of two, so that samples in debt are tried together."""
+        return 1 << max(0, int(-self._balance))
+
+    def book(self, cost_s: float, terms: Terms, num_hits: int = 0) -> None:
+        self._balance = min(_MAX_CREDIT, max(-_MAX_DEBT, self._balance + num_hits - cost_s / terms.hit_s))
+        self._ledger.book(cost_s, num_hits)
+
+    def write_off(self, cost_s: float) -> None:
+        """The sample held a step up, and goes into full debt."""
+        self._balance = -_MAX_DEBT
+        self._ledger.book(cost_s, 0)

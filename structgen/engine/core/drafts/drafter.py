@@ -1,11 +1,10 @@
 """Decides which samples of a step get a draft."""
 
 import logging
-import math
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from structgen.engine.core.drafts.account import Account, Terms
+from structgen.engine.core.drafts.account import Account, Ledger, Terms
 from structgen.engine.core.drafts.draft import Draft
 from structgen.engine.core.drafts.guesser import Guesser
 from structgen.engine.core.drafts.history import Histories
@@ -41,11 +40,12 @@ class Drafter:
         self._cost = StepCost()
         self._histories = Histories()
         self._accounts: dict[CoreSample, Account] = {}
+        self._guessers: dict[CoreSample, Guesser] = {}  # Of those that have been tried.
         self._given_up: set[CoreSample] = set()
         self._walker = Walker(vocabulary)
         self._thread = ThreadPoolExecutor(1, "structgen-draft")
         self._late_walk: Future[None] | None = None
-        self._tried: dict[CoreSample, Account] = {}  # In this step.
+        self._tried: dict[CoreSample, tuple[Account, Guesser]] = {}  # In this step, though it may have ended since.
         self._num_steps = 0
 
     def extend(self, plan: Plan) -> Plan:
@@ -65,12 +65,12 @@ class Drafter:
         """Learn from a step that has been committed, whose pass and draws took so long."""
         if not plan.chunks or not self._num_checkpoints:
             return
-        for sample, account in self._tried.items():
-            account.guesser.learn(sample.tokens)
+        for sample, (account, guesser) in self._tried.items():
+            guesser.learn(sample.tokens)
             if draft := plan.drafts.get(sample):
                 terms, num_kept = self._terms(plan), draft.count_kept(sample.tokens)
                 num_hits = sum(offset <= num_kept for offset, _ in draft.checkpoints[1:])
-                account.book(num_hits * terms.hit_s - (len(draft.tokens) - num_kept) * terms.token_s, terms)
+                account.book((len(draft.tokens) - num_kept) * terms.token_s, terms, num_hits)
                 self.num_guesses += len(draft.checkpoints) - 1
         self._scheduler.drop_drafts(plan)
         self._cost.note(plan.first_rows[-1], seconds)
@@ -79,6 +79,7 @@ class Drafter:
     def retire(self, sample: CoreSample) -> None:
         """A sample has ended. If it was constrained and did not fail, later ones may guess from its output."""
         self._accounts.pop(sample, None)
+        self._guessers.pop(sample, None)
         self._given_up.discard(sample)
         if self._num_checkpoints and sample.spec.constraint and sample.finish and sample.finish.kind != "error":
             self._histories.of(sample.spec).add(sample.tokens, sample.num_prompt)
@@ -100,34 +101,36 @@ class Drafter:
         now = work_time()
         deadline = now + terms.seconds
         for sample, _, end in plan.chunks:
-            account = self._accounts.get(sample)
-            if (account and self._num_steps % account.period) or end < len(sample.tokens) or sample.finish:
+            if end < len(sample.tokens) or sample.finish:
+                continue
+            if (account := self._accounts.get(sample)) is None:
+                ledger = Ledger() if sample.spec.prediction else self._histories.of(sample.spec).ledger
+                account = self._accounts[sample] = Account(ledger, terms)
+            if self._num_steps % account.period:
                 continue
             room = self._scheduler.room_for_draft(sample)
             if room <= 0 or sample in self._given_up or not self._masks.is_at_ease(sample):
                 continue
-            if lead := self._find_lead(sample, room, terms):
+            if lead := self._find_lead(sample, account, room, terms):
                 yield lead
             started, now = now, work_time()
-            if account := self._tried.get(sample):
-                account.book(started - now, terms)
+            account.book(now - started, terms)
             if now > deadline:
                 return
 
-    def _find_lead(self, sample: CoreSample, room: int, terms: Terms) -> Lead | None:
+    def _find_lead(self, sample: CoreSample, account: Account, room: int, terms: Terms) -> Lead | None:
         try:
-            if sample not in self._accounts:
+            if (guesser := self._guessers.get(sample)) is None:
                 guesser = Guesser(sample.spec, sample.cached_tokens, self._histories.of(sample.spec), self._vocabulary)
-                self._accounts[sample] = Account(guesser)
-            account = self._accounts[sample]
-            guesses = account.guesser.begin(sample.tokens)
+                self._guessers[sample] = guesser
+            guesses = guesser.begin(sample.tokens)
         except BaseException as error:  # The tokenizer's panic is no Exception.
             logger.warning("A sample goes on without drafts, since guessing failed: %r", error)
             self._given_up.add(sample)
             return None
-        self._tried[sample] = account
+        self._tried[sample] = account, guesser
         if guesses and terms.pays(guesses[0][0], 1) and (twin := self._masks.guides[sample].fork()):
-            return Lead(account, twin, guesses, Draft(len(sample.tokens)), room)
+            return Lead(account, guesser, twin, guesses, Draft(len(sample.tokens)), room)
         return None
 
     def _follow(self, leads: list[Lead], terms: Terms) -> bool:
@@ -139,8 +142,8 @@ class Drafter:
             self._late_walk, culprit = walk, self._walker.at
             self._tried.clear()
             if culprit:
-                culprit.account.book(-math.inf, terms)
+                culprit.account.write_off(terms.seconds + _GRACE_S)
             return False
         for lead in leads:
-            lead.account.book(-lead.seconds, terms)
+            lead.account.book(lead.seconds, terms)
         return True

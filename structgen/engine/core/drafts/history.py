@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable
 
 from cachetools import LRUCache
 
+from structgen.engine.core.drafts.account import Ledger
 from structgen.engine.ipc.messages import SampleSpec
 
 BREAK = chr(sys.maxunicode)  # Before each output. No token has this id.
@@ -29,6 +30,7 @@ class History:
     """The latest outputs of one constraint, adapter and salt, and how often each kind of guess was right there."""
 
     def __init__(self) -> None:
+        self.ledger = Ledger()
         self._outputs: deque[bytes] = deque(maxlen=_MAX_OUTPUTS)
         self._num_added = 0
         self._joined = (0, "")

@@ -6,7 +6,7 @@ import numpy as np
 
 from structgen.engine.core.drafts.account import Account, Terms
 from structgen.engine.core.drafts.draft import Checkpoint, Draft
-from structgen.engine.core.drafts.guesser import Guess
+from structgen.engine.core.drafts.guesser import Guess, Guesser
 from structgen.engine.core.masks.endings import Endings
 from structgen.engine.core.masks.guide import Guide
 from structgen.host.clocks import work_time
@@ -20,6 +20,7 @@ class Lead:
     """A sample with a first guess that is worth following."""
 
     account: Account
+    guesser: Guesser
     twin: Guide  # A fork of its guide.
     guesses: list[Guess]
     draft: Draft
@@ -57,7 +58,7 @@ class Walker:
         self.at = None
 
     def _write(self, lead: Lead, terms: Terms, max_checkpoints: int, deadline: float) -> None:
-        draft, twin, guesser, guesses = lead.draft, lead.twin, lead.account.guesser, lead.guesses
+        draft, twin, guesser, guesses = lead.draft, lead.twin, lead.guesser, lead.guesses
         if twin.owed_token is not None:
             forced, finish = twin.catch_up()
             if finish or len(forced) >= lead.room:
