@@ -9,6 +9,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
+from structgen_grammars.syntax.tags import has_value, openings, parse_structural_tag
+
 Format = dict[str, Any]
 
 CHARS = 'ab1.t<>[]{}":,é'
@@ -61,7 +63,11 @@ class Drawer:
             counts = {"min": least, "max": most} if name == "repeat" else {}
             return self._repeat(inner, least, most)._replace(format={"type": name, "content": inner.format, **counts})
         cut = rng.randrange(1, size)
-        parts = [self.draw(cut, until), self.draw(size - cut, until)]
+        last = self.draw(size - cut, until)
+        node = parse_structural_tag({"format": last.format})
+        stops = openings(node) if kind == "sequence" and has_value(node) else ()
+        parts = [self.draw(cut, until + stops), last]
+        _spell_out(stops, parts[0].format)
         joined = _sequence(*parts) if kind == "sequence" else self._either(*parts)
         return joined._replace(format={"type": kind, "elements": [part.format for part in parts]})
 
@@ -158,6 +164,16 @@ class Drawer:
             return found
 
         return Drawn({}, ends, lambda: "".join(inner.sample() for _ in range(self._rng.randint(least, min(most, 3)))))
+
+
+def _spell_out(stops: tuple[str, ...], format_: Format) -> None:
+    """Our free text ends at the fixed text before a value. xgrammar's does so only when told."""
+    if format_["type"] in ("any_text", "triggered_tags"):
+        format_["excludes"] = [*format_.get("excludes", ()), *stops]
+    elif format_["type"] != "tag":
+        rules = [content for _, content in format_.get("rules", ())]
+        for inner in filter(None, [format_.get("content"), *format_.get("elements", ()), *rules]):
+            _spell_out(stops, inner)
 
 
 def _leaf(format_: Format, fits: Callable[[str], Any], sample: Callable[[], str]) -> Drawn:

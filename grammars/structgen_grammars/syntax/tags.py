@@ -1,6 +1,7 @@
 """Reads a structural tag, in the legacy form or as a format.
 
 Free text and free tokens stop at the end of the nearest tag around them, so each format is read with that `until`.
+Before a schema or grammar, free text also stops at the fixed text that follows it.
 """
 
 import json
@@ -11,12 +12,12 @@ from typing import Any, NamedTuple
 
 from structgen_grammars.errors import GrammarError, UnsupportedSchemaError
 from structgen_grammars.regex.python import parse_regex
-from structgen_grammars.regex.tree import Node, Repeat, Text, choice, one_of, repeat, sequence
+from structgen_grammars.regex.tree import Choice, Node, Repeat, Sequence, Text, choice, one_of, repeat, sequence, walk
 from structgen_grammars.schema.limits import MAX_WHITESPACE
 from structgen_grammars.schema.styles.table import BLANKS, style_named
 from structgen_grammars.syntax.ebnf import parse_ebnf
 from structgen_grammars.syntax.fields import Fields
-from structgen_grammars.syntax.nodes import FreeText, Json, Token
+from structgen_grammars.syntax.nodes import FreeText, GrammarRule, Json, Token
 
 
 class Until(NamedTuple):
@@ -228,8 +229,32 @@ def _flags(fields: Fields) -> tuple[bool, bool]:
     return fields.take("at_least_one", bool, default=False), fields.take("stop_after_first", bool, default=False)
 
 
-def _elements(fields: Fields, until: Until) -> list[Node]:
-    return [_format(element, until) for element in fields.children("elements")]
+def _sequence(fields: Fields, until: Until) -> Node:
+    """Were free text to run past the text that announces a value, nothing would ever hold the model to that value."""
+    items: list[Node] = []
+    is_before_value = False
+    for element in reversed(fields.children("elements")):
+        stops = openings(items[-1]) if is_before_value else ()
+        items.append(_format(element, until._replace(texts=until.texts + stops)))
+        is_before_value = is_before_value or has_value(items[-1])
+    return sequence(*reversed(items))
+
+
+def has_value(node: Node) -> bool:
+    """Whether a schema or grammar is a part of it."""
+    return any(isinstance(part, Json | GrammarRule) for part in walk(node))
+
+
+def openings(node: Node) -> tuple[str, ...]:
+    """The fixed texts that it may open with."""
+    match node:
+        case Text(value) if value:
+            return (value,)
+        case Sequence([first, *_]):
+            return openings(first)
+        case Choice(items):
+            return tuple(text for item in items for text in openings(item))
+    return ()
 
 
 _FORMATS: dict[str, Callable[[Fields, Until], Node]] = {
@@ -242,8 +267,8 @@ _FORMATS: dict[str, Callable[[Fields, Until], Node]] = {
     "token": _token,
     "exclude_token": lambda fields, until: _other_token(fields, until.tokens),
     "any_tokens": _any_tokens,
-    "sequence": lambda fields, until: sequence(*_elements(fields, until)),
-    "or": lambda fields, until: choice(*_elements(fields, until)),
+    "sequence": _sequence,
+    "or": lambda fields, until: choice(*(_format(element, until) for element in fields.children("elements"))),
     "optional": lambda fields, until: repeat(_format(fields.child("content"), until), 0, 1),
     "star": lambda fields, until: repeat(_format(fields.child("content"), until)),
     "plus": lambda fields, until: repeat(_format(fields.child("content"), until), 1),

@@ -55,7 +55,9 @@ def test_a_sample_of_model_tags_agrees_with_xgrammar():
         (seq(tag("<w>", regex(".{1,20}"), "</w>"), value_of(ADD)), [f"<w>a</w>{{</w>{ONE}"], ['<w>a</w>{"a": ""}']),
         (seq(regex("[a-z ]+"), text(" is "), BOOLEAN), ["it is true that it is false"], ["it is 1", "it is true so"]),
         (seq(FREE, value_of(ADD)), [ONE, f'Hm {{"a": {ONE}', f"猫{ONE}{ONE}"], ["Hm", ONE + "."]),
-        (seq(FREE, text("A: "), value_of(ADD)), [f"A: no. A: {ONE}"], ["A: no"]),
+        (seq(FREE, text("A: "), value_of(ADD)), [f"A:no. A: {ONE}"], ["A: no", f"A: no. A: {ONE}"]),
+        (seq(FREE, tag("<a>", value_of(ADD), "</a>")), [f"<a <a>{ONE}</a>"], [f"<a>x<a>{ONE}</a>"]),
+        (seq(FREE, text("A: "), text("yes")), ["A: no. A: yes"], ["A: no"]),
         (seq(NUMBER, text(". Done")), ["12. Done", "1.5. Done"], ["1.. Done"]),
         (seq(NUMBER, regex("[0-9]e")), ["12e", "1e55e"], ["1e"]),
         (fmt("star", content=fmt("or", elements=[value_of(ADD), text('{"a": x')])), [f'{ONE}{{"a": x{ONE}'], ['{"a"']),
@@ -70,7 +72,7 @@ def test_a_sample_of_model_tags_agrees_with_xgrammar():
         (fmt("dispatch", rules=[["n=", NUMBER], ["?", BOOLEAN]], excludes=["#"]), ["a n=1. ?true"], ["n=x", "#"]),
         (fmt("dispatch", rules=[["n=", NUMBER]], loop=False), ["a", "a n=1"], ["n=1 a"]),
         (
-            seq(FREE, text("!"), value_of(ADD) | {"style": "qwen_xml"}, FREE),
+            seq(regex(r"[\s\S]*"), text("!"), value_of(ADD) | {"style": "qwen_xml"}, FREE),
             ["! <parameter=!<parameter=a>1</parameter><parameter="],
             ["!<parameter=a>x</parameter>"],
         ),
@@ -174,7 +176,7 @@ def test_the_keys_of_a_json_schema(compiler):
 
 
 @pytest.mark.parametrize(
-    "format_", [seq(FREE, text("A: "), value_of(ADD)), seq(THOUGHT, TOKEN_CALLS | {"at_least_one": True})]
+    "format_", [seq(regex(r"[\s\S]*"), text("A: "), value_of(ADD)), seq(THOUGHT, TOKEN_CALLS | {"at_least_one": True})]
 )
 def test_an_output_ends_within_its_budget(compiler, format_):
     grammar, rng = compiler.structural_tag(whole(format_)), random.Random(0)
