@@ -131,6 +131,8 @@ def _excuse(matcher: Matcher, grammar: Grammar, path: list[int], token: int, is_
         return "a longer gap"
     if is_xml and spelling.isspace() and re.search(rb"unit[^<]*(<[^<>]*>\s*)*\s?[cf]?\s?\Z", text):
         return "whitespace around a listed string"
+    if _is_within_a_trigger(grammar, path):
+        return "a marker's own token that opens a longer trigger"
     allowed = _allowed(vocabulary, matcher.fill_mask)
     can_be_spelt = token in vocabulary.markup and all(map(matcher.fork().accept, vocabulary.encode(spelling)))
     if can_be_spelt and len(allowed) >= _FEW:
@@ -139,6 +141,16 @@ def _excuse(matcher: Matcher, grammar: Grammar, path: list[int], token: int, is_
     if is_xml and (can_be_token or (can_be_spelt and _spells_a_marker(vocabulary, path))):
         return "an element whose markers are half tokens and half spelt out"
     return None
+
+
+def _is_within_a_trigger(grammar: Grammar, path: list[int]) -> bool:
+    """Whether the output, from its last marker token on, is the start of a trigger."""
+    vocabulary = grammar.vocabulary
+    markers = [index for index, token in enumerate(path) if token in vocabulary.markup]
+    begun = b"".join(map(vocabulary.token_bytes, path[markers[-1] :])) if markers else None
+    lists = re.findall(r'"triggers": ?(\[".*?"\])', grammar.lowered.constraint.text)
+    triggers = {trigger.encode() for listed in lists for trigger in json.loads(listed)}
+    return begun is not None and any(trigger.startswith(begun) for trigger in triggers - {begun})
 
 
 def _spells_a_marker(vocabulary: Vocabulary, path: list[int]) -> bool:
