@@ -127,6 +127,9 @@ class Stepper:
         if hidden is not None:
             for sample in self._sampler.score_prompts(plan, hidden):
                 self._outbox.note_scores(sample)
+        for sample in due:
+            if sample.num_forced:  # The text that an output opens with need not wait for a slow first mask.
+                self._outbox.note_forced(sample)
         outcomes = self._draws.draw(hidden, due, check)
         self._runner.wait()  # The next step overwrites this one's inputs.
         return outcomes | whole
