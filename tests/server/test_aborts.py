@@ -69,7 +69,7 @@ def test_abort_while_compiling(served, compiles):
         assert [(event["text"], event["meta_info"]["finish_reason"]["type"]) for event in events.result()] == [
             ("", "abort")
         ]
-    assert compiles[0].cancelled()
+    wait_until(compiles[0].cancelled)
 
 
 def test_broken_compile_is_a_500_and_a_full_pool_a_503(served, compiles, monkeypatch):

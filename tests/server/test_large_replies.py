@@ -128,7 +128,8 @@ def test_a_streams_logprobs_count_until_it_is_read():
         registry = Registry(EngineConfig(model_path="none"), Mock(), 1, Mock())
         inflight = registry.enter(None, 1, 1, is_batch=False)
         inflight.stream_intervals = [1]
-        registry.submit(inflight, [Mock(lowered=None, prompt_ids=[1], num_prompt_alternatives=8)], Mock())
+        prompt = Mock(lowered=None, prediction=None, prompt_ids=[1], num_prompt_alternatives=8)
+        registry.submit(inflight, [prompt], Mock())
         registry.abort(inflight)
         unread = registry.held()["held_logprobs"]
         registry.hang_up(inflight)
