@@ -4,6 +4,7 @@ A compile starts in one of `workers` quick lanes. One that outlasts a short slic
 one of as many slow lanes. If those are full while others wait, it is stopped, and begins again when a slow lane is
 free. So an ordinary compile waits for a slice, and not a whole timeout, for each hostile one ahead of it.
 Every second quick lane that falls free may go to a constraint that is much shorter than the one whose turn it is.
+One that is much shorter than all those in the quick lanes gets a lane beside them, and so waits for no slice.
 
 Slice and timeout count the worker's own CPU time, read from outside, so a busy machine is never blamed on a constraint.
 """
@@ -270,6 +271,19 @@ class CompilePool:
                 task = queue.popleft() if slow else self._next_waiting()
                 if task.waiters:
                     self._start(task)
+        if task := self._take_express():
+            self._start(task)
+
+    def _take_express(self) -> _Task | None:
+        lengths = [_length(task) for task in self._running.values() if not task.slow]
+        if len(lengths) != self._num_lanes:
+            return None
+        with self._lock:
+            task = min((task for task in self._waiting if task.waiters), key=_length, default=None)
+            if task is None or _length(task) * _MUCH > min(lengths):
+                return None
+            self._waiting.remove(task)
+        return task
 
     def _next_waiting(self) -> _Task:
         with self._lock:

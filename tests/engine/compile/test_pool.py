@@ -210,7 +210,7 @@ def test_a_much_shorter_constraint_takes_every_second_turn(make_pool):
     wait_until(lambda: all(task.slow for task in list(pool._running.values())))
     quick = pool.lower(hostile(1))
     busy_worker(pool, but=slow.pid).suspend()  # It uses no CPU time, so it keeps the quick lane.
-    texts = ["x" * 40, "y" * 40, "a", "b"]
+    texts = ["x" * 400, "y" * 400, "a" * 40, "b" * 40]
     futures = [pool.lower(Constraint("regex", text)) for text in texts]
     for text, future in zip(texts, futures, strict=True):
         future.add_done_callback(lambda _, text=text: order.append(text[0]))
@@ -218,6 +218,17 @@ def test_a_much_shorter_constraint_takes_every_second_turn(make_pool):
     held.cancel()
     wait_until(lambda: len(order) == len(texts))
     assert order == ["a", "x", "b", "y"]
+
+
+def test_a_much_shorter_constraint_does_not_wait_for_the_quick_lanes(make_pool):
+    pool = make_pool()
+    held = pool.lower(hostile())
+    slow = busy_worker(pool)
+    wait_until(lambda: all(task.slow for task in list(pool._running.values())))
+    quick = pool.lower(hostile(1))
+    busy_worker(pool, but=slow.pid).suspend()
+    assert pool.lower(Constraint("regex", "a")).result(60).constraint.text == "a"
+    assert held.cancel() and quick.cancel()
 
 
 def test_a_worker_is_unfit_once_its_compiles_together_have_swollen_it(monkeypatch):
