@@ -59,7 +59,7 @@ class Exchange:
         """The backend's `generate`: a reply, a list of them, or an async iterator that needs no closing."""
         reply = await self.backend.generate(body, options)
         if isinstance(reply, dict | list):
-            return await self._held(self._noted(reply))
+            return await self._held(reply)
         return self._follow(self.closed_at_end(reply))
 
     def closed_at_end(self, stream: Any) -> Any:
@@ -69,7 +69,7 @@ class Exchange:
 
     async def encode(self, body: Mapping[str, Any]) -> Any:
         """The backend's `encode`."""
-        return await self._held(self._noted(await self.backend.encode(body)))
+        return await self._held(await self.backend.encode(body))
 
     async def close(self) -> None:
         """Abort the streams that were not read to their end, and give the body's memory back."""
@@ -95,7 +95,10 @@ class Exchange:
 
     async def _held(self, replies: Any) -> Any:
         """The engine has stopped counting whole replies, and a slow reader may keep a large one here for long."""
-        sizes = [packed_bytes(reply) async for reply in paced(replies if isinstance(replies, list) else [replies])]
+        sizes = [
+            packed_bytes(self._noted(reply))
+            async for reply in paced(replies if isinstance(replies, list) else [replies])
+        ]
         if sum(sizes) > _LARGE_REPLY_BYTES:
             self._hold(self._held_bytes + sum(sizes))
         return replies
@@ -111,16 +114,15 @@ class Exchange:
         finally:
             await stream.aclose()
 
-    def _noted(self, replies: Any) -> Any:
-        for reply in replies if isinstance(replies, list) else [replies]:
-            meta = reply["meta_info"]
-            self._rid = self._rid or meta["id"]
-            self._totals.update({name: meta[name] for name in _COUNTED if name in meta})
-            if "finish_reason" in meta:
-                self._totals[meta["finish_reason"]["type"]] += 1
-            if meta.get("valid") is False:
-                self._totals["invalid"] += 1
-        return replies
+    def _noted(self, reply: dict[str, Any]) -> dict[str, Any]:
+        meta = reply["meta_info"]
+        self._rid = self._rid or meta["id"]
+        self._totals.update({name: meta[name] for name in _COUNTED if name in meta})
+        if "finish_reason" in meta:
+            self._totals[meta["finish_reason"]["type"]] += 1
+        if meta.get("valid") is False:
+            self._totals["invalid"] += 1
+        return reply
 
 
 def exchange_of(request: Request) -> Exchange:
