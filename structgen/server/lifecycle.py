@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import dataclasses
-import gc
 import logging
 import resource
 import signal
@@ -17,7 +16,7 @@ from structgen.client.files.workers import WORKERS as FILE_WORKERS
 from structgen.engine.async_engine import AsyncEngine
 from structgen.engine.config import EngineConfig
 from structgen.engine.errors import EngineError
-from structgen.host.memory import keep_trimming
+from structgen.host.memory import keep_tidy, map_large_blocks
 from structgen.ray_cluster import require_ray
 from structgen.server.app import create_app
 from structgen.server.backend import Backend
@@ -42,7 +41,7 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
     """Serve as the whole process until SIGTERM or SIGINT, and drain. Raises ConfigError, ModelError or EngineError."""
     server = Server(_backend(engine_config, config), config)
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
-    keep_trimming()
+    map_large_blocks()
     with contextlib.suppress(ValueError, OSError):  # The usual soft limit of 1,024 would cap the connections.
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     if not engine_config.is_embedding:
@@ -51,8 +50,7 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
         for signal_number in (signal.SIGINT, signal.SIGTERM):
             runner.get_loop().add_signal_handler(signal_number, server.stop)
         try:
-            # A full collection over transformers' modules would stall every stream for a quarter of a second.
-            runner.run(server.run(on_ready=gc.freeze))
+            runner.run(server.run(on_ready=keep_tidy))
         finally:
             EXTRACT_WORKER.close()
             FILE_WORKERS.close()  # Or the exit would wait for a file that /convert is stuck on.

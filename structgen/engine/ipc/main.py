@@ -3,7 +3,6 @@
 It is sent the config, then commands. It sends the CoreInfo, then lists of events, and a string if it fails.
 """
 
-import gc
 import logging
 import os
 import queue
@@ -17,7 +16,7 @@ from structgen.engine.ipc.channel import Channel, pack_events
 from structgen.engine.ipc.links import describe_failure
 from structgen.engine.ipc.messages import Shutdown
 from structgen.host.logs import log_to_stderr
-from structgen.host.memory import keep_trimming
+from structgen.host.memory import keep_tidy
 
 _ORPHAN_GRACE_S = 2.0
 # Each torch call gives up the GIL. A busy mask thread then keeps it for this long: 5 ms by Python's default.
@@ -64,8 +63,7 @@ def main(descriptor: int) -> int:
         from structgen.engine.core.loop import EngineCore
 
         core = EngineCore(config, lambda events: channel.send(pack_events(events)), rehearse=True)
-        gc.freeze()  # A full collection over torch and transformers would stall every stream.
-        keep_trimming()
+        keep_tidy()
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
         inbox.deliver = core.send
         channel.send(core.info)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import os
 from collections.abc import AsyncIterator
@@ -16,6 +15,7 @@ from structgen.engine.async_engine import AsyncEngine
 from structgen.engine.config import EngineConfig
 from structgen.engine.errors import EngineError
 from structgen.host.logs import log_to_stderr
+from structgen.host.memory import keep_tidy
 from structgen.ray_cluster import keep_replica_on_loopback
 from structgen.server.replicas.affinity import NUM_GROUPS
 
@@ -56,7 +56,7 @@ class Replica:
         except Exception as error:
             raise EngineError(str(error)) from None
         self._watcher = asyncio.ensure_future(self._exit_with(self._engine))
-        gc.freeze()  # A full collection over transformers' modules would stall every stream.
+        keep_tidy()
 
     async def __del__(self) -> None:
         if self._watcher is not None:
