@@ -40,15 +40,15 @@ class JsonReply(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._large is None:
             return await super().__call__(scope, receive, send)
-        pieces, opening = json_pieces(self._large), bytearray()
+        pieces, opening, num_bytes = json_pieces(self._large), [], 0
         async for piece in paced(pieces):
-            opening += piece
-            if len(opening) > _WHOLE_BYTES:
+            opening.append(piece)
+            if (num_bytes := num_bytes + len(piece)) > _WHOLE_BYTES:
                 break
         else:
-            self.headers["content-length"] = str(len(opening))
+            self.headers["content-length"] = str(num_bytes)
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        await _send_pieces(chain([opening], pieces), send)
+        await _send_pieces(chain(opening, pieces), send)
         await send({"type": "http.response.body", "body": b""})
 
 
@@ -117,7 +117,7 @@ def _on_one_line(data: bytes) -> bytes:
     return data
 
 
-async def _send_pieces(pieces: Iterable[bytes | bytearray], send: Send) -> None:
+async def _send_pieces(pieces: Iterable[bytes], send: Send) -> None:
     """A piece is made only once the socket has room, so a slow reader holds up no more than its own reply."""
     chunk = bytearray()
     async for piece in paced(pieces):
