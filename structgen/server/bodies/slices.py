@@ -50,7 +50,8 @@ class SlicedJson:
         cuts, colons = self._separators(start, end - 1, depth + 1)
         first = 0
         while first < len(cuts) - 1:
-            last = max(first + 1, bisect_right(cuts, int(cuts[first]) + SLICE_BYTES) - 1)
+            # Members cost more than characters, and the loop waits for a slice at each of its many system calls.
+            last = max(first + 1, bisect_right(cuts, int(cuts[first]) + SLICE_BYTES // 4) - 1)
             low, high = self._trimmed(int(cuts[first]) + 1, int(cuts[last]))
             if low == high and len(cuts) > 2:
                 raise ValueError(f"Expecting value: byte {low}")
