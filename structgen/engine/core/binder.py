@@ -18,6 +18,7 @@ from structgen_grammars.backends.select import loaded_bytes
 from structgen_grammars.matching.memo.matcher import MaskMemo
 
 SLICE_S = 0.05  # Of CPU time.
+_LARGE_BYTES = 4 << 20  # A grammar and source that load to more have threads of their own, so others never wait.
 
 _Bound = dict[Guide, Settled]  # Each with its opening forced text.
 
@@ -35,6 +36,11 @@ class _Request:
     is_binding: bool = False
     awaited: CoreSample | None = None  # The first of the last slice, until it has a slot.
     loaded: Counter[_Loaded] = field(default_factory=Counter)  # How many live samples use each.
+
+
+def _is_large(sample: CoreSample) -> bool:
+    spec = sample.spec
+    return spec.constraint is not None and loaded_bytes(spec.constraint, spec.source) > _LARGE_BYTES
 
 
 class Binder:
@@ -59,7 +65,8 @@ class Binder:
         self._post = post
         self._start = start
         self._memo = MaskMemo(compiler.vocabulary)
-        self._threads = ThreadPoolExecutor(2, "structgen-bind", lower_thread_priority)
+        self._light = ThreadPoolExecutor(2, "structgen-bind", lower_thread_priority)
+        self._heavy = ThreadPoolExecutor(2, "structgen-bind-heavy", lower_thread_priority)
         self._requests: dict[str, _Request] = {}
         self._loaded_for: dict[CoreSample, _Loaded] = {}
         self._lock = threading.Lock()
@@ -89,7 +96,8 @@ class Binder:
                     self._go_on(sample.request)
 
     def close(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
+        self._light.shutdown(cancel_futures=True)
+        self._heavy.shutdown(cancel_futures=True)
 
     def _go_on(self, name: str) -> None:
         request = self._requests[name]
@@ -105,13 +113,14 @@ class Binder:
     def _submit(self, unbound: deque[CoreSample], then: Callable[[_Bound], None]) -> None:
         """Bind a slice, and have the loop call `then`. The loop ends if the task fails."""
         with suppress(RuntimeError):  # The core has shut down.
-            task = self._threads.submit(self._bind_slice, unbound)
+            heavy = _is_large(unbound[0])
+            task = (self._heavy if heavy else self._light).submit(self._bind_slice, unbound, heavy)
             task.add_done_callback(lambda done: done.cancelled() or self._post(lambda: then(done.result())))
 
-    def _bind_slice(self, unbound: deque[CoreSample]) -> _Bound:
+    def _bind_slice(self, unbound: deque[CoreSample], heavy: bool) -> _Bound:
         bound: _Bound = {}
         deadline = time.thread_time() + SLICE_S
-        while unbound and not (bound and time.thread_time() > deadline):
+        while unbound and (heavy or not _is_large(unbound[0])) and not (bound and time.thread_time() > deadline):
             if (sample := unbound.popleft()).finish is not None:
                 continue
             try:

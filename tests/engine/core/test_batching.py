@@ -189,6 +189,23 @@ def test_a_request_loads_no_more_sources_while_it_holds_many(tiny_model_dir, low
     assert all(outcome.tokens for outcome in outcomes)
 
 
+def test_a_small_grammar_does_not_wait_for_large_sources_to_load(driver, lower, monkeypatch):
+    def stuck(grammar, source=None):
+        if source:
+            assert released.wait(60)
+        return new_matcher(grammar, source=source)
+
+    released, new_matcher = threading.Event(), Grammar.matcher
+    verbatim = lower("json_schema", {"type": "string", "x-verbatim": True})
+    monkeypatch.setattr(Grammar, "matcher", stuck)
+    large = driver.submit(*(replace(spec(PROMPT, 3, constraint=verbatim), source="word " * 5000) for _ in range(3)))
+    assert driver.run(spec(PROMPT, 3, constraint=lower("regex", "[a-c]{9}")))[0].tokens
+    assert not any(outcome.finish for outcome in large)
+    released.set()
+    driver.wait(lambda: all(outcome.finish for outcome in large))
+    assert all(outcome.tokens for outcome in large)
+
+
 def test_an_idle_core_notices_a_lost_page(tiny_model_dir, monkeypatch):
     release = PagePool.release
     monkeypatch.setattr(PagePool, "release", lambda pool, pages: release(pool, pages[1:]))
