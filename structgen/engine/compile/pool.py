@@ -271,8 +271,8 @@ class CompilePool:
                 task = queue.popleft() if slow else self._next_waiting()
                 if task.waiters:
                     self._start(task)
-        if task := self._take_express():
-            self._start(task)
+        if express := self._take_express():
+            self._start(express)
 
     def _take_express(self) -> _Task | None:
         lengths = [_length(task) for task in self._running.values() if not task.slow]
