@@ -13,6 +13,7 @@ from typing import Any
 
 from structgen.client.errors import InputError
 from structgen.client.files.converting import convert, draw, explained
+from structgen.client.files.workers import IDLE_S
 
 TASKS: dict[str, Any] = {"convert": convert, "draw": draw}
 _GRACE_S = 5
@@ -22,7 +23,7 @@ def serve(parent: Connection) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # The libraries warn of every flaw in a file.
     with suppress(EOFError, ConnectionError):
-        while True:
+        while parent.poll(IDLE_S):
             task, file, *arguments = parent.recv()
             # The parent keeps the time. This ends a worker that hangs after its parent was killed.
             signal.alarm(math.ceil(min(file.limits.seconds, 1e6)) + _GRACE_S)

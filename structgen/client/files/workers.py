@@ -16,6 +16,7 @@ from structgen.client.files.contents import File, FileLimits
 from structgen.host.processes import ChildProcess, describe_exit
 
 PROGRAM = "structgen.client.files.worker"
+IDLE_S = 30.0  # A worker that has had no file for so long exits.
 _MOST_WORKERS = 4
 _CHECK_EVERY_S = 0.02
 _MOST_KEPT_MB = 400  # A worker that a file has left larger than this is replaced.
@@ -37,7 +38,7 @@ class Workers:
 
     def forget(self) -> None:
         """Begin with no worker, as a forked process must: those that it knows of are its parent's."""
-        self._idle: list[ChildProcess] = []
+        self._idle: list[tuple[ChildProcess, float]] = []  # Each with the time of its last reply.
         self._busy: set[ChildProcess] = set()
         self._turns = threading.Semaphore(_MOST_WORKERS)
 
@@ -57,7 +58,7 @@ class Workers:
             if is_bloated:
                 _end(worker)
             else:
-                self._idle.append(worker)
+                self._idle.append((worker, time.monotonic()))
         if isinstance(outcome, InputError):
             raise outcome
         return outcome
@@ -67,15 +68,15 @@ class Workers:
         for worker in list(self._busy):
             worker.kill()
         while self._idle:
-            _end(self._idle.pop())
+            _end(self._idle.pop()[0])
 
     def _take(self) -> ChildProcess:
         while True:
             try:
-                worker = self._idle.pop()
+                worker, since = self._idle.pop()
             except IndexError:
                 return ChildProcess(PROGRAM, os.environ, stdout=subprocess.DEVNULL)
-            if worker.poll() is None:
+            if worker.poll() is None and time.monotonic() - since < 0.8 * IDLE_S:  # Or it might be just leaving.
                 return worker
             _end(worker)
 

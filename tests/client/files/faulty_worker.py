@@ -16,6 +16,8 @@ def convert(file):
             ctypes.PyDLL(None).sleep(60)  # As a library would, it holds the GIL.
         case "crashes.pdf":
             os.abort()
+        case "impatient.pdf":
+            worker.IDLE_S = 0
         case "swells.pdf":
             _held = b"x" * (150 << 20)
             time.sleep(60)

@@ -82,6 +82,18 @@ def test_a_worker_serves_many_files_and_is_replaced_after_a_fault(faulty, name, 
     assert faulty("good.pdf") != first
 
 
+def test_an_idle_worker_exits_and_is_replaced(faulty):
+    first = faulty("impatient.pdf")
+    assert os.waitid(os.P_PID, first, os.WEXITED | os.WNOWAIT).si_status == 0
+    assert faulty("good.pdf") != first
+
+
+def test_a_worker_that_is_about_to_exit_gets_no_file(faulty, monkeypatch):
+    first = faulty("good.pdf")
+    monkeypatch.setattr(workers, "IDLE_S", 0)
+    assert faulty("good.pdf") != first and not psutil.pid_exists(first)
+
+
 def test_a_hanging_file_holds_up_no_other(faulty):
     with ThreadPoolExecutor() as threads:
         hanging = threads.submit(faulty, "hangs.pdf")
