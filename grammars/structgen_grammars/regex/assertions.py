@@ -15,6 +15,7 @@ from structgen_grammars.regex import charsets, ecma
 from structgen_grammars.regex import expressions as rx
 from structgen_grammars.regex.expressions import Regex
 from structgen_grammars.regex.lookaround import without_assertions
+from structgen_grammars.regex.translation import regex_of
 from structgen_grammars.regex.tree import Anchor, Chars, Choice, Look, Node, Repeat, Sequence, Text, group
 
 _MAX_BRANCHES = 2_000
@@ -74,7 +75,7 @@ class _Translator:
             case Repeat(Choice([Sequence([Look(_, False, True) as look, Chars() as char])])) if rest == (Anchor.END,):
                 # ((?!x).)*$ : nowhere from here on does x begin.
                 found = rx.both(self._ahead(look.body, whole=False), rx.repeat(rx.ANY_CHAR, 1, math.inf))
-                run = _repeated(rx.one_of(char.ranges), node)
+                run = regex_of(node, [rx.one_of(char.ranges)])
                 return rx.sequence(before, rx.both(run, rx.other_than(rx.sequence(rx.ANYTHING, found))))
             case Repeat():
                 return self.follow(before, _unroll(node) + rest, end, whole)
@@ -120,26 +121,14 @@ def _look_behind(before: Regex, body: Node, negated: bool, whole: bool) -> Regex
 
 def _plain(node: Node) -> Regex | None:
     """The strings that the node matches, or None if that depends on what surrounds it."""
-    match node:
-        case Text(value):
-            return rx.literal(value)
-        case Chars(chars):
-            return rx.one_of(chars)
-        case Repeat(item):
-            inner = _plain(item)
-            return inner and _repeated(inner, node)
-        case Sequence(items) | Choice(items):
-            parts = []
-            for item in items:
-                if (part := _plain(item)) is None:
-                    return None
-                parts.append(part)
-            return rx.sequence(*parts) if isinstance(node, Sequence) else rx.either(*parts)
-    return None
-
-
-def _repeated(part: Regex, counts: Repeat) -> Regex:
-    return rx.repeat(part, counts.least, math.inf if counts.most is None else counts.most)
+    if not isinstance(node, Text | Chars | Repeat | Sequence | Choice):
+        return None
+    parts = []
+    for child in node.children():
+        if (part := _plain(child)) is None:
+            return None
+        parts.append(part)
+    return regex_of(node, parts)
 
 
 def _unroll(node: Repeat) -> tuple[Node, ...]:
