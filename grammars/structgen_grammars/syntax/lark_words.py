@@ -57,15 +57,16 @@ def keep_words_apart(start: Node, uses: Mapping[Node, Node], ignorable: Node) ->
         return None
     kinds = [_FREE, *dict.fromkeys(barred.values())]
     gaps = {_FREE: repeat(piece)} | {chars: sequence(repeat(piece), text) for chars, text in comments.items()}
+    all_kinds = [*dict.fromkeys([*kinds, *gaps])]
     leaves: dict[Node, _Copies] = {}
     for use, terminal in uses.items():
         regex, leaves[use] = regexes.get(use), {}
         endings = gaps | {barred[regex]: EMPTY, _FREE: repeat(piece, 1)} if regex and regex in barred else gaps
-        for before in dict.fromkeys([*kinds, *gaps]) if regex else kinds:
+        for before in all_kinds if regex else kinds:
             if (allowed := _without_start(before, terminal, regex, automata)) is not NOTHING:
                 leaves[use] |= {(before, after): sequence(allowed, ending) for after, ending in endings.items()}
     leaves[opening := GrammarRule("", EMPTY)] = {(_FREE, after): gap for after, gap in gaps.items()}
-    return _Copier(leaves, [*dict.fromkeys([*kinds, *gaps])]).whole(Sequence((opening, start)))
+    return _Copier(leaves, all_kinds).whole(Sequence((opening, start)))
 
 
 def _gap_parts(ignorable: Node, automata: Automata) -> tuple[Node, dict[CharSet, Node]]:
