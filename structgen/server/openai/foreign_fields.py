@@ -53,13 +53,10 @@ _INSTEAD = {
     "sampling_params": "its keys go at the top level",
     "schema": "use response_format",
 }
-# Dropping a misspelling of these would give free text to one who asked for structure.
-_STRUCTURE = (
-    "guided_choice guided_grammar guided_json guided_regex json_schema response_format structural_tag "
-    "structured_outputs tool_choice"
-).split()
 # Refused even among free-form keys, where a `schema` or a `response_format` may well be meant for the template.
 _ENGINES_OWN = "guided_choice guided_grammar guided_json guided_regex structural_tag structured_outputs".split()
+# Dropping a misspelling of these would give free text to one who asked for structure.
+_STRUCTURE = sorted([*_ENGINES_OWN, "json_schema", "response_format", "tool_choice"])
 _REMEDY = "give it at the top level of the body, as response_format or structured_outputs"
 
 
