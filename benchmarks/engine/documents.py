@@ -5,6 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
+from benchmarks.client.accuracy import read_lines
 from benchmarks.engine import steering
 from benchmarks.engine.servers import joined
 from benchmarks.engine.workloads import parsed
@@ -20,10 +21,7 @@ class Job:
     def __init__(self, folder, first_seed):
         self.name = folder.name
         self.schema = json.loads((folder / "schema.json").read_text(encoding="utf-8"))
-        self.train, self.dev = (
-            [json.loads(line) for line in (folder / name).read_text(encoding="utf-8").splitlines()]
-            for name in ("train.jsonl", "dev.jsonl")
-        )
+        self.train, self.dev = read_lines(folder / "train.jsonl"), read_lines(folder / "dev.jsonl")
         self.rows = self.train + self.dev
         for seed, row in enumerate(self.rows, first_seed):
             row["seed"] = seed
