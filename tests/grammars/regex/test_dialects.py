@@ -56,19 +56,23 @@ def by_byte(byte_vocabulary):
     return GrammarCompiler(byte_vocabulary)
 
 
+def assert_agrees_with_re(by_byte, pattern, texts, rng):
+    expected = [text for text in texts if re.fullmatch(pattern, text)]
+    try:
+        grammar = by_byte.regex(pattern)
+    except UnsatisfiableSchemaError:
+        assert not expected, pattern
+        return
+    assert [text for text in texts if grammar.check(text)] == expected, pattern
+    text = random_text(grammar, rng, 20)
+    assert text is None or re.fullmatch(pattern, text), pattern
+
+
 def test_a_regex_with_assertions_agrees_with_re(by_byte, seed=0, count=30):
     rng, texts = random.Random(seed), texts_of("aé \n")
     for _ in range(count):
         pattern = random_pattern(rng, PYTHON, ["(?=%s)", "(?!%s)", "(?:%s).*"], rng.randint(2, 6))
-        expected = [text for text in texts if re.fullmatch(pattern, text)]
-        try:
-            grammar = by_byte.regex(pattern)
-        except UnsatisfiableSchemaError:
-            assert not expected, pattern
-            continue
-        assert [text for text in texts if grammar.check(text)] == expected, pattern
-        text = random_text(grammar, rng, 20)
-        assert text is None or re.fullmatch(pattern, text), pattern
+        assert_agrees_with_re(by_byte, pattern, texts, rng)
 
 
 def test_a_regex_that_opens_by_barring_text_agrees_with_re(by_byte, seed=0, count=30):
@@ -77,15 +81,7 @@ def test_a_regex_that_opens_by_barring_text_agrees_with_re(by_byte, seed=0, coun
         barred = random_pattern(rng, [*PYTHON, ".*"], ["(?=%s)", "(?:%s).*"], rng.randint(1, 4))
         rest = random_pattern(rng, [".*", ".{1,2}", r"\w", r"\n", "[^a]", "a", "(?!a)"], [], rng.randint(1, 3))
         pattern = rng.choice([f"(?!{barred}){rest}", f"((?!{barred}).)*"])
-        expected = [text for text in texts if re.fullmatch(pattern, text)]
-        try:
-            grammar = by_byte.regex(pattern)
-        except UnsatisfiableSchemaError:
-            assert not expected, pattern
-            continue
-        assert [text for text in texts if grammar.check(text)] == expected, pattern
-        text = random_text(grammar, rng, 20)
-        assert text is None or re.fullmatch(pattern, text), pattern
+        assert_agrees_with_re(by_byte, pattern, texts, rng)
 
 
 def test_barred_words_stand_beside_a_long_repeat(by_byte):
