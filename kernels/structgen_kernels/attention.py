@@ -63,6 +63,7 @@ def paged_attention(
     soft_cap: float | None = None,  # scores become soft_cap * tanh(score / soft_cap)
     alibi_slopes: Tensor | None = None,  # [heads]; slope * distance is taken off each score
     invariant: bool = False,  # a token's result is the same, bit for bit, in any batch, chunking and pages
+    reuse_plan: bool = False,  # the batch is as it was at the last call, unless its memo is empty; a CPU assumes so
 ) -> Tensor:
     """[T, heads, v_dim]; zero for tokens that belong to no sequence. Pool rows outside a sequence are never read."""
     num_tokens, heads, dim = q.shape

@@ -1,10 +1,16 @@
 """Fused row-wise layers. A row's result never depends on the other rows, bit for bit, unless `invariant` is False."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from structgen_kernels.dispatch import with_triton_twin
+
+# GELU's tanh form is x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x^3).
+GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
 
 
 @with_triton_twin
@@ -32,4 +38,15 @@ def silu_and_mul(gate_up: Tensor, *, invariant: bool = True) -> Tensor:
     gate = gate.float()
     # torch's own silu rounds the tail of a vectorised loop differently from its body; exp does not.
     denominator = gate.neg().exp_().add_(1)
+    return torch.div(gate, denominator, out=denominator).to(up.dtype).mul_(up)
+
+
+@with_triton_twin
+def gelu_and_mul(gate_up: Tensor, *, invariant: bool = True) -> Tensor:
+    """As `silu_and_mul`, with the tanh form of GELU."""
+    gate, up = gate_up.chunk(2, dim=-1)
+    if not invariant:
+        return F.gelu(gate, approximate="tanh").mul_(up)
+    gate = gate.float()
+    denominator = (gate * gate).mul_(GELU_CUBIC).add_(GELU_LINEAR).mul_(gate).neg_().exp_().add_(1)
     return torch.div(gate, denominator, out=denominator).to(up.dtype).mul_(up)

@@ -5,8 +5,26 @@ import triton.language as tl
 from torch import Tensor
 
 from structgen_kernels.launch_triton import await_inputs, ceil_div, dense_rows, gpu_of, power_of_two
+from structgen_kernels.layers import GELU_CUBIC, GELU_LINEAR
 
-SILU_BLOCK = 1024
+GATE_BLOCK = 1024
+_GELU_LINEAR, _GELU_CUBIC = tl.constexpr(GELU_LINEAR), tl.constexpr(GELU_CUBIC)
+
+
+@triton.jit
+def normed_row(x, weight, residual, eps, HIDDEN: tl.constexpr, BLOCK: tl.constexpr):
+    """The norm of the row at `x`, in float32, after adding it to the one at `residual`."""
+    columns = tl.arange(0, BLOCK)
+    inside = columns < HIDDEN
+    gain = tl.load(weight + columns, mask=inside, other=0).to(tl.float32)
+    values = tl.load(x + columns, mask=inside, other=0).to(tl.float32)
+    if residual is not None:
+        total = values + tl.load(residual + columns, mask=inside, other=0).to(tl.float32)
+        total = total.to(residual.dtype.element_ty)
+        tl.store(residual + columns, total, mask=inside)
+        values = total.to(tl.float32)
+    normed = (values * tl.rsqrt(tl.sum(values * values) / HIDDEN + eps)).to(x.dtype.element_ty)
+    return normed.to(tl.float32) * gain
 
 
 @triton.jit(do_not_specialize=["inner"])
@@ -15,19 +33,16 @@ def _rms_norm_kernel(
     HIDDEN: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
-    row = tl.program_id(0)
+    row, columns = tl.program_id(0), tl.arange(0, BLOCK)
     i, j = (row // inner).to(tl.int64), (row % inner).to(tl.int64)
-    columns = tl.arange(0, BLOCK)
-    inside = columns < HIDDEN
-    gain = tl.load(weight + columns, mask=inside).to(tl.float32)
-    values = tl.load(x + i * x_outer + j * x_inner + columns, mask=inside, other=0).to(tl.float32)
     if residual is not None:
-        pointers = residual + i * residual_outer + j * residual_inner + columns
-        total = (values + tl.load(pointers, mask=inside, other=0).to(tl.float32)).to(residual.dtype.element_ty)
-        tl.store(pointers, total, mask=inside)
-        values = total.to(tl.float32)
-    normed = (values * tl.rsqrt(tl.sum(values * values) / HIDDEN + eps)).to(out.dtype.element_ty)
-    tl.store(out + row.to(tl.int64) * HIDDEN + columns, normed.to(tl.float32) * gain, mask=inside)
+        residual += i * residual_outer + j * residual_inner
+    normed = normed_row(x + i * x_outer + j * x_inner, weight, residual, eps, HIDDEN, BLOCK)
+    tl.store(out + row.to(tl.int64) * HIDDEN + columns, normed, mask=columns < HIDDEN)
+
+
+def warps_for_row(block: int) -> int:
+    return min(max(block // 512, 1), 16)
 
 
 def _as_3d(x: Tensor) -> Tensor:
@@ -45,29 +60,42 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = No
     _rms_norm_kernel[(outer * inner,)](
         rows, dense_rows(weight), residual, out, eps, inner, *rows.stride()[:2],
         *(rows if residual is None else _as_3d(residual)).stride()[:2],
-        HIDDEN=hidden, BLOCK=block, num_warps=min(max(block // 512, 1), 16), **gpu_of(x.device).overlap,
+        HIDDEN=hidden, BLOCK=block, num_warps=warps_for_row(block), **gpu_of(x.device).overlap,
     )  # fmt: skip
     return out
 
 
 @triton.jit
-def _silu_and_mul_kernel(gate_up, out, row_stride, width, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+def gated(row, columns, width, GELU: tl.constexpr):
+    """activation(gate) * up, in float32, at some columns of a row that holds the gate and then `up`."""
+    gate = tl.load(row + columns, mask=columns < width, other=0).to(tl.float32)
+    up = tl.load(row + width + columns, mask=columns < width, other=0).to(tl.float32)
+    logit = (gate * gate * _GELU_CUBIC + _GELU_LINEAR) * gate if GELU else gate
+    return (gate / (1 + tl.exp(-logit))).to(row.dtype.element_ty).to(tl.float32) * up
+
+
+@triton.jit
+def _gate_kernel(gate_up, out, row_stride, width, GELU: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
     await_inputs(OVERLAP)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < width
-    gate = tl.load(gate_up + row * row_stride + columns, mask=inside, other=0).to(tl.float32)
-    up = tl.load(gate_up + row * row_stride + width + columns, mask=inside, other=0).to(tl.float32)
-    activated = (gate / (1 + tl.exp(-gate))).to(out.dtype.element_ty)
-    tl.store(out + row * width + columns, activated.to(tl.float32) * up, mask=inside)
+    tl.store(out + row * width + columns, gated(gate_up + row * row_stride, columns, width, GELU), mask=columns < width)
 
 
-def silu_and_mul(gate_up: Tensor, *, invariant: bool = True) -> Tensor:
+def _gate(gate_up: Tensor, gelu: bool) -> Tensor:
     """The kernel is invariant at no cost, so it needs no second form."""
     width = gate_up.shape[-1] // 2
     rows = dense_rows(gate_up.reshape(-1, 2 * width))
     out = gate_up.new_empty(*gate_up.shape[:-1], width)
-    _silu_and_mul_kernel[len(rows), ceil_div(width, SILU_BLOCK)](
-        rows, out, rows.stride(0), width, BLOCK=SILU_BLOCK, **gpu_of(out.device).overlap
+    _gate_kernel[len(rows), ceil_div(width, GATE_BLOCK)](
+        rows, out, rows.stride(0), width, GELU=gelu, BLOCK=GATE_BLOCK, **gpu_of(out.device).overlap
     )
     return out
+
+
+def silu_and_mul(gate_up: Tensor, *, invariant: bool = True) -> Tensor:
+    return _gate(gate_up, gelu=False)
+
+
+def gelu_and_mul(gate_up: Tensor, *, invariant: bool = True) -> Tensor:
+    return _gate(gate_up, gelu=True)

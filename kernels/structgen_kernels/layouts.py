@@ -23,7 +23,7 @@ class AttentionBatch:
     seq_lens: Tensor  # [B] int32, this step's tokens included
     slots: Tensor  # [B] int32, each sequence's row of page_table
     page_table: Tensor  # [max_slots, max_pages] int32; entries past a sequence's end are stale
-    # Indices that the CPU path derives once for a step and reuses in every layer.
+    # Indices that attention derives once for a step and reuses in every layer.
     memo: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
 
 

@@ -27,6 +27,11 @@ class ProductTile(NamedTuple):
     stages: int
     spread: bool  # whether each part has its own program
 
+    def fitted(self, element_size: int, gpu: Gpu) -> "ProductTile":
+        """With no more stages than shared memory holds."""
+        stage_bytes = (self.rows + self.columns) * self.depth * element_size
+        return self._replace(stages=min(self.stages, gpu.shared_bytes // stage_bytes))
+
 
 @triton.jit
 def _finish(total, bias, columns, width):
@@ -37,7 +42,7 @@ def _finish(total, bias, columns, width):
 
 @triton.jit(do_not_specialize=["height"])
 def _product_kernel(
-    x, weight, bias, out, height, width, depth, part_depth, x_stride, weight_stride,
+    x, weight, x_scales, weight_scales, bias, out, height, width, depth, part_depth, x_stride, weight_stride,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PARTS: tl.constexpr, EVEN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -60,12 +65,15 @@ def _product_kernel(
         for step in range(tl.cdiv(tl.minimum(part_depth, depth - start), DEPTH)):
             inner = start + step * DEPTH + tl.arange(0, DEPTH)[None, :]
             if EVEN:
-                a = tl.load(x_rows + inner, mask=rows[:, None] < height, other=0)
+                a = tl.load(x_rows + inner, mask=rows[:, None] < height, other=0.0)
                 b = tl.load(weight_rows + inner)
             else:
-                a = tl.load(x_rows + inner, mask=(rows[:, None] < height) & (inner < depth), other=0)
-                b = tl.load(weight_rows + inner, mask=inner < depth, other=0)
+                a = tl.load(x_rows + inner, mask=(rows[:, None] < height) & (inner < depth), other=0.0)
+                b = tl.load(weight_rows + inner, mask=inner < depth, other=0.0)
             partial_sum = tl.dot(b, tl.trans(a), partial_sum, input_precision="ieee")
+        if x_scales is not None:
+            partial_sum *= tl.load(weight_scales + columns, mask=columns < width, other=0)[:, None]
+            partial_sum *= tl.load(x_scales + rows, mask=rows < height, other=0)[None, :]
         total = partial_sum if PARTS == 1 else total + partial_sum
     targets = out + (tl.program_id(1) * height + rows).to(tl.int64)[:, None] * width + columns[None, :]
     inside = (rows[:, None] < height) & (columns[None, :] < width)
@@ -100,24 +108,35 @@ def choose_tile(height: int, weight: Tensor, gpu: Gpu) -> ProductTile:
         tile = ProductTile(rows, STRIP if rows < 64 else 2 * STRIP, 128, 4, 4, spread=True)
     else:
         tile = ProductTile(128, 128, 64, 8, 5, spread=rows <= 256)
-    stage_bytes = (tile.rows + tile.columns) * tile.depth * weight.element_size()
-    return tile._replace(stages=min(tile.stages, gpu.shared_bytes // stage_bytes))
+    return tile._replace(depth=tile.depth * 2 // weight.element_size()).fitted(weight.element_size(), gpu)
 
 
-def tiled_product(x: Tensor, weight: Tensor, bias: Tensor | None, parts: int, tile: ProductTile) -> Tensor:
-    x = dense_rows(x)
+def tiled_product(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    parts: int,
+    tile: ProductTile,
+    scales: tuple[Tensor, Tensor] | None = None,  # for 8-bit floats: of the rows of x, and of those of the weight
+    dtype: torch.dtype | None = None,  # of the result, if not x's
+) -> Tensor:
+    x, dtype = dense_rows(x), dtype or x.dtype
     height, (width, depth) = len(x), weight.shape
     overlap = gpu_of(x.device).overlap
     spread = tile.spread and parts > 1
-    planes = x.new_empty(parts, height, width, dtype=torch.float32) if spread else x.new_empty(height, width)
+    planes = x.new_empty(
+        (parts, height, width) if spread else (height, width), dtype=torch.float32 if spread else dtype
+    )
     _product_kernel[ceil_div(height, tile.rows) * ceil_div(width, tile.columns), parts if spread else 1](
-        x, weight, None if spread else bias, planes, height, width, depth,
+        x, weight, *(scales or (None, None)), None if spread else bias, planes, height, width, depth,
         ceil_div(depth, parts * PART_ALIGNMENT) * PART_ALIGNMENT, x.stride(0), weight.stride(0),
         ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth, PARTS=1 if spread else parts,
         EVEN=depth % tile.depth == 0,
         num_warps=tile.warps, num_stages=tile.stages, **overlap,
+        # A part is scaled and then added. Fusing the two would round unlike parts that have programs of their own.
+        enable_fp_fusion=scales is None,
     )  # fmt: skip
-    return sum_planes(planes, bias, x.dtype) if spread else planes
+    return sum_planes(planes, bias, dtype) if spread else planes
 
 
 def sum_planes(planes: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -1,13 +1,24 @@
 """Writing and reading paged key and value pools, [pages, page_size, kv_heads, dim].
 
 Row r of a pool is offset r % page_size of page r // page_size. A pool may be a strided view whose last dimension is
-dense, and may be float8_e5m2, or on a CPU float16.
+dense, and may be float8_e4m3fn or float8_e5m2, or on a CPU float16.
 """
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from structgen_kernels.dispatch import with_triton_twin
+from structgen_kernels.layers import rms_norm
+
+
+class HeadNorms(NamedTuple):
+    """The arguments of `rms_norm` for each head of the queries and of the keys."""
+
+    q_weight: Tensor  # [dim]
+    k_weight: Tensor
+    eps: float
 
 
 def _as_rows(pool: Tensor) -> Tensor | None:
@@ -26,7 +37,7 @@ def read_rows(pool: Tensor, rows: Tensor | slice) -> Tensor:
 
 
 def _write_rows(pool: Tensor, rows: Tensor, values: Tensor) -> None:
-    if pool.dtype != values.dtype and pool.dtype in (torch.float8_e5m2, torch.float16):
+    if pool.dtype != values.dtype and pool.dtype in (torch.float8_e4m3fn, torch.float8_e5m2, torch.float16):
         limit = torch.finfo(pool.dtype).max  # An outlier must saturate: an infinite key would poison its sequence.
         values = values.clamp(-limit, limit)
     flat = _as_rows(pool)
@@ -68,9 +79,13 @@ def rope_and_store(
     k_pool: Tensor,
     v_pool: Tensor,
     kv_rows: Tensor,  # [T] int32
+    norms: HeadNorms | None = None,  # applied before the rotation
 ) -> None:
     """Apply half-split rotary embeddings to q and k, and store the rotated k and v."""
-    both = torch.cat((q, k), dim=1)
+    if norms is None:
+        both = torch.cat((q, k), dim=1)
+    else:
+        both = torch.cat((rms_norm(q, norms.q_weight, norms.eps), rms_norm(k, norms.k_weight, norms.eps)), dim=1)
     _rotate(both, cos, sin)
     rotated, k = both.split_with_sizes((q.shape[1], k.shape[1]), 1)
     q.copy_(rotated)

@@ -29,6 +29,12 @@ def dtype(request, device):
 
 
 @pytest.fixture
+def randn(device, dtype):
+    torch.manual_seed(0)
+    return lambda *shape: torch.randn(*shape, device=device).to(dtype)
+
+
+@pytest.fixture
 def ordered_dot(device, monkeypatch):
     """Make the interpreter's dot sum in order, as a GPU does. numpy's order depends on the tile and the row."""
     if not dispatch.uses_triton(torch.empty(0)):

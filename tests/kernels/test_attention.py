@@ -78,8 +78,38 @@ def test_a_long_prompt_beside_a_decode(device):
         check(make_case([(1, 9, 0), (260, 270, 0)], heads=1, kv_heads=1, dim=dim, dtype=torch.float16, device=device))
 
 
-def test_fp8_pools(device, dtype):
-    check(make_case([(3, 20, 0)], dtype=dtype, pool_dtype=torch.float8_e5m2, device=device))
+@pytest.mark.parametrize("pool_dtype", [torch.float8_e5m2, torch.float8_e4m3fn], ids=str)
+def test_fp8_pools(device, dtype, pool_dtype):
+    check(make_case([(3, 20, 0), (33, 140, 0)], dtype=dtype, pool_dtype=pool_dtype, device=device))
+
+
+@pytest.fixture
+def eager_sharing(monkeypatch):
+    """Three sequences with a page in common are worth reading it once for."""
+    plan = pytest.importorskip("structgen_kernels.attention_plan_triton")
+    monkeypatch.setattr(plan, "MIN_SHARERS", 3)
+    monkeypatch.setattr(plan, "MIN_SHARED_READS", 1)
+    return plan
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_long_chunks_and_shared_prefixes_in_16_bits(device, eager_sharing, seed):
+    rng = random.Random(seed)
+    shapes = [(rng.choice([1, 45]), 330, 0)]
+    for _ in range(6):
+        shared, new = rng.choice([0, 40, 280, 280]), rng.choice([1, 3, 7, 20])
+        shapes.append((new, shared + rng.randint(0, 9) + new, shared))
+    heads = {"kv_heads": 1, "dim": 24, "page_size": rng.choice([1, 8])} if seed < 4 else {"heads": 6, "dim": 128}
+    case = make_case(shapes, dtype=torch.float16, padding=seed % 3 * 40, device=device, **heads)
+    check(case, **options_on(device, list(OPTIONS)[seed % (4 if seed < 4 else 2)]))
+
+
+def test_only_pages_that_sequences_hold_from_their_start_are_read_once(device, eager_sharing):
+    case = make_case([(1, 50, 0)] + [(2, 50, 32)] * 4 + [(1, 50, 0), (9, 50, 32)], device=device)
+    case.batch.page_table[case.batch.slots[4], 5] = case.batch.page_table[case.batch.slots[5], 0]
+    plan = eager_sharing.plan_wide(case.batch, len(case.q), page_size=4, tile_tokens=8, long_tokens=4)
+    assert plan.covered.tolist() == [32, 32, 32, 32, 20, 0, 50]
+    assert plan.num_tiles.item() == 2 + 2
 
 
 def test_pools_that_interleave_their_pages(device):

@@ -3,13 +3,9 @@ import torch
 import torch.nn.functional as F
 
 from structgen_kernels import PackedLinear, rms_norm, rope_and_store, silu_and_mul, store_kv
+from structgen_kernels.layers import gelu_and_mul
+from structgen_kernels.pools import HeadNorms
 from tests.kernels.closeness import assert_near
-
-
-@pytest.fixture
-def randn(device, dtype):
-    torch.manual_seed(0)
-    return lambda *shape: torch.randn(*shape, device=device).to(dtype)
 
 
 def exact_norm(x, weight):
@@ -41,6 +37,14 @@ def test_silu_and_mul(randn):
     assert_near(silu_and_mul(gate_up), F.silu(gate) * up)
 
 
+@pytest.mark.parametrize("invariant", [False, True])
+def test_gelu_and_mul(randn, invariant):
+    gate_up = randn(3, 2 * 1100) * 4
+    gate_up[..., 0] = -200
+    gate, up = gate_up.double().chunk(2, -1)
+    assert_near(gelu_and_mul(gate_up, invariant=invariant), F.gelu(gate, approximate="tanh") * up)
+
+
 def rotated(x, cos, sin):
     x, half = x.double().clone(), cos.shape[1] // 2
     turned = torch.cat([-x[..., half : 2 * half], x[..., :half]], -1)
@@ -49,14 +53,17 @@ def rotated(x, cos, sin):
 
 
 @pytest.mark.parametrize("rotary_dim", [24, 8])
-def test_rope_and_store(randn, device, rotary_dim):
+@pytest.mark.parametrize("normed", [False, True])
+def test_rope_and_store(randn, device, rotary_dim, normed):
     qkv, cos, sin = randn(3, 15, 24), randn(3, rotary_dim), randn(3, rotary_dim)
     pools, rows = randn(2, 4, 4, 3, 24), torch.tensor([13, 2, 7], dtype=torch.int32, device=device)
     q, k, v = qkv.split([9, 3, 3], dim=1)
     expected_qkv, expected_pools = qkv.double(), pools.double().flatten(1, 2)
-    expected_qkv[:, :9] = rotated(q, cos, sin)
-    expected_pools[0, rows], expected_pools[1, rows] = rotated(k, cos, sin), v.double()
-    rope_and_store(q, k, v, cos, sin, *pools, rows)
+    norms = HeadNorms(randn(24), randn(24), 1e-5) if normed else None
+    expected_qkv[:, :9] = rotated(exact_norm(q, norms.q_weight) if normed else q, cos, sin)
+    expected_pools[0, rows] = rotated(exact_norm(k, norms.k_weight) if normed else k, cos, sin)
+    expected_pools[1, rows] = v.double()
+    rope_and_store(q, k, v, cos, sin, *pools, rows, norms)
     assert_near(qkv, expected_qkv)
     assert_near(pools.flatten(1, 2), expected_pools)
 
@@ -69,11 +76,12 @@ def test_store_kv_into_interleaved_pools_of_unequal_width(randn, device):
     assert torch.equal(pages, expected)
 
 
-def test_fp8_pools_saturate(device):
+@pytest.mark.parametrize(("dtype", "largest"), [(torch.float8_e5m2, 57344), (torch.float8_e4m3fn, 448)], ids=str)
+def test_fp8_pools_saturate(device, dtype, largest):
     k = torch.tensor([[[1e6, -1e6, 0.75, -3.0]]], device=device)
-    pools = torch.zeros(2, 1, 1, 1, 4, device=device).to(torch.float8_e5m2)
+    pools = torch.zeros(2, 1, 1, 1, 4, device=device).to(dtype)
     store_kv(k, k, *pools, torch.zeros(1, dtype=torch.int32, device=device))
-    assert pools.float().flatten().tolist() == [57344, -57344, 0.75, -3] * 2
+    assert pools.float().flatten().tolist() == [largest, -largest, 0.75, -3] * 2
 
 
 def test_a_row_never_depends_on_its_neighbours(device):
