@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", "--model-path", help="load this model, or what `structgen tune` made, and use no server")
     add = target.add_argument
     add("--lora-path", metavar="NAME", help="an adapter that the server has, or with --model an adapter's folder")
-    add("--quantization", choices=["int8"], help="with --model on an x86 CPU: faster, in half the memory")
+    add("--quantization", choices=["fp8", "int8"], help="with --model: fp8 on a GPU, int8 on an x86 CPU")
     add("--api-key", help="the server's key (default: $STRUCTGEN_API_KEY)")
     add("--concurrency", type=positive, default=16, metavar="N", help="requests at a time (default: 16)")
     add("--timeout", type=_seconds, metavar="S", help="fail a document that takes longer, in seconds (default: none)")

@@ -33,8 +33,8 @@ class EngineConfig:
     dtype: Literal["auto", "half", "float16", "bfloat16", "float", "float32"] = Field(
         default="auto", description="auto is the checkpoint's type on a GPU and float32 on a CPU"
     )
-    quantization: Literal["int8"] | None = Field(
-        default=None, description="on an x86 CPU, 8-bit weights and products with a 16-bit KV cache"
+    quantization: Literal["fp8", "int8"] | None = Field(
+        default=None, description="8-bit weights and products: fp8 for a GPU, int8 for an x86 CPU"
     )
     device: str | None = Field(default=None, description="cpu, cuda or cuda:N")
     random_seed: int | None = Field(
@@ -69,8 +69,8 @@ class EngineConfig:
         default_factory=dict, description="NAME=module:function, for requests to choose by name"
     )
 
-    kv_cache_dtype: Literal["auto", "fp8_e5m2"] = Field(
-        default="auto", description="fp8_e5m2 halves the KV cache on a GPU"
+    kv_cache_dtype: Literal["auto", "fp8_e4m3", "fp8_e5m2"] = Field(
+        default="auto", description="a byte a number in the KV cache; fp8_e4m3 is the more exact"
     )
     tp_size: int = Field(default=1, ge=1, description="devices that one copy of the model is split over")
     is_embedding: bool = Field(default=False, description="serve embeddings and generate nothing")

@@ -11,9 +11,11 @@ from structgen.models.converters import BUILT_IN
 from structgen.models.devices import choose_dtype, require_memory
 from structgen.models.errors import ModelError
 from structgen.models.hub import explained, read_json, read_tensors
+from structgen.models.lora_files import adaptable_layers
 from structgen.models.options import ModelOptions
 from structgen.models.registry import find_converter
 from structgen.models.support import check_config, check_quantization, check_skeleton, refusal
+from structgen_kernels.linear_fp8 import has_fp8_products
 
 _LOAD_FORMATS = ("auto", "safetensors", "dummy")
 _NARROW = {torch.bfloat16, torch.float16}
@@ -42,7 +44,7 @@ class Checkpoint:
             self.skeleton = self._build(torch.device("meta"))
         if not options.is_embedding:
             check_skeleton(self.skeleton)
-        check_quantization(options.quantization, self.skeleton, self.dtype, device)
+        check_quantization(options, self.skeleton, self.dtype, device)
 
     def load(self, *, as_stored: bool = False) -> Any:
         """Return the whole model: dummy weights on the device, and real ones mapped into the CPU's memory.
@@ -53,6 +55,8 @@ class Checkpoint:
         remedy = "Use a smaller model."
         if self.dtype == torch.float32 and not self._options.quantization:
             remedy = f"Use a smaller model or {'--quantization int8' if as_stored else '--dtype bfloat16'}."
+        elif self.device.type == "cuda" and not self._options.quantization and has_fp8_products(self.device):
+            remedy = "Use a smaller model or --quantization fp8."
         require_memory(f"the weights of {self._path!r}", self._bytes_needed(dummy, as_stored), self.device, remedy)
         with explained("the weights", self._path):
             if dummy:
@@ -66,10 +70,14 @@ class Checkpoint:
     def _bytes_needed(self, dummy: bool, as_stored: bool) -> int:
         size = sum(parameter.nbytes for parameter in self.skeleton.parameters())
         if self.device.type == "cuda":
+            if self._options.quantization:
+                layers = sum(layer.weight.numel() for layer in adaptable_layers(self.skeleton).values())
+                layers += sum(parameter.numel() for parameter in self.skeleton.parameters() if parameter.ndim == 3)
+                size += layers if dummy else layers * (1 - self.dtype.itemsize)  # Dummy ones are made whole first.
             return size if dummy else size // self._options.tp_size
         if as_stored and not dummy:
             width = 2 if self.config.dtype in _NARROW else 4
-            packed = 1 if self._options.quantization else 4 if self._options.deterministic else width
+            packed = 1 if self._options.quantization == "int8" else 4 if self._options.deterministic else width
             return size // 4 * packed + self.skeleton.get_input_embeddings().weight.numel() * width
         # PackedLinear may keep a second copy of each weight, mostly in float16.
         return size + size // 2 if self.dtype == torch.float32 else size

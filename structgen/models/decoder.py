@@ -49,10 +49,12 @@ class DecoderModel(PagedModel):
         self.hook = AttentionHook(self._decoder, rope)
         self.hook.install()
         self._survey = self._run_survey()
-        kv_dtype = choose_kv_dtype(options.kv_cache_dtype, torch.float16 if options.quantization else self.dtype)
+        kv_dtype = choose_kv_dtype(
+            options.kv_cache_dtype, torch.float16 if options.quantization == "int8" else self.dtype
+        )
         self.pool = KVPool(self._survey.shapes, kv_dtype, self.device)
         self.kv_bytes_per_token = self.pool.bytes_per_token
-        self._kernel_options = {"invariant": self._invariant, "alibi_slopes": self._alibi_slopes()}
+        self._kernel_options = {"invariant": self._invariant, "reuse_plan": True, "alibi_slopes": self._alibi_slopes()}
 
         self._pristine_decoder = Snapshot(self._decoder)
         self._pristine_head = Snapshot(module.get_output_embeddings())
@@ -122,11 +124,10 @@ class DecoderModel(PagedModel):
         self._fused: FusedDecoder | None = None  # Frees the old packed weights before new ones are made.
         self._projections.quantize_again()
         fusable = not self._decoder_edited and (shard is None or shard.keeps_activations_local)
-        if fusable and can_fuse(decoder, plain_modules=not (self._invariant or self.adapter_names)):
+        if fusable and can_fuse(decoder):
             positions = self.context_length + (self.rope_switch or 0)
-            reduce = shard.group.sum if shard else None
             self._fused = FusedDecoder(
-                decoder, self._survey.settings, positions, self._projections, self._adapters, self._invariant, reduce
+                decoder, self._survey.settings, positions, self._projections, self._adapters, self._invariant, shard
             )
         self._projections.pack_the_rest()
 

@@ -14,6 +14,7 @@ _DTYPES = {
     "float": torch.float32,
     "float32": torch.float32,
 }
+_KV_DTYPES = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 _GIB = 2**30
 
 
@@ -50,9 +51,9 @@ def choose_dtype(name: str, stored: torch.dtype | None, device: torch.device) ->
 
 def choose_kv_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
     """Return the type that keys and values are stored in."""
-    if name not in ("auto", "fp8_e5m2"):
-        raise ModelError(f"--kv-cache-dtype must be auto or fp8_e5m2, got {name!r}.")
-    return dtype if name == "auto" else torch.float8_e5m2
+    if name not in ("auto", *_KV_DTYPES):
+        raise ModelError(f"--kv-cache-dtype must be auto, {' or '.join(_KV_DTYPES)}; got {name!r}.")
+    return _KV_DTYPES.get(name, dtype)
 
 
 def free_bytes(device: torch.device) -> int:

@@ -1,37 +1,33 @@
-"""Fused layers for the Llama-style families: nine kernel launches a layer.
+"""Fused layers for the Llama-style families, for Gemma and for experts.
 
 transformers' modules keep their places, and still compute the same as these layers.
 """
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from structgen.models.attention import PagedStep
 from structgen.models.lora import Adapters
+from structgen.models.parallel.sharding import Shard
 from structgen.models.projections import Projections
-from structgen_kernels import paged_attention, rms_norm, rope_and_store, silu_and_mul
+from structgen.models.sublayers import GatedMlp, MixtureMlp, Parts, Projection, children
+from structgen_kernels import paged_attention, rope_and_store
+from structgen_kernels.pools import HeadNorms
 
-_DENSE_FAMILIES = frozenset({"llama", "mistral", "phi3", "qwen2", "qwen3"})
-_EXPERT_FAMILIES = frozenset({"mixtral", "qwen2_moe", "qwen3_moe"})
-
-Reduce = Callable[[Tensor], Tensor]
+_SILU_FAMILIES = frozenset({"llama", "mistral", "mixtral", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"})
+_GEMMA_FAMILIES = frozenset({"gemma2", "gemma3_text"})
 
 
-def can_fuse(decoder: Any, *, plain_modules: bool) -> bool:
-    """Whether FusedDecoder computes what this decoder does.
-
-    Experts stay transformers' modules, so they qualify only with `plain_modules`: no adapters, no invariance.
-    """
+def can_fuse(decoder: Any) -> bool:
+    """Whether FusedDecoder computes what this decoder does."""
     config = decoder.config
-    families = _DENSE_FAMILIES | _EXPERT_FAMILIES if plain_modules else _DENSE_FAMILIES
-    return (
-        config.model_type in families
-        and type(decoder).__module__.startswith("transformers.models.")
-        and config.hidden_act == "silu"
-    )
+    if not type(decoder).__module__.startswith("transformers.models."):
+        return False
+    if config.model_type in _GEMMA_FAMILIES:
+        return config.hidden_activation == "gelu_pytorch_tanh"
+    return config.model_type in _SILU_FAMILIES and config.hidden_act == "silu"
 
 
 class FusedDecoder:
@@ -45,106 +41,84 @@ class FusedDecoder:
         projections: Projections,
         adapters: Adapters,
         invariant: bool,
-        reduce: Reduce | None,
+        shard: Shard | None,
     ) -> None:
-        def project(linears: Sequence[nn.Linear], partial_sum: bool = False) -> _Projection:
-            return _Projection(linears, projections, adapters, reduce if partial_sum else None)
-
+        parts = Parts(projections, adapters, shard, invariant, decoder.config.model_type in _GEMMA_FAMILIES)
+        # Gemma 3 has a RoPE for each type of layer. The type is then a further argument of the rotary module.
+        kinds = [(kind,) for kind in decoder.config.layer_types] if hasattr(decoder.rotary_emb, "layer_types") else []
+        kinds = kinds or [()] * len(decoder.layers)
+        ropes = list(dict.fromkeys(kinds))
         self._layers = [
-            _Layer(layer, settings[layer.self_attn.layer_idx], project, invariant) for layer in decoder.layers
+            _Layer(layer, settings[layer.self_attn.layer_idx], ropes.index(kind), parts)
+            for layer, kind in zip(decoder.layers, kinds, strict=False)
         ]
-        self._norm = _norm_arguments(decoder.norm)
+        self._norm = parts.norm(decoder.norm)
         weight = decoder.norm.weight
         positions = torch.arange(num_positions, device=weight.device)[None]
-        self._rotations = torch.cat(decoder.rotary_emb(weight, positions))  # [2, positions, head_dim]: cos, sin
+        # [ropes, 2, positions, head_dim]: cos, sin
+        self._rotations = torch.stack([torch.cat(decoder.rotary_emb(weight, positions, *kind)) for kind in ropes])
 
     def __call__(self, embeddings: Tensor, step: PagedStep) -> Tensor:
         """[T, hidden] -> [T, hidden]. The embeddings become the residual stream and are overwritten."""
-        cos, sin = self._rotations.index_select(1, step.batch.positions).unbind()
+        angles = [rope.unbind() for rope in self._rotations.index_select(2, step.batch.positions)]
         adapters, wanted = step.batch.adapters, step.batch.wanted_rows
         *earlier, last = self._layers
         residual, update = embeddings, None
         for layer in earlier:
-            update = layer.finish(layer.attend(update, residual, cos, sin, step), residual, adapters)
-        attended = last.attend(update, residual, cos, sin, step)
+            update = layer.finish(layer.attend(update, residual, angles, step), residual, adapters)
+        attended = last.attend(update, residual, angles, step)
         if wanted is not None:  # All keys and values are stored, so only the wanted rows need finishing.
             attended, residual = attended[wanted], residual[wanted]
             adapters = None if adapters is None else adapters[wanted]
-        hidden = rms_norm(last.finish(attended, residual, adapters), *self._norm, residual)
+        hidden = self._norm(last.finish(attended, residual, adapters), residual)
         return hidden if wanted is None else embeddings.index_copy_(0, wanted, hidden)
 
 
-class _Projection:
-    """Linear layers that share an input, as one matrix product."""
-
-    def __init__(
-        self, linears: Sequence[Any], projections: Projections, adapters: Adapters, reduce: Reduce | None
-    ) -> None:
-        self._linear = projections.pack(linears)
-        self._low_rank = adapters.stack(linears)
-        self._reduce = reduce
-
-    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
-        y = self._linear(x)
-        if adapters is not None and self._low_rank is not None:
-            y += self._low_rank(x, adapters)
-        return y if self._reduce is None else self._reduce(y)
-
-
 class _Layer:
-    def __init__(
-        self, layer: Any, settings: dict[str, Any], project: Callable[..., _Projection], invariant: bool
-    ) -> None:
-        attention, mlp = layer.self_attn, layer.mlp
+    def __init__(self, layer: Any, settings: dict[str, Any], rope: int, parts: Parts) -> None:
+        attention = layer.self_attn
         self._index = attention.layer_idx
         self._settings = settings
-        self._invariant = invariant
-        self._attention_norm = _norm_arguments(layer.input_layernorm)
-        self._mlp_norm = _norm_arguments(layer.post_attention_layernorm)
-        self._head_norms = [_norm_arguments(norm) for norm in _children(attention, "q_norm", "k_norm")]
+        self._rope = rope
+        self._attention_norm = parts.norm(layer.input_layernorm)
+        # Gemma also norms what each sublayer gives, and calls the first of those norms as others do the MLP's.
+        self._mlp_norm = parts.norm(
+            layer.pre_feedforward_layernorm if parts.is_gemma else layer.post_attention_layernorm
+        )
+        self._after_attention = parts.norm(layer.post_attention_layernorm) if parts.is_gemma else None
+        self._after_mlp = parts.norm(layer.post_feedforward_layernorm) if parts.is_gemma else None
+        self._head_norms = None
+        if hasattr(attention, "q_norm"):
+            self._head_norms = HeadNorms(parts.norm(attention.q_norm).weight, *parts.norm(attention.k_norm))
 
-        qkv = _children(attention, "qkv_proj", "q_proj", "k_proj", "v_proj")
+        qkv = children(attention, "qkv_proj", "q_proj", "k_proj", "v_proj")
         self._head_dim = attention.head_dim
         query_heads = Projections.shape(attention.o_proj)[1] // self._head_dim
         kv_heads = (sum(Projections.shape(linear)[0] for linear in qkv) // self._head_dim - query_heads) // 2
         self._heads = (query_heads, kv_heads, kv_heads)
-        self._qkv = project(qkv)
-        self._output = project([attention.o_proj], partial_sum=True)
+        self._qkv = Projection(qkv, parts)
+        self._output = Projection([attention.o_proj], parts)
+        self._mlp = (MixtureMlp if hasattr(layer.mlp, "experts") else GatedMlp)(layer.mlp, parts)
 
-        self._experts = mlp if hasattr(mlp, "experts") else None
-        if self._experts is None:
-            self._gate_up = project(_children(mlp, "gate_up_proj", "gate_proj", "up_proj"))
-            self._down = project([mlp.down_proj], partial_sum=True)
-
-    def attend(self, update: Tensor | None, residual: Tensor, cos: Tensor, sin: Tensor, step: PagedStep) -> Tensor:
+    def attend(
+        self, update: Tensor | None, residual: Tensor, angles: list[tuple[Tensor, ...]], step: PagedStep
+    ) -> Tensor:
         """Add the previous layer's update to the residual, in place, and return the attention's result."""
-        batch, adapters = step.batch, step.batch.adapters
+        batch, rows, rounded = step.batch, residual.shape[0], self._qkv.takes_rounded
         if update is None:
-            x = rms_norm(residual, *self._attention_norm)
+            x = self._attention_norm(residual, None, rounded)
         else:
-            x = rms_norm(update, *self._attention_norm, residual)
-
-        rows = x.shape[0]
-        q, k, v = self._qkv(x, adapters).view(rows, -1, self._head_dim).split_with_sizes(self._heads, 1)
-        if self._head_norms:
-            q = rms_norm(q.reshape(-1, self._head_dim), *self._head_norms[0]).view(q.shape)
-            k = rms_norm(k.reshape(-1, self._head_dim), *self._head_norms[1]).view(k.shape)
-        keys, values = step.pool.layers[self._index]
-        rope_and_store(q, k, v, cos, sin, keys, values, batch.kv_rows)
+            x = self._attention_norm(update, residual, rounded)
+        q, k, v = self._qkv(x, batch.adapters).view(rows, -1, self._head_dim).split_with_sizes(self._heads, 1)
+        (cos, sin), (keys, values) = angles[self._rope], step.pool.layers[self._index]
+        rope_and_store(q, k, v, cos, sin, keys, values, batch.kv_rows, self._head_norms)
         attended = paged_attention(q, keys, values, batch.attention, **self._settings, **step.kernel_options)
         return attended.reshape(rows, -1)
 
     def finish(self, attended: Tensor, residual: Tensor, adapters: Tensor | None) -> Tensor:
         """Add the attention's output to the residual, in place, and return the MLP's update. Works row by row."""
-        x = rms_norm(self._output(attended, adapters), *self._mlp_norm, residual)
-        if self._experts is not None:
-            return self._experts(x[None])[0]
-        return self._down(silu_and_mul(self._gate_up(x, adapters), invariant=self._invariant), adapters)
-
-
-def _children(module: nn.Module, *names: str) -> list[Any]:
-    return [getattr(module, name) for name in names if hasattr(module, name)]
-
-
-def _norm_arguments(norm: Any) -> tuple[Tensor, float]:
-    return norm.weight.detach(), norm.variance_epsilon
+        update = self._output(attended, adapters)
+        if self._after_attention:
+            update = self._after_attention(update)
+        update = self._mlp(self._mlp_norm(update, residual, self._mlp.takes_rounded), adapters)
+        return self._after_mlp(update) if self._after_mlp else update

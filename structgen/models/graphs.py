@@ -11,7 +11,8 @@ from structgen.models.batch import ForwardBatch
 
 def bucket_sizes(max_tokens: int) -> list[int]:
     """Token counts up to `max_tokens`, close enough that padding to the next one costs little."""
-    sizes = [1, 2, 4, *range(8, 128, 8), *range(128, 384, 16), *range(384, 768, 32), *range(768, max_tokens, 64)]
+    sizes = [1, 2, 4, *range(8, 128, 8), *range(128, 384, 16), *range(384, 768, 32), *range(768, 1280, 64)]
+    sizes += range(1280, max_tokens, 128)
     return [size for size in sizes if size < max_tokens] + [max_tokens]
 
 

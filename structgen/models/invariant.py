@@ -35,8 +35,8 @@ class InvariantMode(TorchFunctionMode):
             self._replacements |= {
                 nn.functional.silu: _silu,
                 nn.functional.gelu: _gelu,
-                torch.sigmoid: _sigmoid,
-                Tensor.sigmoid: _sigmoid,
+                torch.sigmoid: sigmoid,
+                Tensor.sigmoid: sigmoid,
                 Tensor.mul: _multiply,
             }
 
@@ -78,12 +78,12 @@ def _multiply(x: Tensor, y: Any) -> Tensor:
     return torch.complex(x.real * y.real - x.imag * y.imag, x.real * y.imag + x.imag * y.real)
 
 
-def _sigmoid(x: Tensor) -> Tensor:
+def sigmoid(x: Tensor) -> Tensor:
     return (1 / (1 + torch.exp(-x.float()))).to(x.dtype)
 
 
 def _silu(x: Tensor, inplace: bool = False) -> Tensor:
-    y = x * _sigmoid(x)
+    y = x * sigmoid(x)
     return x.copy_(y) if inplace else y
 
 

@@ -8,7 +8,10 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor
 
-from structgen_kernels import PackedLinear
+from structgen_kernels import PackedLinear, dispatch
+from structgen_kernels.experts import Routes, product_by_turns
+from structgen_kernels.fp8 import Fp8Rows, round_rows
+from structgen_kernels.linear_fp8 import Fp8Linear
 from structgen_kernels.linear_int8 import Int8Linear, block_size, round_weight, widen_weight
 
 
@@ -20,6 +23,16 @@ class Product(Protocol):
 
     def unpack(self) -> Tensor:
         """The dense weight, [out, in], in the type that is computed in."""
+
+
+class RoutedProduct(Protocol):
+    """The matrices of a layer's experts, laid out for the device."""
+
+    def __call__(self, x: Tensor, routes: Routes) -> Tensor:
+        """[T or pairs, in] -> [pairs, out]"""
+
+    def unpack(self) -> Tensor:
+        """The dense weights, [experts * out, in]."""
 
 
 class Matrix(ABC):
@@ -49,6 +62,12 @@ class Matrix(ABC):
     def pack(self, bias: Tensor | None, dtype: torch.dtype, *, invariant: bool) -> Product:
         """The fastest product for inputs of this type."""
 
+    def pack_experts(self, count: int, dtype: torch.dtype, *, invariant: bool) -> RoutedProduct:
+        """The same for so many experts, whose rows follow each other."""
+        height = self.shape[0] // count
+        experts = (self.select(slice(start, start + height)) for start in range(0, self.shape[0], height))
+        return _ExpertsByTurns([expert.pack(None, dtype, invariant=invariant) for expert in experts])
+
 
 @dataclass(frozen=True, eq=False)
 class DenseMatrix(Matrix):
@@ -75,17 +94,18 @@ class DenseMatrix(Matrix):
     def pack(self, bias: Tensor | None, dtype: torch.dtype, *, invariant: bool) -> Product:
         return PackedLinear(self.dense(dtype), bias, invariant=invariant)
 
+    def pack_experts(self, count: int, dtype: torch.dtype, *, invariant: bool) -> RoutedProduct:
+        if dispatch.uses_triton(self.weight):
+            return _ExpertsAtOnce(DenseMatrix(self.dense(dtype).contiguous()), dtype)
+        return super().pack_experts(count, dtype, invariant=invariant)
+
 
 @dataclass(frozen=True, eq=False)
-class Int8Matrix(Matrix):
-    """A byte a number and a scale a row, as `structgen_kernels.linear_int8` rounds them."""
+class _ScaledRows(Matrix):
+    """A byte a number and a scale a row."""
 
     values: Tensor
     scales: Tensor
-
-    @classmethod
-    def of(cls, weight: Tensor) -> Self:
-        return cls(*round_weight(weight))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -95,6 +115,17 @@ class Int8Matrix(Matrix):
         parts = (self, *others)
         return type(self)(torch.cat([part.values for part in parts]), torch.cat([part.scales for part in parts]))
 
+    def select(self, rows: slice | Tensor) -> Self:
+        return type(self)(self.values[rows], self.scales[rows])
+
+
+class Int8Matrix(_ScaledRows):
+    """As `structgen_kernels.linear_int8` rounds a weight."""
+
+    @classmethod
+    def of(cls, weight: Tensor) -> Self:
+        return cls(*round_weight(weight))
+
     def shard(self, rows: slice, columns: slice) -> Self:
         own, block = self.select(rows), block_size(self.shape[1])
         start, stop, _ = columns.indices(self.shape[1])
@@ -102,14 +133,63 @@ class Int8Matrix(Matrix):
             return self.of(own.dense(torch.float32)[:, columns])
         return type(self)(_copy(own.values[:, columns]), _copy(own.scales))
 
-    def select(self, rows: slice | Tensor) -> Self:
-        return type(self)(self.values[rows], self.scales[rows])
-
     def dense(self, dtype: torch.dtype) -> Tensor:
         return widen_weight(self.values, self.scales).to(dtype)
 
     def pack(self, bias: Tensor | None, dtype: torch.dtype, *, invariant: bool) -> Product:
         return Int8Linear(self.values, self.scales, bias, invariant=invariant)
+
+
+class Fp8Matrix(_ScaledRows):
+    """As `structgen_kernels.fp8` rounds a weight."""
+
+    @classmethod
+    def of(cls, weight: Tensor) -> Self:
+        return cls(*round_rows(weight))
+
+    def shard(self, rows: slice, columns: slice) -> Self:
+        return type(self)(_copy(self.values[rows, columns]), _copy(self.scales[rows]))
+
+    def dense(self, dtype: torch.dtype) -> Tensor:
+        return Fp8Rows(self.values, self.scales).widen(dtype)
+
+    def pack(self, bias: Tensor | None, dtype: torch.dtype, *, invariant: bool) -> Product:
+        return Fp8Linear(Fp8Rows(self.values, self.scales), bias, dtype, invariant=invariant)
+
+    def pack_experts(self, count: int, dtype: torch.dtype, *, invariant: bool) -> RoutedProduct:
+        if dispatch.uses_triton(self.values):
+            return _ExpertsAtOnce(self, dtype)
+        return super().pack_experts(count, dtype, invariant=invariant)
+
+
+@dataclass(frozen=True)
+class _ExpertsByTurns:
+    products: list[Product]
+
+    def __call__(self, x: Tensor, routes: Routes) -> Tensor:
+        return product_by_turns(self.products, x, routes)
+
+    def unpack(self) -> Tensor:
+        return torch.cat([product.unpack() for product in self.products])
+
+
+@dataclass(frozen=True)
+class _ExpertsAtOnce:
+    """One launch on a GPU, which a CUDA graph can capture."""
+
+    matrix: DenseMatrix | Fp8Matrix
+    dtype: torch.dtype
+
+    def __call__(self, x: Tensor, routes: Routes) -> Tensor:
+        from structgen_kernels.experts_triton import routed_product
+
+        if isinstance(self.matrix, DenseMatrix):
+            return routed_product(x, self.matrix.weight, routes)
+        values, scales = round_rows(x)
+        return routed_product(values, self.matrix.values, routes, (scales, self.matrix.scales), self.dtype)
+
+    def unpack(self) -> Tensor:
+        return self.matrix.dense(self.dtype)
 
 
 def _copy(part: Tensor) -> Tensor:

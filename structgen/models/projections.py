@@ -1,11 +1,11 @@
 """Where the weights of a model's linear layers are kept. Fused layers, the head and sharding reach them only here.
 
-On a GPU each weight stays in its module. On a CPU a product needs a packed copy, so weights are *taken over*: the
-module keeps a placeholder of the right shape, and a stand-in for its `forward`, and the packed copy is the only one.
+Where a product needs a rounded or packed copy, as on a CPU, weights are *taken over*: the module keeps a placeholder
+of the right shape, and a stand-in for its `forward`, and that copy is the only one. Otherwise each stays in its module.
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -16,34 +16,46 @@ from transformers.pytorch_utils import Conv1D
 
 from structgen.models.devices import require_memory
 from structgen.models.edits import StandIn
+from structgen.models.experts import Experts, has_plain_experts
 from structgen.models.lora_files import adaptable_layers
-from structgen.models.matrices import DenseMatrix, Int8Matrix, Matrix, Product
+from structgen.models.matrices import DenseMatrix, Fp8Matrix, Int8Matrix, Matrix, Product
 
 ALL = slice(None)
+_ROUNDINGS: dict[str | None, Callable[[Tensor], Matrix]] = {
+    None: DenseMatrix,
+    "int8": Int8Matrix.of,
+    "fp8": Fp8Matrix.of,
+}
 
 
 class Projections:
     """The linear layers of one model, or of one rank's share."""
 
-    def __init__(self, model: Any, dtype: torch.dtype, quantization: str | None, *, invariant: bool) -> None:
+    def __init__(
+        self, model: Any, dtype: torch.dtype, device: torch.device, quantization: str | None, *, invariant: bool
+    ) -> None:
         self.dtype = dtype
+        self._device = device
         self._model = model
         self._quantization = quantization
         self._invariant = invariant
         self._unpacked: dict[Any, Matrix] = {}  # Of the layers that were taken over.
         self._packed: list[tuple[Sequence[Any], Product]] = []
+        self._unpacked_experts: dict[Any, list[Matrix]] = {}
+        self._packed_experts: dict[Any, Experts] = {}
         self._emptied = False  # Whether those layers hold placeholders.
 
     def take_over(self) -> None:
         """Move the decoder's weights out of a model that may be in its checkpoint's type, one at a time.
 
-        The embeddings and the head stay in that type, and all else gets the type that is computed in. Nothing that
-        stays is a view of the checkpoint's files, which leave memory with their last packed weight.
+        The embeddings and the head stay in that type, and all else is widened to the type that is computed in. Nothing
+        that stays is a view of the checkpoint's files, which leave memory with their last packed weight.
         """
         self._hold_layers()
-        for linear in self._unpacked:
+        placeholders = {linear.weight for linear in self._unpacked}.union(*map(_stacks, self._unpacked_experts))
+        for weight in placeholders:
             # NaN, so that a family which computes with a weight behind its module's back fails the trial at start.
-            linear.weight.data = torch.tensor(torch.nan, dtype=self.dtype).expand(linear.weight.shape)
+            weight.data = torch.tensor(torch.nan, dtype=self.dtype, device=self._device).expand(weight.shape)
         self._emptied = True
         embedding, head = self._model.get_input_embeddings(), self._model.get_output_embeddings()
         tables = set()
@@ -52,25 +64,29 @@ class Projections:
             # The reference is weak, since a cycle would outlive `close`.
             vars(embedding)["forward"] = StandIn(_look_up, weakref.ref(embedding), self.dtype)
             vars(head)["forward"] = StandIn(_multiply_unpacked, DenseMatrix(head.weight), head.bias)
-        placeholders = {linear.weight for linear in self._unpacked}
         for tensor in {*self._model.parameters(), *self._model.buffers()} - placeholders:
             widens = tensor.is_floating_point() and tensor not in tables
-            tensor.data = tensor.to(self.dtype if widens else tensor.dtype, copy=True)
+            dtype = torch.promote_types(tensor.dtype, self.dtype) if widens else tensor.dtype
+            tensor.data = tensor.to(self._device, dtype, copy=True)
 
     def give_back(self) -> None:
         """Leave a plain transformers model, with dense weights of the type that is computed in, for good."""
         if self._emptied:
             size = sum(parameter.numel() for parameter in self._model.parameters()) * self.dtype.itemsize
-            require_memory("the model's dense weights", size, torch.device("cpu"), "Use a smaller model.")
+            require_memory("the model's dense weights", size, self._device, "Lower --mem-fraction-static.")
             for linears, product in self._packed:
                 weights = product.unpack().split([self.shape(linear)[0] for linear in linears])
                 for linear, weight in zip(linears, weights, strict=True):
                     _set_weight(linear, weight)
+            for module, experts in self._packed_experts.items():
+                for stack, routed in zip(_stacks(module), (experts.gate_up, experts.down), strict=True):
+                    stack.data = routed.unpack().view(stack.shape)
             for parameter in self._model.parameters():
                 if parameter.is_floating_point():
-                    parameter.data = parameter.to(self.dtype)
+                    parameter.data = parameter.to(torch.promote_types(parameter.dtype, self.dtype))
             self._emptied = False
         self._packed.clear()
+        self._packed_experts.clear()
         for module in self._model.modules():
             if isinstance(vars(module).get("forward"), StandIn):
                 del module.forward
@@ -90,13 +106,9 @@ class Projections:
         return self._unpacked.get(linear) or DenseMatrix(_weight(linear))
 
     def shard(self, linear: Any, rows: slice = ALL, columns: slice = ALL) -> None:
-        """Keep only a part of a layer's weight."""
+        """Keep only a part of a layer's weight, before it is taken over."""
         part = self.matrix(linear).shard(rows, columns)
-        if linear in self._unpacked:
-            self._hold(linear, part)
-            _set_weight(linear, _weight(linear)[rows, columns])
-        else:
-            _set_weight(linear, part.dense(linear.weight.dtype))
+        _set_weight(linear, part.dense(linear.weight.dtype))
         linear.out_features, linear.in_features = part.shape
 
     def pack(self, linears: Sequence[Any]) -> Product:
@@ -116,26 +128,43 @@ class Projections:
                 _set_weight(linear, merged.select(rows).dense(self.dtype))
         return product
 
+    def pack_experts(self, module: Any) -> Experts:
+        """For a module that `has_plain_experts`."""
+        held, count = self._unpacked_experts.pop(module, None), len(module.down_proj)
+        matrices = held or [DenseMatrix(stack.detach().flatten(0, 1)) for stack in _stacks(module)]
+        gate_up, down = (matrix.pack_experts(count, self.dtype, invariant=self._invariant) for matrix in matrices)
+        experts = Experts(gate_up, down, count, self._invariant)
+        if held:
+            self._packed_experts[module] = experts
+            module.forward = StandIn(experts)
+        return experts
+
     def pack_the_rest(self) -> None:
         """Pack each layer that was taken over and that no fused layer has merged."""
         for linear in list(self._unpacked):
             self.pack([linear])
+        for module in list(self._unpacked_experts):
+            self.pack_experts(module)
 
     def pack_head(self, head: Any) -> Product:
-        """A product for the head, whose own weight stays for `matrix`."""
-        return self._stored(_weight(head)).pack(head.bias, self.dtype, invariant=self._invariant)
+        """A product for the head, whose own weight stays for `matrix`. FP8 is too coarse for logits."""
+        matrix = DenseMatrix(_weight(head)) if self._quantization == "fp8" else self._stored(_weight(head))
+        return matrix.pack(head.bias, self.dtype, invariant=self._invariant)
 
     def _hold_layers(self) -> None:
         for linear in adaptable_layers(self._model).values():
             if type(linear) in (nn.Linear, Conv1D) and "forward" not in vars(linear):
-                self._hold(linear, self._stored(_weight(linear)))
-
-    def _hold(self, linear: Any, matrix: Matrix) -> None:
-        self._unpacked[linear] = matrix
-        linear.forward = StandIn(_multiply_unpacked, matrix, linear.bias)
+                matrix = self._unpacked[linear] = self._stored(_weight(linear))
+                linear.forward = StandIn(_multiply_unpacked, matrix, linear.bias)
+        for module in self._model.get_decoder().modules():
+            if has_plain_experts(module) and "forward" not in vars(module):
+                self._unpacked_experts[module] = [
+                    self._stored(stack.detach().flatten(0, 1)) for stack in _stacks(module)
+                ]
+                module.forward = StandIn(_skip_experts)
 
     def _stored(self, weight: Tensor) -> Matrix:
-        return Int8Matrix.of(weight) if self._quantization == "int8" else DenseMatrix(weight)
+        return _ROUNDINGS[self._quantization](weight.to(self._device))
 
 
 def _look_up(embedding: weakref.ref[Any], dtype: torch.dtype, ids: Tensor) -> Tensor:
@@ -146,6 +175,15 @@ def _look_up(embedding: weakref.ref[Any], dtype: torch.dtype, ids: Tensor) -> Te
 def _multiply_unpacked(matrix: Matrix, bias: Tensor | None, x: Tensor) -> Tensor:
     """Slow, and only for the passes at start."""
     return F.linear(x, matrix.dense(x.dtype), bias)
+
+
+def _skip_experts(x: Tensor, *_routes: Tensor) -> Tensor:
+    """For the survey at start, which reads only shapes."""
+    return torch.zeros_like(x)
+
+
+def _stacks(experts: Any) -> tuple[Tensor, Tensor]:
+    return experts.gate_up_proj, experts.down_proj
 
 
 def _multiply(product: Product, rows: slice, x: Tensor) -> Tensor:

@@ -37,14 +37,16 @@ def start_decoder(weights: Weights, options: ModelOptions) -> DecoderModel:
     tested = config.model_type in TESTED_FAMILIES and (config is model.config or model.takes_images)
     if (own_code or not tested) and not uses_alibi(config):
         tolerance = _INT8_TOLERANCE if options.quantization else _TOLERANCE[model.dtype]
-        _compare_with_transformers(model, tolerance if options.kv_cache_dtype == "auto" else _FP8_TOLERANCE)
+        has_fp8 = options.quantization == "fp8" or options.kv_cache_dtype != "auto"
+        _compare_with_transformers(model, _FP8_TOLERANCE if has_fp8 else tolerance)
     if options.deterministic and (weights.shard or not model.is_fused):
         _check_invariance(model)
-    has_experts = any(hasattr(module, "experts") for module in model.module.modules())
-    if model.device.type == "cuda" and model.capturable and (has_experts or not model.is_fused):
+    if model.device.type == "cuda" and model.capturable and not model.is_fused:
         model.capturable = not _waits_for_device(model)
         if not model.capturable:
             logger.warning("%s reads results back in mid-pass, so it runs without CUDA graphs.", config.model_type)
+    if model.device.type == "cuda":
+        torch.cuda.empty_cache()  # The KV pool is sized by what is free, and merging and rounding have freed much.
     return model
 
 
@@ -81,6 +83,7 @@ def _waits_for_device(model: DecoderModel) -> bool:
     batch = _batch(model, _ALL_WHOLE)
     model.forward(batch)  # The first pass may compile kernels and fill caches.
     previous = torch.cuda.get_sync_debug_mode()
+    batch.attention.memo.clear()
     try:
         with warnings.catch_warnings(action="ignore"):  # torch warns that the mode is a prototype.
             torch.cuda.set_sync_debug_mode("error")

@@ -17,8 +17,8 @@ from tests.models.driver import (
 
 each_family = pytest.mark.parametrize("family", tiny.FAMILIES)
 needs_gpu = pytest.mark.skipif(tiny.DEVICE != "cuda", reason="needs an NVIDIA GPU")
-FUSED = {"llama", "mistral", "qwen2", "qwen3", "phi3", "phi3_partial_rope", "mixtral", "qwen2_moe", "qwen3_moe"}
-WITH_EXPERTS = {"mixtral", "qwen2_moe", "qwen3_moe", "dbrx", "deepseek_v2", "deepseek_v3"}
+UNFUSED_EXPERTS = {"dbrx", "deepseek_v2", "deepseek_v3"}
+UNFUSED = {"cohere", "glm", "glm4", "gpt2", "gpt_neox"} | UNFUSED_EXPERTS
 # A GPU is for 16-bit models, and each further type would compile every kernel again.
 NATIVE_DTYPE = "bfloat16" if tiny.DEVICE == "cuda" else "float32"
 
@@ -31,7 +31,7 @@ def test_families_that_skip_the_check_at_start_are_those_tested_here():
 def test_logits_match_through_chunked_prefill_and_batched_decode(saved, family):
     folder, reference = saved(family)
     model = tiny.load(folder)
-    assert model.is_fused == (family in FUSED)
+    assert model.is_fused == (family not in UNFUSED)
     assert_close(Driver(model).run(), reference_logits(reference))
 
 
@@ -41,7 +41,7 @@ def test_padded_bfloat16_steps_match_and_replay_in_a_cuda_graph(saved, family):
     model = tiny.load(folder, dtype="bfloat16")
     eager = Driver(model).run(pad_to=32)
     assert typical_error(eager, reference_logits(reference)) < 0.05
-    assert model.graph_safe or family in WITH_EXPERTS
+    assert model.graph_safe or family in UNFUSED_EXPERTS
     if tiny.DEVICE == "cuda" and model.graph_safe:
         assert typical_error(Driver(model).run(pad_to=32, execute=Graph(model)), eager) < 0.005
 
@@ -82,8 +82,9 @@ def test_latent_attention_stores_only_the_latent(saved, family):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "deepseek_v3"])
-def test_fp8_kv_takes_one_byte_a_number_and_stays_near(saved, family):
+@pytest.mark.parametrize(("name", "error"), [("fp8_e5m2", 0.15), ("fp8_e4m3", 0.08)])
+def test_fp8_kv_takes_one_byte_a_number_and_stays_near(saved, family, name, error):
     folder, reference = saved(family)
-    model = tiny.load(folder, kv_cache_dtype="fp8_e5m2", dtype="bfloat16")
+    model = tiny.load(folder, kv_cache_dtype=name, dtype="bfloat16")
     assert 2 * model.kv_bytes_per_token == tiny.load(folder, dtype="bfloat16").kv_bytes_per_token
-    assert typical_error(Driver(model).run(), reference_logits(reference)) < 0.15
+    assert typical_error(Driver(model).run(), reference_logits(reference)) < error

@@ -26,7 +26,7 @@ def llama(saved, tmp_path):
         ({"dtype": "int8"}, "--dtype must be one of"),
         ({"load_format": "gguf"}, "--load-format must be one of"),
         ({"kv_cache_dtype": "int4"}, "--kv-cache-dtype must be"),
-        ({"quantization": "fp8"}, "--quantization must be int8"),
+        ({"quantization": "int4"}, "--quantization must be fp8 or int8"),
         ({"quantization": "int8", "is_embedding": True}, "--quantization cannot be used with --is-embedding"),
         ({"tp_size": 0}, "--tp-size must be at least 1"),
         ({"tp_size": 3, "device": "cpu"}, "--tp-size 3 does not divide the model's 4 attention heads"),

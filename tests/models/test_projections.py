@@ -9,7 +9,7 @@ import torch
 
 from structgen.models import ModelError, support
 from structgen.models.checkpoint import Checkpoint
-from structgen.models.matrices import DenseMatrix, Int8Matrix
+from structgen.models.matrices import DenseMatrix, Fp8Matrix, Int8Matrix
 from structgen.models.options import ModelOptions
 from structgen.models.parallel.group import RankGroup
 from structgen.models.trials import start_decoder
@@ -32,7 +32,7 @@ def narrow(saved, tmp_path_factory):
     return folder, type(saved("qwen3")[1]).from_pretrained(folder, dtype=torch.float32)
 
 
-@pytest.mark.parametrize("make", [DenseMatrix, Int8Matrix.of])
+@pytest.mark.parametrize("make", [DenseMatrix, Int8Matrix.of, Fp8Matrix.of])
 def test_a_matrix_is_merged_sharded_and_selected_as_its_numbers_are(make):
     first, second = (make(torch.randn(rows, 128, generator=torch.Generator().manual_seed(rows))) for rows in (6, 4))
     merged, ids = first.merge([second]), torch.tensor([9, 0, 9])
@@ -72,7 +72,7 @@ def test_a_config_that_names_a_narrower_type_than_the_files_costs_no_precision(s
     assert_close(Driver(tiny.load(tmp_path, device="cpu")).run(), reference_logits(reference))
 
 
-@pytest.mark.parametrize("family", ["llama", "phi3", "gemma3", "gpt2", "gpt_neox"])
+@pytest.mark.parametrize("family", ["llama", "phi3", "gemma3", "gpt2", "gpt_neox", "qwen2_moe", "deepseek_v3"])
 def test_int8_stays_near_and_is_batch_invariant_when_asked(saved, family):
     folder, reference = saved(family)
     model = tiny.load(folder, deterministic=True, **INT8)
@@ -96,10 +96,10 @@ def test_an_untested_family_passes_its_trial_in_int8(tmp_path):
     assert typical_error(Driver(tiny.load(tmp_path, **INT8)).run(), reference_logits(reference)) < NEAR
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "glm"])
 def test_adapters_work_in_int8(saved, family, tmp_path):
     folder, reference = saved(family)
-    adapted = tiny.save_peft_adapter(reference, tmp_path, r=4, target_modules=["k_proj", "o_proj", "up_proj"])
+    adapted = tiny.save_peft_adapter(reference, tmp_path, r=4, target_modules=["k_proj", "o_proj", "down_proj"])
     found = Driver(tiny.load(folder, lora_paths={"a": str(tmp_path)}, **INT8), adapters=[0, -1, 0]).run()
     with_it, without = reference_logits(adapted), reference_logits(reference)
     assert typical_error(found[:1], with_it[:1]) < NEAR < typical_error(found[:1], without[:1])
@@ -139,8 +139,8 @@ def test_int8_shards_add_up(saved, family, tmp_path):
 
 def test_int8_is_refused_where_it_cannot_work(saved, monkeypatch):
     folder = saved("llama")[0]
-    with pytest.raises(ModelError, match="does not cover experts"):
-        tiny.load(saved("mixtral")[0], **INT8)
+    with pytest.raises(ModelError, match="does not cover this family's experts"):
+        tiny.load(saved("dbrx")[0], **INT8)
     with pytest.raises(ModelError, match="Leave --dtype out"):
         tiny.load(folder, dtype="bfloat16", **INT8)
     with pytest.raises(ModelError, match="runs on a CPU, and the device is cuda:0"):

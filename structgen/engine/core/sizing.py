@@ -40,7 +40,7 @@ def choose_sizes(config: EngineConfig, model: PagedModel) -> Sizes:
     chunk_size = config.chunked_prefill_size or (4096 if on_gpu else 512)
     if chunk_size < 0:
         chunk_size = context_length
-    graph_tokens = min(config.cuda_graph_max_bs or 768, chunk_size + num_slots)
+    graph_tokens = min(config.cuda_graph_max_bs or 2048, chunk_size + num_slots)
     return Sizes(
         context_length=context_length,
         num_slots=num_slots,
@@ -71,7 +71,7 @@ def choose_num_pages(config: EngineConfig, model: PagedModel, sizes: Sizes) -> i
         # The rest is for graphs, logits and fragmentation. Other programs may hold most of the GPU.
         budget = free - max(min(0.06 * total, free / 2), _GIB)
     else:
-        wanted = _QUANTIZED_CPU_POOL_BYTES if config.quantization else _CPU_POOL_BYTES
+        wanted = _QUANTIZED_CPU_POOL_BYTES if config.quantization == "int8" else _CPU_POOL_BYTES
         budget = min(free / 2, max(wanted, sizes.context_length * bytes_per_token))
     if budget < _MIN_POOL_TOKENS * bytes_per_token:
         raise ModelError(

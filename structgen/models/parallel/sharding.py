@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from structgen.models.errors import ModelError
+from structgen.models.experts import has_stacked_experts
 from structgen.models.lora_files import Factors
 from structgen.models.parallel.group import RankGroup
 from structgen.models.projections import Projections
@@ -31,6 +32,7 @@ class Shard:
             raise ModelError(f"--tp-size must be 1: transformers has no sharding plan for {self._config.model_type}.")
         self._require_divisible(self._config.num_attention_heads, "attention heads")
         self._slices = {name: self._slice(name, skeleton.get_submodule(name)) for name in self._styles}
+        self.summed: set[nn.Module] = set()  # Those whose output is the sum of the ranks'.
         self.keeps_activations_local = set(self._styles.values()) <= {"colwise", "rowwise"}
 
     def split_model(self, model: nn.Module, projections: Projections) -> None:
@@ -41,7 +43,7 @@ class Shard:
             if style == "colwise" and name.endswith(("q_proj", "k_proj")):
                 _split_head_norm(model, name.removesuffix("proj") + "norm", self._slices[name])
         for module in model.modules():
-            if _has_plain_experts(module):
+            if has_stacked_experts(module):  # Some versions' `tp_plan` leaves those out.
                 self._split_experts(module)
 
     def split_adapter(self, adapter: dict[str, Factors]) -> dict[str, Factors]:
@@ -81,7 +83,7 @@ class Shard:
             _keep(linear.bias, torch.zeros_like(linear.bias))
         if style == "rowwise_split_input":
             linear.register_forward_pre_hook(lambda _module, inputs: inputs[0][..., own])
-        linear.register_forward_hook(self._sum_outputs)
+        self._sum_over_ranks(linear)
 
     def _split_experts(self, experts: Any) -> None:
         """Every rank keeps a slice of every expert's inner width."""
@@ -89,10 +91,11 @@ class Shard:
         self._require_divisible(experts.down_proj.shape[2], "features of each expert")
         _keep(experts.gate_up_proj, experts.gate_up_proj.unflatten(1, (2, size, -1))[:, :, rank].flatten(1, 2))
         _keep(experts.down_proj, experts.down_proj.chunk(size, dim=2)[rank])
-        experts.register_forward_hook(self._sum_outputs)
+        self._sum_over_ranks(experts)
 
-    def _sum_outputs(self, _module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
-        return self.group.sum(output)
+    def _sum_over_ranks(self, module: nn.Module) -> None:
+        self.summed.add(module)
+        module.register_forward_hook(lambda _module, _inputs, output: self.group.sum(output))
 
 
 def _read_plan(model: nn.Module, decoder: Any) -> dict[str, str]:
@@ -113,13 +116,6 @@ def _split_head_norm(model: nn.Module, name: str, features: slice) -> None:
     weight = getattr(getattr(model.get_submodule(parent), child, None), "weight", None)
     if weight is not None and weight.ndim == 2:
         _keep(weight, weight.flatten()[features].view(-1, weight.shape[1]))
-
-
-def _has_plain_experts(module: Any) -> bool:
-    """Whether the module holds all experts in one plain tensor. Some versions' `tp_plan` leaves those out."""
-    stacked = isinstance(getattr(module, "gate_up_proj", None), nn.Parameter)
-    layout = (getattr(module, name, False) for name in ("has_bias", "is_transposed", "has_post_expert_norm"))
-    return stacked and getattr(module, "is_concatenated", False) and not any(layout)
 
 
 def _keep(parameter: Tensor, part: Tensor) -> None:

@@ -1,0 +1,104 @@
+"""The parts of a fused layer: norms, projections with their adapters, and the two kinds of MLP."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from structgen.models.invariant import sigmoid
+from structgen.models.lora import Adapters
+from structgen.models.parallel.sharding import Shard
+from structgen.models.projections import Projections
+from structgen_kernels import PackedLinear, rms_norm, silu_and_mul
+from structgen_kernels.experts import choose_experts
+from structgen_kernels.fp8 import Fp8Rows, gate_rounded, rms_norm_rounded
+from structgen_kernels.layers import gelu_and_mul
+from structgen_kernels.linear_fp8 import Fp8Linear
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What a model's sublayers are built from."""
+
+    projections: Projections
+    adapters: Adapters
+    shard: Shard | None
+    invariant: bool
+    is_gemma: bool  # Its norms' weights are stored less one, and its activation is GELU.
+
+    def norm(self, module: Any) -> "Norm":
+        weight = module.weight.detach()
+        return Norm(1 + weight.float(), module.eps) if self.is_gemma else Norm(weight, module.variance_epsilon)
+
+    def whole(self, module: nn.Module, output: Tensor) -> Tensor:
+        """A module's output, summed over the ranks if each has a part of it."""
+        return self.shard.group.sum(output) if self.shard and module in self.shard.summed else output
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    eps: float
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None, rounded: bool = False) -> Any:
+        """As `rms_norm`. The result is Fp8Rows if it is to be `rounded`."""
+        return (rms_norm_rounded if rounded else rms_norm)(x, self.weight, self.eps, residual)
+
+
+class Projection:
+    """Linear layers that share an input, as one matrix product."""
+
+    def __init__(self, linears: Sequence[Any], parts: Parts) -> None:
+        self._product: Any = parts.projections.pack(linears)
+        self._low_rank = parts.adapters.stack(linears)
+        self._parts, self._module = parts, linears[0]
+        self.takes_rounded = isinstance(self._product, Fp8Linear) and self._low_rank is None
+
+    def __call__(self, x: Tensor | Fp8Rows, adapters: Tensor | None) -> Tensor:
+        y = self._product(x)
+        if adapters is not None and self._low_rank is not None:
+            assert isinstance(x, Tensor)
+            y += self._low_rank(x, adapters)
+        return self._parts.whole(self._module, y)
+
+
+class GatedMlp:
+    def __init__(self, mlp: Any, parts: Parts) -> None:
+        self._gate_up = Projection(children(mlp, "gate_up_proj", "gate_proj", "up_proj"), parts)
+        self._down = Projection([mlp.down_proj], parts)
+        self._gelu, self._invariant = parts.is_gemma, parts.invariant
+        self.takes_rounded = self._gate_up.takes_rounded
+
+    def __call__(self, x: Tensor | Fp8Rows, adapters: Tensor | None) -> Tensor:
+        gate_up = self._gate_up(x, adapters)
+        if self._down.takes_rounded:
+            return self._down(gate_rounded(gate_up, gelu=self._gelu), adapters)
+        return self._down((gelu_and_mul if self._gelu else silu_and_mul)(gate_up, invariant=self._invariant), adapters)
+
+
+class MixtureMlp:
+    """A softmax router with its experts, and perhaps a shared one that all tokens take behind a gate."""
+
+    takes_rounded = False  # A rounded input would change which experts are chosen.
+
+    def __init__(self, mlp: Any, parts: Parts) -> None:
+        self._router = PackedLinear(mlp.gate.weight, invariant=parts.invariant)
+        self._count, self._renormalise = mlp.gate.top_k, getattr(mlp.gate, "norm_topk_prob", True)
+        self._experts = parts.projections.pack_experts(mlp.experts)
+        self._parts, self._module = parts, mlp.experts
+        self._shared: tuple[GatedMlp, Projection] | None = None
+        if hasattr(mlp, "shared_expert"):
+            self._shared = GatedMlp(mlp.shared_expert, parts), Projection([mlp.shared_expert_gate], parts)
+
+    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+        routes = choose_experts(self._router(x), self._count, renormalise=self._renormalise)
+        y = self._parts.whole(self._module, self._experts(x, *routes))
+        if self._shared:
+            shared, gate = self._shared
+            y += sigmoid(gate(x, adapters)) * shared(x, adapters)
+        return y
+
+
+def children(module: nn.Module, *names: str) -> list[Any]:
+    """Those of these that the module has."""
+    return [getattr(module, name) for name in names if hasattr(module, name)]
