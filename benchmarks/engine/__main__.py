@@ -38,7 +38,14 @@ def main():
     parser.add_argument("--plot", type=Path, default=Path("throughput.svg"), help="what `concurrency` writes")
     parser.add_argument("--flags", type=shlex.split, default=[], help="further flags for `structgen serve`")
     parser.add_argument("--beside", type=lambda path: Path(path).resolve(), help="another checkout to compare with")
+    parser.add_argument(
+        "--variant", action="append", dest="variants", metavar="FLAGS",
+        help="with --beside: flags for a server of this checkout alone, as --variant='--quantization fp8'; repeatable",
+    )  # fmt: skip
     args = parser.parse_args()
+    if args.variants and (not args.beside or "documents" in args.measures):
+        parser.error("--variant goes with --beside, and not with documents")
+    args.variants = args.variants or [""]
     known = beside.MEASURES if args.beside else MEASURES
     if not known.keys() >= set(args.measures):
         parser.error(f"{'with' if args.beside else 'without'} --beside, the measures are {', '.join(known)}")
@@ -61,7 +68,8 @@ def main():
         if args.steer:
             args.flags += documents.steering_flags(args.jobs, workloads.tokenizer, folder)
         with Launcher(args.model, args.flags) as launcher:
-            launcher.start()
+            for variant in args.variants:
+                launcher.start(*shlex.split(variant))
             launcher.start(checkout=args.beside)
             if "deterministic" in args.measures:
                 launcher.start(measures.DETERMINISTIC)

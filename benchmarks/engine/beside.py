@@ -1,10 +1,16 @@
 """This checkout against another one, such as the last release. Both serve the same requests, by turns."""
 
+import json
 from dataclasses import replace
+from pathlib import Path
 
 from benchmarks.engine.documents import beside_checkout
-from benchmarks.engine.measures import step_seconds, warm_run
-from benchmarks.engine.workloads import require_valid
+from benchmarks.engine.measures import added_step_seconds, step_seconds, warm_run
+from benchmarks.engine.workloads import endless, require_valid
+
+_LONG_PROMPT = 4000
+_DOCUMENT = (2048, 128)  # Tokens in and out.
+_EXTRACT_MANY = Path(__file__).with_name("extract_many.py")
 
 
 def floor(launcher, workloads, args):
@@ -40,20 +46,80 @@ def maskbench(launcher, workloads, args):
     _report(f"{clients} clients, tokens a second", _by_turns(launcher, args, timed))
 
 
+def long_prompts(launcher, workloads, args):
+    """Each is read, and answered with one token."""
+    prompts = [workloads.random_prompts(4 * args.rounds, _LONG_PROMPT) for _ in range(args.turns + 1)]
+
+    def timed(server, turn):
+        run = server.run([endless(prompt, 1) for prompt in prompts[turn]], 8)
+        return run.total("prompt_tokens") - run.total("cached_tokens"), run.seconds
+
+    _report(f"prompts of {_LONG_PROMPT}, tokens a second", _by_turns(launcher, args, timed))
+
+
+def long_documents(launcher, workloads, args):
+    """One request for each client, so the time includes filling the batch and emptying it."""
+    clients, (length, written) = max(args.clients), _DOCUMENT
+    prompts = [workloads.random_prompts(clients if turn else 8, length) for turn in range(args.turns + 1)]
+
+    def timed(server, turn):
+        run = server.run([endless(prompt, written) for prompt in prompts[turn]], clients)
+        assert run.total("completion_tokens") == written * len(run.replies), run.replies[0]
+        return len(run.replies), run.seconds
+
+    _report(f"{length} in, {written} out, {clients} clients, documents a second", _by_turns(launcher, args, timed))
+
+
+def shared_prefix(launcher, workloads, args):
+    batch, (prefix,) = max(args.clients), workloads.random_prompts(1, _LONG_PROMPT)
+    prompts = [prefix + own for own in workloads.random_prompts(batch, 8)]
+    turns = _by_turns(launcher, args, lambda server, turn: (1, added_step_seconds(server, prompts, pairs=1)))
+    _report(f"{batch} sequences that share {_LONG_PROMPT} tokens, steps a second", turns)
+
+
+def extract_many(launcher, workloads, args):
+    """Each side has its own checkout's client, in a process of its own."""
+    clients = max(args.clients)
+    texts = [[row["text"] for row in workloads.rows(clients * (args.rounds + 1))] for _ in range(args.turns + 1)]
+
+    def timed(server, turn):
+        job = {"url": server.url, "schema": workloads.schema, "clients": clients}
+        job |= {"warm_up": texts[turn][:clients], "texts": texts[turn][clients:] if turn else []}
+        server.flush()
+        seconds, busy, failed = json.loads(server.python(_EXTRACT_MANY, json.dumps(job)))
+        print(
+            f"  {failed} of {len(job['texts'])} records failed; the client was busy for {busy:.1f} s of {seconds:.1f}"
+        )
+        return len(job["texts"]), seconds
+
+    _report(f"extract_many, {clients} at a time, records a second", _by_turns(launcher, args, timed))
+
+
 def _by_turns(launcher, args, timed):
     """Each side's (work, seconds) in each turn. A first turn warms up, and the sides take turns to go first."""
-    sides = {launcher.server(): [], launcher.server(checkout=args.beside): []}
+    servers = launcher.sides(args.variants, args.beside)
+    sides = {name: [] for name in servers}
     for turn in range(args.turns + 1):
-        for server in list(sides)[:: -1 if turn % 2 else 1]:
-            sides[server].append(timed(server, turn))
-    return [results[1:] for results in sides.values()]
+        for name in list(sides)[:: -1 if turn % 2 else 1]:
+            sides[name].append(timed(servers[name], turn))
+    return {name: results[1:] for name, results in sides.items()}
 
 
 def _report(title, sides):
-    ours, theirs = (sum(work for work, _ in side) / sum(seconds for _, seconds in side) for side in sides)
-    print(f"{title}: {ours:.1f} here, {theirs:.1f} beside, {ours / theirs:.3f}x")
-    for name, side in zip(("here", "beside"), sides, strict=True):
-        print(f"  {name}, by turn:", *(f"{work / seconds:.1f}" for work, seconds in side), flush=True)
+    rates = {name: sum(work for work, _ in side) / sum(seconds for _, seconds in side) for name, side in sides.items()}
+    print(f"{title}:")
+    for name, side in sides.items():
+        by_turn = " ".join(f"{work / seconds:.1f}" for work, seconds in side)
+        print(f"  {name}: {rates[name]:.1f}, {rates[name] / rates['beside']:.3f}x (by turn {by_turn})", flush=True)
 
 
-MEASURES = {"floor": floor, "restaurants": restaurants, "maskbench": maskbench, "documents": beside_checkout}
+MEASURES = {
+    "floor": floor,
+    "restaurants": restaurants,
+    "maskbench": maskbench,
+    "documents": beside_checkout,
+    "long-prompts": long_prompts,
+    "long-documents": long_documents,
+    "shared-prefix": shared_prefix,
+    "extract-many": extract_many,
+}

@@ -9,12 +9,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.engine.servers import joined
-from benchmarks.engine.workloads import require_valid, unconstrained
+from benchmarks.engine.workloads import endless, require_valid, unconstrained
 
 _CONTEXT = 512
 _SHORT, _LONG = 16, 144
-# Nearly every step is inside a string, so it has a mask, and one token for each sequence as the floor assumes.
-_ENDLESS = json.dumps({"type": "array", "items": {"type": "string"}, "minItems": 200})
 DETERMINISTIC = "--enable-deterministic-inference"
 
 
@@ -23,11 +21,13 @@ def over_memory_floor(launcher, workloads, args):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     looked_up = 0 if config.tie_word_embeddings else model.get_input_embeddings().weight.numel()
-    weight_bytes = (model.num_parameters() - looked_up) * model.dtype.itemsize
+    in_experts = sum(parameter.numel() for parameter in model.parameters() if parameter.ndim == 3)
+    passed_over = 1 - config.num_experts_per_tok / config.num_experts if in_experts else 0  # By one token.
     kv_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * model.dtype.itemsize
     server, bandwidth = launcher.server(), _bandwidth()
     print(f"{torch.cuda.get_device_name()}, {bandwidth / 1e12:.2f} TB/s in a large copy")
     for batch in args.clients:
+        weight_bytes = (model.num_parameters() - looked_up - in_experts * passed_over**batch) * model.dtype.itemsize
         floor = (weight_bytes + batch * _CONTEXT * kv_bytes) / bandwidth
         step = step_seconds(server, workloads, batch)
         print(f"batch {batch}: {step * 1e3:.2f} ms a step, floor {floor * 1e3:.2f} ms, {step / floor:.2f}x", flush=True)
@@ -133,18 +133,21 @@ def _report(clients, turns):
 
 
 def step_seconds(server, workloads, batch):
-    """What further steps add to a request's time, with distinct prompts that make the mean context 512 tokens."""
-    prompts = workloads.random_prompts(batch, _CONTEXT - (_SHORT + _LONG) // 2)
+    """With distinct prompts that make the mean context 512 tokens."""
+    return added_step_seconds(server, workloads.random_prompts(batch, _CONTEXT - (_SHORT + _LONG) // 2), pairs=3)
+
+
+def added_step_seconds(server, prompts, pairs):
+    """What each further step adds to the time of one request for all the prompts."""
 
     def timed(length):
-        params = {"json_schema": _ENDLESS, "max_new_tokens": length, "temperature": 1.0}
-        run = server.run([{"input_ids": prompts, "sampling_params": params}], 1)
+        run = server.run([endless(prompts, length)], 1)
         assert all(reply["meta_info"]["completion_tokens"] == length for reply in run.replies[0]), run.replies
         return run.seconds, run.num_steps
 
     timed(_SHORT)  # Puts the prompts in the prefix cache.
-    pairs = [(timed(_SHORT), timed(_LONG)) for _ in range(3)]
-    return median((long[0] - short[0]) / (long[1] - short[1]) for short, long in pairs)
+    runs = [(timed(_SHORT), timed(_LONG)) for _ in range(pairs)]
+    return median((long[0] - short[0]) / (long[1] - short[1]) for short, long in runs)
 
 
 def _count_distinct(server, workloads, clients):

@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import shlex
 import socket
 import subprocess
 import sys
@@ -13,12 +14,17 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 import psutil
-from transformers import AutoTokenizer, LlamaConfig
+from transformers import AutoConfig, AutoTokenizer
 
-_LLAMA_3 = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
+_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
+_HEADS = ("num_attention_heads", "num_key_value_heads", "head_dim")
+_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+# Each has its family, its _SIZES, its _HEADS and its other settings. The last has half of the real model's layers.
 SHAPES = {
-    "llama-1b": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
-    "llama-8b": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
+    "llama-1b": ("llama", (128256, 2048, 8192, 16), (32, 8, 64), {"tie_word_embeddings": True}),
+    "llama-8b": ("llama", (128256, 4096, 14336, 32), (32, 8, 128), {}),
+    "gemma3-4b": ("gemma3_text", (262208, 2560, 10240, 34), (8, 4, 256), {"sliding_window": 1024}),
+    "qwen3-30b-a3b": ("qwen3_moe", (151936, 2048, 6144, 24), (32, 4, 128), _EXPERTS),
 }
 _START_TIMEOUT_S = 600
 
@@ -26,7 +32,9 @@ _START_TIMEOUT_S = 600
 def write_shape(name, tokenizer_path, folder):
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_path)
     ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
-    config = LlamaConfig(**_LLAMA_3, **SHAPES[name], **ids, dtype="bfloat16", architectures=["LlamaForCausalLM"])
+    family, sizes, heads, settings = SHAPES[name]
+    settings = settings | dict(zip(_SIZES + _HEADS, sizes + heads, strict=True))
+    config = AutoConfig.for_model(family, **settings, **ids, max_position_embeddings=8192, dtype="bfloat16")
     config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
@@ -63,7 +71,7 @@ class Endpoint:
     """A JSON server. Each thread keeps one connection to it."""
 
     def __init__(self, url):
-        self._address = urlsplit(url).netloc
+        self.url, self._address = url, urlsplit(url).netloc
         self._local = threading.local()
 
     def call(self, path, body=None):
@@ -95,7 +103,12 @@ class Server(Endpoint):
         command = [sys.executable, "-m", "structgen.cli.main", "serve", "--model", model, "--port", str(port)]
         paths = [checkout, checkout / "grammars", checkout / "kernels"] if checkout else []
         env = os.environ | {"PYTHONPATH": os.pathsep.join([*map(str, paths), *sys.path])}
-        self.process = subprocess.Popen([*command, "--log-level", "warning", *flags], cwd=checkout, env=env)
+        self._place = {"cwd": checkout, "env": env}
+        self.process = subprocess.Popen([*command, "--log-level", "warning", *flags], **self._place)
+
+    def python(self, script, stdin):
+        """What a script prints when it imports this server's checkout."""
+        return subprocess.check_output([sys.executable, "-P", script], input=stdin, text=True, **self._place)
 
     def wait_ready(self):
         deadline = time.monotonic() + _START_TIMEOUT_S
@@ -149,6 +162,11 @@ class Launcher:
     def start(self, *flags, checkout=None):
         if (flags, checkout) not in self._servers:
             self._servers[flags, checkout] = Server(self._model, [*self._flags, *flags], checkout)
+
+    def sides(self, variants, checkout):
+        """This checkout's server for each string of further flags, and the other checkout's, by name."""
+        own = {variant or "here": self.server(*shlex.split(variant)) for variant in variants}
+        return own | {"beside": self.server(checkout=checkout)}
 
     def server(self, *flags, checkout=None):
         """Returns once every server has started, so that none is timed beside another's start."""

@@ -9,6 +9,8 @@ import jsonschema_rs
 from transformers import AutoTokenizer
 
 RECORD_TOKENS = 200  # More than any restaurant record takes.
+# Nearly every step is inside a string, so it has a mask, and one token for each sequence.
+_ENDLESS = json.dumps({"type": "array", "items": {"type": "string"}, "minItems": 200})
 
 
 class Workloads:
@@ -53,6 +55,12 @@ class Workloads:
         drawing = {"temperature": self._temperature, "sampling_seed": self._random.getrandbits(32)}
         constraint = {"json_schema": json.dumps(schema), "max_new_tokens": max_new_tokens}
         return {"text": text, "sampling_params": drawing | constraint | params}
+
+
+def endless(input_ids, length):
+    """A request under a grammar that does not end before `length` tokens."""
+    params = {"json_schema": _ENDLESS, "max_new_tokens": length, "temperature": 1.0}
+    return {"input_ids": input_ids, "sampling_params": params}
 
 
 def unconstrained(bodies, replies):

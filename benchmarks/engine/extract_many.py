@@ -1,0 +1,16 @@
+"""Times `extract_many` with whichever client is on the path. It reads its job from standard input."""
+
+import json
+import sys
+import time
+
+from structgen import Client
+
+if __name__ == "__main__":
+    job = json.load(sys.stdin)
+    with Client(job["url"]) as client:
+        list(client.extract_many(job["warm_up"], job["schema"], concurrency=job["clients"]))
+        started, was_busy = time.perf_counter(), time.process_time()
+        results = list(client.extract_many(job["texts"], job["schema"], concurrency=job["clients"]))
+        seconds, busy = time.perf_counter() - started, time.process_time() - was_busy
+    print(json.dumps([seconds, busy, sum(result.error is not None for result in results)]))
