@@ -33,6 +33,16 @@ def data_dir():
     return Path(folder)
 
 
+@pytest.fixture(scope="module")
+def guessing_pays():
+    """Steps count as dear and tokens as cheap."""
+    from tests.engine.core.step_costs import set_step_cost
+
+    with pytest.MonkeyPatch.context() as patch:
+        set_step_cost(patch, fixed_s=60.0, token_s=0.2)
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny_model_dir(tmp_path_factory, tokenizer):
     """A saved two-layer Llama with random weights and SmolLM2's tokenizer."""

@@ -2,18 +2,12 @@
 
 import pytest
 
-from structgen.engine.core import stepper
-from structgen.engine.core.drafts import step_cost
-from structgen.engine.core.drafts.step_cost import StepCost
-
 TEXT = "Bring seven lanterns, some rope and the old map to the harbour before dawn"
 
 
 @pytest.fixture(autouse=True)
-def guessing_pays(served, monkeypatch):
-    monkeypatch.setattr(StepCost, "_fit", lambda cost: vars(cost).update(fixed_s=60.0, token_s=0.2))
-    monkeypatch.setattr(stepper, "_COMMIT_S", 60.0)
-    monkeypatch.setattr(step_cost, "_FIT_EVERY", 1)
+def _first_step(served, guessing_pays):
+    """It has no costs to go by."""
     served.generate(text="a", sampling_params={"max_new_tokens": 1})
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, Self
@@ -54,6 +53,14 @@ class Matcher(ABC):
             self._fill(words)
         if words is not mask:
             mask[:num_words], mask[num_words:] = words, 0
+
+    def known_mask(self) -> bytes | None:
+        """The words that `fill_mask` would write, if they take no work."""
+        return None
+
+    def may_accept(self, token: int) -> bool:
+        """A quick look at a text token, which changes nothing and never costs a mask. It may err either way."""
+        return True
 
     def accept(self, token: int) -> bool:
         """Move past the token if its text fits, in the tokenizer's own spelling or not. False changes nothing."""
@@ -125,7 +132,8 @@ class Matcher(ABC):
 
     def fork(self) -> Self:
         """An independent matcher at the same point."""
-        twin = copy.copy(self)
+        twin = object.__new__(type(self))  # Several times as quick as `copy.copy`, and drafts fork at each guess.
+        twin.__dict__ = self.__dict__.copy()
         twin._tokens = self._tokens.copy()
         twin._detach()
         return twin

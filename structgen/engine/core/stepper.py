@@ -103,7 +103,7 @@ class Stepper:
         sampled = time.perf_counter()
         self._timing.note_step(sampled - started, len(outcomes) + len(plan.drafts))
         deadline = sampled + _COMMIT_S + _COMMIT_EACH_S * len(plan.chunks)
-        self._commit(outcomes, deadline)
+        self._commit(outcomes | check.skip_ahead(self._outbox), deadline)
         while outcomes := check.next_turn(deadline):
             self._commit(outcomes, deadline)
         self._drafter.settle(plan, sampled - planned)
@@ -120,8 +120,9 @@ class Stepper:
         whole = {sample: Settled() for sample in due if sample.finish}
         for sample in whole:
             del due[sample]
-        self._draws.request_masks(due)
+        self._draws.request_masks(due, check)
         self._outbox.send()
+        self._drafter.learn()
         self._sampler.state.admit(plan.admitted)
         self._binder.go_on_after(plan.admitted)
         if hidden is not None:
@@ -135,7 +136,7 @@ class Stepper:
         return outcomes | whole
 
     def _commit(self, outcomes: dict[CoreSample, Draw | Settled], deadline: float) -> None:
-        """The one place where a drawn token is accepted. The output advances by it, and by what that settles."""
+        """Show each drawn token to its sample's guide. The output advances by it, and by what that settles."""
         guides, timing, now = self._masks.guides, self._timing, time.perf_counter
         self._outbox.note_changes(outcomes)
         for sample, outcome in outcomes.items():
@@ -219,7 +220,6 @@ class Stepper:
 
     def close(self) -> None:
         self._binder.close()
-        self._drafter.close()
         self._masks.close()
 
     def _register(self, samples: list[CoreSample]) -> None:

@@ -6,10 +6,11 @@ from dataclasses import replace
 import pytest
 
 from structgen.engine.core.drafts.account import Account, Ledger, Terms
-from structgen.engine.core.drafts.draft import Checkpoint, Draft
+from structgen.engine.core.drafts.draft import Draft
 from structgen.engine.core.drafts.guesser import Guesser
-from structgen.engine.core.drafts.history import BREAK, Histories, History, as_text
+from structgen.engine.core.drafts.history import Histories, History
 from structgen.engine.core.drafts.step_cost import StepCost
+from structgen.engine.core.drafts.token_text import BREAK, as_text
 from structgen_grammars import GrammarCompiler
 from tests.engine.core.driver import spec
 from tests.engine.core.test_scheduler import PretendModel, sample, scheduler
@@ -56,13 +57,15 @@ def test_histories_are_bounded():
     history = histories.of(first)
     for number in range(600):
         history.add([9, *[0xD800 + number] * 5000], 1)  # Some ids are those of surrogates.
-    assert len(history.text) == 16_384 and history.text.endswith(BREAK + as_text([0xD800 + 599] * 1024))
+    history.refresh(1)
+    assert len(history.recall.text) == 16_384 and history.recall.text.endswith(BREAK + as_text([0xD800 + 599] * 1024))
     for number in range(64):
         histories.of(replace(first, cache_salt=str(number)))
     assert histories.of(first) is not history
 
 
 def best_guess(vocabulary, history, prompt, output, **fields):
+    history.refresh(1)
     prompt_ids = vocabulary.encode(prompt)
     guesser = Guesser(replace(spec(prompt_ids), **fields), 0, history, vocabulary)
     chance, token = guesser.begin(prompt_ids + vocabulary.encode(output))[0]
@@ -86,7 +89,7 @@ def test_a_kind_of_clue_that_keeps_missing_loses_its_credit(vocabulary):
     prompt, output = b"the quick brown fox jumps", b"the quick brown fox"
     for _ in range(30):
         _, chance, guesser = best_guess(vocabulary, history, prompt, output)
-        guesser.learn([*vocabulary.encode(prompt), *vocabulary.encode(output), 7])
+        guesser.lesson.learn([*vocabulary.encode(prompt), *vocabulary.encode(output), 7])
         chances.append(chance)
     assert chances[0] > 0.8 and chances[-1] < 0.15
 
@@ -101,7 +104,7 @@ def test_no_sample_ever_reads_the_keys_of_a_wrong_guess(seed):
         plan, drafts = under_test.plan(), {}
         for each in plan.last_rows():
             if tokens := rng.choices([7, 7, 7, 8], k=min(rng.randint(0, 9), under_test.room_for_draft(each))):
-                drafts[each] = Draft(len(each.tokens), tokens, [Checkpoint(0, None)])
+                drafts[each] = Draft(len(each.tokens), tokens, [(0, None)])
         plan = under_test.add_drafts(plan, drafts)
         for each, draft in plan.drafts.items():
             each.tokens += draft.tokens

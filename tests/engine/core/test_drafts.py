@@ -7,14 +7,18 @@ import pytest
 import transformers
 
 from structgen.engine.core import stepper
-from structgen.engine.core.drafts import drafter, step_cost, walk
-from structgen.engine.core.drafts.step_cost import StepCost
+from structgen.engine.core.drafts import drafter
+from structgen.engine.core.masks import builder
 from structgen.engine.core.masks.accept_timing import AcceptTiming
+from structgen.engine.core.masks.endings import Endings
 from structgen.engine.core.run.pass_clock import PassClock
 from structgen.engine.ipc.messages import LogprobOptions
 from tests.engine.core.driver import Driver, spec
+from tests.engine.core.step_costs import set_step_cost
 from tests.engine.core.test_constraints import PROMPT, RECORD
 from tests.models import tiny
+
+pytestmark = pytest.mark.usefixtures("guessing_pays")
 
 SOURCE = "Ada Lovelace met Charles Babbage in London"
 QUOTES = {"type": "array", "items": {"type": "string", "x-verbatim": True}, "minItems": 3, "maxItems": 3}
@@ -32,17 +36,6 @@ def noting(logits, output_ids, params):
 def saying(logits, output_ids, params):
     logits[params["tokens"][len(output_ids)]] = 99.0
     return logits
-
-
-@pytest.fixture(scope="module", autouse=True)
-def guessing_pays():
-    """Steps count as dear and tokens as cheap, and nothing is late, however busy the machine."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(StepCost, "_fit", lambda cost: vars(cost).update(fixed_s=60.0, token_s=0.2))
-        patch.setattr(step_cost, "_FIT_EVERY", 1)
-        patch.setattr(stepper, "_COMMIT_S", 60.0)
-        patch.setattr(PassClock, "time_left", lambda *_: 1.0)
-        yield
 
 
 @pytest.fixture(scope="module")
@@ -115,6 +108,14 @@ def run_twice(driver, make):
     return outcomes, driver.call("stats").guesses - before
 
 
+def steps_alone(driver, make):
+    """How many steps three samples take, one after another, so that no thread's timing decides which share one."""
+    before = driver.call("stats").steps
+    for seed in (0, 0, 1):
+        driver.run(make(seed))
+    return driver.call("stats").steps - before
+
+
 def num_drafted(outcomes):
     return sum(outcome.num_drafted for outcome in outcomes)
 
@@ -125,6 +126,12 @@ def test_outputs_are_those_of_plain_decoding(expected, drafting, cases):
         found, guesses = run_twice(drafting, make)
         assert visible(found) == expected[name], name
         assert 0 < num_drafted(found) < guesses, name
+
+
+def test_drafts_take_no_more_steps_than_plain_decoding(plain, drafting, cases):
+    steps = {name: [steps_alone(driver, make) for driver in (drafting, plain)] for name, make in cases.items()}
+    assert all(ours <= theirs for ours, theirs in steps.values()), steps
+    assert steps["greedy"][0] < steps["greedy"][1]
 
 
 def test_a_mixed_batch_with_few_pages_and_deferred_accepts(expected, start, cases, monkeypatch):
@@ -187,19 +194,38 @@ def test_a_text_is_copied_in_few_steps(drafting, tokenizer, place):
     assert outcome.tokens == wanted and drafting.call("stats").steps - before <= 4
 
 
-def test_a_stalled_or_failing_walk_costs_only_the_drafts(expected, drafting, cases, monkeypatch):
-    release = threading.Event()
-    monkeypatch.setattr(drafter, "_HOST_SHARE", 1e-4)
-    monkeypatch.setattr(walk.Walker, "_mask", lambda *_: release.wait(60) / 0)
-    try:
-        stalled = run_twice(drafting, cases["cut short"])[0]
-    finally:
-        release.set()
-    failing = run_twice(drafting, cases["cut short"])[0]
-    assert visible(stalled) == visible(failing) == expected["cut short"] and not num_drafted(stalled + failing)
+@pytest.mark.parametrize("stalls", [False, True])
+def test_a_stalled_or_failing_mask_costs_only_the_draft(expected, drafting, cases, monkeypatch, stalls):
+    def apply(endings, guide, mask):
+        if guide.num_ahead is None:
+            return plain_apply(endings, guide, mask)
+        if stalls:
+            step_is_over.wait(60)
+        raise ZeroDivisionError
+
+    def settle(self, plan, seconds):
+        plain_settle(self, plan, seconds)
+        if plan.drafts:
+            step_is_over.set()
+
+    step_is_over, plain_apply, plain_settle = threading.Event(), Endings.apply, drafter.Drafter.settle
+    monkeypatch.setattr(Endings, "apply", apply)
+    monkeypatch.setattr(drafter.Drafter, "settle", settle)
+    monkeypatch.setattr(builder, "_FORK_GRACE_S", 0.0)
+    monkeypatch.setattr(PassClock, "time_left", lambda *_: 0.0 if stalls and not step_is_over.is_set() else 1.0)
+    found, guesses = run_twice(drafting, cases["stop token"])
+    assert visible(found) == expected["stop token"] and guesses and not num_drafted(found)
 
 
-@pytest.mark.parametrize("method", ["__init__", "begin"])
+def test_a_draft_ends_where_its_masks_have_taken_too_long(expected, drafting, cases, monkeypatch):
+    monkeypatch.setattr(builder, "_FORKS_S", -1.0)
+    monkeypatch.setattr(builder, "_FORKS_AT_ONCE", 2)
+    drafting.call("flush_cache")
+    found, _ = run_twice(drafting, cases["stop token"])
+    assert visible(found) == expected["stop token"] and num_drafted(found)
+
+
+@pytest.mark.parametrize("method", ["__init__", "begin", "follow"])
 def test_a_failing_search_costs_only_the_drafts(expected, drafting, cases, monkeypatch, method):
     class Panic(BaseException):
         pass
@@ -212,10 +238,13 @@ def test_a_failing_search_costs_only_the_drafts(expected, drafting, cases, monke
     assert visible(outcomes) == expected["greedy"] and not guesses
 
 
-def test_no_guess_is_made_where_arithmetic_bounds_the_step(drafting, cases, monkeypatch):
+def test_guesses_grow_with_the_fixed_cost_of_a_step(drafting, cases, monkeypatch):
     def guesses(fixed_s):
-        monkeypatch.setattr(StepCost, "_fit", lambda cost: vars(cost).update(fixed_s=fixed_s, token_s=1.0))
+        set_step_cost(monkeypatch, fixed_s, token_s=1.0)
+        drafting.call("flush_cache")
         drafting.one(PROMPT, 1)
-        return run_twice(drafting, cases["greedy"])[1]
+        before = drafting.call("stats").guesses
+        steps_alone(drafting, cases["filtered"])
+        return drafting.call("stats").guesses - before
 
-    assert guesses(0.1) == 0 < guesses(200.0)
+    assert guesses(0.2) == 0 < guesses(4.0) < guesses(200.0)

@@ -57,7 +57,7 @@ class Bench:
     def step(self, samples, tolerated=0.0):
         self.tasks.clear()
         self.builder.request(samples)
-        return self.builder.collect(Clock(tolerated), 0)
+        return {guide.sample: built for guide, built in self.builder.collect(Clock(tolerated), 0).items()}
 
     def write(self, samples, text):
         (token,) = self.compiler.vocabulary.encode(text.encode())

@@ -113,6 +113,9 @@ class LarkMatcher(Matcher):
     def is_complete(self) -> bool:
         return self._native.is_accepting() or (self._recover() and self.is_complete())
 
+    def may_accept(self, token: int) -> bool:
+        return self._native.validate_tokens([token]) == 1
+
     def forced_tokens(self) -> list[int]:
         text = self._native.compute_ff_bytes() if self._program.forces else b""
         tokens = first_tokens(self._vocabulary, text, self._tokens[-1:]) if len(text) > WINDOW_BYTES else []

@@ -26,6 +26,9 @@ class UnionMatcher(Matcher):
     def is_complete(self) -> bool:
         return any(branch.is_complete() for branch in self._alive())
 
+    def may_accept(self, token: int) -> bool:
+        return any(branch.may_accept(token) for branch in self._alive())
+
     def forced_tokens(self) -> list[int]:
         steps = zip(*(branch.forced_tokens() for branch in self._alive()), strict=False)
         return [tokens[0] for tokens in itertools.takewhile(lambda tokens: len(set(tokens)) == 1, steps)]

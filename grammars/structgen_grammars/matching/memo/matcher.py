@@ -1,6 +1,7 @@
 """A matcher that answers from a table of states, and asks the real one only what the table lacks."""
 
 import threading
+from typing import Self
 
 from cachetools import FIFOCache, LRUCache
 
@@ -52,9 +53,25 @@ class MemoMatcher(Matcher):
         self.lock_key = inner.lock_key
         self._table = table
         self._inner = inner
+        self._shares_inner = False  # With forks, of which most never need it. Whichever does takes a copy.
         self._num_shown = 0
         self._state: MemoState | None = table.start
         self._num_misses = 0
+
+    def known_mask(self) -> bytes | None:
+        if (state := self._state) is None or state.mask is None or self._num_ends:
+            return None
+        self._num_misses = 0
+        return state.mask
+
+    def may_accept(self, token: int) -> bool:
+        if (mask := self.known_mask()) is None:
+            return self._caught_up().may_accept(token)
+        return bool(mask[token >> 3] >> (token & 7) & 1)
+
+    def fork(self) -> Self:
+        self._shares_inner = True
+        return super().fork()
 
     def is_complete(self) -> bool:
         if (state := self._state) is None:
@@ -92,13 +109,11 @@ class MemoMatcher(Matcher):
         return state.finished
 
     def _fill(self, mask: Mask) -> None:
-        state = self._state
-        if state is not None and state.mask is not None:
-            mask.data.cast("B")[:] = state.mask
-            self._num_misses = 0
+        if known := self.known_mask():
+            mask.data.cast("B")[:] = known
             return
         self._caught_up().fill_mask(mask)
-        if state is not None:
+        if (state := self._state) is not None:
             state.mask = self._table.share(mask.tobytes())
             self._num_misses += 1
 
@@ -114,12 +129,17 @@ class MemoMatcher(Matcher):
 
     def _retreat(self, num_tokens: int) -> None:
         if self._num_shown > len(self._tokens):
-            self._inner.rollback(self._num_shown - len(self._tokens))
+            self._own_inner().rollback(self._num_shown - len(self._tokens))
             self._num_shown = len(self._tokens)
         self._state = None
 
     def _detach(self) -> None:
-        self._inner = self._inner.fork()
+        """`_own_inner` does so once it is needed."""
+
+    def _own_inner(self) -> Matcher:
+        if self._shares_inner:
+            self._inner, self._shares_inner = self._inner.fork(), False
+        return self._inner
 
     def _move(self, token: int) -> None:
         if self._state is not None:
@@ -130,8 +150,9 @@ class MemoMatcher(Matcher):
             self._caught_up()
 
     def _caught_up(self) -> Matcher:
+        inner = self._own_inner()
         for token in self._tokens[self._num_shown :]:
-            if not self._inner.accept(token):
+            if not inner.accept(token):
                 raise RuntimeError(f"the grammar refused token {token}, which a remembered mask allowed")
             self._num_shown += 1
-        return self._inner
+        return inner

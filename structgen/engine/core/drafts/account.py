@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-GUESS_S = 100e-6  # About what the host spends on a guess: finding it, its mask, and its turn in the commit.
+GUESS_S = 30e-6  # About how long the device waits for a guess: finding it, what it forces, and its commit.
 
 _MAX_CREDIT, _MAX_DEBT = 2, 5  # In right guesses.
 _LEDGER_MEMORY = 1 - 1 / 512
@@ -55,6 +55,6 @@ class Account:
         self._ledger.book(cost_s, num_hits)
 
     def write_off(self, cost_s: float) -> None:
-        """The sample held a step up, and goes into full debt."""
+        """A mask of its draft was late or failed, so the sample goes into full debt."""
         self._balance = -_MAX_DEBT
         self._ledger.book(cost_s, 0)

@@ -1,33 +1,27 @@
-"""The two ways to guess a token: copying from a text, and recalling what followed in earlier outputs."""
+"""The ways to guess a token: copying from a text, recalling earlier outputs, and repeating the sample's own."""
 
-import re
-from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Protocol
 
-from structgen.engine.core.drafts.history import BREAK
+from structgen.engine.core.drafts.history import History
+from structgen.engine.core.drafts.recall import MATCH_TOKENS, NO_MATCH
+from structgen.engine.core.drafts.token_text import spell
 from structgen_grammars import Vocabulary
 
 # A token that may come next, the kind of clue, and a first estimate of how often clues of that kind are right.
 Clue = tuple[int, Hashable, float]
-Spell = Callable[[str], bytes]  # From tokens as `history.as_text` gives them.
 
 _SPACING = bytes.maketrans(b'\n\r\t"\0', b"     ")  # A value's words may stand on several lines, and without quotes.
 _MATCH_BYTES = (2, 4, 8, 16)
 _NEAR_BYTES = 256
-_MATCH_TOKENS = (4, 2, 1)
-_MAX_PLACES = 24
-_PHRASE_TOKENS = 4
-_MAX_PHRASES = 512
-_PHRASE = re.compile(rb'[\s:\[]*("?)([^",\]}]*)')
-_MENTIONED, _UNMENTIONED = 12.0, 0.2  # The votes of a value that the document has, and of a string that it lacks.
+_TAIL_TOKENS = 12
 
 
 class Finder(Protocol):
     """Keeps a place in some text that has the same end as the output."""
 
-    def seek(self, tail: str) -> None:
-        """Look for the output's last tokens."""
+    def seek(self, output: str) -> None:
+        """Look for the last tokens of an output, as `as_text` gives it."""
 
     def follow(self, token: int) -> bool:
         """Move past a token. False if the text goes on otherwise."""
@@ -39,20 +33,20 @@ class Finder(Protocol):
 class Copier:
     """Goes by bytes, since the text and the output may be split into different tokens."""
 
-    def __init__(self, name: str, text: bytes, start: int, vocabulary: Vocabulary, spell: Spell) -> None:
+    def __init__(self, name: str, text: bytes, start: int, vocabulary: Vocabulary) -> None:
         """What precedes `start`, such as instructions that many prompts share, is searched last."""
         self._name = name
         self._text = text
         self._spaced = text.translate(_SPACING)
         self._start = self._at = start
         self._vocabulary = vocabulary
-        self._spell = spell
         self._num_matched = 0  # Bytes before `_at`.
         self._ahead: list[int] = []  # The tokens from `_at` on, last first.
 
-    def seek(self, tail: str) -> None:
+    def seek(self, output: str) -> None:
         """Of equal matches it takes the first from about its last place on."""
-        text, spaced, before = self._spell(tail).translate(_SPACING), self._spaced, self._at
+        text = spell(output[-_TAIL_TOKENS:], self._vocabulary).translate(_SPACING)
+        spaced, before = self._spaced, self._at
         near, self._num_matched = max(self._start, before - _NEAR_BYTES), 0
         for size in _MATCH_BYTES:
             wanted = text[-size:]
@@ -93,58 +87,51 @@ class Copier:
 
 
 class Recaller:
-    """Lets the latest places where the same tokens stood vote on the next one."""
+    """Goes by the votes of earlier outputs."""
 
-    def __init__(self, document: bytes, spell: Spell) -> None:
-        self.text = ""  # The outputs to search, as `history.as_text` gives them.
+    def __init__(self, history: History, document: bytes, vocabulary: Vocabulary) -> None:
+        self._history = history
         self._document = document.translate(_SPACING).lower()
-        self._spell = spell
-        self._votes: dict[str, float] = {}
-        self._places: list[int] = []
-        self._num_matched = 0
+        self._vocabulary = vocabulary
+        self._match = NO_MATCH
 
-    def seek(self, tail: str) -> None:
-        rfind = self.text.rfind
-        places = self._places = []
-        for size in _MATCH_TOKENS:
-            wanted, place = tail[-size:], len(self.text)
-            for _ in range(_MAX_PLACES):
-                if (found := rfind(wanted, 0, place - 1)) < 0:
-                    break
-                places.append(place := found + len(wanted))
-            if places:
-                self._num_matched = size
-                return
+    def seek(self, output: str) -> None:
+        self._match = self._history.recall.find(output, self._vocabulary)
 
     def follow(self, token: int) -> bool:
-        text, char = self.text, chr(token)
-        self._places = [place + 1 for place in self._places if text[place] == char and place + 1 < len(text)]
-        self._num_matched += 1
-        return bool(self._places)
+        if self._match.places:
+            self._match = self._history.recall.follow(self._match, token, self._vocabulary)
+        return bool(self._match.places)
 
     def clues(self) -> list[Clue]:
-        text, places = self.text, self._places
-        tally = dict.fromkeys([text[place] for place in places], 0.0)
-        if len(tally) == 1:
-            tally[text[places[0]]] = len(places)
-        else:
-            for phrase, count in Counter([text[place : place + _PHRASE_TOKENS] for place in places]).items():
-                tally[phrase[0]] += count * (self._votes.get(phrase) or self._weigh(phrase))
-        tally.pop(BREAK, None)
-        if not tally:
+        if (vote := self._match.vote(self._document)) is None:
             return []
-        best = max(tally, key=tally.__getitem__)
-        share = tally[best] / (sum(tally.values()) + 0.5)
-        is_long = self._num_matched >= _MATCH_TOKENS[0]
-        return [(ord(best), (is_long, int(share**2 * 6)), share * (0.9 if is_long else 0.4))]
+        (token, share), is_long = vote, self._match.num_tokens >= MATCH_TOKENS[0]
+        return [(token, (is_long, int(share * share * 6)), share * (0.9 if is_long else 0.4))]
 
-    def _weigh(self, phrase: str) -> float:
-        """An earlier value is likelier to come again if this sample's document mentions it."""
-        match = _PHRASE.match(self._spell(phrase.partition(BREAK)[0]))
-        assert match is not None
-        quote, words = match.groups()
-        is_mentioned = len(words) > 2 and words.lower() in self._document
-        if len(self._votes) > _MAX_PHRASES:
-            self._votes.clear()
-        votes = self._votes[phrase] = _MENTIONED if is_mentioned else _UNMENTIONED if quote else 1.0
-        return votes
+
+class Echo:
+    """Goes by the last place where the same tokens stood in the sample's own output."""
+
+    def __init__(self) -> None:
+        self._output = ""
+        self._at = self._num_matched = 0
+
+    def seek(self, output: str) -> None:
+        self._output, self._num_matched = output, 0
+        for size in reversed(MATCH_TOKENS):
+            if (found := output.rfind(output[-size:], 0, -1)) < 0:
+                break
+            self._at, self._num_matched = found + size, size
+
+    def follow(self, token: int) -> bool:
+        if not self._num_matched or self._output[self._at] != chr(token):
+            return False
+        self._output += chr(token)
+        self._at += 1
+        self._num_matched += 1
+        return True
+
+    def clues(self) -> list[Clue]:
+        length = min(self._num_matched, 2 * MATCH_TOKENS[0]).bit_length()
+        return [(ord(self._output[self._at]), ("echo", length), length / 5)] if length else []

@@ -1,15 +1,12 @@
 """What a step carries for a sample beyond that sample's own tokens."""
 
 from dataclasses import dataclass, field
-from itertools import takewhile
-from typing import NamedTuple
 
+from structgen_grammars import Matcher
 
-class Checkpoint(NamedTuple):
-    """A place in a draft where plain decoding would draw, and the mask that it would draw under."""
-
-    offset: int  # How many of the draft's tokens come before it. The next one, if there is one, is a guess.
-    mask: bytes | None
+# A place in a draft where plain decoding would draw: how many of the draft's tokens come before it, and a fork of the
+# sample's matcher that has taken them. The next token, if there is one, is a guess.
+Checkpoint = tuple[int, Matcher | None]
 
 
 @dataclass(slots=True)
@@ -19,8 +16,4 @@ class Draft:
     start: int  # How many tokens the sample had.
     tokens: list[int] = field(default_factory=list)
     checkpoints: list[Checkpoint] = field(default_factory=list)
-
-    def count_kept(self, tokens: list[int]) -> int:
-        """How many of its tokens have come true in those of its sample."""
-        pairs = zip(self.tokens, tokens[self.start :], strict=False)
-        return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+    num_reached: int = 0  # After the step: the checkpoints whose draws were used.

@@ -1,16 +1,16 @@
 """Decides which samples of a step get a draft."""
 
 import logging
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+import time
 
-from structgen.engine.core.drafts.account import Account, Ledger, Terms
+from structgen.engine.core.drafts.account import GUESS_S, Account, Ledger, Terms
 from structgen.engine.core.drafts.draft import Draft
-from structgen.engine.core.drafts.guesser import Guesser
+from structgen.engine.core.drafts.guesser import Guesser, Lesson
 from structgen.engine.core.drafts.history import Histories
 from structgen.engine.core.drafts.step_cost import StepCost
-from structgen.engine.core.drafts.walk import Lead, Walker
+from structgen.engine.core.drafts.walk import write_draft
 from structgen.engine.core.masks.builder import MaskBuilder
+from structgen.engine.core.masks.guide import Guide
 from structgen.engine.core.sample import CoreSample
 from structgen.engine.core.schedule.scheduler import Plan, Scheduler
 from structgen.engine.core.sizing import Sizes
@@ -20,8 +20,8 @@ from structgen_grammars import Vocabulary
 logger = logging.getLogger(__name__)
 
 _BEST_CHANCE = 0.85  # A step in which not even such a guess pays is left alone.
-_HOST_SHARE = 1.0  # Of a step's fixed cost: the most time for finding leads, and again for following them.
-_GRACE_S = 0.015  # So much later, the step goes on without drafts.
+_HOST_SHARE = 2.0  # Of a step's fixed cost: the most time for writing its drafts.
+_MAX_CHECKPOINTS = 33  # Of one draft.
 
 
 class Drafter:
@@ -42,39 +42,41 @@ class Drafter:
         self._accounts: dict[CoreSample, Account] = {}
         self._guessers: dict[CoreSample, Guesser] = {}  # Of those that have been tried.
         self._given_up: set[CoreSample] = set()
-        self._walker = Walker(vocabulary)
-        self._thread = ThreadPoolExecutor(1, "structgen-draft")
-        self._late_walk: Future[None] | None = None
-        self._tried: dict[CoreSample, tuple[Account, Guesser]] = {}  # In this step, though it may have ended since.
+        self._tried: dict[CoreSample, tuple[Account, float]] = {}  # Those with a draft, and how long it took to write.
+        self._lessons: list[tuple[Lesson, CoreSample]] = []  # Of this step.
+        self._due_lessons: list[tuple[Lesson, CoreSample]] = []  # Of steps that have been committed.
         self._num_steps = 0
 
     def extend(self, plan: Plan) -> Plan:
         """The plan with drafts after some of those chunks that end in a draw."""
         self._tried.clear()
-        if not plan.chunks or not self._num_checkpoints or (self._late_walk and not self._late_walk.done()):
+        if not plan.chunks or not self._num_checkpoints:
             return plan
         terms = self._terms(plan)
         if terms.num_tokens <= 0 or not terms.pays(_BEST_CHANCE, 1):
             return plan
-        leads = list(self._find_leads(plan, terms))
-        if not leads or not self._follow(leads, terms):
-            return plan
-        return self._scheduler.add_drafts(plan, {lead.twin.sample: lead.draft for lead in leads if lead.draft.tokens})
+        ends = (sample for sample, _, end in plan.chunks if end == len(sample.tokens) and not sample.finish)
+        guides = list(self._masks.at_ease(sample for sample in ends if self._is_due(sample, terms)))
+        drafts = self._write_all(guides, terms)
+        return self._scheduler.add_drafts(plan, drafts) if drafts else plan
 
     def settle(self, plan: Plan, seconds: float) -> None:
-        """Learn from a step that has been committed, whose pass and draws took so long."""
+        """Book a step that has been committed, whose pass and draws took so long."""
         if not plan.chunks or not self._num_checkpoints:
             return
-        for sample, (account, guesser) in self._tried.items():
-            guesser.learn(sample.tokens)
-            if draft := plan.drafts.get(sample):
-                terms, num_kept = self._terms(plan), draft.count_kept(sample.tokens)
-                num_hits = sum(offset <= num_kept for offset, _ in draft.checkpoints[1:])
-                account.book((len(draft.tokens) - num_kept) * terms.token_s, terms, num_hits)
-                self.num_guesses += len(draft.checkpoints) - 1
-        self._scheduler.drop_drafts(plan)
+        if plan.drafts:
+            self._book(plan)
+            self._scheduler.drop_drafts(plan)
+        self._due_lessons += self._lessons
+        self._lessons.clear()
         self._cost.note(plan.first_rows[-1], seconds)
         self._num_steps += 1
+
+    def learn(self) -> None:
+        """Score the clues of earlier steps. No pass has to wait for that."""
+        for lesson, sample in self._due_lessons:
+            lesson.learn(sample.tokens)
+        self._due_lessons.clear()
 
     def retire(self, sample: CoreSample) -> None:
         """A sample has ended. If it was constrained and did not fail, later ones may guess from its output."""
@@ -87,9 +89,6 @@ class Drafter:
     def forget_outputs(self) -> None:
         self._histories.clear()
 
-    def close(self) -> None:
-        self._thread.shutdown()
-
     def _terms(self, plan: Plan) -> Terms:
         """Drafts never make a step too large for the CUDA graph that it could have had."""
         num_tokens, sizes, cost = plan.first_rows[-1], self._sizes, self._cost
@@ -97,53 +96,57 @@ class Drafter:
         hit_s = cost.fixed_s / len(plan.chunks)
         return Terms(hit_s, cost.token_s, most - num_tokens, self._num_checkpoints, _HOST_SHARE * cost.fixed_s)
 
-    def _find_leads(self, plan: Plan, terms: Terms) -> Iterator[Lead]:
-        now = work_time()
-        deadline = now + terms.seconds
-        for sample, _, end in plan.chunks:
-            if end < len(sample.tokens) or sample.finish:
-                continue
-            if (account := self._accounts.get(sample)) is None:
-                ledger = Ledger() if sample.spec.prediction else self._histories.of(sample.spec).ledger
-                account = self._accounts[sample] = Account(ledger, terms)
-            if self._num_steps % account.period:
-                continue
-            room = self._scheduler.room_for_draft(sample)
-            if room <= 0 or sample in self._given_up or not self._masks.is_at_ease(sample):
-                continue
-            if lead := self._find_lead(sample, account, room, terms):
-                yield lead
-            started, now = now, work_time()
-            account.book(now - started, terms)
-            if now > deadline:
-                return
+    def _is_due(self, sample: CoreSample, terms: Terms) -> bool:
+        if (account := self._accounts.get(sample)) is None:
+            ledger = Ledger() if sample.spec.prediction else self._histories.of(sample.spec).ledger
+            account = self._accounts[sample] = Account(ledger, terms)
+        return self._num_steps % account.period == 0 and sample not in self._given_up
 
-    def _find_lead(self, sample: CoreSample, account: Account, room: int, terms: Terms) -> Lead | None:
-        try:
-            if (guesser := self._guessers.get(sample)) is None:
-                guesser = Guesser(sample.spec, sample.cached_tokens, self._histories.of(sample.spec), self._vocabulary)
-                self._guessers[sample] = guesser
-            guesses = guesser.begin(sample.tokens)
-        except BaseException as error:  # The tokenizer's panic is no Exception.
-            logger.warning("A sample goes on without drafts, since guessing failed: %r", error)
-            self._given_up.add(sample)
-            return None
-        self._tried[sample] = account, guesser
-        if guesses and terms.pays(guesses[0][0], 1) and (twin := self._masks.guides[sample].fork()):
-            return Lead(account, guesser, twin, guesses, Draft(len(sample.tokens)), room)
-        return None
+    def _write_all(self, guides: list[Guide], terms: Terms) -> dict[CoreSample, Draft]:
+        """Each gets an equal part of the time and the checkpoints that those before it have left."""
+        drafts: dict[CoreSample, Draft] = {}
+        num_tokens, num_checkpoints = terms.num_tokens, terms.num_checkpoints
+        end, worked = time.perf_counter() + terms.seconds, work_time()
+        for num_left, guide in zip(range(len(guides), 0, -1), guides, strict=True):
+            sample, now = guide.sample, time.perf_counter()
+            if now > end or num_checkpoints < 2:
+                break
+            if (room := min(num_tokens, self._scheduler.room_for_draft(sample))) <= 0:
+                continue
+            most = min(_MAX_CHECKPOINTS, max(2, num_checkpoints // num_left))
+            try:
+                guesser = self._guesser(sample, len(guides))
+                draft = write_draft(guide, guesser, terms, room, most, now + (end - now) / num_left)
+            except BaseException as error:  # A panic in native code is no Exception.
+                logger.warning("A sample goes on without drafts, since guessing failed: %r", error)
+                self._given_up.add(sample)
+                continue
+            self._lessons.append((guesser.lesson, sample))
+            started, worked = worked, work_time()
+            if draft:
+                drafts[sample], self._tried[sample] = draft, (self._accounts[sample], worked - started)
+                num_tokens, num_checkpoints = num_tokens - len(draft.tokens), num_checkpoints - len(draft.checkpoints)
+            else:
+                self._accounts[sample].book(worked - started, terms)
+        return drafts
 
-    def _follow(self, leads: list[Lead], terms: Terms) -> bool:
-        """False if a mask took too long. That matcher may hold a lock which others need, so no draft is used."""
-        walk = self._thread.submit(self._walker.follow, leads, terms)
-        try:
-            walk.result(terms.seconds + _GRACE_S)
-        except TimeoutError:
-            self._late_walk, culprit = walk, self._walker.at
-            self._tried.clear()
-            if culprit:
-                culprit.account.write_off(terms.seconds + _GRACE_S)
-            return False
-        for lead in leads:
-            lead.account.book(lead.seconds, terms)
-        return True
+    def _guesser(self, sample: CoreSample, num_together: int) -> Guesser:
+        if (guesser := self._guessers.get(sample)) is None:
+            history = self._histories.of(sample.spec)
+            guesser = self._guessers[sample] = Guesser(sample.spec, sample.cached_tokens, history, self._vocabulary)
+        guesser.history.refresh(num_together)
+        return guesser
+
+    def _book(self, plan: Plan) -> None:
+        """What the model and the matcher did for a right guess they would have done anyway."""
+        terms = self._terms(plan)
+        for sample, draft in plan.drafts.items():
+            account, seconds = self._tried[sample]
+            self.num_guesses += len(draft.checkpoints) - 1
+            if not draft.num_reached:
+                account.write_off(seconds + terms.hit_s)
+                continue
+            num_hits = draft.num_reached - 1
+            num_wasted = len(draft.tokens) - draft.checkpoints[num_hits][0]
+            wasted_s = seconds * (1 - num_hits / len(draft.checkpoints)) + num_wasted * terms.token_s
+            account.book(wasted_s + num_hits * GUESS_S, terms, num_hits)

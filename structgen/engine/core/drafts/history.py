@@ -3,27 +3,23 @@
 import sys
 from array import array
 from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 
 from cachetools import LRUCache
 
 from structgen.engine.core.drafts.account import Ledger
+from structgen.engine.core.drafts.recall import Recall
+from structgen.engine.core.drafts.token_text import BREAK
 from structgen.engine.ipc.messages import SampleSpec
-
-BREAK = chr(sys.maxunicode)  # Before each output. No token has this id.
 
 _PACKED_BREAK = array("I", [ord(BREAK)]).tobytes()
 _MAX_HISTORIES = 64
 _MAX_OUTPUTS = 256
 _MAX_OUTPUT_TOKENS = 1024
 _MAX_TOKENS = 16_384  # That are searched.
+_PATIENCE = 4  # Outputs, for each other sample.
 _PRIOR_TRIES = 3
 _MEMORY = 1 - 1 / 64
-
-
-def as_text(tokens: Iterable[int]) -> str:
-    """One character for each token, so that the methods of `str` can search them with no index."""
-    return "".join(map(chr, tokens))
 
 
 class History:
@@ -31,23 +27,21 @@ class History:
 
     def __init__(self) -> None:
         self.ledger = Ledger()
+        self.recall = Recall("")
         self._outputs: deque[bytes] = deque(maxlen=_MAX_OUTPUTS)
-        self._num_added = 0
-        self._joined = (0, "")
+        self._num_new = 0  # Of the outputs, which `recall` lacks.
         self._scores: dict[Hashable, tuple[float, float]] = {}  # Hits and tries, both fading.
 
-    @property
-    def text(self) -> str:
-        """The outputs, oldest first; see `as_text`."""
-        if self._joined[0] != self._num_added:
+    def refresh(self, num_together: int) -> None:
+        """Let `recall` see the latest outputs. It then forgets its searches, so among many samples that is put off."""
+        if self._num_new > min(_PATIENCE * (num_together - 1), len(self._outputs) // 2):
             packed = _PACKED_BREAK.join([b"", *self._outputs])[-4 * _MAX_TOKENS :]
-            self._joined = (self._num_added, packed.decode(f"utf-32-{sys.byteorder[0]}e", "surrogatepass"))
-        return self._joined[1]
+            self.recall, self._num_new = Recall(packed.decode(f"utf-32-{sys.byteorder[0]}e", "surrogatepass")), 0
 
     def add(self, tokens: list[int], start: int) -> None:
         """Keep the output that begins at `start`."""
         self._outputs.append(array("I", tokens[start : start + _MAX_OUTPUT_TOKENS]).tobytes())
-        self._num_added += 1
+        self._num_new += 1
 
     def chance(self, kind: Hashable, prior: float) -> float:
         hits, tries = self._scores.get(kind, (0.0, 0.0))
@@ -59,7 +53,7 @@ class History:
 
 
 class Histories:
-    """Those that were used last. Each holds at most about 1 MB."""
+    """Those that were used last. Each holds at most about 3 MB."""
 
     def __init__(self) -> None:
         self._kept: LRUCache[Hashable, History] = LRUCache(_MAX_HISTORIES)

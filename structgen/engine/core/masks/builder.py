@@ -2,8 +2,9 @@
 
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from queue import Empty, SimpleQueue
 from typing import cast
 
@@ -12,16 +13,18 @@ from numpy.typing import NDArray
 
 from structgen.engine.core.masks.endings import Endings
 from structgen.engine.core.masks.guide import Guide
-from structgen.engine.core.masks.lanes import Lane, make_tasks, note_time
+from structgen.engine.core.masks.lanes import Lane, lock_of, make_tasks, note_time
 from structgen.engine.core.run.pass_clock import PassClock
-from structgen.engine.core.sample import CoreSample, Settled
+from structgen.engine.core.sample import NOTHING, CoreSample, Settled
 from structgen.host.cores import usable_cores
 from structgen.host.priority import lower_thread_priority
 from structgen_grammars import MaskFiller, Matcher, Vocabulary
 
-Built = dict[CoreSample, bytes | Settled]  # A mask, or forced text or an ending, which need none.
+Built = dict[Guide, bytes | Settled]  # A mask, or forced text or an ending, which need none.
 
 _IDLE_WAIT_S = 0.005
+_FORKS_S, _FORKS_AT_ONCE = 0.008, 8  # After so long a task starts on no more masks for drafts, which end there.
+_FORK_GRACE_S = 0.015  # A draft whose masks are late is lost, and its step with it, so it is worth a longer wait.
 
 
 class MaskBuilder:
@@ -33,8 +36,9 @@ class MaskBuilder:
         self.seconds = 0.0
         self._num_words = vocabulary.num_words
         self._endings = Endings(vocabulary)
-        self._building: set[CoreSample] = set()
-        self._fresh: set[CoreSample] = set()  # Those of them that this step asked for.
+        self._building: set[Guide] = set()
+        self._fresh: set[Guide] = set()  # Those of them that this step asked for.
+        self._forks: Sequence[Guide] = ()  # Those of these that belong to drafts.
         self._shared_is_free = True
         self._results: SimpleQueue[tuple[Lane, Built, float]] = SimpleQueue()
         num_quick = min(12, max(2, usable_cores() - 4))
@@ -49,20 +53,25 @@ class MaskBuilder:
         for thread in self._threads:
             thread.start()
 
-    def request(self, samples: Iterable[CoreSample]) -> None:
-        """Start on the masks of those samples that need one."""
-        wanted = [sample for sample in samples if sample.needs_mask and sample not in self._building]
-        self._building.update(wanted)
-        self._fresh = set(wanted)
-        for lane, guides in make_tasks(map(self.guides.__getitem__, wanted), self._shared_is_free):
+    def request(self, samples: Iterable[CoreSample], forks: Sequence[Guide] = ()) -> None:
+        """Start on the masks of those samples that need one, and on those of the forks in the step's drafts."""
+        guides, building = self.guides, self._building
+        wanted = [guide for sample in samples if sample.needs_mask and (guide := guides[sample]) not in building]
+        wanted += forks
+        building.update(wanted)
+        self._fresh, self._forks = set(wanted), forks
+        for lane, task in make_tasks(wanted, self._shared_is_free):
             self._shared_is_free &= lane != "shared"
-            self._tasks[lane].put(guides)
+            self._tasks[lane].put(task)
 
     def collect(self, clock: PassClock, num_unmasked: int) -> Built:
-        """The masks that are worth this step's wait; the rest come later. `num_unmasked` rows of it need no mask."""
+        """The masks that are worth this step's wait; the rest come later. `num_unmasked` rows of it need none built."""
         built: Built = {}
         num_rows = num_unmasked + len(self._fresh)
         while self._fresh and (left_s := clock.time_left(len(self._fresh) / num_rows)) > 0:
+            self._receive(built, left_s)
+        deadline = time.perf_counter() + _FORK_GRACE_S
+        while not self._fresh.isdisjoint(self._forks) and (left_s := deadline - time.perf_counter()) > 0:
             self._receive(built, left_s)
         if self._building and not built and not num_unmasked:
             self._receive(built, _IDLE_WAIT_S)  # The loop has nothing else to do, and must not spin.
@@ -70,10 +79,12 @@ class MaskBuilder:
             self._receive(built, 0)
         return built
 
-    def is_at_ease(self, sample: CoreSample) -> bool:
-        """Whether no thread has the sample's guide, and its next mask should be a quick and plain one."""
-        guide = self.guides[sample]
-        return sample not in self._building and not (guide.is_slow or guide.is_in_doubt or guide.stays_off_loop)
+    def at_ease(self, samples: Iterable[CoreSample]) -> Iterator[Guide]:
+        """Their guides whose next mask should be a quick and plain one, and for whose lock no thread is at work."""
+        held = set(map(lock_of, self._building))
+        for guide in map(self.guides.__getitem__, samples):
+            if not (guide.is_slow or guide.is_in_doubt or guide.stays_off_loop or (held and lock_of(guide) in held)):
+                yield guide
 
     def check_alive(self) -> None:
         """Raise if a thread is gone, since the masks that it owes would never come."""
@@ -109,40 +120,44 @@ class MaskBuilder:
             try:
                 built = build(guides, filler, scratch)
             except BaseException as error:  # A panic in native code is no Exception, and an answer is owed.
-                built = {guide.sample: guide.failure(error) for guide in guides}
+                built = {guide: guide.failure(error) for guide in guides}
             seconds = time.perf_counter() - started
             note_time(lane, guides, seconds)
             self._results.put((lane, built, seconds))
 
     def _build(self, guides: list[Guide], filler: MaskFiller, scratch: NDArray[np.int32]) -> Built:
-        found = ((guide.sample, guide.catch_up()) for guide in guides if guide.owed_token is not None)
-        built: Built = {sample: settled for sample, settled in found if settled.is_news or not sample.room}
-        return self._fill(built, guides, filler, scratch)
+        deadline = time.perf_counter() + _FORKS_S
+        found = ((guide, guide.catch_up()) for guide in guides if guide.owed_token is not None)
+        built: Built = {guide: settled for guide, settled in found if settled.is_news or not guide.sample.room}
+        own = [guide for guide in guides if guide.num_ahead is None]
+        forks = sorted((guide for guide in guides if guide.num_ahead is not None), key=attrgetter("num_ahead"))
+        self._fill(built, own + forks[:_FORKS_AT_ONCE], filler, scratch)
+        while (forks := forks[_FORKS_AT_ONCE:]) and time.perf_counter() < deadline:
+            self._fill(built, forks[:_FORKS_AT_ONCE], filler, scratch)
+        return built | dict.fromkeys(forks, NOTHING)
 
     def _build_shared(self, guides: list[Guide], filler: MaskFiller, scratch: NDArray[np.int32]) -> Built:
         """As `_build`, with the accepts in one native call. Only a mask that changed can hide forced text."""
         matchers = cast(list[Matcher], [guide.matcher for guide in guides])
         failures = filler.accept_allowed(matchers, cast(list[int], [guide.owed_token for guide in guides]))
-        built: Built = {guides[index].sample: guides[index].failure(error) for index, error in failures.items()}
+        built: Built = {guides[index]: guides[index].failure(error) for index, error in failures.items()}
         self._fill(built, guides, filler, scratch)
         for guide in guides:
             guide.owed_token = None
-            changed = not guide.mask_repeated and isinstance(built[guide.sample], bytes)
-            if changed and (settled := guide.catch_up()).is_news:
-                built[guide.sample] = settled
+            if not guide.mask_repeated and isinstance(built[guide], bytes) and (settled := guide.catch_up()).is_news:
+                built[guide] = settled
         return built
 
-    def _fill(self, built: Built, guides: list[Guide], filler: MaskFiller, scratch: NDArray[np.int32]) -> Built:
+    def _fill(self, built: Built, guides: list[Guide], filler: MaskFiller, scratch: NDArray[np.int32]) -> None:
         """Add a mask for each guide that `built` has nothing for."""
-        matchers = {row: guide.matcher for row, guide in enumerate(guides) if guide.sample not in built}
+        matchers = {row: guide.matcher for row, guide in enumerate(guides) if guide not in built}
         rows = [row for row, matcher in matchers.items() if matcher]
         for index, error in filler.fill(cast(list[Matcher], [matchers[row] for row in rows]), scratch, rows).items():
-            built[guides[rows[index]].sample] = guides[rows[index]].failure(error)
+            built[guides[rows[index]]] = guides[rows[index]].failure(error)
         for guide, mask in zip(guides, scratch.view(np.uint32), strict=False):
-            if guide.sample not in built:
+            if guide not in built:
                 try:
-                    self._endings.apply(guide, mask, guide.sample.num_output)
-                    built[guide.sample] = guide.note_mask(mask.data)
+                    self._endings.apply(guide, mask)
+                    built[guide] = guide.note_mask(mask.data)
                 except BaseException as error:
-                    built[guide.sample] = guide.failure(error)
-        return built
+                    built[guide] = guide.failure(error)

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from structgen.engine.core.masks.guide import Guide
+from structgen.engine.ipc.messages import Sampling
 from structgen_grammars import Vocabulary
 
 
@@ -17,12 +18,12 @@ class Endings:
         # Samples share the masks of their stop tokens, so these must not be changed.
         self._mask_of = lru_cache(64)(lambda tokens: vocabulary.mask_of(tokens).view(np.uint32))
 
-    def apply(self, guide: Guide, mask: NDArray[np.uint32], position: int) -> None:
-        """Change the mask for this position of the output."""
+    def apply(self, guide: Guide, mask: NDArray[np.uint32]) -> None:
+        """Change the guide's next mask."""
         sampling, matcher = guide.sample.sampling, guide.matcher
         if matcher is None:
             mask.fill(0xFFFFFFFF)
-        if position < sampling.min_new_tokens:
+        if sampling.min_new_tokens and guide.position < sampling.min_new_tokens:
             _ban(mask, self._eos | self._mask_of(sampling.stop_token_ids))
         elif sampling.ignore_eos:
             _ban(mask, self._eos)
@@ -32,6 +33,11 @@ class Endings:
                 mask |= stops
             else:
                 _ban(mask, stops)
+
+
+def has_own_endings(sampling: Sampling) -> bool:
+    """Whether a grammar's masks may need a change."""
+    return bool(sampling.min_new_tokens or sampling.ignore_eos or sampling.stop_token_ids)
 
 
 def _ban(mask: NDArray[np.uint32], tokens: NDArray[np.uint32]) -> None:

@@ -1,6 +1,5 @@
 """One sample's matcher, and all that the mask builder knows of that sample."""
 
-import copy
 import re
 import time
 from itertools import takewhile
@@ -22,7 +21,7 @@ class Guide:
     """Keeps a matcher in step with its sample's output. A sample with no constraint has a guide with no matcher.
 
     It belongs to one thread at a time: the binder's, then the loop's, which lends it to a mask thread for each mask.
-    No method raises. A panic in native code is no Exception, so they catch all and end the sample.
+    A panic in native code is no Exception, so its methods catch all and end the sample.
     """
 
     def __init__(
@@ -36,6 +35,7 @@ class Guide:
         self.matcher = matcher
         self.budget = matcher if isinstance(matcher, BudgetMatcher) else None
         self.owed_token: int | None = None  # In the output, and still to be shown to the matcher.
+        self.num_ahead: int | None = None  # See `fork`.
         self.mask = b""  # The latest.
         self.mask_repeated = False  # Whether it equalled the one before.
         self.in_field = False  # Whether the last drawn token only went on with a string or a number.
@@ -49,6 +49,11 @@ class Guide:
         constraint = sample.spec.constraint.constraint if sample.spec.constraint else None
         self._kind = constraint.kind if constraint else None
         self._is_json = constraint is not None and constraint.kind == "json_schema" and constraint.after is None
+
+    @property
+    def position(self) -> int:
+        """Of its next mask in the output."""
+        return self.sample.num_output + (self.num_ahead or 0)
 
     def vet(self, draw: Draw) -> Draw | Settled | None:
         """The draw, or None if `finish_within_budget` wants it repeated under another mask."""
@@ -101,18 +106,22 @@ class Guide:
         except BaseException as error:
             return self.failure(error)
 
-    def fork(self) -> "Guide | None":
-        """A guide at the same point, to try guesses on. It knows no budget, which only narrows masks once in doubt."""
-        twin = copy.copy(self)
-        try:
-            twin.matcher = self.budget.fork_inner() if self.budget else self.matcher and self.matcher.fork()
-        except BaseException:
-            return None
-        twin.budget = None
+    def fork(self, matcher: Matcher | None, num_ahead: int) -> "Guide":
+        """A guide for a fork of its matcher, which is so many tokens of a draft past the output."""
+        twin = Guide(self.sample, matcher, jumps_forward=self._jumps_forward)
+        twin.num_ahead = num_ahead
         return twin
 
+    def fork_matcher(self) -> Matcher | None:
+        """To try guesses on; this may raise. The fork knows no budget, which only narrows masks once in doubt."""
+        return self.budget.fork_inner() if self.budget else self.matcher and self.matcher.fork()
+
+    def adopt(self, matcher: Matcher | None) -> None:
+        """Go on with a fork that has taken the whole output."""
+        self.matcher, self.owed_token = matcher, None
+
     def suppose(self, token: int) -> Settled:
-        """For a fork: take an allowed token that is no ending."""
+        """For a fork: take a token that is no ending."""
         if self.matcher is None:
             return NOTHING
         self.owed_token = token

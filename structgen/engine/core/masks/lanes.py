@@ -22,15 +22,19 @@ _QUICK_TASK_S, _QUICK_MASK_S = 0.004, 0.00006  # What a task and each of its mas
 _MIN_MASKS_APART = 8
 
 
+def lock_of(guide: Guide) -> Hashable:
+    """Equal for a sample's guide and its forks, and for all that would only wait for each other on two threads."""
+    key = guide.matcher.lock_key if guide.matcher else None
+    return guide.sample if key is None else key
+
+
 def make_tasks(guides: Iterable[Guide], shared_is_free: bool) -> Iterator[tuple[Lane, list[Guide]]]:
-    # Matchers that share a lock would only wait for each other on different threads.
     groups: dict[Hashable, list[Guide]] = {}
     for guide in guides:
         if guide.is_slow:
             yield "slow", [guide]
         else:
-            key = guide.matcher.lock_key if guide.matcher else None
-            groups.setdefault(guide if key is None else key, []).append(guide)
+            groups.setdefault(lock_of(guide), []).append(guide)
     quick: list[Guide] = []
     shared: list[Guide] = []
     for group in groups.values():

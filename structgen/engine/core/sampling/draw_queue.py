@@ -8,7 +8,7 @@ from structgen.engine.core.masks.builder import MaskBuilder
 from structgen.engine.core.masks.table import NO_MASK, MaskTable
 from structgen.engine.core.run.pass_clock import PassClock
 from structgen.engine.core.sample import CoreSample, Draw, Settled
-from structgen.engine.core.sampling.sampler import DrawRow, Sampler, depends_on_output
+from structgen.engine.core.sampling.sampler import DrawRow, Sampler
 
 
 class DrawQueue:
@@ -24,11 +24,12 @@ class DrawQueue:
         self._clock = clock
         self._late: dict[CoreSample, Tensor] = {}  # [1, hidden]
 
-    def request_masks(self, due: dict[CoreSample, int]) -> None:
+    def request_masks(self, due: dict[CoreSample, int], check: DraftCheck) -> None:
         """Start on the masks for the next `draw`. `due` gives each sample's row of the step's hidden states."""
         # A late sample that was preempted meanwhile comes back by way of the model.
         self._late = {sample: kept for sample, kept in self._late.items() if sample.awaits_draw and sample not in due}
-        self._builder.request([*due, *self._late])  # A late one's mask is under way, unless its draw was taken back.
+        # A late one's mask is under way, unless its draw was taken back.
+        self._builder.request([*due, *self._late], check.forks)
 
     def draw(
         self, hidden: Tensor | None, due: dict[CoreSample, int], check: DraftCheck
@@ -39,24 +40,26 @@ class DrawQueue:
         rows = {sample: DrawRow.next_of(sample, index) for sample, index in indices.items()}
         if self._late:
             hidden = torch.cat([*([] if hidden is None else [hidden]), *self._late.values()])
-        ready = {row for row in check.rows if not depends_on_output(row)}
-        in_turns = len(ready) < len(check.rows)
-        batches = [] if hidden is None else self._sampler.prepare(hidden, [*rows.values(), *check.rows], in_turns)
+        batches = [] if hidden is None else self._sampler.prepare(hidden, [*rows.values(), *check.rows], check.in_turns)
 
-        ready.update([row for row in rows.values() if row.mask_row == NO_MASK])
+        ready = {row for row in rows.values() if row.mask_row == NO_MASK}
         outcomes: dict[CoreSample, Draw | Settled] = {}
-        masks = check.masks.copy()
-        for sample, built in self._builder.collect(self._clock, len(ready)).items():
+        masks: dict[int, bytes] = {}
+        all_built = self._builder.collect(self._clock, len(ready) + len(check.rows) - len(check.forks))
+        for guide, built in all_built.items():
+            if guide.num_ahead is not None:
+                continue
             if not isinstance(built, bytes):
-                if sample.finish is None:  # Also if it was preempted, since its matcher is past this text.
-                    outcomes[sample] = built
-            elif row := rows.get(sample):
+                if guide.sample.finish is None:  # Also if it was preempted, since its matcher is past this text.
+                    outcomes[guide.sample] = built
+            elif row := rows.get(guide.sample):
                 masks[row.mask_row] = built
                 ready.add(row)
-        self._table.write(masks)
+        ready.update(check.take_masks(all_built))
+        self._table.write(masks | check.masks)
 
         draws = self._sampler.draw(batches, ready)
-        check.take(batches, draws)
+        check.take_draws(batches, draws)
         for row, draw in draws.items():
             if not isinstance(draw, Draw):
                 outcomes[row.sample] = Settled((), draw)

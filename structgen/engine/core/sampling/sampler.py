@@ -201,8 +201,3 @@ def _bare_draw(token: int) -> Draw | Finish:
 def _batch(rows: list[DrawRow], hidden: Tensor, logits: Tensor | None) -> DrawBatch:
     arguments = [[row.sample.slot for row in rows], [row.mask_row for row in rows], [row.position for row in rows]]
     return DrawBatch(rows, hidden, logits, *upload(arguments, np.int32, hidden.device))
-
-
-def depends_on_output(row: DrawRow) -> bool:
-    """Whether it can only be drawn once its sample has all the tokens before it."""
-    return row.sample.is_penalised or row.sample.sampling.processor is not None
