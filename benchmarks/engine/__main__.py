@@ -60,8 +60,8 @@ def main():
 
     with tempfile.TemporaryDirectory() as folder:
         if args.dummy:
-            args.model = write_shape(args.model, args.tokenizer, folder)
-            args.flags += ["--load-format", "dummy"]
+            args.flags += write_shape(args.model, args.tokenizer, folder)
+            args.model = folder
         data = Path(os.environ["STRUCTGEN_DATA"])
         workloads = Workloads(data, args.model, greedy=not args.dummy)
         args.jobs = documents.read_jobs(data, args.jobs if on_jobs else [])

@@ -90,7 +90,7 @@ def extract_many(launcher, workloads, args):
         print(
             f"  {failed} of {len(job['texts'])} records failed; the client was busy for {busy:.1f} s of {seconds:.1f}"
         )
-        return len(job["texts"]), seconds
+        return len(job["texts"]) - failed, seconds
 
     _report(f"extract_many, {clients} at a time, records a second", _by_turns(launcher, args, timed))
 

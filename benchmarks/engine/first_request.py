@@ -65,8 +65,10 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         kernels = Path(folder, "triton")
         os.environ["TRITON_CACHE_DIR"] = str(kernels)  # Empty, so that a kernel which is compiled late shows.
-        model = write_shape(args.shape, args.model, f"{folder}/model") if args.shape else args.model
-        with Launcher(model, [*flags, *(["--load-format", "dummy"] if args.shape else [])]) as launcher:
+        model = f"{folder}/model" if args.shape else args.model
+        if args.shape:
+            flags += write_shape(args.shape, args.model, model)
+        with Launcher(model, flags) as launcher:
             started = time.perf_counter()
             server = launcher.server(checkout=args.checkout)
             print(f"Ready after {time.perf_counter() - started:.1f} s. Rounds of {_CLIENTS} requests at once:")

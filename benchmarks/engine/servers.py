@@ -11,6 +11,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
@@ -26,10 +27,12 @@ SHAPES = {
     "gemma3-4b": ("gemma3_text", (262208, 2560, 10240, 34), (8, 4, 256), {"sliding_window": 1024}),
     "qwen3-30b-a3b": ("qwen3_moe", (151936, 2048, 6144, 24), (32, 4, 128), _EXPERTS),
 }
+_CHAT_TEMPLATE = "{% for turn in messages %}{{ turn.role }}:\n{{ turn.content }}\n\n{% endfor %}assistant:\n"
 _START_TIMEOUT_S = 600
 
 
 def write_shape(name, tokenizer_path, folder):
+    """Make the folder a model with no weights, and give the flags that serve it."""
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_path)
     ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
     family, sizes, heads, settings = SHAPES[name]
@@ -37,7 +40,8 @@ def write_shape(name, tokenizer_path, folder):
     config = AutoConfig.for_model(family, **settings, **ids, max_position_embeddings=8192, dtype="bfloat16")
     config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    return folder
+    Path(folder, "turns.jinja").write_text(_CHAT_TEMPLATE, encoding="utf-8")
+    return ["--load-format", "dummy", "--chat-template", str(Path(folder, "turns.jinja"))]
 
 
 @dataclass
