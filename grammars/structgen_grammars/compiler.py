@@ -8,7 +8,7 @@ import threading
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from cachetools import LRUCache
@@ -23,6 +23,7 @@ from structgen_grammars.vocabulary import Vocabulary
 
 DEFAULT_CACHE_BYTES = 256 << 20
 _VALIDATOR_BYTES = 100  # For each character of a schema; a generous guess.
+_constraint_values = attrgetter(*(field.name for field in dataclasses.fields(Constraint)))
 
 
 class GrammarCompiler:
@@ -160,5 +161,5 @@ class GrammarCompiler:
             self._grammars.setdefault(key, (grammar, size_bytes))
 
     def _key(self, constraint: Constraint, for_budget: bool = False) -> str:
-        identity = [self.vocabulary.fingerprint, self.backend, for_budget, *dataclasses.astuple(constraint)]
+        identity = [self.vocabulary.fingerprint, self.backend, for_budget, *_constraint_values(constraint)]
         return hashlib.sha256(json.dumps(identity).encode()).hexdigest()

@@ -166,7 +166,7 @@ def test_a_batch_of_all_back_ends_fills_only_its_rows(compiler_for, extra_words)
 
 
 def test_a_busy_grammar_spreads_its_matchers_over_several_locks(marked_vocabulary, monkeypatch):
-    monkeypatch.setattr(program.os, "cpu_count", lambda: 4)
+    monkeypatch.setattr(program, "_NUM_ORIGINALS", 2)
     compiler = GrammarCompiler(marked_vocabulary)
     matchers = [compiler.json_schema({"type": "object"}).matcher() for _ in range(16)]
     keys = {matcher.lock_key for matcher in matchers}

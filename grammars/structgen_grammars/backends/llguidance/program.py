@@ -27,7 +27,7 @@ _LIMIT_WORDS = ("too many", "too big", "too large", "too complex", "too deep", "
 
 # Copies of one LLMatcher share its lexer, which stays warm but has a lock and only ever grows. So a busy grammar
 # keeps a few originals, for masks to be filled in parallel, and replaces each after it has been copied often.
-_MAX_ORIGINALS = 8
+_NUM_ORIGINALS = min(8, (os.cpu_count() or 1) // 2 or 1)
 _COPIES_IN_A_ROW = 4
 _COPIES_PER_ORIGINAL = 1024
 _MAX_REPLICATED_CHARS = 20_000  # A longer program takes too long to load again.
@@ -61,7 +61,6 @@ class LarkProgram:
         tried, original = _last_tried.pop(vocabulary, (None, None))
         self._originals = {0: original if original and tried == lark else self.load()}
         self._num_copies = 0
-        self._num_originals = min(_MAX_ORIGINALS, (os.cpu_count() or 1) // 2 or 1)
         self._lock = threading.Lock()
 
     def load(self) -> LLMatcher:
@@ -85,9 +84,9 @@ class LarkProgram:
         with self._lock:
             index = 0
             if len(self._lark) <= _MAX_REPLICATED_CHARS:
-                index = self._num_copies // _COPIES_IN_A_ROW % self._num_originals
+                index = self._num_copies // _COPIES_IN_A_ROW % _NUM_ORIGINALS
             self._num_copies += 1
-            if self._num_copies % (_COPIES_PER_ORIGINAL * self._num_originals) == 0:
+            if self._num_copies % (_COPIES_PER_ORIGINAL * _NUM_ORIGINALS) == 0:
                 self._originals.clear()
             if index not in self._originals:
                 self._originals[index] = self.load()
