@@ -44,7 +44,8 @@ def lower(
     schemas = _lower_schemas(root, constraint, vocabulary.markers)
     if backend in ("xgrammar", "outlines"):
         root = _without_schemas(root, constraint)
-    _check_size(root)
+    if not isinstance(root, Json):  # A schema has been held to its own limits.
+        _check_size(root)
     if backend == "auto":
         backend = _best_backend(constraint, root, vocabulary)
     if backend == "llguidance":

@@ -57,7 +57,8 @@ def build(
     """The program for `prefix` and then `root`, given the rules of each schema by its key."""
     whole = sequence(prefix, root)
     if constraint.kind == "json_schema":
-        return json.dumps([_lark_branch(root, prefix, schemas, constraint, vocabulary)]).encode()
+        (rules,) = schemas.values()
+        return json.dumps([_schema_branch(whole, rules, vocabulary)]).encode()
     edges = cache(lambda node: _own_edges(node, schemas[node.key]))
 
     def is_safe(expression: Node) -> bool:
@@ -71,7 +72,7 @@ def build(
         parts = split_branches(root)
         if all(is_safe(sequence(prefix, part)) for part in parts):
             with suppress(TooManyCopiesError, NoLexemesError):
-                return json.dumps([_lark_branch(p, prefix, schemas, constraint, vocabulary) for p in parts]).encode()
+                return json.dumps([_lark_branch(part, prefix, schemas, vocabulary) for part in parts]).encode()
     values = [node for node in walk(whole) if isinstance(node, Json)]
     branch = {
         "tree": pack_tree(whole),
@@ -82,8 +83,16 @@ def build(
     return json.dumps([branch]).encode()
 
 
+def _schema_branch(whole: Node, rules: SchemaRules, vocabulary: Vocabulary) -> dict[str, Any]:
+    """The output ends in one value, so there are no spans to search for, and the guard needs no locator."""
+    options = NO_FORCING if rules["needed_chars"] > MAX_FORCED_CHARS else ""
+    head = options + print_lark(whole, vocabulary, lambda _: rules["start"])
+    try_out(_lark(head, [rules], None), vocabulary)
+    return {"lark": head, "schemas": [rules], "spans": [(rules["start"], "")]}
+
+
 def _lark_branch(
-    root: Node, prefix: Node, schemas: Mapping[Hashable, SchemaRules], constraint: Constraint, vocabulary: Vocabulary
+    root: Node, prefix: Node, schemas: Mapping[Hashable, SchemaRules], vocabulary: Vocabulary
 ) -> dict[str, Any]:
     def json_rule(node: Json) -> str:
         return schemas[node.key]["start"]
@@ -96,7 +105,7 @@ def _lark_branch(
         "schemas": used,
         "spans": list({(json_rule(node), lead): None for node, lead in spans}),
     }
-    if constraint.kind != "json_schema" and any(rules["guard"] is not None for rules in used):
+    if any(rules["guard"] is not None for rules in used):
         branch["locator"] = options + print_locator(sequence(prefix, root), json_rule)
     try_out(_lark(branch["lark"], used, None), vocabulary)
     return branch
@@ -188,6 +197,11 @@ def _load_branch(
 
 
 def _lark(head: str, schemas: list[SchemaRules], source: Source | None) -> str:
+    lark = head + "".join([rules["lark"] for rules in schemas])
+    return lark + _source_terminals(schemas, source) if any(rules["quotings"] for rules in schemas) else lark
+
+
+def _source_terminals(schemas: list[SchemaRules], source: Source | None) -> str:
     terminals = [
         f"{SOURCE_TERMINALS[quoting]}: {source.pieces(quoting).terminal if source else _ANY_PIECE[quoting]}\n"
         for quoting in dict.fromkeys(quoting for rules in schemas for quoting in rules["quotings"])
@@ -197,4 +211,4 @@ def _lark(head: str, schemas: list[SchemaRules], source: Source | None) -> str:
         f"{RAW}{SOURCE_TERMINALS[quoting]}: {source.pieces(quoting).raw_terminal if source else _ANY_PIECE[True]}\n"
         for quoting in dict.fromkeys(styled)
     )
-    return "".join([head, *(rules["lark"] for rules in schemas), *terminals])
+    return "".join(terminals)

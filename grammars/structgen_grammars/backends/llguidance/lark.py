@@ -29,6 +29,8 @@ class TooManyCopiesError(Exception):
 
 def print_lark(root: Node, vocabulary: Vocabulary, json_rule: Callable[[Json], str]) -> str:
     """The grammar, but for the rules of its schemas, whose names `json_rule` gives."""
+    if isinstance(root, Json):  # A schema alone, which is most constraints, needs no printer.
+        return f"start: a0\na0: {json_rule(root)}\n"
     return _Printer(root, vocabulary, json_rule).grammar(root)
 
 
