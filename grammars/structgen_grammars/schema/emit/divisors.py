@@ -71,10 +71,10 @@ class MultiplesGraph:
     """
 
     def __init__(self, shape: Numbers, flexible: bool, width: int, max_states: int) -> None:
-        self._shape = shape
         self._max_states = max_states
         self._takes_zeros = not shape.bare_integers and (flexible or not shape.step)
         self._whole, self._fine = _scale(shape, 0), _scale(shape, decimal_places(shape))
+        self._multiples = {n: numbers.multiples(shape, Fraction(1, 10**n)) for n in {0, self._fine.places}}
         self._states = [_State(True, _DEAD, _NO_DIGITS)]
         self._indices = {self._states[_END]: _END, _State(False, _DEAD, _NO_DIGITS): _DEAD}
         self._known: dict[tuple[int, ...], int] = {}
@@ -153,7 +153,7 @@ class MultiplesGraph:
         return starts
 
     def _sizes(self, sign: str, places: int) -> tuple[int, int]:
-        first, last = numbers.multiples(self._shape, Fraction(1, 10**places))
+        first, last = self._multiples[places]
         return (max(-last, 1), -first) if sign else (max(first, 0), last)
 
     def _state(self, scale: _Scale, left: int, base: int, low: int, high: int) -> int:
