@@ -124,8 +124,11 @@ class Algebra:
         properties = dict(first.properties)
         affected = {**first.properties, **second.properties} if second.rules else second.properties
         self._budget.spend(4 + 2 * len(affected) + len(properties) // 32)
-        for name in affected:
-            properties[name] = self._terms.both(self.value_of(first, name), self.value_of(second, name))
+        if first.properties or first.rules:
+            for name in affected:
+                properties[name] = self._terms.both(self.value_of(first, name), self.value_of(second, name))
+        else:
+            properties.update(second.properties)
         required = dict(first.required)
         for name, asked in second.required.items():
             required[name] = asked or required.get(name, False)

@@ -33,6 +33,8 @@ def _other_spacing() -> Pattern:
 
 def language(shape: Strings, *, surely: bool = True) -> Regex:
     """The strings that surely fit, or else all that possibly do. `shape.excluded` is not taken out."""
+    if not shape.patterns and not shape.barred:
+        return rx.with_length(rx.ANYTHING, shape.min_length, shape.max_length)
     wanted = rx.both(*(_written(pattern, shape) if surely else pattern.possibly for pattern in shape.patterns))
     barred = (rx.other_than(pattern.possibly if surely else pattern.surely) for pattern in shape.barred)
     return rx.both(rx.with_length(wanted, shape.min_length, shape.max_length), *barred)

@@ -7,6 +7,7 @@ come to an end on such a graph.
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -84,7 +85,7 @@ class Terms:
         return first if second is ALWAYS else self.all_of((first, second))
 
     def all_of(self, terms: Iterable[Term], pointer: str | None = None) -> Term:
-        parts = tuple(dict.fromkeys(part for term in terms for part in conjuncts(term)))
+        parts = tuple(dict.fromkeys(chain.from_iterable(map(conjuncts, terms))))
         if NEVER in parts:
             return NEVER
         if len(parts) == 1:

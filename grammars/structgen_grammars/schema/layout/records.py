@@ -50,24 +50,27 @@ class RecordPlanner:
         declared = [name for name in shape.declared_names() if name in shape.properties]
         if not self._options.extra_keys:
             declared += shape.required
-        names = dict.fromkeys([*declared, *shape.properties])
-        members = [Member(name, shape.properties[name], name in shape.required) for name in names]
-        members = [member for member in members if self._has_value(member.value)]
         in_order = set(declared if self._options.key_order == "schema" else ())
+        ordered: list[Member] = []
+        unordered: list[Member] = []
+        for name in dict.fromkeys([*declared, *shape.properties]):
+            if self._has_value(value := shape.properties[name]):
+                (ordered if name in in_order else unordered).append(Member(name, value, name in shape.required))
         joint: tuple[Extra, ...] = ()
         if len(shape.witnesses) > 1:
             joint = self._extras(shape, Rule(*map(self._terms.all_of, zip(*shape.witnesses, strict=True))))
         extras = self._extras(shape, _ANY_MEMBER)
         min_optional = max(0, shape.min_properties - len(shape.required) - len(shape.witnesses))
         max_optional = shape.max_properties - len(shape.required) - len(shape.witnesses)
+        all_fit = not extras and shape.max_properties >= len(ordered) + len(unordered)
         return RecordLayout(
-            ordered=tuple(member for member in members if member.name in in_order),
-            unordered=tuple(member for member in members if member.name not in in_order),
+            ordered=tuple(ordered),
+            unordered=tuple(unordered),
             extras=extras,
             witnesses=tuple(self._extras(shape, witness) for witness in shape.witnesses),
             joint_witnesses=joint if shape.min_properties <= len(shape.required) + 1 else (),
             min_optional=min_optional,
-            max_optional=math.inf if not extras and shape.max_properties >= len(members) else max_optional,
+            max_optional=math.inf if all_fit else max_optional,
         )
 
     def num_keys(self, extras: tuple[Extra, ...], limit: int) -> int:

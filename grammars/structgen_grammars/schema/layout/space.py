@@ -8,7 +8,17 @@ from typing import Any
 from structgen_grammars.errors import GrammarError, UnsatisfiableSchemaError, UnsupportedSchemaError
 from structgen_grammars.schema.ir import numbers, strings
 from structgen_grammars.schema.ir.normalise import Normaliser
-from structgen_grammars.schema.ir.shapes import EVERYTHING, Arrays, Atom, Constants, Numbers, Objects, Shape, Strings
+from structgen_grammars.schema.ir.shapes import (
+    EVERYTHING,
+    WHOLE,
+    Arrays,
+    Atom,
+    Constants,
+    Numbers,
+    Objects,
+    Shape,
+    Strings,
+)
 from structgen_grammars.schema.ir.terms import ALWAYS, NEVER, AllOf, Term, Terms, followed
 from structgen_grammars.schema.layout.layouts import Fault, Layout, Options
 from structgen_grammars.schema.layout.records import RecordPlanner, is_intrusive
@@ -162,6 +172,8 @@ class ValueSpace:
         return self.series.layout(shape) if isinstance(shape, Arrays) else shape
 
     def _fault(self, shape: Shape) -> Fault | None:
+        if shape is WHOLE[shape.kind]:  # Such as a bare `type`, which most parts of a schema are
+            return None
         match shape:
             case Objects():
                 return self.records.fault(shape)

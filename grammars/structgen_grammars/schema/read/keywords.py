@@ -53,6 +53,7 @@ SCHEMA_VALUES = frozenset(
 
 NEEDS = {"then": "if", "else": "if", "minContains": "contains", "maxContains": "contains"}  # Idle without it
 _OLDER = frozenset({"nullable", "dependencies", "additionalItems", "exclusiveMinimum", "exclusiveMaximum"})
+_REWRITTEN = _OLDER.union(NEEDS)
 _DRAFT_URI = re.compile(r"https?://json-schema\.org/(?:draft-0(\d)|draft/(2019|2020)-\d\d)/(?:hyper-)?schema#?")
 
 
@@ -76,11 +77,11 @@ def current_keywords(schema: dict[str, Any], draft: int, pointer: str) -> tuple[
         return {key: value for key, value in schema.items() if key in ("$ref", "x-verbatim")}, {}
     enforced = ENFORCED[draft]
     keywords = {key: value for key, value in schema.items() if key in enforced}
+    if _REWRITTEN.isdisjoint(keywords) and not isinstance(keywords.get("items"), list):
+        return keywords, {}
     for keyword in NEEDS.keys() & keywords.keys():
         if NEEDS[keyword] not in keywords:
             del keywords[keyword]
-    if _OLDER.isdisjoint(keywords) and not isinstance(keywords.get("items"), list):
-        return keywords, {}
     return keywords, _upgrade(keywords, pointer)
 
 

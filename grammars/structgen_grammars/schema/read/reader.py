@@ -86,6 +86,8 @@ class SchemaReader:
     def _own_shapes(self, keywords: Keywords, kinds: set[str]) -> tuple[Shape, ...]:
         shapes = {kind: self._shape(keywords, kind) for kind in WHOLE if kind in kinds} if kinds else {}
         names = atoms.types(keywords) if "type" in keywords.values else list(WHOLE)
+        if len(names) == 1 and names[0] != "integer":
+            return (shapes.get(names[0]) or WHOLE[names[0]],)
         found = {name: shapes.get(name) or WHOLE[name] for name in names if name != "integer"}
         if "integer" in names and "number" not in names:
             bounds = shapes.get("number") or Numbers()
