@@ -21,6 +21,7 @@ class Site(NamedTuple):
 
 
 OPAQUE, ROOT = 0, 1  # Indices in a list of sites. A member that is not listed is opaque.
+_OPEN = RecordLayout | SeriesLayout | Strings
 
 
 def write_sites(space: ValueSpace) -> str:
@@ -42,8 +43,9 @@ def write_sites(space: ValueSpace) -> str:
         members = record and {m.name: index for m in record.members if (index := index_of(m.value))}
         items = series and (OPAQUE if series.shape.prefix else index_of(series.shape.rest))
         sites.append(Site(length, members, items))
-    is_open = any(isinstance(layout, RecordLayout | SeriesLayout | Strings) for layout in space.choices(space.root))
-    return "" if is_open and sites[ROOT] == Site() else json.dumps(sites)
+    if sites[ROOT] == sites[OPAQUE] and any(isinstance(layout, _OPEN) for layout in space.choices(space.root)):
+        return ""
+    return json.dumps(sites)
 
 
 def read_sites(text: str) -> list[Site]:

@@ -1,8 +1,8 @@
 """Collects the rules and terminals of a Lark grammar."""
 
-import json
 import math
 import re
+from json.encoder import encode_basestring_ascii
 
 from structgen_grammars.schema import limits
 
@@ -10,7 +10,7 @@ _PARAMETER = "::_"
 
 
 def literal(text: str) -> str:
-    return json.dumps(text)
+    return encode_basestring_ascii(text)
 
 
 def times(low: int, high: float) -> str:

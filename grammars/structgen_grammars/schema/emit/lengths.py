@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import NamedTuple
 
 from structgen_grammars.schema import limits
@@ -18,6 +19,10 @@ class _Size(NamedTuple):
     forced_values: int  # How many values in it have no alternative
 
 
+_LEAST = _Size(1, 0)
+_forced_values = attrgetter("forced_values")
+
+
 def check_lengths(space: ValueSpace, terms: Iterable[Term]) -> float:
     """Returns the most characters that any one value needs."""
     known: dict[Term, _Size] = {}
@@ -25,36 +30,39 @@ def check_lengths(space: ValueSpace, terms: Iterable[Term]) -> float:
 
     def of_term(term: Term) -> _Size:
         if term not in known:
-            known[term] = _Size(1, 0)
-            sizes = [of_layout(layout, term.pointer) for layout in space.choices(term)]
-            lengths.append(max(size.chars for size in sizes))
+            known[term] = _LEAST
+            sizes = sorted([of_layout(layout, term.pointer) for layout in space.choices(term)])
+            lengths.append(sizes[-1].chars)
             if lengths[-1] > limits.MAX_SHORTEST_CHARS:
                 raise limits.exceeded("even the shortest value is too long", "MAX_SHORTEST_CHARS", term.pointer)
-            if max(size.forced_values for size in sizes) > limits.MAX_FORCED_VALUES:
+            if max(map(_forced_values, sizes)) > limits.MAX_FORCED_VALUES:
                 raise limits.exceeded("too much of the value is fixed", "MAX_FORCED_VALUES", term.pointer)
-            known[term] = min(sizes)
+            known[term] = sizes[0]
         return known[term]
 
     def of_layout(layout: Layout, pointer: str) -> _Size:
         if not isinstance(layout, RecordLayout | SeriesLayout):
             return _of_scalar(layout, pointer)
-        parts = [(of_term(term), count) for term, count in _required_parts(layout)]
-        chars = 1 + sum((size.chars + 1) * count for size, count in parts)
-        if isinstance(layout, RecordLayout):
-            chars += sum(len(member.name) for member in layout.members if member.required)
-        return _Size(chars, sum(size.forced_values * count for size, count in parts) or int(_is_empty(layout)))
+        chars: float = 1
+        forced_values = 0
+        for key, term, count in _required_parts(layout):
+            size = of_term(term)
+            chars += (len(key) + size.chars + 1) * count
+            forced_values += size.forced_values * count
+        return _Size(chars, forced_values or int(_is_empty(layout)))
 
     for term in terms:
         of_term(term)
     return max(lengths, default=0)
 
 
-def _required_parts(layout: RecordLayout | SeriesLayout) -> list[tuple[Term, int]]:
+def _required_parts(layout: RecordLayout | SeriesLayout) -> list[tuple[str, Term, int]]:
+    """The key of each, which for an item is empty, its term, and how many times it stands."""
     if isinstance(layout, RecordLayout):
-        return [(member.value, 1) for member in layout.members if member.required]
+        return [(member.name, member.value, 1) for member in layout.members if member.required]
     shape = layout.shape
     more = shape.min_items - len(shape.prefix)
-    return [(item, 1) for item in shape.prefix[: shape.min_items]] + [(shape.rest, more)] * (more > 0)
+    return [("", item, 1) for item in shape.prefix[: shape.min_items]] + [("", shape.rest, more)] * (more > 0)
 
 
 def _is_empty(layout: RecordLayout | SeriesLayout) -> bool:

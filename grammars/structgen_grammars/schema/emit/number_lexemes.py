@@ -85,7 +85,7 @@ def plainest(shapes: list[Numbers]) -> list[Numbers]:
 
 def _is_power_of_ten(shape: Numbers) -> bool:
     step = shape.step or 1
-    return not shape.off_steps and step * 10 ** numbers.places(step) == 10 ** (_width(step) - 1)
+    return not shape.off_steps and (step == 1 or step * 10 ** numbers.places(step) == 10 ** (_width(step) - 1))
 
 
 def _are_few(shape: Numbers) -> bool:

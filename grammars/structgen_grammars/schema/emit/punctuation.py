@@ -26,15 +26,20 @@ class Punctuation(NamedTuple):
     brackets: Brackets
 
 
+_BARE_BRACKETS = Brackets('"{"', '"}"', '"}"'), Brackets('"["', '"]"', '"]"')
+_FIXED = {
+    "standard": Punctuation('", "', '": "', *_BARE_BRACKETS),
+    "compact": Punctuation('","', '":"', *_BARE_BRACKETS),
+}
+
+
 def punctuation(whitespace: str, lark: Lark, most: int = MAX_WHITESPACE) -> Punctuation:
-    gap = lark.terminal(blanks(most)) if whitespace == "flexible" else ""
-    space = " " * (whitespace == "standard")
+    if whitespace in _FIXED:
+        return _FIXED[whitespace]
+    gap = lark.terminal(blanks(most))
 
-    def spaced(body: str) -> str:
-        return lark.terminal(body) if gap else body.strip()
+    def spaced(bare: Brackets) -> Brackets:
+        return Brackets(lark.terminal(f"{bare.opening} {gap}"), lark.terminal(f"{gap} {bare.closing}"), bare.closing)
 
-    comma, colon = (spaced(f'{gap} "{mark}{space}" {gap}') for mark in ",:")
-    pairs = (
-        Brackets(spaced(f'"{left}" {gap}'), spaced(f'{gap} "{right}"'), f'"{right}"') for left, right in ("{}", "[]")
-    )
-    return Punctuation(comma, colon, *pairs)
+    comma, colon = lark.terminal(f'{gap} "," {gap}'), lark.terminal(f'{gap} ":" {gap}')
+    return Punctuation(comma, colon, *map(spaced, _BARE_BRACKETS))

@@ -1,7 +1,7 @@
 """Terminals for JSON strings."""
 
-import json
 from functools import lru_cache
+from json.encoder import encode_basestring
 
 from structgen_grammars.errors import UnsupportedSchemaError
 from structgen_grammars.regex import expressions as rx
@@ -21,7 +21,7 @@ def quoted(text: str) -> str:
     """The Lark literal of a string's one spelling."""
     if not text.isascii() and any("\ud800" <= char <= "\udfff" for char in text):
         raise UnsupportedSchemaError(f"{text!r} holds half of a surrogate pair, which is not text", hint="Remove it.")
-    return literal(json.dumps(text, ensure_ascii=False))
+    return literal(encode_basestring(text))
 
 
 class StringLexemes:
@@ -44,6 +44,8 @@ class StringLexemes:
 
     def _conjuncts(self, regex: Regex, canonical: bool, quote: str = "") -> list[str]:
         """With the quotes inside each conjunct, llguidance sees the runs of free characters that it is fast for."""
+        if regex.plain:
+            return [f"{quote} {self._terminal(regex, canonical)} {quote}"]
         parts = regex.parts if regex.op is Op.BOTH else (regex,)
         wanted = [part for part in parts if part.op is not Op.NOT] or [rx.ANYTHING]
         barred = [part.parts[0] for part in parts if part.op is Op.NOT]

@@ -7,7 +7,6 @@ entries instead, and the guard keeps keys from repeating.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
 
@@ -26,8 +25,7 @@ class ListEntry(NamedTuple):
     required: bool
 
 
-@dataclass(frozen=True, slots=True)
-class ListEntries:
+class ListEntries(NamedTuple):
     """The parts of a `RecordLayout`, as Lark text."""
 
     ordered: Sequence[ListEntry] = ()

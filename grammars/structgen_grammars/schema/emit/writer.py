@@ -16,6 +16,8 @@ from structgen_grammars.schema.ir.terms import NEVER, Term, followed
 from structgen_grammars.schema.layout.layouts import Extra, Layout, Member, RecordLayout, SeriesLayout
 from structgen_grammars.schema.layout.space import ValueSpace
 
+_WORDS: dict[object, str] = {value: literal(json.dumps(value)) for value in (True, False, None)}
+
 
 class RuleWriter:
     """With `canonical`, every string has one spelling, so that the guard can compare strings by their bytes."""
@@ -90,7 +92,7 @@ class RuleWriter:
             if shape.kind == "number":
                 texts = listed_numbers(shape, self._flexible)
             else:
-                texts = [quoted(v) if isinstance(v, str) else literal(json.dumps(v)) for v in shape.values]
+                texts = [quoted(v) if isinstance(v, str) else _WORDS[v] for v in shape.values]
             return texts[0] if len(texts) == 1 else self.lark.terminal(" | ".join(texts))
         if (shape, canonical) not in self._lexemes:
             if isinstance(shape, Numbers):
@@ -115,9 +117,10 @@ class RuleWriter:
             max_optional=record.max_optional,
             max_early=record.max_early_extras,
         )
-        if record.extras or entries.is_crowded:
+        is_crowded = entries.is_crowded
+        if record.extras or is_crowded:
             self.open_records[id(record)] = record
-        if entries.is_crowded:
+        if is_crowded:
             self.crowded_records.add(id(record))
         has_required = any(entry.required for entry in entries.ordered)
         is_counted = record.max_optional < math.inf or record.min_optional > (not has_required)
@@ -145,21 +148,23 @@ class RuleWriter:
         return self._scalar(key, canonical=True)
 
     def _in_order(self, entries: Sequence[ListEntry]) -> str:
-        """At least one of the entries. The rules nest only as deep as the logarithm of their number."""
+        """At least one of the entries, and all that are required."""
         comma = self._marks.comma
         anchor = next((index for index, entry in enumerate(entries) if entry.required), None)
-        if anchor is not None:
-            before = [f"({entry.text} {comma})?" for entry in entries[:anchor]]
-            after = [
-                f"{comma} {text}" if required else f"({comma} {text})?" for text, required in entries[anchor + 1 :]
-            ]
-            return " ".join([*before, entries[anchor].text, *after])
-        if len(entries) <= 1:
-            return "".join(entry.text for entry in entries)
-        middle = len(entries) // 2
-        second = self._in_order(entries[middle:])
-        second = self.lark.rule(second) if len(entries) - middle == 1 else second
-        return self.lark.rule(f"{self._in_order(entries[:middle])} ({comma} {second})? | {second}")
+        if anchor is None:
+            return self._some_of([entry.text for entry in entries])
+        before = [f"({entry.text} {comma})?" for entry in entries[:anchor]]
+        after = [f"{comma} {text}" if required else f"({comma} {text})?" for text, required in entries[anchor + 1 :]]
+        return " ".join([*before, entries[anchor].text, *after])
+
+    def _some_of(self, texts: list[str]) -> str:
+        """One or more, in their order. The rules nest only as deep as the logarithm of their number."""
+        if len(texts) <= 1:
+            return "".join(texts)
+        middle = len(texts) // 2
+        second = self._some_of(texts[middle:])
+        second = self.lark.rule(second) if len(texts) - middle == 1 else second
+        return self.lark.rule(f"{self._some_of(texts[:middle])} ({self._marks.comma} {second})? | {second}")
 
     def _series(self, series: SeriesLayout) -> str:
         shape, comma = series.shape, self._marks.comma
