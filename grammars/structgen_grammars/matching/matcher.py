@@ -27,6 +27,7 @@ class Matcher(ABC):
     # Equal for matchers that take one lock to fill a mask, and so gain nothing from separate threads.
     lock_key: Hashable | None = None
     accepts_in_parallel = False  # Whether `MaskFiller.accept_allowed` takes it.
+    remembers = False  # Whether most of its answers come from a table, at next to no cost.
     accepts_quickly = True  # Or else `accept` and `forced_tokens` may cost as much as a slow mask, or wait for one.
 
     def __init__(self, vocabulary: Vocabulary) -> None:

@@ -60,10 +60,10 @@ class CoreSample:
     # Python keeps so many attributes in a plain dict, which makes every pass over a step's samples slower.
     __slots__ = (
         "_num_borrowed", "_num_scores_taken", "_shares_lists", "cached_tokens", "confidence", "ending_ids", "finish",
-        "is_detailed", "is_penalised", "logprobs", "max_tokens", "num_computed", "num_counted", "num_drafted",
-        "num_forced", "num_preemptions", "num_prompt", "num_published", "num_reported", "page_keys", "pages",
-        "position_offset", "prompt_logprobs", "quiet_until", "request", "sampling", "slot", "spec", "steered", "tokens",
-        "truncates",
+        "is_detailed", "is_penalised", "last_forced", "logprobs", "max_tokens", "num_computed", "num_counted",
+        "num_drafted", "num_forced", "num_preemptions", "num_prompt", "num_published", "num_reported", "page_keys",
+        "pages", "position_offset", "prompt_logprobs", "quiet_until", "request", "sampling", "slot", "spec", "steered",
+        "tokens", "truncates",
     )  # fmt: skip
 
     def __init__(self, spec: SampleSpec, eos_token_ids: frozenset[int] = frozenset()) -> None:
@@ -81,6 +81,7 @@ class CoreSample:
         # Whether it needs a processor, logprobs or confidence.
         self.is_detailed = bool(spec.logprobs or spec.confidence or spec.sampling.processor)
         self.is_penalised, self.truncates = has_penalty(spec.sampling), truncates(spec.sampling)
+        self.last_forced = (self.num_prompt, self.num_prompt)  # Where the latest forced text starts and ends.
         self.steered = False  # Whether `finish_within_budget` has changed the output.
         self.finish: Finish | None = None
 
@@ -187,6 +188,7 @@ class CoreSample:
             else:
                 self.tokens += forced
             self.num_forced += len(forced)
+            self.last_forced = (len(self.tokens) - len(forced), len(self.tokens))
             if options := self.spec.logprobs:
                 self.logprobs += [certain(token, options) for token in forced]
             if self.spec.confidence:

@@ -1,5 +1,6 @@
 """The core's work for a generating model: one step after another over the live samples."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -80,7 +81,7 @@ class Stepper:
         self._binder = Binder(compiler, not config.disable_jump_forward, config.max_loaded_bytes, post, self._start)
         self._masks = MaskBuilder(vocabulary)
         self._draws = DrawQueue(self._sampler, self._masks, table, self._runner.clock)
-        self._drafter = Drafter(self._scheduler, self._masks, vocabulary, sizes, num_checkpoints)
+        self._drafter = Drafter(self._scheduler, self._masks, vocabulary, sizes, num_checkpoints, self._on_gpu)
         self._timing = AcceptTiming(can_overlap=self._on_gpu)
         self._outbox = Outbox(emit)
         self._live: dict[str, CoreSample] = {}  # By id, from submission to the end.
@@ -98,15 +99,19 @@ class Stepper:
             self._end(error.sample, Finish("error", str(error), 500, "image_data"))
             self._scheduler.drop_kv()  # The plan's pages count as written, and others may share them.
             return
+        self._drafter.catch_up(plan)
         check = DraftCheck(plan, self._masks.guides, self._sampler, self.sizes.num_slots)
         outcomes = self._sample(plan, hidden, check)
         sampled = time.perf_counter()
         self._timing.note_step(sampled - started, len(outcomes) + len(plan.drafts))
         deadline = sampled + _COMMIT_S + _COMMIT_EACH_S * len(plan.chunks)
-        self._commit(outcomes | check.skip_ahead(self._outbox), deadline)
+        skipped = check.skip_ahead(self._outbox)
+        if foreseen := self._drafter.take_foreseen(skipped):
+            self._commit(foreseen, deadline=-math.inf)  # Their accepts are put off.
+        self._commit(outcomes | skipped, deadline)
         while outcomes := check.next_turn(deadline):
             self._commit(outcomes, deadline)
-        self._drafter.settle(plan, sampled - planned)
+        self._drafter.settle(plan, time.perf_counter() - planned)
         if not self._on_gpu:  # A GPU is given its next pass first.
             self._outbox.send()
         self._stepped_at = time.perf_counter()

@@ -12,6 +12,7 @@ from structgen.engine.ipc.messages import LogprobOptions
 from structgen_grammars import MaskFiller
 from structgen_grammars.backends.parses.matcher import ParsesMatcher, ParsesProgram
 from tests.engine.core.driver import Driver, spec
+from tests.engine.core.step_costs import set_step_cost
 from tests.engine.core.test_constraints import PROMPT, RECORD
 
 
@@ -38,7 +39,7 @@ def test_deferring_every_accept_changes_no_output(driver, lower, tokenizer, monk
         before = driver.call("stats").steps
         return summary(driver.run(*specs(lower, tokenizer))), driver.call("stats").steps - before
 
-    monkeypatch.setattr(PassClock, "time_left", lambda *_: 1.0)  # A late mask would add steps too.
+    set_step_cost(monkeypatch, fixed_s=0.0, token_s=1.0)  # A draft would win the steps back, and a late mask add some.
     run(False)  # So would loading the grammars.
     (at_once, fewer_steps), (deferred, steps) = run(False), run(True)
     assert deferred == at_once and fewer_steps < steps

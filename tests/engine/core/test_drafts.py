@@ -1,5 +1,6 @@
 """Drafts change nothing but the number of steps. In deterministic mode that holds bit for bit."""
 
+import math
 import threading
 from dataclasses import replace
 
@@ -7,12 +8,14 @@ import pytest
 import transformers
 
 from structgen.engine.core import stepper
-from structgen.engine.core.drafts import drafter
+from structgen.engine.core.drafts import drafter, foresight
 from structgen.engine.core.masks import builder
 from structgen.engine.core.masks.accept_timing import AcceptTiming
 from structgen.engine.core.masks.endings import Endings
 from structgen.engine.core.run.pass_clock import PassClock
+from structgen.engine.core.sample import Settled
 from structgen.engine.ipc.messages import LogprobOptions
+from structgen_grammars.matching.memo.matcher import MemoMatcher
 from tests.engine.core.driver import Driver, spec
 from tests.engine.core.step_costs import set_step_cost
 from tests.engine.core.test_constraints import PROMPT, RECORD
@@ -132,6 +135,23 @@ def test_drafts_take_no_more_steps_than_plain_decoding(plain, drafting, cases):
     steps = {name: [steps_alone(driver, make) for driver in (drafting, plain)] for name, make in cases.items()}
     assert all(ours <= theirs for ours, theirs in steps.values()), steps
     assert steps["greedy"][0] < steps["greedy"][1]
+
+
+@pytest.mark.parametrize("is_misled", [False, True])
+def test_forced_text_that_is_foreseen_changes_no_output(expected, drafting, cases, monkeypatch, is_misled):
+    def at(self, spot):
+        foreseen.append(settled := plain_at(self, spot))
+        return Settled([*settled.forced[1:], 5]) if settled and is_misled and len(foreseen) % 3 == 0 else settled
+
+    foreseen, plain_at = [], foresight.Foresight.at
+    monkeypatch.setattr(foresight.Foresight, "at", at)
+    monkeypatch.setattr(foresight, "_TRUSTED", 1)
+    monkeypatch.setattr(MemoMatcher, "remembers", False)
+    monkeypatch.setattr(drafter, "_HURRY_BELOW_S", math.inf)
+    monkeypatch.setattr(drafting.core._work._drafter, "_overlaps", True)
+    for name, make in cases.items():
+        assert visible(run_twice(drafting, make)[0]) == expected[name], name
+    assert any(settled and settled.forced for settled in foreseen)
 
 
 def test_a_mixed_batch_with_few_pages_and_deferred_accepts(expected, start, cases, monkeypatch):

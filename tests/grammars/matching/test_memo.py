@@ -121,3 +121,20 @@ def test_outlines(compiler, text, expected, free):
     for byte in text.encode():
         by_byte = by_byte.after(bytes([byte]), sites)
     assert at_once == by_byte and (at_once.text, at_once.in_free_string) == (expected.encode(), free)
+
+
+def test_forks_that_share_the_real_matcher_stay_independent(compiler):
+    grammar, vocabulary = compiler.json_schema({"type": "array", "items": {"type": "integer"}}), compiler.vocabulary
+    memo, row = MaskMemo(vocabulary), vocabulary.mask_of(())
+    *_, root = (memo.wrap(grammar.lowered, grammar.matcher()) for _ in range(2))
+    (letter,) = vocabulary.encode(b"x")
+    texts = [b"[1", b"[1, 2,", b"[]", b"["]
+    for matcher, text in zip([root.fork(), root.fork(), root.fork(), root], texts, strict=True):
+        plain = grammar.matcher()
+        for token in vocabulary.encode(text):
+            assert matcher.may_accept(token) and matcher.accept(token) and plain.accept(token)
+        assert not matcher.may_accept(letter)
+        matcher.fill_mask(row)
+        known = matcher.known_mask()
+        plain.fill_mask(row)
+        assert known == row.tobytes() and plain.known_mask() is None

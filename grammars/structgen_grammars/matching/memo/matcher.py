@@ -48,6 +48,8 @@ class MaskMemo:
 class MemoMatcher(Matcher):
     """The real matcher lags behind, and is shown the tokens that it missed when it is needed."""
 
+    remembers = True
+
     def __init__(self, table: StateTable, inner: Matcher) -> None:
         super().__init__(table.vocabulary)
         self.lock_key = inner.lock_key

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-GUESS_S = 30e-6  # About how long the device waits for a guess: finding it, what it forces, and its commit.
+GUESS_S = 60e-6  # About how long the device waits for a guess: finding it, what it forces, and its commit.
 
-_MAX_CREDIT, _MAX_DEBT = 2, 5  # In right guesses.
-_LEDGER_MEMORY = 1 - 1 / 512
-_LEDGER_SLACK = 16  # In right guesses, so that a job's first records, which have little to go by, do not decide.
+_MAX_CREDIT, _MAX_DEBT = 3, 5  # In right guesses.
+_LEDGER_MEMORY = 1 - 1 / 32  # What each new sample leaves of it. So a kind that has lost is soon tried again.
+_LEDGER_SLACK = 32  # In right guesses, so that a job's first records, which have little to go by, do not decide.
 
 
 class Terms(NamedTuple):
@@ -30,12 +30,14 @@ class Ledger:
         self._num_hits = self._cost_s = 0.0
 
     def book(self, cost_s: float, num_hits: int) -> None:
-        self._num_hits = _LEDGER_MEMORY * self._num_hits + num_hits
-        self._cost_s = _LEDGER_MEMORY * self._cost_s + cost_s
+        self._num_hits += num_hits
+        self._cost_s += cost_s
 
     def opening_balance(self, terms: Terms) -> float:
         """Hits count at this step's rate, so a kind that loses in a full batch is tried again in an emptier one."""
-        return 0.0 if (self._num_hits + _LEDGER_SLACK) * terms.hit_s > self._cost_s else -_MAX_DEBT
+        self._num_hits *= _LEDGER_MEMORY
+        self._cost_s *= _LEDGER_MEMORY
+        return _MAX_CREDIT if (self._num_hits + _LEDGER_SLACK) * terms.hit_s > self._cost_s else -_MAX_DEBT
 
 
 class Account:

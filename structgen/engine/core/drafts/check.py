@@ -63,7 +63,7 @@ class DraftCheck:
             if not rows or guide.budget or _depends_on_output(sample):
                 continue
             tokens, at = draft.tokens, 0
-            for row, (offset, matcher) in zip(rows, draft.checkpoints, strict=False):
+            for row, offset, matcher in zip(rows, draft.offsets, draft.matchers, strict=False):
                 if offset > at:
                     sample.append_settled(Settled(tokens[at:offset]))
                 draft.num_reached += 1
@@ -109,7 +109,7 @@ class DraftCheck:
     def _make_rows(self, sample: CoreSample, indices: list[int]) -> Iterator[DrawRow]:
         draft, mask_rows, is_plain = self._drafts[sample], self._mask_rows, not has_own_endings(sample.sampling)
         first = draft.start - sample.num_prompt
-        for (offset, matcher), index in zip(draft.checkpoints, indices, strict=True):
+        for offset, matcher, index in zip(draft.offsets, draft.matchers, indices, strict=True):
             row = DrawRow(sample, index, first + offset, NO_MASK)
             if matcher and is_plain and (mask := matcher.known_mask()):
                 row.mask_row = mask_rows.setdefault(id(mask), self._first_mask_row + len(mask_rows))

@@ -1,10 +1,12 @@
 """The ways to guess a token: copying from a text, recalling earlier outputs, and repeating the sample's own."""
 
+import re
 from collections.abc import Hashable
 from typing import Protocol
 
 from structgen.engine.core.drafts.history import History
 from structgen.engine.core.drafts.recall import MATCH_TOKENS, NO_MATCH
+from structgen.engine.core.drafts.speller import Speller
 from structgen.engine.core.drafts.token_text import spell
 from structgen_grammars import Vocabulary
 
@@ -14,6 +16,8 @@ Clue = tuple[int, Hashable, float]
 _SPACING = bytes.maketrans(b'\n\r\t"\0', b"     ")  # A value's words may stand on several lines, and without quotes.
 _MATCH_BYTES = (2, 4, 8, 16)
 _NEAR_BYTES = 256
+_WORD = re.compile(rb"\s{0,32}\S{0,32}[\r\n]{0,4}")  # Tokenizers do not join its end to what follows.
+_WORD_IN_LINE = re.compile(rb"\S{1,32}|\s{1,32}(\S{0,32})")
 _TAIL_TOKENS = 12
 
 
@@ -33,15 +37,16 @@ class Finder(Protocol):
 class Copier:
     """Goes by bytes, since the text and the output may be split into different tokens."""
 
-    def __init__(self, name: str, text: bytes, start: int, vocabulary: Vocabulary) -> None:
+    def __init__(self, name: str, text: bytes, start: int, vocabulary: Vocabulary, speller: Speller) -> None:
         """What precedes `start`, such as instructions that many prompts share, is searched last."""
         self._name = name
         self._text = text
         self._spaced = text.translate(_SPACING)
         self._start = self._at = start
         self._vocabulary = vocabulary
+        self._tokens_of = speller.tokens_of
         self._num_matched = 0  # Bytes before `_at`.
-        self._ahead: list[int] = []  # The tokens from `_at` on, last first.
+        self._ahead: list[int] = []  # The tokens of the word at `_at`, last first.
 
     def seek(self, output: str) -> None:
         """Of equal matches it takes the first from about its last place on."""
@@ -70,20 +75,20 @@ class Copier:
         at, length = self._at, min(self._num_matched, _MATCH_BYTES[-1]).bit_length()
         if not length or at == len(self._text):
             return []
-        is_own, ends_line = at > self._start, self._text[at] in b"\r\n"
-        kind, prior = (self._name, is_own, length), length / (5.5 if is_own else 12)
+        if not self._ahead and (word := _WORD.match(self._text, at)):
+            self._ahead = self._tokens_of(word[0])[::-1]
         if not self._ahead:
-            self._ahead = self._tokens(self._text[at : at + 10 * length])[::-1]
-        clues: list[Clue] = [(token, (kind, ends_line), prior) for token in self._ahead[-1:]]
-        if ends_line:  # Where a line break cannot stand, it becomes a space.
-            joined = self._tokens(b" " + self._text[at : at + _MATCH_BYTES[-1]].lstrip())
-            clues += [(token, kind, prior / 2) for token in joined[:1]]
+            return []
+        token, is_own = self._ahead[-1], at > self._start
+        ends_line = self._vocabulary.text_bytes[token].endswith((b"\n", b"\r"))
+        prior = length / (5.5 if is_own else 12)
+        clues: list[Clue] = [(token, (self._name, is_own, length, ends_line), prior)]
+        if ends_line and (word := _WORD_IN_LINE.match(self._text, at)):  # Where no line break can stand, a space does.
+            joined = self._tokens_of(word[0] if word[1] is None else b" " + word[1])
+            clues += [
+                (first, ("joined", self._name, is_own, length, word[1] is None), prior / 2) for first in joined[:1]
+            ]
         return clues
-
-    def _tokens(self, text: bytes) -> list[int]:
-        """Without the last, which may be cut short."""
-        tokens = self._vocabulary.encode(text)
-        return tokens[:-1] or tokens
 
 
 class Recaller:

@@ -26,6 +26,8 @@ class Lesson(NamedTuple):
 
     def learn(self, tokens: list[int]) -> None:
         """Score each clue whose place the sample has reached."""
+        if not self.asked:
+            return
         written = as_text(tokens[self.start : self.start + len(self.asked[-1][0]) + 1])
         for guessed, clues in self.asked:
             if len(written) <= len(guessed) or not written.startswith(guessed):
@@ -40,48 +42,53 @@ class Guesser:
     def __init__(self, spec: SampleSpec, num_shared: int, history: History, vocabulary: Vocabulary) -> None:
         """The prompt's first `num_shared` tokens are those of other prompts too."""
         self.history = history
-        self.lesson = Lesson(history, 0, [])  # Of the latest draft.
-        text_of = vocabulary.text_bytes.__getitem__
+        self._lesson = Lesson(history, 0, [])
+        speller = history.speller
         first = max(0, len(spec.prompt_ids) - _PROMPT_TOKENS)
-        shared = b"".join(map(text_of, spec.prompt_ids[first:num_shared]))
-        own = b"".join(map(text_of, spec.prompt_ids[max(first, num_shared) :]))
+        shared = speller.shared_text(spec.prompt_ids[first:num_shared])
+        own = speller.text(spec.prompt_ids[max(first, num_shared) :])
         source = (spec.source or "")[:_SOURCE_CHARS].encode(errors="replace")
-        if source not in shared + own:
+        if source not in own and source not in shared + own:
             own += b"\n" + source
         self._finders: list[Finder] = [
             Recaller(history, own, vocabulary),
-            Copier("prompt", shared + own, len(shared), vocabulary),
+            Copier("prompt", shared + own, len(shared), vocabulary, speller),
             Echo(),
         ]
         if spec.prediction:
             prediction = OPENING + spec.prediction.encode(errors="replace")
-            self._finders.insert(0, Copier("prediction", prediction, 0, vocabulary))
+            self._finders.insert(0, Copier("prediction", prediction, 0, vocabulary, speller))
         self._placed: list[Finder] = []  # Those that have been shown all of `_guessed`.
         self._output = BREAK  # As `as_text` gives it.
         self._num_seen = len(spec.prompt_ids)  # Of the sample's tokens.
         self._guessed = ""  # What follows the output in the present draft.
 
-    def begin(self, tokens: list[int]) -> list[Guess]:
-        """Start a draft after the sample's tokens. Gives the guesses for its first place, the likeliest first."""
+    def begin(self, tokens: list[int], forced: Sequence[int] = ()) -> list[Guess]:
+        """Start a draft with forced text after the sample's tokens. Gives the next guesses, the likeliest first."""
         new = as_text(tokens[max(self._num_seen, len(tokens) - _OUTPUT_TOKENS) :])
         self._output, self._num_seen = (self._output + new)[-_OUTPUT_TOKENS:], len(tokens)
-        self._guessed, self.lesson = "", Lesson(self.history, len(tokens), [])
+        self._guessed, self._lesson = as_text(forced), Lesson(self.history, len(tokens), [])
         return self._guesses([])
 
-    def follow(self, guess: int | None, forced: Sequence[int]) -> list[Guess]:
+    def follow(self, guess: int, forced: Sequence[int]) -> list[Guess]:
         """The guesses after a guess and the text that it forces."""
-        if guess is None or forced:
-            self._guessed += as_text(forced if guess is None else [guess, *forced])
-            return self._guesses([])
         self._guessed += chr(guess)
+        if forced:
+            self._guessed += as_text(forced)
+            return self._guesses([])
         return self._guesses([finder for finder in self._placed if finder.follow(guess)])
+
+    def take_lesson(self) -> Lesson:
+        """Of the latest draft."""
+        lesson, self._lesson = self._lesson, Lesson(self.history, 0, [])
+        return lesson
 
     def _guesses(self, placed: list[Finder]) -> list[Guess]:
         """Those finders that have kept their place are asked first."""
         clues: list[Clue] = []
         chances: dict[int, float] = {}
         asked = self._placed = []
-        self.lesson.asked.append((self._guessed, clues))
+        self._lesson.asked.append((self._guessed, clues))
         for finder in placed + self._finders:
             if finder in asked:
                 continue

@@ -8,9 +8,12 @@ from collections.abc import Hashable
 from cachetools import LRUCache
 
 from structgen.engine.core.drafts.account import Ledger
+from structgen.engine.core.drafts.foresight import Foresight
 from structgen.engine.core.drafts.recall import Recall
+from structgen.engine.core.drafts.speller import Speller
 from structgen.engine.core.drafts.token_text import BREAK
 from structgen.engine.ipc.messages import SampleSpec
+from structgen_grammars import Vocabulary
 
 _PACKED_BREAK = array("I", [ord(BREAK)]).tobytes()
 _MAX_HISTORIES = 64
@@ -25,9 +28,11 @@ _MEMORY = 1 - 1 / 64
 class History:
     """The latest outputs of one constraint, adapter and salt, and how often each kind of guess was right there."""
 
-    def __init__(self) -> None:
+    def __init__(self, vocabulary: Vocabulary) -> None:
         self.ledger = Ledger()
+        self.speller = Speller(vocabulary)
         self.recall = Recall("")
+        self.foresight = Foresight()
         self._outputs: deque[bytes] = deque(maxlen=_MAX_OUTPUTS)
         self._num_new = 0  # Of the outputs, which `recall` lacks.
         self._scores: dict[Hashable, tuple[float, float]] = {}  # Hits and tries, both fading.
@@ -55,7 +60,8 @@ class History:
 class Histories:
     """Those that were used last. Each holds at most about 3 MB."""
 
-    def __init__(self) -> None:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
         self._kept: LRUCache[Hashable, History] = LRUCache(_MAX_HISTORIES)
 
     def of(self, spec: SampleSpec) -> History:
@@ -63,7 +69,7 @@ class Histories:
         try:
             return self._kept[key]
         except KeyError:
-            history = self._kept[key] = History()
+            history = self._kept[key] = History(self._vocabulary)
             return history
 
     def clear(self) -> None:

@@ -1,4 +1,4 @@
-"""Writes a draft, by leading forks of a sample's matcher through its guesses.
+"""Writes a draft, a guess at a time, for as long as that should pay.
 
 The device waits meanwhile. So this finds only what the pass needs, which is the tokens, and leaves the masks to it.
 """
@@ -6,47 +6,33 @@ The device waits meanwhile. So this finds only what the pass needs, which is the
 import time
 
 from structgen.engine.core.drafts.account import Terms
-from structgen.engine.core.drafts.draft import Draft
-from structgen.engine.core.drafts.guesser import Guess, Guesser
-from structgen.engine.core.masks.guide import Guide
+from structgen.engine.core.drafts.guesser import Guesser
+from structgen.engine.core.drafts.trail import Trail
 
 
 def write_draft(
-    guide: Guide, guesser: Guesser, terms: Terms, max_tokens: int, max_checkpoints: int, deadline: float
-) -> Draft | None:
-    """None if no guess is worth making. The guide is left as it is."""
-    guesses, draft = guesser.begin(guide.sample.tokens), Draft(len(guide.sample.tokens))
-    if not guesses or not terms.pays(guesses[0][0], 1):
-        return None
-    twin, tokens = guide.fork(guide.fork_matcher(), 0), draft.tokens
-    if guide.owed_token is not None:
-        forced, finish = twin.suppose(guide.owed_token)
-        if finish or len(forced) > max_tokens:
-            return None
-        if forced:
-            tokens += forced
-            guesses = guesser.follow(None, forced)
-    chance = 1.0
-    while True:
-        draft.checkpoints.append((len(tokens), twin.matcher))
-        if len(draft.checkpoints) == max_checkpoints or (tokens and time.perf_counter() > deadline):
+    trail: Trail, guesser: Guesser, terms: Terms, max_tokens: int, max_checkpoints: int, deadline: float
+) -> None:
+    """The trail's draft gets no tokens if none is worth it."""
+    draft, ending_ids = trail.draft, trail.sample.ending_ids
+    tokens, offsets = draft.tokens, draft.offsets
+    opening = trail.start()
+    if opening is None or opening.finish or len(tokens) > max_tokens:
+        tokens.clear()
+        return
+    guesses, chance = guesser.begin(trail.sample.tokens, opening.forced), 1.0
+    while len(offsets) < max_checkpoints and (not tokens or time.perf_counter() < deadline):
+        settled = None
+        for own_chance, token in guesses:
+            if not terms.pays(chance * own_chance, 1):
+                break
+            if token not in ending_ids and (settled := trail.try_token(token)):
+                break
+        if settled is None or settled.finish:  # A guess that ends the output would save no step.
             break
-        own_chance, token = _first_allowed(guesses, twin)
-        if not terms.pays(chance := chance * own_chance, 1):
+        chance, forced = chance * own_chance, settled.forced
+        if len(tokens) + len(forced) >= max_tokens or (forced and not terms.pays(chance, 1 + len(forced))):
             break
-        twin.matcher = twin.fork_matcher()
-        forced, finish = twin.suppose(token)  # One that ends the output would save no step.
-        if finish or len(tokens) + len(forced) >= max_tokens or (forced and not terms.pays(chance, 1 + len(forced))):
-            break
-        tokens.append(token)
-        tokens += forced
+        trail.add(token, settled)
         guesses = guesser.follow(token, forced)
-    return draft if tokens else None
-
-
-def _first_allowed(guesses: list[Guess], twin: Guide) -> Guess:
-    """One with no chance if there is none."""
-    for guess in guesses:
-        if guess[1] not in twin.sample.ending_ids and (twin.matcher is None or twin.matcher.may_accept(guess[1])):
-            return guess
-    return 0.0, 0
+    del tokens[offsets[-1] if offsets else 0 :]  # The matcher may have disagreed with what was foreseen.

@@ -70,7 +70,7 @@ class MaskBuilder:
         num_rows = num_unmasked + len(self._fresh)
         while self._fresh and (left_s := clock.time_left(len(self._fresh) / num_rows)) > 0:
             self._receive(built, left_s)
-        deadline = time.perf_counter() + _FORK_GRACE_S
+        deadline = time.perf_counter() + _FORK_GRACE_S * len(self._fresh) / max(1, num_rows)
         while not self._fresh.isdisjoint(self._forks) and (left_s := deadline - time.perf_counter()) > 0:
             self._receive(built, left_s)
         if self._building and not built and not num_unmasked:

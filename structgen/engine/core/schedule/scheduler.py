@@ -46,7 +46,7 @@ class Plan:
         """For each sample with a draft, the row before each of its checkpoints."""
         ends = zip(self.chunks if self.drafts else (), self.first_rows[1:], strict=False)
         return {
-            sample: [row - 1 - len(draft.tokens) + offset for offset, _ in draft.checkpoints]
+            sample: [row - 1 - len(draft.tokens) + offset for offset in draft.offsets]
             for (sample, _, _), row in ends
             if (draft := self.drafts.get(sample))
         }
