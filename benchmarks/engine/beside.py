@@ -48,7 +48,7 @@ def maskbench(launcher, workloads, args):
 
 def long_prompts(launcher, workloads, args):
     """Each is read, and answered with one token."""
-    prompts = [workloads.random_prompts(4 * args.rounds, _LONG_PROMPT) for _ in range(args.turns + 1)]
+    prompts = [workloads.random_prompts(32 if turn else 4, _LONG_PROMPT) for turn in range(args.turns + 1)]
 
     def timed(server, turn):
         run = server.run([endless(prompt, 1) for prompt in prompts[turn]], 8)
@@ -58,9 +58,9 @@ def long_prompts(launcher, workloads, args):
 
 
 def long_documents(launcher, workloads, args):
-    """One request for each client, so the time includes filling the batch and emptying it."""
+    """The time includes filling the batch and emptying it."""
     clients, (length, written) = max(args.clients), _DOCUMENT
-    prompts = [workloads.random_prompts(clients if turn else 8, length) for turn in range(args.turns + 1)]
+    prompts = [workloads.random_prompts(clients * args.rounds if turn else 8, length) for turn in range(args.turns + 1)]
 
     def timed(server, turn):
         run = server.run([endless(prompt, written) for prompt in prompts[turn]], clients)

@@ -79,19 +79,23 @@ def attend_keys(
 ):  # fmt: skip
     """Add keys start:end to a running softmax, in base 2. LATENT: the values are the keys' MAIN part.
 
-    A row sees the keys below its limit. Without `limits` the range is whole blocks, which every row sees.
+    A row sees the keys below its limit. Without `limits` the range is whole blocks, which every row sees. Without
+    `pages` the keys have been gathered: both pools are one tensor descriptor, with key 0 at rows `k_page` and `v_page`.
     """
     for block in range(start, end, KEYS):
         keys = block + tl.arange(0, KEYS)
-        if limits is None:
-            present: tl.constexpr = None
-            page = tl.load(pages + keys // PAGE_SIZE).to(tl.int64)
+        if pages is None:
+            k = k_pool.load([k_page + block, 0])
         else:
-            present = keys < end
-            page = tl.load(pages + keys // PAGE_SIZE, mask=present, other=0).to(tl.int64)
-        offset = (keys % PAGE_SIZE).to(tl.int64)
-        k_rows = k_pool + page * k_page + offset * k_row
-        k = load_dims(k_rows, present, 0, MAIN, DIM).to(q_main.dtype)
+            if limits is None:
+                present: tl.constexpr = None
+                page = tl.load(pages + keys // PAGE_SIZE).to(tl.int64)
+            else:
+                present = keys < end
+                page = tl.load(pages + keys // PAGE_SIZE, mask=present, other=0).to(tl.int64)
+            offset = (keys % PAGE_SIZE).to(tl.int64)
+            k_rows = k_pool + page * k_page + offset * k_row
+            k = load_dims(k_rows, present, 0, MAIN, DIM).to(q_main.dtype)
         scores = tl.dot(q_main, tl.trans(k), input_precision="ieee")
         if TAIL > 0:
             k_tail = load_dims(k_rows, present, MAIN, TAIL, DIM).to(q_main.dtype)
@@ -118,6 +122,8 @@ def attend_keys(
         top, mass = new_top, mass * fade + tl.sum(weights, 1)
         if LATENT:
             v = k
+        elif pages is None:
+            v = v_pool.load([v_page + block, 0])
         else:
             v = load_dims(v_pool + page * v_page + offset * v_row, present, 0, V_BLOCK, V_DIM).to(q_main.dtype)
         acc = tl.dot(weights.to(v.dtype), v, acc * fade[:, None], input_precision="ieee")

@@ -15,33 +15,59 @@ from structgen_kernels.layouts import AttentionBatch
 
 MIN_SHARERS = 8  # Fewer fill too little of a tile.
 MIN_SHARED_READS = 16_384  # Sharers times keys. Less is quicker to read again than to merge.
+GATHER_BLOCK = tl.constexpr(64)  # Each leader's gathered keys are padded to a multiple of this.
 _PAGES_AT_ONCE = tl.constexpr(256)
+_UNALIGNED = ["query_start", "seq_lens", "slots", "leaders", "covered", "sizes", "extents"]
+
+
+class PlanTerms(NamedTuple):
+    """A *long* sequence is a group of its own, which covers all its keys."""
+
+    tile_tokens: int
+    long_tokens: int  # The fewest new tokens of a long sequence,
+    long_work: int = 0  # and the least that those times its length come to.
+    capacity: int = 0  # How many of the leaders' keys can be gathered out of their pages.
 
 
 class WidePlan(NamedTuple):
     covered: Tensor  # [B] how many of each sequence's keys its group's tiles read
+    extents: Tensor  # [B] the most of that in the group that a sequence leads
     num_tiles: Tensor  # [1]
-    slots: Tensor  # [tiles] the leader's row of the page table
+    tiles: Tensor  # [tiles, 2] the leader's row of the page table, and where its keys are gathered to, or -1
     places: Tensor  # [tiles, 3, tokens of a tile] each token's index or -1, its position, and the keys that it reads
 
 
+@triton.jit
+def _is_long(new, length, long_tokens, long_work):
+    return (new >= long_tokens) & (length >= long_work // tl.maximum(new, 1))
+
+
+@triton.jit
+def gathered_places(extents, num_seqs, capacity, SEQS: tl.constexpr):
+    """Where each leader's gathered keys start and end. The start is -1 from the first that does not fit."""
+    seqs = tl.arange(0, SEQS)
+    lengths = tl.cdiv(tl.load(extents + seqs, mask=seqs < num_seqs, other=0), GATHER_BLOCK) * GATHER_BLOCK
+    ends = tl.cumsum(lengths, 0)
+    return tl.where(ends <= capacity, ends - lengths, -1), ends
+
+
 @triton.jit(
-    do_not_specialize=["num_seqs", "table_stride", "long_tokens", "min_sharers", "min_reads"],
-    do_not_specialize_on_alignment=["query_start", "seq_lens", "slots", "page_table", "leaders", "covered", "sizes"],
+    do_not_specialize=["num_seqs", "table_stride", "long_tokens", "long_work", "min_sharers", "min_reads"],
+    do_not_specialize_on_alignment=[*_UNALIGNED, "page_table"],
 )
 def _group_kernel(
-    query_start, seq_lens, slots, page_table, leaders, covered, sizes, num_seqs, table_stride,
-    long_tokens, min_sharers, min_reads, PAGE_SIZE: tl.constexpr, SEQS: tl.constexpr,
+    query_start, seq_lens, slots, leaders, covered, sizes, extents, page_table, num_seqs, table_stride,
+    long_tokens, long_work, min_sharers, min_reads, PAGE_SIZE: tl.constexpr, SEQS: tl.constexpr,
 ):  # fmt: skip
     """One sequence joins a group, or none. `sizes` counts each leader's tokens."""
     seq, seqs = tl.program_id(0), tl.arange(0, SEQS)
     own_new = tl.load(query_start + seq + 1) - tl.load(query_start + seq)
     leader, num_keys = seq, tl.where(own_new > 0, tl.load(seq_lens + seq), 0)
-    if own_new < long_tokens:
+    if not _is_long(own_new, num_keys, long_tokens, long_work):
         inside = seqs < num_seqs
         new = tl.load(query_start + seqs + 1, mask=inside, other=0) - tl.load(query_start + seqs, mask=inside, other=0)
-        depths = (tl.load(seq_lens + seqs, mask=inside, other=0) - new) // PAGE_SIZE
-        depths = tl.where((new > 0) & (new < long_tokens), depths, 0)
+        lengths = tl.load(seq_lens + seqs, mask=inside, other=0)
+        depths = tl.where((new == 0) | _is_long(new, lengths, long_tokens, long_work), 0, (lengths - new) // PAGE_SIZE)
         rows = page_table + tl.load(slots + seqs, mask=inside, other=0).to(tl.int64) * table_stride
         own_row = page_table + tl.load(slots + seq).to(tl.int64) * table_stride
         # Bisect for the deepest page that enough sequences hold.
@@ -67,14 +93,12 @@ def _group_kernel(
     tl.store(leaders + seq, tl.where(num_keys > 0, leader, -1))
     if num_keys > 0:
         tl.atomic_add(sizes + leader, own_new)
+        tl.atomic_max(extents + leader, num_keys)
 
 
-@triton.jit(
-    do_not_specialize=["num_seqs"],
-    do_not_specialize_on_alignment=["query_start", "seq_lens", "slots", "leaders", "covered", "sizes"],
-)
+@triton.jit(do_not_specialize=["num_seqs", "capacity"], do_not_specialize_on_alignment=_UNALIGNED)
 def _tile_kernel(
-    query_start, seq_lens, slots, leaders, covered, sizes, num_tiles, tile_slots, places, num_seqs,
+    query_start, seq_lens, slots, leaders, covered, sizes, extents, num_tiles, tiles, places, num_seqs, capacity,
     TOKENS: tl.constexpr, BLOCK: tl.constexpr, SEQS: tl.constexpr,
 ):  # fmt: skip
     """Fills in one tile. A group's last tokens come first, since in a prompt they have the most keys."""
@@ -101,7 +125,9 @@ def _tile_kernel(
     tl.store(own, tl.where(live, tokens, -1), mask=columns < TOKENS)
     tl.store(own + TOKENS, positions, mask=columns < TOKENS)
     tl.store(own + 2 * TOKENS, limits, mask=columns < TOKENS)
-    tl.store(tile_slots + tile, tl.load(slots + leader))
+    starts, _ = gathered_places(extents, num_seqs, capacity, SEQS)
+    tl.store(tiles + 2 * tile, tl.load(slots + leader))
+    tl.store(tiles + 2 * tile + 1, tl.sum(tl.where(seqs == leader, starts, 0)))
 
 
 def seq_block(batch: AttentionBatch) -> int:
@@ -109,21 +135,19 @@ def seq_block(batch: AttentionBatch) -> int:
     return power_of_two(max(len(batch.seq_lens), len(batch.page_table)), 128)
 
 
-def plan_wide(batch: AttentionBatch, num_tokens: int, page_size: int, tile_tokens: int, long_tokens: int) -> WidePlan:
-    """A sequence with at least `long_tokens` new ones is a group of its own, which covers all its keys."""
-    num_seqs, table = len(batch.seq_lens), batch.page_table
+def plan_wide(batch: AttentionBatch, num_tokens: int, page_size: int, terms: PlanTerms) -> WidePlan:
+    num_seqs, table, tile_tokens = len(batch.seq_lens), batch.page_table, terms.tile_tokens
     most_tiles = num_tokens // tile_tokens + num_seqs
-    leaders, covered, sizes = table.new_zeros(3, num_seqs)
-    plan = WidePlan(
-        covered, table.new_empty(1), table.new_empty(most_tiles), table.new_empty(most_tiles, 3, tile_tokens)
-    )
-    sequences = (batch.query_start, batch.seq_lens, batch.slots)
+    leaders, covered, sizes, extents = table.new_zeros(4, num_seqs)
+    tiles, places = table.new_empty(most_tiles, 2), table.new_empty(most_tiles, 3, tile_tokens)
+    plan = WidePlan(covered, extents, table.new_empty(1), tiles, places)
+    sequences, groups = (batch.query_start, batch.seq_lens, batch.slots), (leaders, covered, sizes, extents)
     _group_kernel[(num_seqs,)](
-        *sequences, table, leaders, covered, sizes, num_seqs, table.stride(0),
-        long_tokens, MIN_SHARERS, MIN_SHARED_READS, PAGE_SIZE=page_size, SEQS=seq_block(batch),
+        *sequences, *groups, table, num_seqs, table.stride(0), terms.long_tokens, terms.long_work,
+        MIN_SHARERS, MIN_SHARED_READS, PAGE_SIZE=page_size, SEQS=seq_block(batch),
     )  # fmt: skip
     _tile_kernel[(most_tiles,)](
-        *sequences, leaders, covered, sizes, plan.num_tiles, plan.slots, plan.places, num_seqs,
+        *sequences, *groups, plan.num_tiles, tiles, places, num_seqs, terms.capacity,
         TOKENS=tile_tokens, BLOCK=power_of_two(tile_tokens), SEQS=seq_block(batch),
     )  # fmt: skip
     return plan

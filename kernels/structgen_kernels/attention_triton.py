@@ -210,13 +210,16 @@ def _merge_kernel(
     tl.store(out + row * V_DIM + dims, normalise(total, mass), mask=dims < V_DIM)
 
 
-def choose_tile(dim: int, v_dim: int, element_size: int, gpu: Gpu, many_tokens: bool) -> AttentionTile:
+def choose_tile(q: Tensor, v_pool: Tensor, gpu: Gpu, many_tokens: bool) -> AttentionTile:
     """Measured on an H200 for 16-bit heads of 128. Larger heads take what fits in shared memory."""
+    dim, v_dim, element_size = q.shape[2], v_pool.shape[3], q.element_size()
     key_bytes = (power_of_two(dim) + power_of_two(v_dim)) * element_size
     if element_size > 2 or v_dim > 256:
         return AttentionTile(16, 32 if key_bytes <= 1024 else 16, 4, 2 if key_bytes * 64 <= gpu.shared_bytes else 1)
     if key_bytes > 512:
         return AttentionTile(16, 32, 4, 5 if gpu.is_hopper else 2)
+    if v_pool.element_size() == 1 and gpu.is_hopper:
+        return AttentionTile(16, 64, 4, 5, max_registers=128)
     if many_tokens and gpu.is_hopper and key_bytes > 256:
         return AttentionTile(16, 64, 4, 3)
     # The page look-up takes pipeline stages of its own. The cap on registers fits four programs on a multiprocessor.
@@ -251,7 +254,7 @@ def paged_attention(
     gpu, group, num_seqs, table = gpu_of(q.device), heads // kv_heads, len(batch.seq_lens), batch.page_table
     scores = (alibi_slopes, float(scale), float(soft_cap) if soft_cap else None, window)
     # A tile's shape affects its rounding, so invariant mode has only one.
-    tile = choose_tile(dim, v_dim, q.element_size(), gpu, not invariant and num_tokens > 64)
+    tile = choose_tile(q, v_pool, gpu, not invariant and num_tokens > 64)
     wide_tile = None if invariant or not num_seqs else choose_wide_tile(q, v_pool, gpu)
     most_tiles = min(num_tokens * ceil_div(group, tile.rows), num_tokens * group // tile.rows + max(num_seqs, 1))
     budget = choose_split_budget(ceil_div(num_tokens * group, tile.rows), kv_heads, gpu, invariant)

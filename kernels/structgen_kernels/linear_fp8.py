@@ -7,6 +7,7 @@ from structgen_kernels import dispatch
 from structgen_kernels.fp8 import Fp8Rows, round_rows
 from structgen_kernels.linear import PackedLinear
 
+_FEW_ROWS = 128  # Up to this many, our product beats cuBLAS on an H100.
 _ALIGNMENT = 16  # cuBLAS takes only weights whose sides are multiples of this.
 
 
@@ -45,12 +46,11 @@ class Fp8Linear:
 
     def _on_gpu(self, x: Fp8Rows, weight: Tensor) -> Tensor:
         from structgen_kernels.launch_triton import gpu_of
-        from structgen_kernels.linear_gpu import FEW_ROWS
         from structgen_kernels.linear_triton import choose_tile, count_parts, tiled_product
 
         rows, gpu = len(x.scales), gpu_of(weight.device)
         suits_library = self._dtype == torch.bfloat16 and not any(side % _ALIGNMENT for side in weight.shape)
-        if rows > FEW_ROWS and suits_library and weight.is_cuda and not self._invariant:
+        if rows > _FEW_ROWS and suits_library and weight.is_cuda and not self._invariant:
             scales = x.scales[:, None], self._scales[None]
             return torch._scaled_mm(x.values, weight.T, *scales, self._bias, out_dtype=self._dtype, use_fast_accum=True)
         parts, tile = count_parts(weight, gpu), choose_tile(rows, weight, gpu)

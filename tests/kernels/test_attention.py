@@ -74,8 +74,10 @@ def test_head_shapes(device, shape, dtype):
 
 
 def test_a_long_prompt_beside_a_decode(device):
+    new, heads = (1100, 8) if device == "cuda" else (260, 1)
     for dim in (64, 128, 256) if device == "cuda" else (64,):
-        check(make_case([(1, 9, 0), (260, 270, 0)], heads=1, kv_heads=1, dim=dim, dtype=torch.float16, device=device))
+        shape = {"heads": heads, "kv_heads": heads, "dim": dim}
+        check(make_case([(1, 9, 0), (new, new + 10, 0)], **shape, dtype=torch.float16, device=device))
 
 
 @pytest.mark.parametrize("pool_dtype", [torch.float8_e5m2, torch.float8_e4m3fn], ids=str)
@@ -104,10 +106,24 @@ def test_long_chunks_and_shared_prefixes_in_16_bits(device, eager_sharing, seed)
     check(case, **options_on(device, list(OPTIONS)[seed % (4 if seed < 4 else 2)]))
 
 
+@pytest.mark.parametrize("pool_dtype", [torch.float16, torch.float8_e4m3fn], ids=str)
+def test_leaders_keys_are_gathered_while_there_is_room(device, eager_sharing, monkeypatch, pool_dtype):
+    from structgen_kernels import attention_wide_triton as wide
+
+    monkeypatch.setattr(wide, "GATHER_CAPACITY", 320)
+    monkeypatch.setattr(wide, "_MIN_SPLIT_WORK", 0)
+    monkeypatch.setattr(wide, "choose_gathered_tile", lambda q, v_pool, _, gpu: wide.choose_wide_tile(q, v_pool, gpu))
+    shapes = [(1, 90, 0), (2, 85, 80), (3, 99, 80), (40, 150, 0), (1, 7, 0), (35, 35, 0)]
+    case = make_case(shapes, dim=64, dtype=torch.float16, pool_dtype=pool_dtype, padding=2, device=device)
+    check(case)
+    if plans := [plan for plan in case.batch.memo.values() if isinstance(plan, eager_sharing.WidePlan)]:
+        assert set(plans[0].tiles[: plans[0].num_tiles.item(), 1].tolist()) == {0, 128, -1}
+
+
 def test_only_pages_that_sequences_hold_from_their_start_are_read_once(device, eager_sharing):
     case = make_case([(1, 50, 0)] + [(2, 50, 32)] * 4 + [(1, 50, 0), (9, 50, 32)], device=device)
     case.batch.page_table[case.batch.slots[4], 5] = case.batch.page_table[case.batch.slots[5], 0]
-    plan = eager_sharing.plan_wide(case.batch, len(case.q), page_size=4, tile_tokens=8, long_tokens=4)
+    plan = eager_sharing.plan_wide(case.batch, len(case.q), 4, eager_sharing.PlanTerms(tile_tokens=8, long_tokens=4))
     assert plan.covered.tolist() == [32, 32, 32, 32, 20, 0, 50]
     assert plan.num_tiles.item() == 2 + 2
 

@@ -63,6 +63,7 @@ def test_new_batch_sizes_compile_nothing(monkeypatch):
         sample_tokens(logits, make_tables([{}], 1024, "cuda"), rows, rows, rows, truncate=size > 2, adjusted=size > 16)
 
     step(2)
+    step(20)
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **call: compiled.append(call["repr"]))
     for size in (1, 3, 16, 100):
