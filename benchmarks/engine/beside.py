@@ -8,6 +8,7 @@ from benchmarks.engine.documents import beside_checkout
 from benchmarks.engine.measures import added_step_seconds, step_seconds, warm_run
 from benchmarks.engine.workloads import endless, require_valid
 
+_CROWD = 256  # Requests in flight, in the measures that take no --clients.
 _LONG_PROMPT = 4000
 _DOCUMENT = (2048, 128)  # Tokens in and out.
 _EXTRACT_MANY = Path(__file__).with_name("extract_many.py")
@@ -59,7 +60,7 @@ def long_prompts(launcher, workloads, args):
 
 def long_documents(launcher, workloads, args):
     """The time includes filling the batch and emptying it."""
-    clients, (length, written) = max(args.clients), _DOCUMENT
+    clients, (length, written) = _CROWD, _DOCUMENT
     prompts = [workloads.random_prompts(clients * args.rounds if turn else 8, length) for turn in range(args.turns + 1)]
 
     def timed(server, turn):
@@ -71,7 +72,7 @@ def long_documents(launcher, workloads, args):
 
 
 def shared_prefix(launcher, workloads, args):
-    batch, (prefix,) = max(args.clients), workloads.random_prompts(1, _LONG_PROMPT)
+    batch, (prefix,) = _CROWD, workloads.random_prompts(1, _LONG_PROMPT)
     prompts = [prefix + own for own in workloads.random_prompts(batch, 8)]
     turns = _by_turns(launcher, args, lambda server, turn: (1, added_step_seconds(server, prompts, pairs=1)))
     _report(f"{batch} sequences that share {_LONG_PROMPT} tokens, steps a second", turns)
@@ -79,7 +80,7 @@ def shared_prefix(launcher, workloads, args):
 
 def extract_many(launcher, workloads, args):
     """Each side has its own checkout's client, in a process of its own."""
-    clients = max(args.clients)
+    clients = _CROWD
     texts = [[row["text"] for row in workloads.rows(clients * (args.rounds + 1))] for _ in range(args.turns + 1)]
 
     def timed(server, turn):

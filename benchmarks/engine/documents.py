@@ -13,6 +13,7 @@ from benchmarks.engine.workloads import parsed
 JOBS = ("receipts", "restaurants", "bookings", "pizzas")
 NO_DRAFTS = "--disable-drafts"
 _RECORD_TOKENS = 400
+_LEAST_A_TURN = 8
 
 
 class Job:
@@ -91,7 +92,7 @@ def _by_turns(servers, job, workloads, clients, args):
     for server in servers:
         server.flush()
         server.run([job.body(workloads, row, "0") for row in job.train[: max(clients, args.warm_up)]], clients)
-    count, rows, runs = clients * args.rounds, [], [[] for _ in servers]
+    count, rows, runs = max(clients * args.rounds, _LEAST_A_TURN), [], [[] for _ in servers]
     for turn in range(args.turns):
         places = [divmod(number, len(job.dev)) for number in range(turn * count, (turn + 1) * count)]
         rows += [job.dev[index] for _, index in places]
