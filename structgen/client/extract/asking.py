@@ -21,7 +21,7 @@ from structgen.client.extract.prompt import IMAGE_TEXT, Prompt
 from structgen.client.extract.pruning import prune
 from structgen.client.extract.replies import PartialView, result_of
 from structgen.client.extract.result import Result
-from structgen.client.extract.revising import revise
+from structgen.client.extract.revising import revise, trust_readings
 from structgen.client.extract.spelling import Spelling
 from structgen.client.extract.splitting import Span
 from structgen.client.extract.tree import Leaf, Tree, tree_of, written
@@ -81,15 +81,15 @@ class Asking:
         )
         narrowing.restore(tree, root)
         self.spelling.convert(tree, evidence)
+        trust_readings(tree, root, evidence, examples)
         if narrows and not correction and isinstance(tree, dict):
             for name in second_look.doubted(tree, root, evidence):
                 tree[name] = yield from self._look_again(name, tree[name], chunk, evidence)
         elif may_help and (self.is_tuned or self.guesses) and not narrows:
             yield from self._mend_dates(tree, body["messages"], chunk, evidence)
         if self.guesses and may_help:
-            tree = prune(tree, root, evidence, examples)
-        if narrows:
-            revise(tree, root, evidence)
+            tree, held = prune(tree, root, evidence, examples)
+            revise(tree, root, evidence, examples, held)
         return replace(written(tree), steered=result.steered)
 
     def _answer(

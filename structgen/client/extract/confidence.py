@@ -8,6 +8,7 @@ from typing import Any
 from structgen.client.extract.evidence import Evidence
 from structgen.client.extract.guessing import Leanings
 from structgen.client.extract.odds import Odds
+from structgen.client.extract.pruning import OVERRULED
 from structgen.client.extract.slots import Slot, slotted
 from structgen.client.extract.tree import Leaf, Tree
 
@@ -15,6 +16,8 @@ _MOST_ALTERNATIVES = 3
 _LEAST_ALTERNATIVE = 0.01
 _LEAST_LEANING = 0.02
 _NAMED_ODDS = 10  # How much likelier a label is for being named in the text.
+# Of an empty list of labels. A model that guesses is drawn to fill every list, so its own odds of that say little.
+_LEFT_EMPTY = 0.9
 
 
 def weigh(
@@ -41,7 +44,9 @@ def weigh(
             if chances[likeliest] > 0.5 and (named or leanings.get(column) or not slot.labels):
                 leaf.value = likeliest
             report["confidence"] = chances.get(leaf.value, 0.0)
-        if leaf.value not in list(named) and not is_tuned:
+        if evidence and leaf.value == [] and slot.item.labels and report["allowed_mass"] >= OVERRULED:
+            report["confidence"] = _LEFT_EMPTY
+        elif leaf.value not in list(named) and not is_tuned:
             report["confidence"] *= report["allowed_mass"] ** 0.5
         if chances:
             _note_others(leaf, chances)

@@ -10,10 +10,11 @@ from typing import Any
 
 from structgen.client import exact_json
 from structgen.client.errors import InputError
+from structgen.client.extract.convert.mention import TypedMention
 from structgen.client.extract.evidence import Evidence, words_of
 from structgen.client.extract.result import Result
 from structgen.client.extract.schemas import Schema, plain_data
-from structgen.client.extract.slots import slotted
+from structgen.client.extract.slots import Slot, slotted
 from structgen.client.extract.spelling import Spelling
 from structgen.client.extract.tree import Column, leaves, tree_of, written
 
@@ -34,10 +35,25 @@ class Example:
     @cached_property
     def unfounded_columns(self) -> set[Column]:
         """The columns with a string that the text lacks, or has less often than the record does."""
-        evidence, tree = Evidence(self.text, None), tree_of(Result(text=self.answer), (0, 0))
-        strings = [(column, leaf.value) for column, leaf in leaves(tree) if isinstance(leaf.value, str)]
-        uses = Counter(value for _, value in strings)
-        return {column for column, value in strings if len(evidence.places(value)) < uses[value]}
+        evidence, uses = Evidence(self.text, None), Counter(value for _, value in self.strings)
+        return {column for column, value in self.strings if len(evidence.places(value)) < uses[value]}
+
+    @cached_property
+    def strings(self) -> list[tuple[Column, str]]:
+        """Each string that the model should write, with its column."""
+        tree = tree_of(Result(text=self.answer), (0, 0))
+        return [(column, leaf.value) for column, leaf in leaves(tree) if isinstance(leaf.value, str)]
+
+    @cached_property
+    def readings(self) -> set[tuple[Column, bool]]:
+        """The columns with a date that is spelt so that day and month could be swapped, and whether they were."""
+        evidence, tree = Evidence(self.text, self.spelling.locale), tree_of(Result(self.record, partial=True), (0, 0))
+        return {
+            (column, leaf.value == mention.rival)
+            for column, slot, leaf in slotted(tree, self.spelling.root)
+            for mention in swappable_dates(slot, evidence)
+            if leaf.value in (mention.value, mention.rival)
+        }
 
     def misquoted(self) -> list[str]:
         """The pointers of the verbatim values that are not in the text."""
@@ -87,6 +103,12 @@ class Examples:
             return []
         scores = self._index.get_scores(_terms(text))
         return [self._pool[index] for index in (-scores).argsort(kind="stable")[: self._shots]][::-1]
+
+
+def swappable_dates(slot: Slot, evidence: Evidence) -> list[TypedMention]:
+    """The dates on offer for a slot of which nothing is in doubt but whether the day is first."""
+    mentions = evidence.typed("date") if any(kind == "date" for kind, _ in slot.convertible) else ()
+    return [one for one in mentions if one.rival and not one.doubt and str(one.value)[:4] == str(one.rival)[:4]]
 
 
 def _index_of(examples: list[Example]) -> Any:

@@ -7,6 +7,7 @@ column where the caller's examples have such values. Two fields keep one mention
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -21,10 +22,13 @@ _BELIEVED = 0.8  # The confidence from which a value stands although the text do
 _BELIEVED_NUMBER = 0.3  # Numbers are often spelt in words or implied.
 _PARAPHRASE = 0.6  # The share of a string that must be the text's own words.
 OVERRULED = 0.1  # The `allowed_mass` below which the model meant to write something else.
-_ABSENT = 0.85  # The confidence that a field is empty, once a value of no probability was taken out of it.
+_ABSENT = 0.95  # The confidence that a field is empty, once a value of no probability was taken out of it.
 _SURE = 0.5
 _CERTAIN = 0.95  # The confidence from which a value may share its mention with another field.
 DOUBT = 0.6  # What one sign against a value leaves of its confidence.
+_ECHOED = 0.2  # What is left of it in an item that has all its mentions from other items.
+
+Held = dict[Span, float]  # The mentions that values rest on, each with that value's confidence.
 
 
 @dataclass(eq=False)
@@ -40,6 +44,7 @@ class _Claim:
     is_founded: bool = False  # On a mention of its own.
     is_shared: bool = False  # It stays, on a mention that another value has.
     has_rival: bool = False
+    owner: _Claim | None = None  # Of its first mention, where others have taken them all.
 
     @property
     def is_item(self) -> bool:
@@ -54,8 +59,8 @@ class _Claim:
         return self.slot.is_nullable or self.is_item
 
 
-def prune(tree: Tree, root: Slot, evidence: Evidence, examples: Sequence[Example]) -> Tree:
-    """The record without the values that the text does not bear out."""
+def prune(tree: Tree, root: Slot, evidence: Evidence, examples: Sequence[Example]) -> tuple[Tree, Held]:
+    """The record without the values that the text does not bear out, and what the others rest on."""
     claims = [
         _Claim(leaf, leaf.report, column, slot, _places(leaf, slot, evidence))
         for column, slot, leaf in slotted(tree, root)
@@ -64,20 +69,15 @@ def prune(tree: Tree, root: Slot, evidence: Evidence, examples: Sequence[Example
     _judge_alone(claims, evidence)
     taken = _share_out([claim for claim in claims if claim.places and isinstance(claim.leaf.value, str)])
     exempt = {column for example in examples for column in example.unfounded_columns}
+    _discount_repeats([claim for claim in claims if claim.column not in exempt])
     for claim in claims:
         if claim.is_refuted and claim.column in exempt:
             claim.is_refuted, claim.is_founded = False, True
         is_unnamed = not claim.places and (claim.may_go or None in claim.column) and isinstance(claim.leaf.value, str)
-        if claim.is_refuted or claim.is_shared or claim.has_rival or is_unnamed:
+        if claim.is_refuted or claim.has_rival or is_unnamed:
             claim.report["confidence"] *= DOUBT
-        elif claim.places and claim.slot.labels and claim.is_item:
-            # Much of an item's improbability is only that another might have come first.
-            claim.report["confidence"] **= 0.5
-    tree = _without(tree, root, {claim.leaf: claim for claim in claims})
-    for column, slot, leaf in slotted(tree, root):
-        if leaf.report and leaf.value in (None, []) and _may_be_missed(column, slot, evidence, taken):
-            leaf.report["confidence"] *= DOUBT
-    return tree
+    held = {place: claim.report["confidence"] for place, claim in taken.items()}
+    return _without(tree, root, {claim.leaf: claim for claim in claims}), held
 
 
 def _places(leaf: Leaf, slot: Slot, evidence: Evidence) -> list[Span]:
@@ -120,7 +120,9 @@ def _share_out(claims: list[_Claim]) -> dict[Span, _Claim]:
         if None in owners:
             taken[claim.places[owners.index(None)]] = claim
             claim.is_founded = True
-        elif claim.is_item or not any(owner and owner.column == claim.column for owner in owners):
+            continue
+        claim.owner = owners[0]
+        if claim.is_item or not any(owner and owner.column == claim.column for owner in owners):
             claim.is_refuted = not all(owner and _may_share(claim, owner) for owner in owners)
             claim.is_shared = not claim.is_refuted
             if owners[0] and owners[0].may_go and not claim.slot.labels:
@@ -160,11 +162,13 @@ def _owner(place: Span, claim: _Claim, taken: dict[Span, _Claim]) -> _Claim | No
     return None
 
 
-def _may_be_missed(column: Column, slot: Slot, evidence: Evidence, taken: dict[Span, _Claim]) -> bool:
-    """Whether the text names an empty field, or one of its labels in a place that no value rests on."""
-    places = [place for found in evidence.named((slot.item if slot.items else slot).labels).values() for place in found]
-    places += evidence.places(column[-1] or "") if column else []
-    return any(not any(start <= place[0] and place[1] <= end for start, end in taken) for place in places)
+def _discount_repeats(claims: list[_Claim]) -> None:
+    """A model grows surer of a string each time that it writes it, so the nth use of a mention counts for an nth."""
+    uses: Counter[str] = Counter()
+    for claim in claims:
+        if isinstance(value := claim.leaf.value, str) and not (claim.slot.labels or None in claim.column):
+            claim.report["confidence"] /= 1 + uses[value] // max(1, len(claim.places))
+            uses[value] += 1
 
 
 def _without(tree: Tree, slot: Slot, claims: dict[Leaf, _Claim]) -> Tree:
@@ -174,14 +178,19 @@ def _without(tree: Tree, slot: Slot, claims: dict[Leaf, _Claim]) -> Tree:
         return {key: _without(branch, slot.inner(key), claims) for key, branch in tree.items()}
     kept = [item for index, item in enumerate(tree) if index < slot.least_items or not _is_unfounded(item, claims)]
     for item in kept:
-        own = list(_claims_in(item, claims))
-        if isinstance(item, dict) and own:  # An item that is mostly invented may be so altogether.
-            share = 1 - sum(claim.is_refuted for claim in own) / len(own) / 2
-            for _, leaf in leaves(item):
-                if leaf.report:
-                    leaf.report["confidence"] *= share
+        if isinstance(item, dict):
+            _doubt_echo(item, claims)
     pruned = [_without(item, slot.inner(index), claims) for index, item in enumerate(kept)]
     return pruned or _blank([], next(leaves(tree))[1])
+
+
+def _doubt_echo(item: Tree, claims: dict[Leaf, _Claim]) -> None:
+    """An item that the model filled with mentions which belong elsewhere may be invented, with all that is in it."""
+    placed = {claim for claim in _claims_in(item, claims) if claim.places}
+    borrowed = sum(claim.owner is not None and claim.owner not in placed for claim in placed)
+    for _, leaf in leaves(item) if borrowed else ():
+        if leaf.report:
+            leaf.report["confidence"] *= 1 - (1 - _ECHOED) * borrowed / len(placed)
 
 
 def _claims_in(tree: Tree, claims: dict[Leaf, _Claim]) -> Iterator[_Claim]:
@@ -200,9 +209,7 @@ def _blank(value: list[None] | None, removed: Leaf) -> Leaf:
     if removed.report is None:
         return Leaf(value, None, removed.chunk)
     probability, mass = removed.report["confidence"], removed.report["allowed_mass"]
-    report = FieldReport(
-        pointer="", span=[], confidence=_ABSENT * (1 - probability / 2), allowed_mass=mass, forced=False
-    )
+    report = FieldReport(pointer="", span=[], confidence=_ABSENT * (1 - probability), allowed_mass=mass, forced=False)
     if value is None:
         report["alternatives"] = [{"value": removed.value, "probability": probability}]
     return Leaf(value, report, removed.chunk)

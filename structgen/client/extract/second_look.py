@@ -17,6 +17,7 @@ from structgen.client.pointers import child, children
 _SETTLED = 0.7  # The confidence from which a value is left alone.
 _LONG_CHARS = 400
 _MOST_FIELDS = 8
+_MENDED = 0.4  # The most confidence of a date that was chosen with only the text's own on offer.
 _NEAR_YEARS = 10  # A date that is worked out, as a due date is, seldom lies further from all that the text has.
 
 
@@ -73,11 +74,11 @@ def invented_dates(tree: Tree, root: Slot, evidence: Evidence) -> dict[str, Leaf
 
 
 def replace_dates(invented: dict[str, Leaf], second: Tree) -> None:
-    """Take each date from the second answer. The model had little choice there, so it stays as unsure as it was."""
+    """Take each date from the second answer. The model had little choice there, so it is never sure."""
     for _, leaf in leaves(second):
         if leaf.report and (first := invented.get(leaf.report["pointer"])) and first.report and leaf.places:
             doubt = f"the model first wrote {first.value}, which the text does not have"
-            leaf.report["confidence"] = min(leaf.report["confidence"], first.report["confidence"])
+            leaf.report["confidence"] = min(leaf.report["confidence"], _MENDED)
             leaf.report["doubtful"] = doubt
             first.value, first.report, first.places = leaf.value, leaf.report, leaf.places
 

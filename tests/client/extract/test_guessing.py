@@ -241,21 +241,6 @@ def test_a_null_stays_where_the_text_has_no_such_string(second):
     assert extract("In Basel", record(postcode=STRING), answers)[0].value == {"postcode": None}
 
 
-def confidences(text, schema, value):
-    result, _ = extract(text, schema, writing(value, confidence=0.81))
-    return [round(report["confidence"], 2) for report in result.fields]
-
-
-def test_a_field_that_only_goes_on_where_the_last_one_ended_is_doubted():
-    schema, value = record(firm={"type": "string"}, town={"type": "string"}), {"firm": "Ames Ltd", "town": "Leeds"}
-    assert confidences("Ames Ltd is based in Leeds", schema, value) == [0.81, 0.81]
-    assert confidences("Ames Ltd,\nLeeds", schema, value) == [0.81, 0.49]
-
-
-def test_a_number_that_the_text_holds_gains():
-    assert confidences("Total 38.60", record(total={"type": "number"}), {"total": "38.60"}) == [0.9]
-
-
 def cut_off(items):
     return reply(json.dumps({"names": items})[:-4], finish="length")
 

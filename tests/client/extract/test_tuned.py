@@ -27,7 +27,7 @@ def test_an_invented_date_gives_way_to_one_of_the_text_and_stays_unsure():
     assert allows(bodies[1], second) and not allows(bodies[1], first)
     report = result.fields[0]
     assert TEXT[slice(*report["source_span"])] == "3 March 2024"
-    assert report["confidence"] == pytest.approx(0.2) and "0324-03-03" in report["doubtful"]
+    assert report["confidence"] == pytest.approx(0.4) and "0324-03-03" in report["doubtful"]
 
 
 @pytest.mark.parametrize(
