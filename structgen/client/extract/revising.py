@@ -8,6 +8,7 @@ from structgen.client.extract.evidence import Evidence, words_of
 from structgen.client.extract.examples import Example, swappable_dates
 from structgen.client.extract.pruning import DOUBT, Held
 from structgen.client.extract.result import FieldReport
+from structgen.client.extract.second_look import LONG_CHARS
 from structgen.client.extract.slots import Slot, slotted
 from structgen.client.extract.splitting import Span
 from structgen.client.extract.tree import Column, Tree
@@ -46,7 +47,10 @@ def revise(tree: Tree, root: Slot, evidence: Evidence, examples: Sequence[Exampl
             if examples:
                 shown = [value for example in examples for at, value in example.strings if at == column]
                 _compare(report, leaf.value, shown)
-            elif None not in column:
+                continue
+            if len(evidence.text) > LONG_CHARS:  # Nothing has shown the model where such a string begins and ends.
+                report["confidence"] *= DOUBT
+            if None not in column:
                 places = evidence.copies(leaf.value)
                 report["confidence"] *= DOUBT if _runs_on(before, places, evidence.text) else 1
                 before = places

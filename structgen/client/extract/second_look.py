@@ -15,7 +15,7 @@ from structgen.client.extract.tree import Leaf, Tree, leaves
 from structgen.client.pointers import child, children
 
 _SETTLED = 0.7  # The confidence from which a value is left alone.
-_LONG_CHARS = 400
+LONG_CHARS = 400
 _MOST_FIELDS = 8
 _MENDED = 0.4  # The most confidence of a date that was chosen with only the text's own on offer.
 _NEAR_YEARS = 10  # A date that is worked out, as a due date is, seldom lies further from all that the text has.
@@ -29,7 +29,7 @@ def doubted(tree: Tree, root: Slot, evidence: Evidence) -> list[str]:
         if isinstance(leaf, Leaf) and leaf.report and not (slot.items or slot.members or slot.options):
             has_mentions = any(evidence.typed(kind) for kind, _ in slot.convertible if kind != "integer")
             is_unsure = leaf.value is None or leaf.report["confidence"] < _SETTLED
-            if is_unsure and (has_mentions or len(evidence.text) > _LONG_CHARS):
+            if is_unsure and (has_mentions or len(evidence.text) > LONG_CHARS):
                 confidences[name] = leaf.report["confidence"]
     return sorted(confidences, key=confidences.__getitem__)[:_MOST_FIELDS]
 

@@ -21,6 +21,12 @@ def test_a_field_that_only_goes_on_where_the_last_one_ended_is_doubted():
     assert confidences("Ames Ltd,\nLeeds", schema, value) == [0.81, 0.49]
 
 
+def test_a_string_from_a_long_text_is_doubted_unless_there_are_examples():
+    text, schema, value = "From Kim. " + "And so on. " * 40, record(name=STRING), {"name": "Kim"}
+    assert confidences(text, schema, value) == [0.49]
+    assert confidences(text, schema, value, examples=[("From Lee.", {"name": "Lee"})]) == [0.81]
+
+
 @pytest.mark.parametrize("examples", [[], [("Total 2.50", {"total": 2.5})]])
 def test_a_number_that_the_text_holds_gains(examples):
     assert confidences("Total 38.60", record(total={"type": "number"}), {"total": "38.60"}, examples=examples) == [0.9]
