@@ -44,13 +44,7 @@ class _Claim:
     is_founded: bool = False  # On a mention of its own.
     is_shared: bool = False  # It stays, on a mention that another value has.
     has_rival: bool = False
-    repeats: int = 0  # How often the fields before it have used up the mentions of its string.
     owner: _Claim | None = None  # Of its first mention, where others have taken them all.
-
-    @property
-    def strength(self) -> float:
-        """A model grows surer of a string each time that it writes it, so the nth use counts for an nth."""
-        return self.report["confidence"] / (1 + self.repeats)
 
     @property
     def is_item(self) -> bool:
@@ -73,12 +67,11 @@ def prune(tree: Tree, root: Slot, evidence: Evidence, examples: Sequence[Example
         if leaf.report and leaf.value not in (None, [], {}) and not isinstance(leaf.value, bool)
     ]
     _judge_alone(claims, evidence)
-    if not examples:
-        _count_repeats(claims)
     taken = _share_out([claim for claim in claims if claim.places and isinstance(claim.leaf.value, str)])
     exempt = {column for example in examples for column in example.unfounded_columns}
+    if not examples:
+        _discount_repeats(claims)
     for claim in claims:
-        claim.report["confidence"] = claim.strength
         if claim.is_refuted and claim.column in exempt:
             claim.is_refuted, claim.is_founded = False, True
         is_unnamed = not claim.places and (claim.may_go or None in claim.column) and isinstance(claim.leaf.value, str)
@@ -148,7 +141,7 @@ def _may_share(claim: _Claim, owner: _Claim) -> bool:
 
 def _precedence(claim: _Claim) -> tuple[bool, float]:
     """Fields that need a value come first, then the surest. In a list the first written counts, as the rest echo it."""
-    return claim.may_go, 0 if None in claim.column else -claim.strength
+    return claim.may_go, 0 if None in claim.column else -claim.report["confidence"]
 
 
 def _owner(place: Span, claim: _Claim, taken: dict[Span, _Claim]) -> _Claim | None:
@@ -170,11 +163,12 @@ def _owner(place: Span, claim: _Claim, taken: dict[Span, _Claim]) -> _Claim | No
     return None
 
 
-def _count_repeats(claims: list[_Claim]) -> None:
+def _discount_repeats(claims: list[_Claim]) -> None:
+    """A model grows surer of a string each time that it writes it, so the nth use of a mention counts for an nth."""
     uses: Counter[str] = Counter()
     for claim in claims:
         if isinstance(value := claim.leaf.value, str) and not (claim.slot.labels or None in claim.column):
-            claim.repeats = uses[value] // max(1, len(claim.places))
+            claim.report["confidence"] /= 1 + uses[value] // max(1, len(claim.places))
             uses[value] += 1
 
 

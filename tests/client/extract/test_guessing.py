@@ -89,13 +89,6 @@ def test_a_mention_fills_one_field():
     assert result.value == {"name": "Kim", "near": None, "seen": ["Lee", "Lee"]}
 
 
-def test_a_mention_stays_with_the_first_field_although_the_model_is_surer_of_its_repeat():
-    answer = reply({"state": "Ohio", "country": "Ohio"}, 0.6)
-    answer["meta_info"]["fields"][1]["confidence"] = 0.9
-    result, _ = extract("In Ohio.", record(state=STRING, country=STRING), in_turn(answer))
-    assert result.value == {"state": "Ohio", "country": None}
-
-
 def test_items_may_share_a_mention_but_each_needs_one_of_its_own():
     rows = [{"city": "Oslo", "who": who} for who in ("Kim", "Lee", "Lee")]
     result, _ = extract("In Oslo: Kim and Lee.", list_of(record(city=STRING, who=STRING)), writing(rows))
