@@ -17,8 +17,8 @@ _SCALARS = frozenset({int, float, bool, type(None)})
 
 def json_bytes(content: Any) -> bytes:
     """Plain data, or lazy lists of it, as compact JSON."""
-    try:
-        return orjson.dumps(content, default=_listed)
+    try:  # A lazy list is a dataclass, which orjson would otherwise write field by field.
+        return orjson.dumps(content, default=_listed, option=orjson.OPT_PASSTHROUGH_DATACLASS)
     except orjson.JSONEncodeError:  # orjson takes no integer beyond 64 bits, and a schema's example may hold one.
         return json.dumps(content, separators=(",", ":"), default=_listed).encode()
 

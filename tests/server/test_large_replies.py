@@ -24,7 +24,7 @@ from structgen.engine.wire.lazy import LazyList
 from structgen.server import responses
 from structgen.server.bodies.memory import BodyMemory
 from structgen.server.exchange import Exchange
-from structgen.server.json_pieces import json_pieces
+from structgen.server.json_pieces import json_bytes, json_pieces
 from structgen.server.openai import envelope
 from tests.server.live import events_of
 
@@ -36,6 +36,11 @@ def test_pieces_are_small_and_join_to_the_whole():
     expected = {"rows": rows, "lazy": list(lazy), "vector": [0.5] * 50_000, "huge": 2**70}
     assert json.loads(b"".join(pieces)) == expected
     assert max(map(len, pieces)) < 210_000
+
+
+def test_a_lazy_list_needs_no_second_encoder(monkeypatch):
+    monkeypatch.setattr("structgen.server.json_pieces.json", None)
+    assert json_bytes({"lazy": LazyList([1, 2], str, 1)}) == b'{"lazy":["1","2"]}'
 
 
 def test_logprobs_survive_the_way_from_a_replica():
