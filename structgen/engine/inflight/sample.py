@@ -89,7 +89,7 @@ class Sample:
         self._source_spans = finding.source_spans
 
     def report_fields(self) -> None:
-        """Add `fields` to the verdict. Runs off the event loop."""
+        """Add `fields` to the verdict. A long text's take too long for the event loop."""
         text, constraint = self.text, self.lowered.constraint
         before, marker, _ = text.partition(constraint.after) if constraint.after else ("", "", "")
         self.verdict["fields"] = field_reports(

@@ -192,7 +192,7 @@ class Preparer:
             if len(text) <= most * self._encoder.max_token_chars:
                 if text is prompt:
                     return self._encoder.encode(text, most=most)
-                return self._encoder.encode_chat(prompt, chat, text, most)
+                return self._encoder.encode_chat(prompt, chat, text, most, item.cache_salt)
         cause = f"the prompt has {len(text)} characters, too many for the context length of {context} tokens"
         raise RequestError(cause, item.prompt_param, details=_TOO_LONG)
 

@@ -16,6 +16,7 @@ import jinja2
 
 from structgen.engine.errors import ConfigError, RequestError
 from structgen.engine.intake import windows
+from structgen.engine.intake.openings import Openings
 from structgen.engine.wire.requests import ChatOptions, Message, TextPart
 from structgen.engine.wire.sizes import outweighs
 from structgen.models.images import ImageEncoder
@@ -92,6 +93,7 @@ class PromptEncoder:
         specials = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, specials)) or "(?!)")
         self._sanitizer_lock = threading.Lock()
+        self._openings = Openings(tokenizer.backend_tokenizer) if tokenizer.is_fast else None
         self.encode("")  # The first call clears saved padding and truncation, which is not safe among threads.
 
     def encode(self, text: str, *, add_special_tokens: bool = True, most: int = sys.maxsize) -> list[int]:
@@ -122,23 +124,25 @@ class PromptEncoder:
         """The prompt that the chat template makes of a conversation, unless its texts are over `max_chars`."""
         check_turns(len(messages))
         check_data([[message.model_extra for message in messages], chat.tools, chat.template_kwargs])
-        size = sum(len(part.text) for message in messages for part in message.parts() if isinstance(part, TextPart))
+        size = sum(len(text) for message in messages for text in message.texts())
         if size > max_chars:
             raise RequestError(f"has {size} characters; --max-prompt-chars allows {max_chars}", "messages")
         return self._apply_template(self.tokenizer, messages, chat, tokenize=False)
 
     def encode_chat(
-        self, messages: list[Message], chat: ChatOptions, rendered: str, most: int = sys.maxsize
+        self, messages: list[Message], chat: ChatOptions, rendered: str, most: int = sys.maxsize, salt: str = ""
     ) -> list[int]:
         """The ids of a rendered conversation. What a user or a tool wrote cannot close its turn and open another."""
-        written = (part for message in messages if message.role in ("user", "tool") for part in message.parts())
-        if any(isinstance(part, TextPart) and self._special.search(part.text) for part in written):
+        written = (text for message in messages if message.role in ("user", "tool") for text in message.texts())
+        if any(map(self._special.search, written)):
             if len(rendered) > _WHOLE_CHARS and most < sys.maxsize:  # The sanitizer takes it whole.
                 self.encode(rendered, add_special_tokens=False, most=most)
             with self._sanitizer_lock:  # Sanitizing switches the tokenizer's mode back and forth.
                 ids = self._apply_template(
                     self._sanitizer, messages, chat, tokenize=True, return_dict=False, sanitize_control_tokens=True
                 )
+        elif self._openings and len(rendered) <= _WHOLE_CHARS:
+            ids = list(map(self._ids.__getitem__, self._openings.encode(rendered, salt)))
         else:
             ids = self.encode(rendered, add_special_tokens=False, most=most)
         # An image processor's template may leave the opening token to the tokenizer.
@@ -180,14 +184,18 @@ class PromptEncoder:
     def _turn(self, message: Message, param: str) -> dict[str, Any]:
         if message.content is None and message.role != "assistant":
             raise RequestError("is required", param)
-        parts = [{"type": "text", "text": p.text} if isinstance(p, TextPart) else _IMAGE for p in message.parts()]
-        if _IMAGE in parts and not self.images:
+        content: str | list[dict[str, str]]
+        if self.images:
+            content = [{"type": "text", "text": p.text} if isinstance(p, TextPart) else _IMAGE for p in message.parts()]
+        elif isinstance(message.content, list) and not all(isinstance(part, TextPart) for part in message.content):
             raise RequestError("this model does not take images", param)
+        else:
+            content = "\n".join(message.texts())
         unknown_role = message.role == "developer" and "developer" not in self.template_text
         return {
             **(message.model_extra or {}),
             "role": "system" if unknown_role else message.role,
-            "content": parts if self.images else "\n".join(part["text"] for part in parts),
+            "content": content,
         }
 
     @cached_property

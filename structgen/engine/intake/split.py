@@ -175,7 +175,8 @@ def _place_images(messages: list[Message], loose: list[tuple[str, str]]) -> tupl
     parts = [
         (part, f"messages[{turn}].content[{number}]")
         for turn, message in enumerate(messages)
-        for number, part in enumerate(message.parts())
+        if isinstance(message.content, list)
+        for number, part in enumerate(message.content)
         if isinstance(part, ImagePart)
     ]
     vacant = sum(part.source is None for part, _ in parts)

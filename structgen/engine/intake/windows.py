@@ -18,13 +18,13 @@ def windowed_ids(backend: Any, text: str) -> Iterator[list[int]]:
     of their overlap, if they agree there. Where they do not, the earlier window is made longer.
     """
     start, size, taken = 0, WINDOW_CHARS, 0
-    ids, begins = _encode(backend, text, start, size)
+    ids, begins = encode_window(backend, text, start, size)
     while start + size < len(text):
         joint = len(ids) - _OVERLAP_TOKENS // 2
         if len(ids) - _OVERLAP_TOKENS > taken:
             later = start + begins[-_OVERLAP_TOKENS]
             joint = bisect_left(begins, begins[joint])  # A character may have several tokens.
-            next_ids, next_begins = _encode(backend, text, later, WINDOW_CHARS)
+            next_ids, next_begins = encode_window(backend, text, later, WINDOW_CHARS)
             found = bisect_left(next_begins, start + begins[joint] - later)
             ours = _tokens(ids, begins, joint, start)
             if later + WINDOW_CHARS > start + size and ours == _tokens(next_ids, next_begins, found, later):
@@ -32,16 +32,17 @@ def windowed_ids(backend: Any, text: str) -> Iterator[list[int]]:
                 start, size, taken, ids, begins = later, WINDOW_CHARS, found, next_ids, next_begins
                 continue
         size *= 2
-        ids, begins = _encode(backend, text, start, size)
+        ids, begins = encode_window(backend, text, start, size)
     yield ids[taken:]
 
 
-def _encode(backend: Any, text: str, start: int, size: int) -> tuple[list[int], "_Begins"]:
+def encode_window(backend: Any, text: str, start: int, size: int) -> tuple[list[int], "Begins"]:
+    """The ids of a part of a text, and where in that part each begins."""
     (encoding,) = backend.encode_batch([text[start : start + size]], add_special_tokens=False)  # Frees the GIL.
-    return encoding.ids, _Begins(encoding)
+    return encoding.ids, Begins(encoding)
 
 
-class _Begins:
+class Begins:
     """Where each token of a window begins. Only a few are ever asked for."""
 
     def __init__(self, encoding: Any) -> None:
@@ -54,5 +55,5 @@ class _Begins:
         return self._encoding.token_to_chars(index % len(self))[0]
 
 
-def _tokens(ids: list[int], begins: _Begins, first: int, offset: int) -> list[tuple[int, int]]:
+def _tokens(ids: list[int], begins: Begins, first: int, offset: int) -> list[tuple[int, int]]:
     return [(ids[at], offset + begins[at]) for at in range(first, min(len(ids), first + _OVERLAP_TOKENS // 8))]

@@ -24,6 +24,7 @@ LANE_CPU_S = (0.1, 5.0)
 
 # Without these keywords, each part of a schema meets each part of a text at most once. An escape could spell any.
 _COSTLY = re.compile(r'"(?:pattern|\$ref|\$\w+Ref|unevaluated|uniqueItems|multipleOf|x-verbatim)|\\u00[2-7]')
+_SHORT_CHARS = 512
 _SMALL_CHARS = 8192
 _SMALL_PRODUCT = 4_000_000  # Of the two lengths
 _LONG_TOKENS = 4096
@@ -65,7 +66,14 @@ class Judge:
         if costly:
             await self._ask_lanes(costly, overruns)
         await self._on_threads(self._match, cut_off)
-        await self._on_threads(Sample.report_fields, [sample for sample in samples if sample.wants_fields])
+        await self._report_fields([sample for sample in samples if sample.wants_fields])
+
+    async def _report_fields(self, samples: list[Sample]) -> None:
+        """For one short record, the way to a thread and back would cost more than the work."""
+        if len(samples) == 1 and len(samples[0].text) <= _SHORT_CHARS and not _is_long(samples[0]):
+            samples[0].report_fields()
+        else:
+            await self._on_threads(Sample.report_fields, samples)
 
     async def _ask_lanes(self, samples: list[Sample], overruns: Overruns) -> None:
         """A grammar that has overrun a lane is not tried there again, so a batch wastes each budget once."""

@@ -78,6 +78,12 @@ class Message(WireModel, extra="allow"):
             return self.content
         return [TextPart(type="text", text=self.content or "")]
 
+    def texts(self) -> list[str]:
+        """The content without its images."""
+        if isinstance(self.content, list):
+            return [part.text for part in self.content if isinstance(part, TextPart)]
+        return [self.content or ""]
+
 
 _Messages = Annotated[Items[Message], Field(min_length=1)]
 

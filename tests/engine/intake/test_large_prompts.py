@@ -51,8 +51,8 @@ def test_also_where_a_window_gains_a_space_or_loses_some(kind, short_windows):
 
 
 def test_a_text_is_given_up_once_it_has_too_many_tokens(encoder, short_windows, monkeypatch):
-    calls, encode = [], windows._encode
-    monkeypatch.setattr(windows, "_encode", lambda *arguments: calls.append(1) or encode(*arguments))
+    calls, encode = [], windows.encode_window
+    monkeypatch.setattr(windows, "encode_window", lambda *arguments: calls.append(1) or encode(*arguments))
     with pytest.raises(TooLongError):
         encoder.encode(PROSE * 100, most=500)
     assert len(calls) < 10
