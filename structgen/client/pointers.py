@@ -14,9 +14,8 @@ def child(pointer: str, key: str | int) -> str:
 def children(value: Any) -> Iterator[tuple[str | int, Any]]:
     """The members or items of a value, by key or index. A leaf, which may be an empty container, has none."""
     if isinstance(value, dict):
-        yield from value.items()
-    elif isinstance(value, list):
-        yield from enumerate(value)
+        return iter(value.items())
+    return enumerate(value if isinstance(value, list) else ())
 
 
 def is_within(pointer: str, outer: str) -> bool:

@@ -44,8 +44,10 @@ class Evidence:
     def places(self, phrase: str) -> list[Span]:
         """Where a phrase's words follow one another, give or take accents and endings, or else where it is copied."""
         wanted = [self._positions(word) for word in words_of(phrase)]
-        rarest = min(range(len(wanted)), key=lambda n: len(wanted[n]), default=0)
-        starts = sorted(at - rarest for at in wanted[rarest]) if wanted else []
+        if not (wanted and all(wanted)):
+            return self.copies(phrase)
+        rarest = min(range(len(wanted)), key=lambda n: len(wanted[n]))
+        starts = sorted(at - rarest for at in wanted[rarest])
         return [
             (self._words[at].start(), self._words[at + len(wanted) - 1].end())
             for at in starts
@@ -75,6 +77,8 @@ class Evidence:
 
         "red peppers" does not name "peppers" as well, nor does "Australia" name "Austria".
         """
+        if not labels:
+            return {}
         if (key := tuple(labels)) not in self._named:
             found = {label: self._label_places(label) for label in labels}
             copied = {label: {*self.copies(label)} for label, places in found.items() if places}
@@ -92,14 +96,16 @@ class Evidence:
         return self._named[key]
 
     def _label_places(self, label: str) -> list[Span]:
-        places = self.places(label) or self.places(_CAMEL_CASE.sub(" ", label))
+        places = self.places(label)
+        if not places and _CAMEL_CASE.search(label):
+            places = self.places(_CAMEL_CASE.sub(" ", label))
         is_code = label.isupper() and len(label) <= 2  # "us" does not name "US", nor "it's" the size "S".
         return [place for place in places if not (is_code and self.text[slice(*place)].islower())]
 
     @cached_property
     def _letters(self) -> tuple[str, list[int]]:
         """The text's letters and digits, and the offset of each."""
-        pieces = list(map(_letters, self.text))
+        pieces = list(map(_letters_of_character, self.text))
         return "".join(pieces), [offset for offset, piece in enumerate(pieces) for _ in piece]
 
     @cached_property
@@ -117,9 +123,9 @@ class Evidence:
 
     def _positions(self, word: str) -> set[int]:
         near = self._index.get(word[:2], {})
-        if word in near or len(word) < 4 or word.isdigit():
+        if not near or word in near or len(word) < 4 or word.isdigit():
             return near.get(word, set())
-        return set().union(*(near[other] for other in get_close_matches(word, near, cutoff=_ALIKE)))
+        return set().union(*(near[other] for other in _alike(word, tuple(near))))
 
 
 def words_of(text: str) -> list[str]:
@@ -129,6 +135,15 @@ def words_of(text: str) -> list[str]:
 
 def _letters(text: str) -> str:
     return "".join(filter(str.isalnum, text.casefold()))
+
+
+_letters_of_character = lru_cache(maxsize=8192)(_letters)
+
+
+@lru_cache(maxsize=4096)
+def _alike(word: str, others: tuple[str, ...]) -> list[str]:
+    """The texts of one job set the same few words against each label."""
+    return get_close_matches(word, others, cutoff=_ALIKE)
 
 
 def _is_joined(pair: str) -> bool:

@@ -69,6 +69,7 @@ class Spelling:
         self.has_choices = any(slot.options for slot in slots)
         self.has_nulls = any(slot.is_nullable for slot in slots)
         self.has_lists = any("array" in slot.types for slot in slots)
+        self._is_rewritten = not is_plain and any(kind_of(node) or _LEFT_OUT in node for node in subschemas(asked))
         self._bounds: dict[str, Schema] = {}
 
     def spell(self, record: Any, evidence: Evidence) -> Any:
@@ -104,7 +105,7 @@ class Spelling:
         With `dates_as_quotes`, a date, time or duration that can be quoted must be.
         """
         sent = json.loads(self.schema.text)
-        for node in () if self.is_plain else list(subschemas(sent)):
+        for node in list(subschemas(sent)) if self._is_rewritten else ():
             node.pop(_LEFT_OUT, None)
             if kind := kind_of(node):
                 quotes = list(dict.fromkeys(mention.spelling for mention in self._offers(kind, node, evidence)))

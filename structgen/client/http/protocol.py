@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from functools import cache
 from typing import Any
 
 import httpx
@@ -53,12 +54,13 @@ class Api:
     def __init__(self, url: str, api_key: str | None, timeout: float | None, max_retries: int) -> None:
         if max_retries < 0:
             raise InputError(f"max_retries must be 0 or more, got {max_retries}")
-        self._url = _checked_url(url)
+        server = _checked_url(url)
+        self._url_of = cache(lambda path: server.copy_with(path=server.path.rstrip("/") + path))
         self._headers = {"Content-Type": "application/json", **_authorization(api_key)}
         connect = min(timeout or math.inf, _CONNECT_TIMEOUT_S)
         self._timeout = httpx.Timeout(timeout, connect=connect)
         self._patience_s = timeout if isinstance(timeout, Patience) else None
-        self.address = str(self._url.copy_with(username=None, password=None))  # For messages.
+        self.address = str(server.copy_with(username=None, password=None))  # For messages.
         self._max_retries = max_retries
         self._model_info: Json | None = None
         self._shared_replies = SharedReplies()
@@ -142,9 +144,8 @@ class Api:
             content = None if body is None else json.dumps(body, allow_nan=False)
         except (TypeError, ValueError) as error:
             raise InputError(f"the request cannot be written as JSON: {error}") from None
-        url = self._url.copy_with(path=self._url.path.rstrip("/") + path)
         extensions = {"timeout": (timeout or self._timeout).as_dict()}
-        return httpx.Request(method, url, headers=self._headers, content=content, extensions=extensions)
+        return httpx.Request(method, self._url_of(path), headers=self._headers, content=content, extensions=extensions)
 
     def _retrying(
         self, request: httpx.Request, read: Callable[[], Flow[Any]], may_retry: Callable[[], bool] = lambda: True
@@ -225,8 +226,10 @@ def _read_json() -> Flow[Any]:
 
 
 def _parse(content: bytes) -> Any:
+    from pydantic_core import from_json  # On logprobs it takes half the time of `json.loads`.
+
     try:
-        reply = json.loads(content)
+        reply = from_json(content)
     except ValueError:
         reply = None
     if not isinstance(reply, dict | list):
