@@ -6,11 +6,13 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any, Literal, Self, Unpack, overload
 
 import httpx
 
 from structgen.client.base_client import DEFAULT_CONCURRENCY, BaseClient, read_ahead
+from structgen.client.errors import UnreachableError
 from structgen.client.extract.documents import Document
 from structgen.client.extract.extraction import Extraction, ExtractOptions
 from structgen.client.extract.result import Result
@@ -149,13 +151,13 @@ class Client(BaseClient):
                             strand.start(other, self._drive)
                         case Receive(seconds):
                             outcome = strand.receive(seconds)
-                except httpx.RequestError as error:
+                except (httpx.RequestError, UnreachableError) as error:
                     outcome = error
 
     def _send(self, request: httpx.Request, strand: Strand, exchange: ExitStack) -> httpx.Response:
         http = exchange.enter_context(self._connections.borrow())
         exchange.callback(strand.on_abandon, None)
-        self._connections.make_abortable(http, request, strand.on_abandon)
+        self._connections.supervise(http, request, strand.on_abandon, partial(self._finish, strand=strand))
         return exchange.enter_context(closing(http.send(request, stream=True)))
 
 

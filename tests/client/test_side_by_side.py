@@ -7,7 +7,7 @@ import time
 import httpx
 import pytest
 
-from structgen import ChunkError, RequestError, TruncatedError, UnreachableError
+from structgen import ChunkError, Client, RequestError, TruncatedError, UnreachableError
 from structgen.client.http.protocol import Patience
 from tests.client.extract.test_long_documents import CODES, DOCUMENT, find_codes
 from tests.client.fake_server import SCHEMA, FakeServer, document_of, echo, failure, reply
@@ -102,6 +102,29 @@ def test_a_silent_server_or_a_given_timeout_ends_the_wait(connect, timeout):
     with server.serving() as url:
         with pytest.raises(UnreachableError, match="no answer"):
             connect(url, timeout=timeout, max_retries=0).generate("a")
+        wait_until(lambda: server.hang_ups == 1)
+
+
+def test_a_server_that_was_given_up_is_not_asked_again(connect):
+    server = FakeServer(lambda body: server.stall())
+    server.health = lambda: threading.Event().wait(1)
+    with server.serving() as url, pytest.raises(UnreachableError, match="nor from its /health"):
+        connect(url, timeout=Patience(0.3)).generate("a")
+    assert len(server.bodies) == 1
+
+
+def test_a_request_can_be_abandoned_after_a_check_on_the_server():
+    checks = []
+    server = FakeServer(lambda body: server.stall() if document_of(body) == "stuck" else echo_after_checks(body))
+    server.health = lambda: checks.append(1) or httpx.Response(200, text="ok")
+
+    def echo_after_checks(body):
+        return wait_until(lambda: len(checks) > 6) and echo(body)
+
+    with server.serving() as url, Client(url, timeout=Patience(1)) as client:
+        results = client.extract_many(["slow", "stuck"], SCHEMA)
+        next(results)
+        results.close()
         wait_until(lambda: server.hang_ups == 1)
 
 

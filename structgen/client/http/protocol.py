@@ -9,9 +9,8 @@ import os
 import random
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import httpx
@@ -26,7 +25,8 @@ from structgen.client.errors import (
     UnreachableError,
 )
 from structgen.client.http.shared_replies import SharedReplies
-from structgen.client.http.steps import Emit, Ended, Flow, Pause, Read, Receive, Send, Start
+from structgen.client.http.steps import Emit, Flow, Pause, Read, Send
+from structgen.client.http.vigil import VIGIL, Vigil
 
 DEFAULT_URL = "http://127.0.0.1:30000"
 API_KEY_VARIABLE = "STRUCTGEN_API_KEY"
@@ -35,7 +35,6 @@ _CONNECT_TIMEOUT_S = 10.0
 _FIRST_BACKOFF_S = 0.5
 _LONGEST_BACKOFF_S = 30.0
 _LONGEST_RETRY_AFTER_S = 600.0  # A server that asks for more is not waited for.
-_CHECKS_IN_A_SILENCE = 20  # How often a server is asked for a sign of life before it is given up.
 _NO_SUCH_ROUTE = (404, 405, 501)
 
 Json = dict[str, Any]
@@ -49,9 +48,14 @@ DEFAULT_TIMEOUT_S = Patience(600)
 
 
 class Api:
-    """The routes of one server."""
+    """The routes of one server.
 
-    def __init__(self, url: str, api_key: str | None, timeout: float | None, max_retries: int) -> None:
+    A client that `blocks_on_sockets` checks on the server while it waits, which saves a thread for each request.
+    """
+
+    def __init__(
+        self, url: str, api_key: str | None, timeout: float | None, max_retries: int, *, blocks_on_sockets: bool = False
+    ) -> None:
         if max_retries < 0:
             raise InputError(f"max_retries must be 0 or more, got {max_retries}")
         server = _checked_url(url)
@@ -60,6 +64,7 @@ class Api:
         connect = min(timeout or math.inf, _CONNECT_TIMEOUT_S)
         self._timeout = httpx.Timeout(timeout, connect=connect)
         self._patience_s = timeout if isinstance(timeout, Patience) else None
+        self._client_keeps_vigil = blocks_on_sockets and server.scheme == "http"  # TLS has traffic of its own.
         self.address = str(server.copy_with(username=None, password=None))  # For messages.
         self._max_retries = max_retries
         self._model_info: Json | None = None
@@ -117,25 +122,13 @@ class Api:
     ) -> Flow[Any]:
         if self._patience_s is None:
             return self._retrying(self._request("POST", "/generate", body), read, may_retry)
+        vigil = Vigil(self.address, partial(self._request, "GET", "/health", None), self._patience_s)
+        if self._client_keeps_vigil and not body.get("stream"):
+            request = self._request("POST", "/generate", body)
+            request.extensions[VIGIL] = vigil
+            return self._retrying(request, read, lambda: not vigil.has_given_up)
         endless = httpx.Timeout(None, connect=self._timeout.connect)
-        flow = self._retrying(self._request("POST", "/generate", body, endless), read, may_retry)
-        return self._while_alive(flow, self._patience_s)
-
-    def _while_alive(self, flow: Flow[Any], patience_s: float) -> Flow[Any]:
-        """Run a flow until it ends, or until the server has given no sign of life for `patience_s`."""
-        yield Start(flow)
-        interval_s, heard = patience_s / _CHECKS_IN_A_SILENCE, time.monotonic()
-        while not isinstance(message := (yield Receive(interval_s)), Ended):
-            with suppress(httpx.RequestError):
-                if message is None:
-                    yield Send(self._request("GET", "/health", None, httpx.Timeout(interval_s)))
-                else:
-                    yield message  # An item of a stream, for the caller.
-                heard = time.monotonic()
-            if time.monotonic() - heard > patience_s:
-                silence = f"no answer from {self.address}, nor from its /health, for {patience_s:g} s"
-                raise UnreachableError(silence) from TimeoutError()
-        return message.value
+        return vigil.beside(self._retrying(self._request("POST", "/generate", body, endless), read, may_retry))
 
     def _request(
         self, method: str, path: str, body: Json | None = None, timeout: httpx.Timeout | None = None
