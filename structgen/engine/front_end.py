@@ -4,6 +4,7 @@ import asyncio
 import random
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
 from structgen.engine.compile.service import GrammarService
@@ -35,6 +36,8 @@ from structgen.host.pacing import paced
 from structgen.host.threads import TextThreads
 from structgen_grammars import GrammarCompiler
 
+_MOST_TOKEN_TEXTS = 1 << 14
+
 
 class FrontEnd:
     """Lives on the event loop, and sends all slow work to threads or to the compile pool."""
@@ -59,6 +62,7 @@ class FrontEnd:
         self._grammars = None if compiler is None else GrammarService(config, compiler, self.metrics)
         self.judge = None if compiler is None else Judge(compiler, self.threads)
         self._seeds = random.Random(config.random_seed)
+        self._token_text = lru_cache(_MOST_TOKEN_TEXTS)(partial(_token_text, compiler))
 
     @property
     def grammars(self) -> GrammarService:
@@ -177,6 +181,9 @@ class FrontEnd:
         token_bytes = self.grammars.compiler.vocabulary.token_bytes
         if options.token_bytes:
             return token_bytes
-        if request.return_text_in_logprobs:
-            return lambda token_id: token_bytes(token_id).decode("utf-8", "replace")
-        return lambda token_id: None
+        return self._token_text if request.return_text_in_logprobs else lambda token_id: None
+
+
+def _token_text(compiler: GrammarCompiler | None, token_id: int) -> str:
+    assert compiler is not None
+    return compiler.vocabulary.token_bytes(token_id).decode("utf-8", "replace")
