@@ -6,6 +6,7 @@ import json
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
@@ -39,15 +40,17 @@ class Odds:
         first = bisect_right(self._ends, len(before) - 1)
         last = bisect_left(self._ends, len(_ascii(self._text[: span[1]])))
         lead = before[self._ends[first - 1] if first else 0 :]
-        spellings = {option: lead + json.dumps(option, ensure_ascii=False) for option in options}
+        spellings = {option: lead + _spelling(option) for option in options}
         odds = dict.fromkeys(options, 0.0)
         so_far, reach = "", 1.0
         for (_, token_id, text), top in zip(self._chosen[first : last + 1], self._tops[first:], strict=False):
             chances = self._chances(top)
             for _, other_id, other_text in top:
+                if other_id == token_id or not chances[other_id]:
+                    continue
                 begun = so_far + other_text
                 fitting = [o for o, spelt in spellings.items() if spelt.startswith(begun) or begun.startswith(spelt)]
-                for option in fitting if other_id != token_id else ():
+                for option in fitting:
                     odds[option] += reach * chances[other_id] / len(fitting)
             so_far, reach = so_far + text, reach * chances.get(token_id, 0.0)
         odds[value] += reach
@@ -56,8 +59,15 @@ class Odds:
 
     def _chances(self, top: list[Any]) -> dict[int, float]:
         logits = {token_id: logprob * self._temperature - self._bias.get(token_id, 0) for logprob, token_id, _ in top}
-        weights = {token_id: math.exp(logit - max(logits.values())) for token_id, logit in logits.items()}
-        return {token_id: weight / sum(weights.values()) for token_id, weight in weights.items()}
+        highest = max(logits.values(), default=0.0)
+        weights = {token_id: math.exp(logit - highest) for token_id, logit in logits.items()}
+        total = sum(weights.values())
+        return {token_id: weight / total for token_id, weight in weights.items()}
+
+
+@lru_cache(maxsize=4096)
+def _spelling(option: str | bool | None) -> str:
+    return json.dumps(option, ensure_ascii=False)
 
 
 def _ascii(text: str) -> str:
