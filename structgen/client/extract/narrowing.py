@@ -32,6 +32,8 @@ class Narrowing:
 
     def apply(self, sent: Node) -> None:
         """Narrow a schema in place."""
+        if not any("items" in node or _is_closed(node) for node in subschemas(sent)):
+            return
         whole = Schema(sent)
         slots = [(node, Slot(whole, node)) for node in subschemas(sent)]
         self._names_labels = any(self.evidence.named(slot.labels) for _, slot in slots)
