@@ -81,7 +81,7 @@ def _wide_kernel(
                 keys, k_page = k_pool + tl.cast(kv_head, tl.int64) * K_HEAD, K_PAGE
                 values, v_page = v_pool + tl.cast(kv_head, tl.int64) * V_HEAD, V_PAGE
             else:
-                pages: tl.constexpr = None
+                pages: tl.constexpr = None  # type: ignore[no-redef]
                 keys, k_page = gathered, 2 * kv_head * CAPACITY + first_row
                 values, v_page = gathered, k_page + CAPACITY
             q_rows = q + tokens.to(tl.int64) * q_token + heads.to(tl.int64) * q_head

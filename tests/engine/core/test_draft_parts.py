@@ -40,6 +40,13 @@ def test_a_sample_in_debt_is_tried_rarely_until_it_hits_again():
     assert periods[0] == periods[-1] == 1 and periods[:-2] == sorted(periods[:-2]) and periods[-3] == 32
 
 
+def test_a_sample_that_never_hits_is_tried_rarely_though_its_tries_are_cheap():
+    terms = Terms(1.0, 0.1, 99, 99, 1.0)
+    account = Account(Ledger(), terms)
+    periods = [account.book(0.001, terms, num_hits) or account.period for num_hits in [0] * 40 + [1]]
+    assert periods[4] == periods[-1] == 1 and periods[-2] == 32
+
+
 def test_short_samples_start_in_debt_while_their_kind_loses_at_this_load():
     ledger, crowded, alone = Ledger(), Terms(1.0, 0.1, 99, 99, 1.0), Terms(16.0, 0.1, 99, 99, 1.0)
     opening = []

@@ -5,6 +5,9 @@ from typing import NamedTuple
 GUESS_S = 60e-6  # About how long the device waits for a guess: finding it, what it forces, and its commit.
 
 _MAX_CREDIT, _MAX_DEBT = 3, 5  # In right guesses.
+_MISSES_A_DOUBLING = (
+    6  # Tries in a row. Each costs little beside what a hit would save, so debt alone grows too slowly.
+)
 _LEDGER_MEMORY = 1 - 1 / 32  # What each new sample leaves of it. So a kind that has lost is soon tried again.
 _LEDGER_SLACK = 32  # In right guesses, so that a job's first records, which have little to go by, do not decide.
 
@@ -41,19 +44,24 @@ class Ledger:
 
 
 class Account:
-    """A sample whose guesses have cost more than they saved is tried the more rarely the greater its debt."""
+    """A sample whose guesses have cost more than they saved is tried the more rarely the greater its debt.
+
+    So is one that has long had no right guess.
+    """
 
     def __init__(self, ledger: Ledger, terms: Terms) -> None:
         self._ledger = ledger
         self._balance = ledger.opening_balance(terms)
+        self._num_misses = 0
 
     @property
     def period(self) -> int:
         """In steps. It is a power of two, so that samples in debt are tried together."""
-        return 1 << max(0, int(-self._balance))
+        return 1 << max(int(-self._balance), min(_MAX_DEBT, self._num_misses // _MISSES_A_DOUBLING))
 
     def book(self, cost_s: float, terms: Terms, num_hits: int = 0) -> None:
         self._balance = min(_MAX_CREDIT, max(-_MAX_DEBT, self._balance + num_hits - cost_s / terms.hit_s))
+        self._num_misses = 0 if num_hits else self._num_misses + 1
         self._ledger.book(cost_s, num_hits)
 
     def write_off(self, cost_s: float) -> None:

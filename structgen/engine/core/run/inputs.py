@@ -78,7 +78,9 @@ class StepInputs:
                 if end > len(sample.tokens):
                     input_ids += plan.drafts[sample].tokens
                 positions += range(start + sample.position_offset, end + sample.position_offset)
-                kv_rows += [pages[at // page_size] * page_size + at % page_size for at in range(start, end)]
+                for first in range(start - start % page_size, end, page_size):
+                    shift = pages[first // page_size] * page_size - first
+                    kv_rows += range(max(first, start) + shift, min(first + page_size, end) + shift)
         query_start = plan.first_rows + [len(input_ids)] * (num_sequences - len(plan.chunks))
         seq_lens = [end for _, _, end in plan.chunks]
         slots = [sample.slot for sample, _, _ in plan.chunks]
