@@ -11,7 +11,8 @@ from structgen.client.extract.result import FieldReport
 from structgen.client.extract.second_look import LONG_CHARS
 from structgen.client.extract.slots import Slot, slotted
 from structgen.client.extract.splitting import Span
-from structgen.client.extract.tree import Column, Tree
+from structgen.client.extract.tree import Column, Tree, leaves
+from structgen.client.pointers import children
 
 _WIDEST_GAP = 8  # Characters of punctuation and white space.
 _UNUSED_CHARS = 60  # So much text that no value rests on is half a sign that a string was missed.
@@ -33,6 +34,8 @@ def revise(tree: Tree, root: Slot, evidence: Evidence, examples: Sequence[Exampl
     unused = max(0, len(evidence.text) - sum(end - start for start, end in held))
     if examples:  # They show which field a mention belongs in, so the model seldom misplaces one.
         held = dict.fromkeys(held, 1.0)
+    else:
+        _doubt_groupings(tree)
     for column, slot, leaf in slotted(tree, root):
         if (report := leaf.report) is None:
             continue
@@ -54,6 +57,17 @@ def revise(tree: Tree, root: Slot, evidence: Evidence, examples: Sequence[Exampl
                 places = evidence.copies(leaf.value)
                 report["confidence"] *= DOUBT if _runs_on(before, places, evidence.text) else 1
                 before = places
+
+
+def _doubt_groupings(tree: Tree) -> None:
+    """In a list of several objects, a value must also have gone to the right one, which its odds do not tell."""
+    if isinstance(tree, list) and sum(isinstance(item, dict) for item in tree) > 1:
+        for _, leaf in leaves(tree):
+            if leaf.report:
+                leaf.report["confidence"] *= DOUBT
+    else:
+        for _, branch in children(tree):
+            _doubt_groupings(branch)
 
 
 def _doubt_if_named(report: FieldReport, column: Column, slot: Slot, evidence: Evidence, held: Held) -> None:

@@ -62,8 +62,14 @@ def test_a_null_string_is_doubted_for_text_that_no_value_rests_on():
 def test_an_item_is_doubted_for_the_mentions_that_belong_to_another():
     schema = list_of(record(who=STRING, city=STRING, paid={"type": "boolean"}))
     rows = [{"who": who, "city": "Oslo", "paid": True} for who in ("Kim", "Lee")]
-    assert confidences("Kim in Oslo, Lee in Oslo.", schema, rows) == [0.81] * 6
-    assert confidences("Kim in Oslo, and Lee.", schema, rows) == [0.81] * 3 + [0.49] * 3
+    assert confidences("Kim in Oslo, and Lee.", schema, rows) == [0.49] * 3 + [0.29] * 3
+
+
+def test_several_objects_in_a_list_are_doubted_unless_there_are_examples():
+    schema, rows = record(rows=list_of(record(who=STRING))), [{"who": "Kim"}, {"who": "Lee"}]
+    assert confidences("Kim, Lee", schema, {"rows": rows[:1]}) == [0.81]
+    assert confidences("Kim, Lee", schema, {"rows": rows}) == [0.49] * 2
+    assert confidences("Kim, Lee", schema, {"rows": rows}, examples=[("Bob", {"rows": [{"who": "Bob"}]})]) == [0.81] * 2
 
 
 def test_an_empty_list_of_labels_is_as_sure_as_the_values_that_hold_their_mentions():
