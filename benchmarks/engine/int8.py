@@ -124,6 +124,7 @@ def main():
     add("--rows", type=int, help="rows in a turn")
     add("--turns", type=int, default=3)
     add("--flags", type=shlex.split, default=[], help="further flags for the int8 server")
+    add("--fp8", action="store_true", help="add a server with a GPU's FP8 rounding of weights and KV, for its F1")
     args = parser.parse_args()
     if bool(args.llama_server) != bool(args.gguf):
         parser.error("--llama-server and --gguf go together")
@@ -142,6 +143,11 @@ def main():
 
         keep("int8", Structgen(args.model, ["--device", "cpu", "--quantization", "int8", *args.flags]))
         keep("float32", Structgen(args.model, ["--device", "cpu"], args.beside))
+        if args.fp8:
+            keep(
+                "fp8",
+                Structgen(args.model, ["--device", "cpu", "--quantization", "fp8", "--kv-cache-dtype", "fp8_e4m3"]),
+            )
         if args.llama_server:
             keep("llama-server", LlamaServer(args.llama_server, args.gguf, args.clients))
         for side in sides.values():

@@ -120,7 +120,8 @@ def test_leaders_keys_are_gathered_while_there_is_room(device, eager_sharing, mo
         assert set(plans[0].tiles[: plans[0].num_tiles.item(), 1].tolist()) == {0, 128, -1}
 
 
-def test_only_pages_that_sequences_hold_from_their_start_are_read_once(device, eager_sharing):
+def test_only_pages_that_sequences_hold_from_their_start_are_read_once(eager_sharing):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     case = make_case([(1, 50, 0)] + [(2, 50, 32)] * 4 + [(1, 50, 0), (9, 50, 32)], device=device)
     case.batch.page_table[case.batch.slots[4], 5] = case.batch.page_table[case.batch.slots[5], 0]
     plan = eager_sharing.plan_wide(case.batch, len(case.q), 4, eager_sharing.PlanTerms(tile_tokens=8, long_tokens=4))
