@@ -68,6 +68,8 @@ class Projections:
             widens = tensor.is_floating_point() and tensor not in tables
             dtype = torch.promote_types(tensor.dtype, self.dtype) if widens else tensor.dtype
             tensor.data = tensor.to(self._device, dtype, copy=True)
+        if hasattr(embedding, "scalar_embed_scale"):  # Gemma's, which loading rounded to the checkpoint's type.
+            embedding.embed_scale.fill_(embedding.scalar_embed_scale)
 
     def give_back(self) -> None:
         """Leave a plain transformers model, with dense weights of the type that is computed in, for good."""
@@ -169,6 +171,8 @@ class Projections:
 
 def _look_up(embedding: weakref.ref[Any], dtype: torch.dtype, ids: Tensor) -> Tensor:
     module: Any = embedding()
+    if hasattr(module, "scalar_embed_scale"):  # Its own method would scale in the table's type.
+        return F.embedding(ids, module.weight).to(dtype) * module.embed_scale.to(dtype)
     return type(module).forward(module, ids).to(dtype)
 
 

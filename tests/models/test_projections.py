@@ -64,6 +64,18 @@ def test_a_16_bit_checkpoint_is_computed_in_float32_and_given_back_so(narrow):
     assert_close(Driver(model).run(), reference_logits(reference))
 
 
+@pytest.mark.parametrize("family", ["gemma2", "gemma3"])
+def test_gemmas_embeddings_are_scaled_in_float32(family, tmp_path):
+    model_type, settings = tiny.FAMILIES[family]
+    built = tiny.build(model_type, settings | {"hidden_size": 72})  # Its root is not exact in 16 bits.
+    built.bfloat16().save_pretrained(tmp_path)
+    reference = type(built).from_pretrained(tmp_path, dtype=torch.float32, attn_implementation="eager")
+    model = tiny.load(tmp_path, device="cpu")
+    assert_close(Driver(model).run(), reference_logits(reference))
+    model.apply(lambda module: None)
+    assert_close(Driver(model).run(), reference_logits(reference))
+
+
 def test_a_config_that_names_a_narrower_type_than_the_files_costs_no_precision(saved, tmp_path):
     reference = saved("llama")[1]
     reference.save_pretrained(tmp_path)
