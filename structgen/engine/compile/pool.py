@@ -85,6 +85,7 @@ class CompilePool:
         max_pending: int = 1024,
         memory_bytes: int = 1 << 30,
         on_compile: Callable[[float], None] = lambda seconds: None,
+        on_hit: Callable[[], None] = lambda: None,
     ) -> None:
         self.ended: Future[str] = Future()
         self.ended.set_running_or_notify_cancel()
@@ -92,7 +93,7 @@ class CompilePool:
         self._patience_s = max(_PATIENCE * timeout_s, _LEAST_PATIENCE_S)
         self._always_xgrammar = compiler.backend == "xgrammar"
         self._num_lanes, self._timeout_s, self._max_pending = workers, timeout_s, max_pending
-        self._memory_bytes, self._on_compile = memory_bytes, on_compile
+        self._memory_bytes, self._on_compile, self._on_hit = memory_bytes, on_compile, on_hit
         self._cache: LRUCache[_Request, Lowered] = LRUCache(_CACHE_BYTES, getsizeof=lambda kept: kept.size_bytes)
         self._new_nursery = partial(Nursery, compiler, memory_bytes)
         self._nursery = self._new_nursery()
@@ -149,6 +150,7 @@ class CompilePool:
             if self._closed:
                 raise UnavailableError("the compile pool is closed")
             if cached := self._cache.get(request):
+                self._on_hit()
                 future.set_result(cached)
                 return future
             task = self._tasks.get(request)

@@ -25,13 +25,13 @@ class GrammarService:
     def __init__(self, config: EngineConfig, compiler: GrammarCompiler, metrics: EngineMetrics) -> None:
         self.compiler = compiler
         self._config = config
-        self._metrics = metrics
         self._pool = CompilePool(
             compiler,
             workers=config.compile_workers,
             timeout_s=config.compile_timeout,
             max_pending=config.max_pending_compiles,
             on_compile=metrics.compile_seconds.observe,
+            on_hit=metrics.grammar_hits.inc,
         )
         self.close = self._pool.close
         self.warm_up = self._pool.warm_up
@@ -79,10 +79,7 @@ class GrammarService:
     async def _lower(self, constraint: Constraint, for_budget: bool, param: str) -> Lowered:
         with self._errors_of(param):
             future = self._pool.lower(constraint, for_budget)
-            if not future.done():
-                return await asyncio.wrap_future(future)
-            self._metrics.grammar_hits.inc()
-            return future.result()
+            return future.result() if future.done() else await asyncio.wrap_future(future)
 
     @contextlib.contextmanager
     def _errors_of(self, param: str) -> Iterator[None]:
