@@ -60,7 +60,7 @@ class Matcher(ABC):
         return None
 
     def may_accept(self, token: int) -> bool:
-        """A quick look at a text token, which changes nothing and never costs a mask. It may err either way."""
+        """A quick look at a text token, which moves nothing and never costs a mask. It may err either way."""
         return True
 
     def accept(self, token: int) -> bool:

@@ -15,6 +15,7 @@ from structgen.engine.core.masks.endings import Endings
 from structgen.engine.core.run.pass_clock import PassClock
 from structgen.engine.core.sample import Settled
 from structgen.engine.ipc.messages import LogprobOptions
+from structgen_grammars import Constraint, GrammarCompiler
 from structgen_grammars.matching.memo.matcher import MemoMatcher
 from tests.engine.core.driver import Driver, spec
 from tests.engine.core.step_costs import set_step_cost
@@ -256,6 +257,16 @@ def test_a_failing_search_costs_only_the_drafts(expected, drafting, cases, monke
     monkeypatch.setattr(drafter.Guesser, method, fail)
     outcomes, guesses = run_twice(drafting, cases["greedy"])
     assert visible(outcomes) == expected["greedy"] and not guesses
+
+
+def test_xgrammars_matcher_is_given_no_guess(drafting, tokenizer):
+    def guesses(backend):
+        lowered = GrammarCompiler(tokenizer, backend=backend).lower(Constraint("ebnf", 'root ::= [a-z ]+ "."'))
+        before = drafting.call("stats").guesses
+        drafting.run(replace(spec(PROMPT, 4), constraint=lowered, prediction="the old map and the rope"))
+        return drafting.call("stats").guesses - before
+
+    assert guesses("xgrammar") == 0 < guesses("llguidance")
 
 
 def test_guesses_grow_with_the_fixed_cost_of_a_step(drafting, cases, monkeypatch):

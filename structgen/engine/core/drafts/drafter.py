@@ -156,6 +156,8 @@ class Drafter:
 
     def _is_due(self, sample: CoreSample, terms: Terms) -> bool:
         if (account := self._accounts.get(sample)) is None:
+            if sample.spec.constraint and sample.spec.constraint.backend == "xgrammar":
+                self._given_up.add(sample)  # Its matcher may compute a mask to take a guess, and the loop would wait.
             ledger = Ledger() if sample.spec.prediction else self._histories.of(sample.spec).ledger
             account = self._accounts[sample] = Account(ledger, terms)
         return self._num_steps % account.period == 0 and sample not in self._given_up

@@ -115,7 +115,7 @@ class Scheduler:
         self.waiting.remove(sample)
         if sample.slot != NO_SLOT:
             if self._cache and sample.num_computed // self._page_size > sample.num_published:
-                self._cache.publish(sample)  # What its last sketch got right.
+                self._cache.publish(sample)  # What its last draft got right.
             self._release(sample)
 
     def plan(self) -> Plan:
