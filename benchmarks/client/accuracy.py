@@ -110,6 +110,7 @@ def run_job(client: Any, model: str, folder: Path, args: argparse.Namespace) -> 
     chosen = {"shots": args.shots, "chunk_tokens": args.chunk_tokens, "locale": args.locale}
     options = {name: value for name, value in chosen.items() if value}
     settings = [f"{name}={value}" for name, value in options.items()] + ["quote"] * args.quote
+    settings += [args.quantization] if args.quantization else []
     path = args.keep / f"{'-'.join([folder.name, args.split, Path(model).name, *settings])}.jsonl"
     if args.shots:
         labelled = read_lines(folder / "train.jsonl")
@@ -149,6 +150,7 @@ def main() -> None:
     add("--quote", action="store_true", help="make each top-level string with no format or pattern a Quote")
     add("--max-new-tokens", type=int, default=400)
     add("--concurrency", type=int, default=32)
+    add("--quantization", choices=("int8",), help="of the model that is loaded here")
     add("--client", metavar="FOLDER", help="import structgen from here, to measure another release")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="load this model here")
@@ -164,7 +166,9 @@ def main() -> None:
     import structgen
 
     with ExitStack() as stack:
-        target = args.url or stack.enter_context(structgen.Engine(args.model, max_running_requests=args.concurrency))
+        launch = {"max_running_requests": args.concurrency}
+        launch |= {"quantization": args.quantization} if args.quantization else {}
+        target = args.url or stack.enter_context(structgen.Engine(args.model, **launch))
         client = stack.enter_context(structgen.Client(target, timeout=None))
         for folder in folders:
             print(json.dumps(run_job(client, client.model_info()["model_path"], folder, args)), flush=True)
