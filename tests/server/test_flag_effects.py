@@ -136,7 +136,7 @@ def test_trust_remote_code(tiny_model_dir, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("line", "graph_tokens"), [("", 768), ("--cuda-graph-max-bs 24", 24), ("--disable-cuda-graph", 0)]
+    ("line", "graph_tokens"), [("", 2048), ("--cuda-graph-max-bs 24", 24), ("--disable-cuda-graph", 0)]
 )
 def test_cuda_graph_flags_bound_the_steps_that_are_captured(line, graph_tokens):
     model = SimpleNamespace(device=torch.device("cuda"), context_length=2048)

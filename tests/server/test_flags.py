@@ -35,8 +35,8 @@ def test_flags_become_settings(monkeypatch):
 def test_quantization_takes_only_what_is_built(capsys):
     assert serve.read_configs(parse("--quantization INT8"))[0].quantization == "int8"
     with pytest.raises(SystemExit):
-        parse("--quantization fp8")
-    assert "--quantization: invalid choice: 'fp8'" in capsys.readouterr().err
+        parse("--quantization awq")
+    assert "--quantization: invalid choice: 'awq'" in capsys.readouterr().err
 
 
 def test_tuning_flags_get_a_notice():

@@ -22,8 +22,14 @@ TEXTS = [f"text {n}" for n in range(200)]
 CLEAN = [(text, text) for text in TEXTS]
 
 
-def start(command, **options):
-    arguments = [sys.executable, "-m", "structgen.cli.main", "extract", *command.arguments("--concurrency", 4)]
+def start(command, concurrency=4, **options):
+    arguments = [
+        sys.executable,
+        "-m",
+        "structgen.cli.main",
+        "extract",
+        *command.arguments("--concurrency", concurrency),
+    ]
     return subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, **options)
 
 
@@ -74,7 +80,8 @@ def test_an_interrupt_leaves_a_whole_output_and_says_how_to_go_on(command, serve
 
 def test_a_full_disk(command):
     command.write_input(TEXTS)
-    with start(command, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))) as process:
+    # One at a time, or later rows could fill the disk before the first is done.
+    with start(command, 1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))) as process:
         message = process.communicate()[1]
     assert process.returncode == 2 and "cannot write" in message and "Traceback" not in message
     assert 0 < len(command.echoes()) < len(TEXTS)
