@@ -16,7 +16,7 @@ _MOST_ALTERNATIVES = 3
 _LEAST_ALTERNATIVE = 0.01
 _LEAST_LEANING = 0.02
 _NAMED_ODDS = 10  # How much likelier a label is for being named in the text.
-# Of an empty list of labels. A model that guesses is drawn to fill every list, so its own odds of that say little.
+# Of an empty list whose labels the text names. A guessing model is drawn to fill every list, so its odds say little.
 _LEFT_EMPTY = 0.9
 
 
@@ -44,7 +44,7 @@ def weigh(
             if chances[likeliest] > 0.5 and (named or leanings.get(column) or not slot.labels):
                 leaf.value = likeliest
             report["confidence"] = chances.get(leaf.value, 0.0)
-        if evidence and leaf.value == [] and slot.item.labels and report["allowed_mass"] >= OVERRULED:
+        if evidence and leaf.value == [] and evidence.named(slot.item.labels) and report["allowed_mass"] >= OVERRULED:
             report["confidence"] = _LEFT_EMPTY
         elif leaf.value not in list(named) and not is_tuned:
             report["confidence"] *= report["allowed_mass"] ** 0.5

@@ -26,7 +26,7 @@ class Evidence:
 
     def __init__(self, text: str, locale: str | None, document: Document | None = None) -> None:
         self.text = text
-        self._document = document or Document(text)
+        self.document = document or Document(text)
         self._locale = locale
         self._typed: dict[str, list[TypedMention]] = {}
         self._named: dict[tuple[str, ...], dict[str, list[Span]]] = {}
@@ -34,12 +34,12 @@ class Evidence:
     def typed(self, kind: str) -> list[TypedMention]:
         """The mentions of a kind of value."""
         if kind not in self._typed:
-            self._typed[kind] = find(kind, self.text, self._locale, self._document.text)
+            self._typed[kind] = find(kind, self.text, self._locale, self.document.text)
         return self._typed[kind]
 
     def may_have_zone(self) -> bool:
         """Whether a time zone could come from the document, and need not be invented."""
-        return bool(self._document.images) or shows_zone(self.typed("time:optional"))
+        return bool(self.document.images) or shows_zone(self.typed("time:optional"))
 
     def places(self, phrase: str) -> list[Span]:
         """Where a phrase's words follow one another, give or take accents and endings, or else where it is copied."""

@@ -108,7 +108,13 @@ class Examples:
 def swappable_dates(slot: Slot, evidence: Evidence) -> list[TypedMention]:
     """The dates on offer for a slot of which nothing is in doubt but whether the day is first."""
     mentions = evidence.typed("date") if any(kind == "date" for kind, _ in slot.convertible) else ()
-    return [one for one in mentions if one.rival and not one.doubt and str(one.value)[:4] == str(one.rival)[:4]]
+    return [one for one in mentions if one.rival and not one.doubt and _has_sure_year(one)]
+
+
+def _has_sure_year(date: TypedMention) -> bool:
+    """Two figures that were put in the last century might have meant this one."""
+    year = str(date.value)[:4]
+    return year == str(date.rival)[:4] and (year in date.spelling or year.startswith("20"))
 
 
 def _index_of(examples: list[Example]) -> Any:

@@ -74,6 +74,8 @@ def prune(tree: Tree, root: Slot, evidence: Evidence, examples: Sequence[Example
     for claim in claims:
         if claim.is_refuted and claim.column in exempt:
             claim.is_refuted, claim.is_founded = False, True
+        if claim.column in exempt:
+            claim.owner = None
         is_unnamed = not claim.places and (claim.may_go or None in claim.column) and isinstance(claim.leaf.value, str)
         if claim.is_refuted or claim.has_rival or is_unnamed:
             claim.report["confidence"] *= DOUBT
@@ -167,14 +169,15 @@ def _discount_repeats(claims: list[_Claim]) -> None:
     """A model grows surer of a string each time that it writes it, so the nth use of a mention counts for an nth."""
     uses: Counter[str] = Counter()
     for claim in claims:
-        if isinstance(value := claim.leaf.value, str) and not (claim.slot.labels or None in claim.column):
+        if isinstance(value := claim.leaf.value, str) and value and not (claim.slot.labels or None in claim.column):
             claim.report["confidence"] /= 1 + uses[value] // max(1, len(claim.places))
             uses[value] += 1
 
 
 def _without(tree: Tree, slot: Slot, claims: dict[Leaf, _Claim]) -> Tree:
     if isinstance(tree, Leaf):
-        return _blank(None, tree) if tree in claims and claims[tree].is_refuted and slot.is_nullable else tree
+        goes = tree in claims and claims[tree].is_refuted and slot.is_nullable
+        return _blank(None, tree, claims[tree].report["confidence"]) if goes else tree
     if isinstance(tree, dict):
         return {key: _without(branch, slot.inner(key), claims) for key, branch in tree.items()}
     kept = [item for index, item in enumerate(tree) if index < slot.least_items or not _is_unfounded(item, claims)]
@@ -182,7 +185,10 @@ def _without(tree: Tree, slot: Slot, claims: dict[Leaf, _Claim]) -> Tree:
         if isinstance(item, dict):
             _doubt_echo(item, claims)
     pruned = [_without(item, slot.inner(index), claims) for index, item in enumerate(kept)]
-    return pruned or _blank([], next(leaves(tree))[1])
+    if pruned:
+        return pruned
+    surest = max((claim.report["confidence"] for claim in _claims_in(tree, claims)), default=0.0)
+    return _blank([], next(leaves(tree))[1], surest)
 
 
 def _doubt_echo(item: Tree, claims: dict[Leaf, _Claim]) -> None:
@@ -206,10 +212,11 @@ def _is_unfounded(item: Tree, claims: dict[Leaf, _Claim]) -> bool:
     return isinstance(item, dict) and all(leaf.value in (None, []) for _, leaf in leaves(item))
 
 
-def _blank(value: list[None] | None, removed: Leaf) -> Leaf:
+def _blank(value: list[None] | None, removed: Leaf, probability: float) -> Leaf:
+    """`probability` is that of the surest value that went."""
     if removed.report is None:
         return Leaf(value, None, removed.chunk)
-    probability, mass = removed.report["confidence"], removed.report["allowed_mass"]
+    mass = removed.report["allowed_mass"]
     report = FieldReport(pointer="", span=[], confidence=_ABSENT * (1 - probability), allowed_mass=mass, forced=False)
     if value is None:
         report["alternatives"] = [{"value": removed.value, "probability": probability}]

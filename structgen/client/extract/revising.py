@@ -1,4 +1,4 @@
-"""The last word on confidences, where a model's probabilities are known to mislead. No value changes."""
+"""The last word on confidences, where a model's probabilities are known to mislead."""
 
 from __future__ import annotations
 
@@ -45,13 +45,14 @@ def revise(tree: Tree, root: Slot, evidence: Evidence, examples: Sequence[Exampl
             _doubt_if_named(report, column, slot, evidence, held)
         elif slot.convertible and "source_span" in report:
             # Much of its improbability is only that it might have been quoted, or written plainly, in another way.
-            report["confidence"] **= 0.5
+            if not (examples and "doubtful" in report and report["confidence"] <= 0.5):  # They did not lift the doubt.
+                report["confidence"] **= 0.5
         elif isinstance(leaf.value, str) and not (slot.convertible or slot.labels):
             if examples:
-                shown = [value for example in examples for at, value in example.strings if at == column]
-                _compare(report, leaf.value, shown)
+                _compare(report, leaf.value, column, evidence, examples)
                 continue
-            if len(evidence.text) > LONG_CHARS:  # Nothing has shown the model where such a string begins and ends.
+            # Nothing has shown the model where such a string begins and ends. All chunks count alike, for the merge.
+            if len(evidence.document.text) > LONG_CHARS:
                 report["confidence"] *= DOUBT
             if None not in column:
                 places = evidence.copies(leaf.value)
@@ -84,12 +85,14 @@ def _hold_on(place: Span, held: Held) -> float:
     return max((sure for (start, end), sure in held.items() if start <= place[0] and place[1] <= end), default=0)
 
 
-def _compare(report: FieldReport, value: str, shown: list[str]) -> None:
+def _compare(report: FieldReport, value: str, column: Column, evidence: Evidence, examples: Sequence[Example]) -> None:
     """A string that the examples have in this field gains. One of another length than any of theirs is often cut."""
-    if words_of(value) in map(words_of, shown):
-        report["confidence"] **= 0.5
+    shown = [one for example in examples for at, one in example.strings if at == column and one]
+    if value.casefold() in map(str.casefold, shown):
+        if evidence.places(value):  # Or else the model may only have copied the example.
+            report["confidence"] **= 0.5
     elif value and shown:
-        report["confidence"] *= max(min(len(value), len(one)) / max(len(value), len(one)) for one in shown)
+        report["confidence"] *= max(DOUBT, *(min(len(value), len(one)) / max(len(value), len(one)) for one in shown))
 
 
 def _runs_on(before: list[Span], places: list[Span], text: str) -> bool:

@@ -81,7 +81,7 @@ def test_an_empty_list_of_labels_is_as_sure_as_the_values_that_hold_their_mentio
     assert confidences("A nut.", schema, value, confidence=1, allowed_mass=0.01)[1] == 0.1
 
 
-@pytest.mark.parametrize(("town", "expected"), [("Bath", 0.9), ("York", 0.81), ("Ay", 0.41), ("Bath and York", 0.37)])
+@pytest.mark.parametrize(("town", "expected"), [("Bath", 0.9), ("York", 0.81), ("Ayr", 0.61), ("Bath and York", 0.49)])
 def test_a_string_is_held_against_those_of_the_examples(town, expected):
     examples = [(f"In {one}", {"town": one}) for one in ("bath", "Oxford")]
     assert confidences(f"In {town}", record(town=STRING), {"town": town}, examples=examples) == [expected]
@@ -89,7 +89,7 @@ def test_a_string_is_held_against_those_of_the_examples(town, expected):
 
 @pytest.mark.parametrize(
     ("labels", "expected"),
-    [(["2020-06-05"], 0.9), (["2020-05-06"], 0.64), (["2020-06-05", "2020-05-06"], 0.64), (["2021-01-01"], 0.64)],
+    [(["2020-06-05"], 0.9), (["2020-05-06"], 0.41), (["2020-06-05", "2020-05-06"], 0.41), (["2021-01-01"], 0.41)],
 )
 def test_the_examples_may_show_that_the_day_is_first(labels, expected):
     examples = [("On 05/06/2020", {"day": label}) for label in labels]
@@ -100,4 +100,34 @@ def test_a_mended_date_has_a_middling_confidence():
     answers = in_turn(reply({"day": "0324-03-03"}, 0.001), reply({"day": "3 March 2024"}))
     with Client("http://fake", transport=FakeServer(answers, guesses=True).transport) as client:
         result = client.extract("Sent 3 March 2024", DATED, examples=[("On 1 May 2020", {"day": "2020-05-01"})])
-    assert 0.3 < result.confidence < 0.7 and "doubtful" in result.fields[0]
+    assert 0.3 < result.confidence <= 0.4 and "doubtful" in result.fields[0]
+
+
+def test_examples_do_not_settle_a_century():
+    examples = [("On 05/06/2020", {"day": "2020-06-05"})]
+    assert confidences("On 03/04/65", DATED, {"day": "03/04/65"}, examples=examples) == [0.41]
+
+
+@pytest.mark.parametrize(("text", "shown"), [("From Kim", "Margaret"), ("From Margaret", "")])
+def test_a_string_neither_gains_for_being_only_in_an_example_nor_loses_by_an_empty_one(text, shown):
+    schema, examples = record(name={"type": "string"}), [(f"From {shown}", {"name": shown})]
+    assert confidences(text, schema, {"name": "Margaret"}, examples=examples) == [0.81]
+
+
+def test_a_list_that_had_only_empty_items_is_surely_empty():
+    schema = record(rows=list_of(record(who=STRING, city=STRING)))
+    assert confidences("Hello", schema, {"rows": [{"who": None, "city": None}]}, confidence=0.99) == [0.95]
+
+
+def test_items_may_share_a_heading_as_those_of_the_examples_do():
+    def rows(currency, *names):
+        return {"rows": [{"currency": currency, "name": name} for name in names]}
+
+    schema = record(rows=list_of(record(currency=STRING, name=STRING)))
+    examples = [("USD: pin, clip", rows("USD", "pin", "clip"))]
+    assert confidences("EUR: nut, bolt", schema, rows("EUR", "nut", "bolt"), examples=examples) == [0.81] * 4
+
+
+def test_an_empty_list_of_labels_that_are_judged_keeps_the_models_odds():
+    schema = record(moods=list_of({"enum": ["angry", "happy"]}))
+    assert confidences("Not good", schema, {"moods": []}, confidence=0.02) == [0.02]
