@@ -1,4 +1,4 @@
-"""The tensors that describe a step to the attention and sampling kernels."""
+"""The tensors that describe a step to the attention, recurrent and sampling kernels."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,6 +25,21 @@ class AttentionBatch:
     page_table: Tensor  # [max_slots, max_pages] int32; entries past a sequence's end are stale
     # Indices that attention derives once for a step and reuses in every layer.
     memo: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class StateBatch:
+    """Where each sequence of a step finds its recurrent state, and where it leaves it.
+
+    The sequences are those of the step's AttentionBatch, with the same padding; one that owns no token touches no
+    state. Several may start from one row, but no sequence reads a row that another one writes.
+    """
+
+    query_start: Tensor  # [B + 1] int32
+    sources: Tensor  # [B] int32, the row that holds the state before the first token; row 0 always holds zeros
+    targets: Tensor  # [B] int32, the row that is written, which may be the source
+    kept: Tensor  # [B] int32, at least 1: the state is written after this many tokens, since the rest are guesses
+    memo: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)  # As AttentionBatch.memo.
 
 
 @dataclass(frozen=True)
