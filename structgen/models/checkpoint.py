@@ -13,8 +13,9 @@ from structgen.models.errors import ModelError
 from structgen.models.hub import explained, read_json, read_tensors
 from structgen.models.lora_files import adaptable_layers
 from structgen.models.options import ModelOptions
+from structgen.models.precision import check_quantization, check_stored_format
 from structgen.models.registry import find_converter
-from structgen.models.support import check_config, check_quantization, check_skeleton, refusal
+from structgen.models.support import check_config, check_skeleton, refusal
 from structgen_kernels.linear_fp8 import has_fp8_products
 
 _LOAD_FORMATS = ("auto", "safetensors", "dummy")
@@ -38,6 +39,7 @@ class Checkpoint:
             self.model_type = self._raw.get("model_type", "")
             self.converter = find_converter(self.model_type) or BUILT_IN.get(self.model_type)
             self.config = self._read_config()
+            check_stored_format(self.config)
             check_config(self.config, generates=not options.is_embedding)
             self.dtype = choose_dtype(options.dtype, self.config.dtype, device)
             self._auto_class = self._choose_auto_class()
