@@ -23,11 +23,18 @@ def explained(what: str, path: str) -> Iterator[None]:
         raise ModelError(f"Cannot load {what} from {path!r}{where}: {cause}") from error
 
 
+def described_in(path: str, revision: str | None = None) -> str:
+    """Return the folder or Hub id that has the model's config and tokenizer."""
+    return path
+
+
 def find_file(path: str, name: str, revision: str | None = None) -> Path | None:
     """Return the local copy of one of the model's files, or None if it has no such file."""
     from transformers.utils import cached_file
 
-    found = cached_file(path, name, revision=revision, _raise_exceptions_for_missing_entries=False)
+    found = cached_file(
+        described_in(path, revision), name, revision=revision, _raise_exceptions_for_missing_entries=False
+    )
     return Path(found) if found else None
 
 

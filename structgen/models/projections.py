@@ -38,6 +38,7 @@ class Projections:
         self._device = device
         self._model = model
         self._quantization = quantization
+        self.rounding = quantization  # The coarsest rounding that a product gives its input: None, "int8" or "fp8".
         self._invariant = invariant
         self._unpacked: dict[Any, Matrix] = {}  # Of the layers that were taken over.
         self._packed: list[tuple[Sequence[Any], Product]] = []
