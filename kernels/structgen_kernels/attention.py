@@ -1,4 +1,4 @@
-"""Causal attention of a flat batch of tokens over paged keys and values."""
+"""Attention of a flat batch of tokens over paged keys and values. It is causal, except maybe within an image."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -27,6 +27,7 @@ class _Layout(NamedTuple):
     page_size: int
     window: int | None
     invariant: bool
+    both_ways: bool
 
 
 @dataclass(frozen=True)
@@ -59,16 +60,18 @@ def paged_attention(
     batch: AttentionBatch,
     *,
     scale: float,
-    window: int | None = None,  # how many keys a token sees, its own included
+    window: int | None = None,  # how many keys a token sees up to its own, which counts
     soft_cap: float | None = None,  # scores become soft_cap * tanh(score / soft_cap)
     alibi_slopes: Tensor | None = None,  # [heads]; slope * distance is taken off each score
+    sinks: Tensor | None = None,  # [heads]; the score of a further key whose value is zero, neither scaled nor capped
+    both_ways: bool = False,  # a token also sees the later keys up to `batch.sees_until`, whatever the window
     invariant: bool = False,  # a token's result is the same, bit for bit, in any batch, chunking and pages
     reuse_plan: bool = False,  # the batch is as it was at the last call, unless its memo is empty; a CPU assumes so
 ) -> Tensor:
     """[T, heads, v_dim]; zero for tokens that belong to no sequence. Pool rows outside a sequence are never read."""
     num_tokens, heads, dim = q.shape
     _, page_size, kv_heads, v_dim = v_pool.shape
-    layout = _Layout(heads, kv_heads, dim, page_size, window, invariant)
+    layout = _Layout(heads, kv_heads, dim, page_size, window, invariant, both_ways and batch.sees_until is not None)
     if layout not in batch.memo:
         batch.memo[layout] = _prepare(batch, layout, num_tokens)
     step: _GatherPlan = batch.memo[layout]
@@ -84,19 +87,30 @@ def paged_attention(
     if step.sources.shape[1] == 1:
         out = results.index_select(0, step.sources[:, 0])
     else:
-        weights = torch.cat([*log_masses, queries.new_full((1,), _NO_MASS)]).take(step.sources.T).softmax(0).T
+        weights = _by_source(log_masses, step).softmax(0).T
         out = F.embedding_bag(step.sources, results, mode="sum", per_sample_weights=weights)
-    return out.view(num_tokens, heads, v_dim).to(q.dtype)
+    out = out.view(num_tokens, heads, v_dim)
+    if sinks is not None:  # Not by a sigmoid, whose last bit depends on a number's place in the tensor.
+        log_mass = _by_source(log_masses, step).logsumexp(0).view(num_tokens, heads)
+        out /= (sinks.float() - log_mass).exp_().add_(1)[..., None]
+    return out.to(q.dtype)
+
+
+def _by_source(log_masses: list[Tensor], step: _GatherPlan) -> Tensor:
+    """[n, T * heads]: the log of each row's denominator in each block that has it."""
+    nothing = step.sources.new_full((1,), _NO_MASS, dtype=torch.float32)
+    return torch.cat([*log_masses, nothing]).take(step.sources.T)
 
 
 def _prepare(batch: AttentionBatch, layout: _Layout, num_tokens: int) -> _GatherPlan:
     seq_lens, device = batch.seq_lens.tolist(), batch.page_table.device
     pages = batch.page_table[:, : -(-max(seq_lens, default=0) // layout.page_size)][batch.slots].long()
     starts, key_size = batch.query_start.tolist(), layout.kv_heads * layout.dim
-    planner = BlockPlanner(starts, seq_lens, pages.numpy(force=True), layout.page_size, layout.window, key_size)
+    until = batch.sees_until.numpy(force=True) if layout.both_ways and batch.sees_until is not None else None
+    planner = BlockPlanner(starts, seq_lens, pages.numpy(force=True), layout.page_size, layout.window, key_size, until)
     plan = planner.invariant() if layout.invariant else planner.fastest()
-    gathers = [_to_gather(block, layout, device, masked=True) for block in plan.own]
-    gathers += [_to_gather(block, layout, device, masked=False) for block in plan.prefixes]
+    gathers = [_to_gather(block, layout, device, planner.last_seen(block)) for block in plan.own]
+    gathers += [_to_gather(block, layout, device, None) for block in plan.prefixes]
     heads = np.arange(layout.heads).reshape(layout.kv_heads, -1).T.ravel()
     rows = [(block.tokens.reshape(-1, 1) * layout.heads + heads).ravel() for block in (*plan.own, *plan.prefixes)]
     query_rows = np.concatenate([np.empty(0, np.int64), *rows])
@@ -121,14 +135,15 @@ def _sources(blocks: list[Ints], num_rows: int) -> Ints:
     return sources
 
 
-def _to_gather(block: Block, layout: _Layout, device: torch.device, masked: bool) -> _Gather:
-    heads, kv_heads, _, _, window, invariant = layout
+def _to_gather(block: Block, layout: _Layout, device: torch.device, last_seen: Ints | None) -> _Gather:
+    """Without `last_seen`, every token sees all the block's keys."""
+    heads, kv_heads, _, _, window, invariant, _ = layout
     group = heads // kv_heads
     positions = block.positions.repeat(group, axis=1)[:, None, :, None]
     key_positions = block.key_positions[:, None, None, :]
     mask = None
-    if masked:
-        hidden = key_positions > positions
+    if last_seen is not None:
+        hidden = key_positions > last_seen.repeat(group, axis=1)[:, None, :, None]
         if window is not None:
             hidden |= key_positions <= positions - window
         mask = torch.as_tensor(np.where(hidden, np.float32(-np.inf), np.float32(0)), device=device)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from structgen_kernels.launch_triton import power_of_two
 
@@ -24,6 +25,17 @@ class AttentionTile(NamedTuple):
         """The launch's arguments."""
         cap = {"maxnreg": self.max_registers} if self.max_registers else {}
         return {"ROWS": self.rows, "KEYS": self.keys, "num_warps": self.warps, "num_stages": self.stages, **cap}
+
+
+class Scoring(NamedTuple):
+    """Both kernels' arguments, in their order. What is None is left out when they are compiled."""
+
+    slopes: Tensor | None
+    scale: float
+    soft_cap: float | None
+    window: int | None
+    sinks: Tensor | None
+    sees_until: Tensor | None
 
 
 def head_blocks(dim: int, v_dim: int) -> dict[str, int]:
@@ -63,6 +75,14 @@ def load_queries(rows, live, k_pool, START: tl.constexpr, BLOCK: tl.constexpr, E
 def merge_weights(top, other_top):
     new_top = tl.maximum(top, other_top)
     return new_top, tl.exp2(top - new_top), tl.exp2(other_top - new_top)
+
+
+@triton.jit
+def add_sink(acc, top, mass, sinks, heads, wanted):
+    """Add each row's sink to a running softmax, if this is the one share of the row's keys that is `wanted` for it."""
+    sink = tl.where(wanted, tl.load(sinks + heads).to(tl.float32) * LOG2_E, float("-inf"))
+    top, old, new = merge_weights(top, sink)
+    return acc * old[:, None], top, mass * old + new
 
 
 @triton.jit

@@ -27,10 +27,11 @@ class Span:
     position: int  # of the first in its sequence
     length: int
     key_start: int = 0
+    ahead: int = 0  # how many keys the last token sees beyond its own
 
     @property
     def key_end(self) -> int:
-        return self.position + self.length
+        return self.position + self.length + self.ahead
 
 
 @dataclass(frozen=True)
@@ -58,11 +59,12 @@ class BlockPlanner:
         page_size: int,
         window: int | None,
         key_size: int,
+        sees_until: Ints | None = None,  # As in AttentionBatch.
     ) -> None:
         """`pages` is [B, max_pages], each sequence's row of the page table. A token's key has `key_size` numbers."""
         self._max_keys = MAX_BLOCK_VALUES // key_size
         self._pages, self._page_size = pages, page_size
-        self._window = window
+        self._window, self._sees_until = window, sees_until
         self._spans = [
             Span(index, start, seq_len - (end - start), end - start)
             for index, (start, end, seq_len) in enumerate(zip(query_start, query_start[1:], seq_lens, strict=False))
@@ -80,16 +82,16 @@ class BlockPlanner:
         return BlockPlan([self._own_block(spans) for spans in _group_alike(pieces, self._max_keys)], prefixes)
 
     def invariant(self) -> BlockPlan:
-        """One rectangle a token, whose shape depends on nothing but the token's position."""
+        """One rectangle a token, whose shape depends on nothing but the positions that the token sees."""
         blocks = []
         lone: dict[int, list[Span]] = defaultdict(list)
         for span in self._spans:
             runs: dict[tuple[int, int], list[Span]] = defaultdict(list)
             for offset in range(span.length):
-                position = span.position + offset
+                position, ahead = span.position + offset, self._ahead(span, offset)
                 start = self._first_visible(position) // INVARIANT_KEYS * INVARIANT_KEYS
-                width = (position // INVARIANT_KEYS + 1) * INVARIANT_KEYS - start
-                runs[start, width].append(Span(span.sequence, span.token + offset, position, 1, start))
+                width = ((position + ahead) // INVARIANT_KEYS + 1) * INVARIANT_KEYS - start
+                runs[start, width].append(Span(span.sequence, span.token + offset, position, 1, start, ahead))
             for (_, width), run in runs.items():
                 if len(run) == 1:
                     lone[width] += run
@@ -99,6 +101,13 @@ class BlockPlanner:
             step = max(1, self._max_keys // width)
             blocks += [self._own_block(spans[i : i + step], width) for i in range(0, len(spans), step)]
         return BlockPlan(blocks, [])
+
+    def last_seen(self, block: Block) -> Ints:
+        """[G, Q]: the last position that each of the block's tokens sees."""
+        return block.positions if self._sees_until is None else self._sees_until[block.tokens]
+
+    def _ahead(self, span: Span, offset: int) -> int:
+        return 0 if self._sees_until is None else int(self._sees_until[span.token + offset]) - span.position - offset
 
     def _first_visible(self, position: int) -> int:
         return 0 if self._window is None else max(0, position - self._window + 1)
@@ -133,7 +142,9 @@ class BlockPlanner:
         for offset in range(0, span.length, MAX_SPAN_TOKENS):
             position, length = span.position + offset, min(MAX_SPAN_TOKENS, span.length - offset)
             start = max(key_start, self._first_visible(position))
-            yield Span(span.sequence, span.token + offset, position, length, start)
+            yield Span(
+                span.sequence, span.token + offset, position, length, start, self._ahead(span, offset + length - 1)
+            )
 
     def _prefix_block(self, sharers: list[Span], start: int, end: int) -> Block:
         offsets = [np.arange(span.length) for span in sharers]

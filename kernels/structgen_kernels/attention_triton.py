@@ -17,6 +17,8 @@ from structgen_kernels.attention_keys_triton import (
     LOG2_E,
     NO_SCORE,
     AttentionTile,
+    Scoring,
+    add_sink,
     attend_keys,
     head_blocks,
     load_dims,
@@ -82,11 +84,11 @@ def _find_work(
         "split_budget",
         "window",
     ],
-    do_not_specialize_on_alignment=["covered", "query_start", "seq_lens", "slots", "page_table"],
+    do_not_specialize_on_alignment=["covered", "query_start", "seq_lens", "slots", "page_table", "sees_until"],
 )
 def _attention_kernel(
     q, k_pool, v_pool, out, parts, part_stats, splits_used, covered, wide_parts, wide_masses, wide_splits,
-    query_start, seq_lens, slots, page_table, slopes, scale, soft_cap, window,
+    query_start, seq_lens, slots, page_table, slopes, scale, soft_cap, window, sinks, sees_until,
     num_tokens, num_seqs, done_tokens, split_budget, table_stride, q_token, q_head,
     k_page, k_row, k_head, v_page, v_row, v_head,
     HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE_SIZE: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
@@ -119,7 +121,12 @@ def _attention_kernel(
     live = rows < new_tokens * GROUP
     tokens, heads = (first_token + rows // GROUP).to(tl.int64), kv_head * GROUP + rows % GROUP
     positions = past + rows // GROUP
-    key_end = past + tl.minimum((tile * ROWS + ROWS - 1) // GROUP + 1, new_tokens)
+    if sees_until is None:
+        limits = positions + 1
+        key_end = past + tl.minimum((tile * ROWS + ROWS - 1) // GROUP + 1, new_tokens)
+    else:
+        limits = tl.load(sees_until + tokens, mask=live, other=0) + 1
+        key_end = tl.max(limits)
     key_start = 0
     if window is not None:
         key_start = tl.maximum(past + tile * ROWS // GROUP - window + 1, 0) // KEYS * KEYS
@@ -159,10 +166,15 @@ def _attention_kernel(
                 found = load_dims(wide_parts + wide_rows * V_DIM, live, 0, V_BLOCK, V_DIM).to(tl.float32)
                 acc, mass = acc * old[:, None] + found * new[:, None], mass * old + new
         acc, top, mass = attend_keys(
-            acc, top, mass, q_main, q_tail, positions, positions + 1, start, end, pages, k_pool, v_pool,
+            acc, top, mass, q_main, q_tail, positions, limits, start, end, pages, k_pool, v_pool,
             k_page, k_row, v_page, v_row, scale, soft_cap, slope, window,
             PAGE_SIZE, DIM, V_DIM, MAIN, TAIL, V_BLOCK, LATENT, KEYS,
         )  # fmt: skip
+        if sinks is not None:
+            wanted = segment == 0
+            if covered is not None:
+                wanted &= num_covered == 0  # Else it is in the wide parts.
+            acc, top, mass = add_sink(acc, top, mass, sinks, heads, wanted)
         if SEGMENT > 0:
             total_top, old, new = merge_weights(total_top, top)
             total, total_mass = tl.fma(total, old[:, None], acc * new[:, None]), tl.fma(total_mass, old, mass * new)
@@ -243,6 +255,8 @@ def paged_attention(
     window: int | None = None,
     soft_cap: float | None = None,
     alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    both_ways: bool = False,
     invariant: bool = False,
     reuse_plan: bool = False,
 ) -> Tensor:
@@ -252,7 +266,8 @@ def paged_attention(
     if num_tokens == 0:
         return out
     gpu, group, num_seqs, table = gpu_of(q.device), heads // kv_heads, len(batch.seq_lens), batch.page_table
-    scores = (alibi_slopes, float(scale), float(soft_cap) if soft_cap else None, window)
+    sees_until = batch.sees_until if both_ways else None
+    scores = Scoring(alibi_slopes, float(scale), float(soft_cap) if soft_cap else None, window, sinks, sees_until)
     # A tile's shape affects its rounding, so invariant mode has only one.
     tile = choose_tile(q, v_pool, gpu, not invariant and num_tokens > 64)
     wide_tile = None if invariant or not num_seqs else choose_wide_tile(q, v_pool, gpu)

@@ -1,7 +1,7 @@
 """Attention in tall tiles, for the keys that many queries read: a long prompt chunk's, and a shared prefix's.
 
-It leaves each token's result over those keys, with the log of its softmax denominator. The kernel in
-attention_triton.py goes on from there.
+It leaves each token's result over those keys, with the log of its softmax denominator, any sink included. The
+kernel in attention_triton.py goes on from there.
 """
 
 from typing import NamedTuple
@@ -17,6 +17,8 @@ from structgen_kernels.attention_keys_triton import (
     LOG2_E,
     NO_SCORE,
     AttentionTile,
+    Scoring,
+    add_sink,
     attend_keys,
     head_blocks,
     load_queries,
@@ -44,11 +46,11 @@ class WideResult(NamedTuple):
 
 @triton.jit(
     do_not_specialize=["num_tokens", "num_splits", "table_stride", "window"],
-    do_not_specialize_on_alignment=["page_table"],
+    do_not_specialize_on_alignment=["page_table", "sees_until"],
 )
 def _wide_kernel(
     gathered, q, k_pool, v_pool, parts, log_masses, num_tiles, tiles, places, page_table,
-    slopes, scale, soft_cap, window, num_tokens, num_splits, table_stride, q_token, q_head,
+    slopes, scale, soft_cap, window, sinks, sees_until, num_tokens, num_splits, table_stride, q_token, q_head,
     K_PAGE: tl.constexpr, K_ROW: tl.constexpr, K_HEAD: tl.constexpr,
     V_PAGE: tl.constexpr, V_ROW: tl.constexpr, V_HEAD: tl.constexpr, CAPACITY: tl.constexpr,
     HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE_SIZE: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
@@ -69,6 +71,8 @@ def _wide_kernel(
             live, heads = tokens >= 0, kv_head * GROUP + rows % GROUP
             positions = tl.load(own + TOKENS, mask=live, other=0)
             limits = tl.load(own + 2 * TOKENS, mask=live, other=0)
+            if sees_until is not None:  # A token that reads only a shared prefix here keeps its limit.
+                limits = tl.where(limits > positions, tl.load(sees_until + tokens, mask=live, other=0) + 1, limits)
             key_start, key_end = 0, tl.max(limits)
             if window is not None:
                 key_start = tl.maximum(tl.min(tl.where(live, positions, _FAR)) - window + 1, 0) // KEYS * KEYS
@@ -104,6 +108,8 @@ def _wide_kernel(
                 k_page, K_ROW, v_page, V_ROW, scale, soft_cap, slope, window,
                 PAGE_SIZE, DIM, V_DIM, MAIN, TAIL, V_BLOCK, False, KEYS,
             )  # fmt: skip
+            if sinks is not None:
+                acc, top, mass = add_sink(acc, top, mass, sinks, heads, split == 0)
 
             out_rows = (split * num_tokens + tokens).to(tl.int64) * HEADS + heads
             v_dims = tl.arange(0, V_BLOCK)[None, :]
@@ -148,14 +154,14 @@ def wide_attention(
     out: Tensor,  # Stands for the parts where there is one split.
     batch: AttentionBatch,
     tile: AttentionTile,
-    scores: tuple[Tensor | None, float, float | None, int | None],  # ALiBi's slopes, scale, soft cap and window
+    scores: Scoring,
     reuse_plan: bool,
 ) -> WideResult:
     (num_tokens, heads, dim), (_, page_size, kv_heads, v_dim) = q.shape, v_pool.shape
     gpu, table, tile_tokens = gpu_of(q.device), batch.page_table, tile.rows // (heads // kv_heads)
     full_tiles = ceil_div(num_tokens, tile_tokens)
     splits = max(1, min(_MAX_SPLITS, 2 * gpu.multiprocessors // (full_tiles * kv_heads)))
-    gathered_tile = choose_gathered_tile(q, v_pool, scores[3], gpu)
+    gathered_tile = choose_gathered_tile(q, v_pool, scores.window, gpu)
     capacity = GATHER_CAPACITY if gathered_tile else 0
     terms = PlanTerms(tile_tokens, max(2, tile_tokens // 2), _MIN_SPLIT_WORK if splits > 1 else 0, capacity)
     plan = batch.memo.get((terms, page_size)) if reuse_plan else None

@@ -25,6 +25,9 @@ class AttentionBatch:
     page_table: Tensor  # [max_slots, max_pages] int32; entries past a sequence's end are stale
     # Indices that attention derives once for a step and reuses in every layer.
     memo: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
+    # [T] int32, for layers that attend both ways: the last position that each token sees. That is its own for text and
+    # the image's last within an image, so it never falls along a sequence, and is below the sequence's length.
+    sees_until: Tensor | None = None
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Paged batches with known contents, and attention over them in plain float64."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -59,12 +59,26 @@ def make_case(
     return Case(q, k_pool, v_pool, batch)
 
 
+def with_images(case, *images):
+    """Each image is (sequence, first position, last position)."""
+    batch = case.batch
+    until, starts = torch.zeros(len(case.q), dtype=torch.int32, device=case.q.device), batch.query_start.tolist()
+    for sequence, length in enumerate(batch.seq_lens.tolist()):
+        own = until[starts[sequence] : starts[sequence + 1]]
+        own.copy_(torch.arange(length - len(own), length))
+        for _, first, last in (image for image in images if image[0] == sequence):
+            own[(own >= first) & (own <= last)] = last
+    return replace(case, batch=replace(batch, sees_until=until))
+
+
 def pool_rows(pages, length, page_size):
     positions = torch.arange(length, device=pages.device)
     return pages[positions // page_size].long() * page_size + positions % page_size
 
 
-def plain_attention(q, k_pool, v_pool, batch, *, scale, window=None, soft_cap=None, alibi_slopes=None):
+def plain_attention(
+    q, k_pool, v_pool, batch, *, scale, window=None, soft_cap=None, alibi_slopes=None, sinks=None, both_ways=False
+):
     out = q.new_zeros(*q.shape[:2], v_pool.shape[-1], dtype=torch.float64)
     starts = batch.query_start.tolist()
     pools = [pool.float().flatten(0, 1) for pool in (k_pool, v_pool)]
@@ -78,8 +92,11 @@ def plain_attention(q, k_pool, v_pool, batch, *, scale, window=None, soft_cap=No
             scores = soft_cap * torch.tanh(scores / soft_cap)
         if alibi_slopes is not None:
             scores -= alibi_slopes[:, None, None] * distance
-        scores.masked_fill_((distance < 0) | (distance >= (window or length)), -torch.inf)
-        out[start:end] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), v)
+        too_late = positions > batch.sees_until[start:end, None] if both_ways else distance < 0
+        scores.masked_fill_(too_late | (distance >= (window or length)), -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.double()[:, None, None].expand(-1, end - start, 1)], -1)
+        out[start:end] = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :length], v)
     return out
 
 
@@ -91,4 +108,7 @@ def part_of(case, sequence, first, last):
     k_pool, v_pool = (pool.flip(0) for pool in (case.k_pool, case.v_pool))
     table = len(k_pool) - 1 - batch.page_table
     alone = AttentionBatch(length.new_tensor([0, last - first]), length, batch.slots[sequence : sequence + 1], table)
-    return Case(case.q[start + first : start + last], k_pool, v_pool, alone), slice(start + first, start + last)
+    tokens = slice(start + first, start + last)
+    if batch.sees_until is not None:
+        alone = replace(alone, sees_until=batch.sees_until[tokens])
+    return Case(case.q[tokens], k_pool, v_pool, alone), tokens

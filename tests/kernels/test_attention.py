@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from structgen_kernels import paged_attention
-from tests.kernels.attention_cases import make_case, part_of, plain_attention
+from tests.kernels.attention_cases import make_case, part_of, plain_attention, with_images
 from tests.kernels.closeness import assert_near
 
 # (new tokens, length, shared): a decode, a prompt, forced text, a later chunk, a first token.
@@ -15,6 +15,7 @@ OPTIONS = {
     "window": {"window": 9},
     "soft cap": {"soft_cap": 1.5},
     "alibi": {"alibi_slopes": [0.5, 0.25, 0.1, 0.01]},
+    "sinks": {"sinks": [4.0, -2.0, 0.5, 7.0]},
 }
 
 
@@ -42,7 +43,7 @@ def test_mixed_batch_with_padding(device, dtype):
     check(make_case(MIXED, dtype=dtype, padding=3, device=device))
 
 
-@pytest.mark.parametrize("name", ["window", "soft cap", "alibi"])
+@pytest.mark.parametrize("name", ["window", "soft cap", "alibi", "sinks"])
 def test_score_options(device, name):
     check(make_case(MIXED[1:4], kv_heads=1, device=device), **options_on(device, name))
 
@@ -61,6 +62,7 @@ def test_one_long_sequence_with_padding(device, invariant, window):
         {"heads": 2, "kv_heads": 2, "dim": 80, "page_size": 1},
         {"heads": 7, "kv_heads": 1, "dim": 6},
         {"heads": 1, "kv_heads": 1, "dim": 256, "page_size": 128},
+        {"heads": 8, "kv_heads": 1, "dim": 512},
         {"heads": 2, "kv_heads": 2, "dim": 24, "v_dim": 40},
         {"heads": 20, "kv_heads": 1, "dim": 576, "v_dim": 512, "latent": True},
         {"heads": 2, "kv_heads": 1, "dim": 28, "v_dim": 20, "latent": True},
@@ -120,6 +122,50 @@ def test_leaders_keys_are_gathered_while_there_is_room(device, eager_sharing, mo
         assert set(plans[0].tiles[: plans[0].num_tiles.item(), 1].tolist()) == {0, 128, -1}
 
 
+@pytest.mark.parametrize("invariant", [False, True])
+def test_a_sink_counts_once_when_the_keys_are_split(device, invariant):
+    case = make_case([(2, 300, 0)], kv_heads=1, dim=64, padding=1, device=device)
+    check(case, invariant, window=128, **options_on(device, "sinks"))
+
+
+@pytest.mark.parametrize("path", ["whole", "split", "gathered"])
+def test_sinks_and_images_in_long_chunks_and_after_a_shared_prefix(device, eager_sharing, monkeypatch, path):
+    from structgen_kernels import attention_wide_triton as wide
+
+    monkeypatch.setattr(wide, "_MIN_SPLIT_WORK", 0)
+    if path == "gathered":
+        monkeypatch.setattr(wide, "GATHER_CAPACITY", 320)
+        monkeypatch.setattr(wide, "choose_gathered_tile", lambda q, pool, _, gpu: wide.choose_wide_tile(q, pool, gpu))
+    new = 30 if path == "split" else 140
+    shapes = [(1, 90, 0), (5, 85, 80), (3, 99, 80), (new, 150, 0), (2, 7, 0)]
+    case = make_case(shapes, kv_heads=1, dim=64, dtype=torch.float16, padding=2, device=device)
+    case = with_images(case, (1, 78, 83), (3, 30, 100), (3, 122, 147), (4, 5, 6))
+    check(case, both_ways=True, window=40 if path == "whole" else None, **options_on(device, "sinks"))
+
+
+@pytest.mark.parametrize("window", [None, 5])
+def test_only_layers_that_ask_attend_both_ways(device, window):
+    case = with_images(make_case([(1, 9, 0), (20, 75, 0)], kv_heads=1, device=device), (1, 57, 68), (1, 70, 74))
+    check(case, window=window, both_ways=True)
+    check(case, window=window)
+
+
+def test_a_step_without_images_is_causal_in_every_layer(device):
+    case = make_case([(3, 9, 0)], device=device)
+    assert torch.equal(*(paged_attention(*case.arguments, scale=1.0, both_ways=way) for way in (False, True)))
+
+
+def test_an_image_across_segments_is_invariant(device, ordered_dot):
+    case = with_images(make_case([(9, 260, 0), (3, 20, 16)], kv_heads=1, device=device), (0, 253, 258))
+    options = {"both_ways": True, **options_on(device, "sinks")}
+    check(case, invariant=True, **options)
+    attend = partial(paged_attention, scale=0.3, invariant=True, **options)
+    whole = attend(*case.arguments)
+    for first, last in [(0, 2), (2, 8), (5, 9)]:  # The last goes on from a cached part of the image.
+        part, tokens = part_of(case, 0, first, last)
+        assert torch.equal(attend(*part.arguments), whole[tokens])
+
+
 def test_only_pages_that_sequences_hold_from_their_start_are_read_once(eager_sharing):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     case = make_case([(1, 50, 0)] + [(2, 50, 32)] * 4 + [(1, 50, 0), (9, 50, 32)], device=device)
@@ -158,7 +204,7 @@ def test_torch_path_is_invariant_for_any_heads_and_threads(seed, request):
     rng = random.Random(seed)
     shape = {"kv_heads": rng.choice([1, 1, 4]), "dim": rng.choice([6, 20, 64]), "page_size": rng.choice([1, 1024])}
     case = make_case([(9, rng.choice([70, 600]), 0), (1, 70, 0), (1, 75, 0)], **shape)
-    options = {"scale": 0.2, "invariant": True, **options_on("cpu", list(OPTIONS)[seed % 4])}
+    options = {"scale": 0.2, "invariant": True, **options_on("cpu", list(OPTIONS)[seed % 5])}
     assert_pieces_equal_the_whole(case, options)
 
 
@@ -170,7 +216,7 @@ def test_torch_path_on_random_trees_of_shared_prefixes(seed):
         shared, new = rng.choice([0, 200, 200, 640]), rng.choice([1, 1, 3, 8, 40])
         shapes.append((new, shared + rng.randint(0, 60) + new, shared))
     case = make_case(shapes, page_size=rng.choice([1, 8]))
-    check(case, **options_on("cpu", list(OPTIONS)[seed % 4]))
+    check(case, **options_on("cpu", list(OPTIONS)[seed % 5]))
 
 
 def test_torch_path_reads_a_shared_prefix_once():
