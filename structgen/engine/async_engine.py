@@ -15,6 +15,7 @@ from structgen.engine.errors import EngineError, RequestError, UnavailableError
 from structgen.engine.front_end import FrontEnd
 from structgen.engine.intake import tokenizing
 from structgen.engine.ipc.client import CoreClient
+from structgen.engine.thinking.markers import Thinking
 from structgen.engine.wire.requests import (
     AbortRequest,
     ChatOptions,
@@ -41,6 +42,7 @@ class ChatProfile:
     template: str  # Its Jinja source; empty if it has none.
     added_tokens: tuple[str, ...]
     sampling_defaults: Mapping[str, Any]  # From generation_config.json.
+    thinking: Thinking | None = None  # Its markers, if it thinks.
 
 
 class AsyncEngine:
@@ -188,7 +190,10 @@ class AsyncEngine:
     async def chat_profile(self) -> ChatProfile:
         """Facts that never change, so a caller may keep them."""
         encoder = self._ready().encoder
-        return ChatProfile(encoder.template_text, tuple(encoder.tokenizer.get_added_vocab()), self._sampling_defaults)
+        added_tokens, habits = tuple(encoder.tokenizer.get_added_vocab()), encoder.habits
+        return ChatProfile(
+            encoder.template_text, added_tokens, self._sampling_defaults, habits.markers if habits else None
+        )
 
     async def server_info(self) -> dict[str, Any]:
         """The settings, with what the engine chose in place of those left open, and its state."""

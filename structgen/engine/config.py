@@ -16,6 +16,10 @@ STRICT = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 _COMPILE_WORKERS = min(8, max(2, usable_cores() // 2))
 
 Config = TypeVar("Config")
+ReasoningParser = Literal[
+    "auto", "none", "deepseek-r1", "deepseek_r1", "deepseek-v3", "gemma4", "glm45", "gpt-oss", "mistral",
+    "openai_gptoss", "qwen3", "qwen3-thinking",
+]  # fmt: skip
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -79,6 +83,12 @@ class EngineConfig:
     max_loras_per_batch: int | None = Field(default=None, ge=1, description="most adapters in one step")
 
     chat_template: str | None = Field(default=None, description="a Jinja template, or its file, for the model's own")
+    default_chat_template_kwargs: dict[str, Any] = Field(
+        default_factory=dict, description="JSON object of chat template variables for requests that leave them out"
+    )
+    reasoning_parser: ReasoningParser = Field(
+        default="auto", description="how the model marks its thinking; auto reads it from the chat template"
+    )
     preferred_sampling_params: dict[str, Any] = Field(
         default_factory=dict, description="JSON object of sampling parameters for requests that leave them out"
     )

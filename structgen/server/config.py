@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 
-from structgen.engine.config import STRICT
+from structgen.engine.config import STRICT, ReasoningParser
 
 MAX_JSON_DEPTH = 800  # Python's own parser recurses.
 
@@ -50,9 +50,9 @@ class ServerConfig:
     tool_call_parser: Literal["auto", "hermes", "qwen", "qwen25", "llama3", "llama3_json", "mistral"] = Field(
         default="auto", description="the model's syntax for tool calls; auto reads it from the chat template"
     )
-    reasoning_parser: Literal[
-        "auto", "none", "deepseek-r1", "deepseek_r1", "deepseek-v3", "glm45", "mistral", "qwen3", "qwen3-thinking"
-    ] = Field(default="auto", description="how the model marks its thinking; auto reads it from the chat template")
+    reasoning_parser: ReasoningParser = Field(
+        default="auto", description="how the model marks its thinking; auto reads it from the chat template"
+    )
     strict_openai_types: bool = Field(
         default=False, description="under /v1, make `error.code` a string and end an aborted choice with `length`"
     )

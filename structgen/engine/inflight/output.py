@@ -18,7 +18,7 @@ class Output:
 
     def __init__(self, prepared: PreparedPrompt, vocabulary: Vocabulary, options: GenerateOptions) -> None:
         params, thinking = prepared.item.params, options.thinking
-        markers = (thinking.opener, thinking.closer) if thinking else ()
+        markers = thinking.token_names if thinking else ()
         self.pieces: list[str] = []  # Of the text. Adding to one string would copy it for each token.
         self.is_proved = False  # Whether the text is all that the grammar had seen when it let the output end.
         self.token_ids: list[int] = []

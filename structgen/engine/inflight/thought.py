@@ -1,6 +1,6 @@
 """Counts the tokens of an output's thinking."""
 
-from structgen.engine.wire.requests import Thinking
+from structgen.engine.thinking.markers import Thinking
 
 
 class ThoughtCounter:

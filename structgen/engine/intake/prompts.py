@@ -7,7 +7,7 @@ import itertools
 import re
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ import jinja2
 from structgen.engine.errors import ConfigError, RequestError
 from structgen.engine.intake import windows
 from structgen.engine.intake.openings import Openings
+from structgen.engine.thinking.habits import find_habits
 from structgen.engine.wire.requests import ChatOptions, Message, TextPart
 from structgen.engine.wire.sizes import outweighs
 from structgen.models.images import ImageEncoder
@@ -81,7 +82,16 @@ def check_length(text: str, max_chars: int, param: str) -> str:
 class PromptEncoder:
     """A tokenizer with its chat template, and the image encoder of a model that has one."""
 
-    def __init__(self, tokenizer: Any, chat_template: str | None = None, images: ImageEncoder | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        chat_template: str | None = None,
+        images: ImageEncoder | None = None,
+        *,
+        variables: Mapping[str, Any] | None = None,
+        reasoning_parser: str = "auto",
+    ) -> None:
+        """`variables` go to the template where a request leaves them out."""
         self.tokenizer = tokenizer
         self.images = images
         tokenizer.chat_template = chat_template or (images and images.chat_template) or tokenizer.chat_template
@@ -95,6 +105,9 @@ class PromptEncoder:
         self._sanitizer_lock = threading.Lock()
         self._openings = Openings(tokenizer.backend_tokenizer) if tokenizer.is_fast else None
         self.encode("")  # The first call clears saved padding and truncation, which is not safe among threads.
+        self._variables: Mapping[str, Any] = {}
+        self.habits = find_habits(self._try, self.template_text, tokenizer.get_added_vocab(), reasoning_parser)
+        self._variables = variables or {}
 
     def encode(self, text: str, *, add_special_tokens: bool = True, most: int = sys.maxsize) -> list[int]:
         """The ids of a raw prompt, in which a special token's spelling is that token.
@@ -173,13 +186,20 @@ class PromptEncoder:
                 add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
                 continue_final_message=chat.continue_final_message,
                 **arguments,
-                **chat.template_kwargs,
+                **{**self._variables, **chat.template_kwargs},
             )
             if isinstance(result, str):
                 result.encode()  # A message's further keys have not been checked for lone surrogates.
         except Exception as error:  # A template is a program, and may fail in any way on a conversation.
             raise RequestError(f"the chat template refused the conversation: {error}"[:500], "messages") from None
         return result
+
+    def _try(self, turns: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+        chat = ChatOptions(template_kwargs=variables, add_generation_prompt=turns[-1]["role"] != "assistant")
+        try:
+            return self.render([Message(**turn) for turn in turns], chat)
+        except RequestError:
+            return ""
 
     def _turn(self, message: Message, param: str) -> dict[str, Any]:
         if message.content is None and message.role != "assistant":

@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol, Type
 from pydantic import Field
 
 from structgen.engine.errors import RequestError
+from structgen.engine.thinking.markers import Thinking
 from structgen.engine.wire.lookalikes import is_neutral, refuse_lookalikes
 from structgen.engine.wire.sampling_params import CONSTRAINT_FIELDS, JsonText, SamplingParams, TokenId
 from structgen.engine.wire.validation import Items, Text, WireModel, parse, quote, suggest
@@ -185,15 +186,6 @@ class ChatOptions:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-
-
-@dataclass(frozen=True)
-class Thinking:
-    """The markers of a reply's thinking. It has begun already, or else the model may open it with its first tokens."""
-
-    opener: str
-    closer: str
-    begun: bool = False
 
 
 class Run(NamedTuple):
