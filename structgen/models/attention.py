@@ -12,6 +12,7 @@ from structgen.models.batch import ForwardBatch
 from structgen.models.errors import ModelError
 from structgen.models.kv_pool import KVPool, KVShape
 from structgen.models.positions import SwitchedRope
+from structgen.models.state_pool import StatePool
 from structgen_kernels import paged_attention, store_kv
 
 # No mask function is registered under this name, so transformers builds no attention mask.
@@ -21,11 +22,16 @@ _UNSUPPORTED_ARGUMENTS = {"s_aux": "attention sinks", "position_bias": "a learne
 
 @dataclass(frozen=True)
 class PagedStep:
-    """Attention of one batch over the pool."""
+    """One batch with the pools that its layers read and write."""
 
     batch: ForwardBatch
     pool: KVPool
+    states: StatePool
     kernel_options: dict[str, Any]  # The arguments of `paged_attention` that all layers share.
+
+    @property
+    def is_invariant(self) -> bool:
+        return self.kernel_options["invariant"]
 
     def attend(self, index: int, query: Tensor, key: Tensor, value: Tensor, settings: dict[str, Any]) -> Tensor:
         """Take [T, heads, dim] tensors and the kernel's scale, window and soft cap; return [T, heads, v_dim]."""

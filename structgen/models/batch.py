@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from structgen_kernels.layouts import AttentionBatch
+from structgen_kernels.layouts import AttentionBatch, StateBatch
 
 
 @dataclass(frozen=True)
@@ -23,3 +23,10 @@ class ForwardBatch:
     image_rows: Tensor | None = None  # [N] int64, tokens whose embeddings are replaced
     image_embeddings: Tensor | None = None  # [N, hidden]
     wanted_rows: Tensor | None = None  # [W] int64; the hidden states of all other tokens may come out as anything
+    states: StateBatch | None = None  # For a model with recurrent layers.
+
+    def clear_memos(self) -> None:
+        """Have the next pass derive its indices again, as one that is being captured must."""
+        self.attention.memo.clear()
+        if self.states:
+            self.states.memo.clear()

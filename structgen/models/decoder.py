@@ -1,7 +1,7 @@
 """A transformers language model, run over a paged KV pool."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -21,6 +21,8 @@ from structgen.models.lora import Adapters
 from structgen.models.options import ModelOptions
 from structgen.models.paged import PagedModel
 from structgen.models.positions import alibi_slopes, find_switched_rope, trained_length, uses_alibi
+from structgen.models.recurrent import RecurrentHook
+from structgen.models.state_pool import StatePool
 from structgen.models.support import refusal
 from structgen.models.weights import Weights
 
@@ -46,8 +48,11 @@ class DecoderModel(PagedModel):
         if uses_alibi(self._decoder.config):
             self._decoder.rotary_emb.inv_freq.zero_()  # Turns RoPE off; ALiBi takes its place.
 
-        self.hook = AttentionHook(self._decoder, rope)
-        self.hook.install()
+        self._attention = AttentionHook(self._decoder, rope)
+        self._recurrent = RecurrentHook(self._decoder)
+        self._install_hooks()
+        self.states = StatePool(self._recurrent.shapes(self.dtype), self.device)
+        self.state_bytes = self.states.bytes_per_row
         self._survey = self._run_survey()
         kv_dtype = choose_kv_dtype(
             options.kv_cache_dtype, torch.float16 if options.quantization == "int8" else self.dtype
@@ -74,11 +79,15 @@ class DecoderModel(PagedModel):
         with torch.inference_mode(False):
             self.pool.allocate(num_pages, page_size)
 
+    def allocate_states(self, num_rows: int) -> None:
+        with torch.inference_mode(False):
+            self.states.allocate(num_rows)
+
     def forward(self, batch: ForwardBatch) -> Tensor:
         embeddings = self._embedding(batch.input_ids[None])[0]
         if batch.image_rows is not None and batch.image_embeddings is not None:
             embeddings.index_copy_(0, batch.image_rows, batch.image_embeddings.to(embeddings.dtype))
-        step = PagedStep(batch, self.pool, self._kernel_options)
+        step = PagedStep(batch, self.pool, self.states, self._kernel_options)
         if self._fused is not None:
             return self._fused(embeddings, step)
         with self._adapters.applied(batch.adapters), self._mode:
@@ -102,12 +111,25 @@ class DecoderModel(PagedModel):
     def apply(self, func: Callable[[Any], Any]) -> list[Any]:
         with torch.inference_mode(False), torch.no_grad():
             self._projections.give_back()
-            self.hook.remove()  # So that `func` can call the model as it would any other.
             try:
-                return [func(self.module)]
+                with self.unpaged():
+                    return [func(self.module)]
             finally:
-                self.hook.install()
                 self._bind()
+
+    @contextmanager
+    def unpaged(self) -> Iterator[None]:
+        """Meanwhile the module can be called as any other of transformers."""
+        self._attention.remove()
+        self._recurrent.remove()
+        try:
+            yield
+        finally:
+            self._install_hooks()
+
+    def _install_hooks(self) -> None:
+        self._attention.install()
+        self._recurrent.install()
 
     def _bind(self) -> None:
         """Rebuild what is derived from the modules (packed weights, fused layers), since `apply` may edit them."""
@@ -147,6 +169,7 @@ class DecoderModel(PagedModel):
         # Given ids, transformers looks for padding in them, which waits for the GPU. Only Gemma 4 must have them.
         needs_ids = hasattr(self._decoder, "embed_tokens_per_layer")
         inputs = {"input_ids": ids[None]} if needs_ids else {"inputs_embeds": embeddings[None]}
+        self._recurrent.step = step if isinstance(step, PagedStep) else None
         output = self._decoder(**inputs, position_ids=positions[None].long(), use_cache=False, paged_step=step)
         self._decoder_output = type(output)
         return output[0][0]

@@ -36,7 +36,7 @@ class StepGraphs:
                 batch = padding_batch(size)
                 forward(batch)  # Kernels compile and libraries allocate on a first call, which a capture forbids.
                 stream.synchronize()
-                batch.attention.memo.clear()
+                batch.clear_memos()
                 graph = torch.cuda.CUDAGraph()
                 # Other threads of an in-process caller may go on using CUDA meanwhile.
                 graph.capture_begin(pool=pool, capture_error_mode="thread_local")

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -45,17 +46,19 @@ class KVPool:
         tokens = num_pages * page_size
         remedy = "Lower --max-total-tokens or --mem-fraction-static."
         require_memory(f"a KV pool of {tokens} tokens", tokens * self.bytes_per_token, self._device, remedy)
+        zeros = partial(lazy_zeros, dtype=self._dtype, device=self._device)
         for index, shape in self._shapes.items():
             rows = (num_pages, page_size, shape.heads)
-            keys = self._zeros(*rows, shape.key_dim)
-            values = keys[..., : shape.value_dim] if shape.latent else self._zeros(*rows, shape.value_dim)
+            keys = zeros((*rows, shape.key_dim))
+            values = keys[..., : shape.value_dim] if shape.latent else zeros((*rows, shape.value_dim))
             self.layers[index] = (keys, values)
 
-    def _zeros(self, *shape: int) -> Tensor:
-        if self._device.type != "cpu":
-            return torch.zeros(shape, dtype=self._dtype, device=self._device)
-        # Unlike torch's, numpy's zeros take no memory until they are written.
-        size = math.prod(shape) * self._dtype.itemsize
-        memory = np.zeros(size + _CACHE_LINE, np.uint8)
-        start = -memory.ctypes.data % _CACHE_LINE
-        return torch.from_numpy(memory[start : start + size]).view(self._dtype).view(shape)
+
+def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    # Unlike torch's, numpy's zeros take no memory until they are written.
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.zeros(size + _CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE
+    return torch.from_numpy(memory[start : start + size]).view(dtype).view(shape)

@@ -24,6 +24,7 @@ class PagedModel:
     vocab_size: int  # The width of the logits.
     eos_token_ids: tuple[int, ...] = ()
     kv_bytes_per_token: int = 0  # On this device, for all layers.
+    state_bytes: int = 0  # Of one sequence, in all recurrent layers.
     graph_safe: bool = False  # Whether a CUDA graph can capture `forward` and `logits`; `apply` may change it.
     adapter_names: tuple[str, ...] = ()
     takes_images: bool = False
@@ -34,6 +35,9 @@ class PagedModel:
 
     def allocate_kv(self, num_pages: int, page_size: int) -> None:
         """Replace the KV pool, if the model has one, with an empty one. Page 0 takes the writes of padding tokens."""
+
+    def allocate_states(self, num_rows: int) -> None:
+        """Replace the recurrent layers' states, if there are such, with so many rows of zeros."""
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         """Store the batch's keys and values, and return its final hidden states, [T, hidden]."""

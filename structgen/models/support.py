@@ -19,6 +19,8 @@ TESTED_FAMILIES = frozenset(
         "glm4",
         "gpt2",
         "gpt_neox",
+        "lfm2",
+        "lfm2_moe",
         "llama",
         "mistral",
         "mixtral",
@@ -26,12 +28,16 @@ TESTED_FAMILIES = frozenset(
         "qwen2",
         "qwen2_moe",
         "qwen3",
+        "qwen3_5_moe_text",
+        "qwen3_5_text",
         "qwen3_moe",
+        "qwen3_next",
     }
 )
 
 _PAGED_LAYER_TYPES = frozenset({"attention", "full_attention", "sliding_attention"})
 _RECURRENT_LAYER_TYPES = frozenset({"conv", "hybrid", "linear_attention", "mamba"})
+_RECURRENT_FAMILIES = frozenset({"lfm2", "lfm2_moe", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_next"})
 
 
 def refusal(config: Any, reason: str) -> ModelError:
@@ -54,9 +60,13 @@ def check_config(config: Any, *, generates: bool) -> None:
 def check_skeleton(model: Any) -> None:
     """Refuse what the modules show to be out of reach. A skeleton is the model built without its weights."""
     config = model.config
-    kinds = set(getattr(config.get_text_config(), "layer_types", None) or ()) - _PAGED_LAYER_TYPES
-    if getattr(model, "_is_stateful", False) or kinds & _RECURRENT_LAYER_TYPES:
-        raise refusal(config, "it has state-space or recurrent layers, whose state a paged KV pool cannot hold")
+    text = config.get_text_config()
+    kinds = set(getattr(text, "layer_types", None) or ()) - _PAGED_LAYER_TYPES
+    if text.model_type in _RECURRENT_FAMILIES and getattr(text, "hidden_act", "silu") == "silu":
+        kinds -= _RECURRENT_LAYER_TYPES
+    elif getattr(model, "_is_stateful", False) or kinds & _RECURRENT_LAYER_TYPES:
+        served = "only those of Qwen3.5, Qwen3-Next and LFM2 are served"
+        raise refusal(config, f"it has state-space or recurrent layers, and {served}")
     if kinds:
         raise refusal(config, f"it has {' and '.join(sorted(kinds))} layers, which a paged KV pool cannot serve")
     if not model._can_set_attn_implementation():

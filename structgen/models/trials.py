@@ -14,7 +14,7 @@ from structgen.models.options import ModelOptions
 from structgen.models.positions import uses_alibi
 from structgen.models.support import TESTED_FAMILIES, refusal
 from structgen.models.weights import Weights
-from structgen_kernels.layouts import AttentionBatch
+from structgen_kernels.layouts import AttentionBatch, StateBatch
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +34,7 @@ def start_decoder(weights: Weights, options: ModelOptions) -> DecoderModel:
     config = model.module.get_decoder().config
     own_code = not type(model.module).__module__.startswith("transformers.models.")
     model.allocate_kv(_SEQUENCES + 1, _PAGE_SIZE)
+    model.allocate_states(_SEQUENCES + 1)
     tested = config.model_type in TESTED_FAMILIES and (config is model.config or model.takes_images)
     if (own_code or not tested) and not uses_alibi(config):
         tolerance = _INT8_TOLERANCE if options.quantization else _TOLERANCE[model.dtype]
@@ -51,9 +52,8 @@ def start_decoder(weights: Weights, options: ModelOptions) -> DecoderModel:
 
 
 def _compare_with_transformers(model: DecoderModel, tolerance: float) -> None:
-    model.hook.remove()
-    expected = model.module(input_ids=_tokens(model)[-1:].to(model.device), use_cache=False).logits[0].float()
-    model.hook.install()
+    with model.unpaged():
+        expected = model.module(input_ids=_tokens(model)[-1:].to(model.device), use_cache=False).logits[0].float()
     half = _LENGTH // 2
     model.forward(_batch(model, [(_SEQUENCES - 1, 0, half)]))
     found = _logits(model, [(0, 0, _LENGTH), (_SEQUENCES - 1, half, _LENGTH)])[_LENGTH:].float()
@@ -83,7 +83,7 @@ def _waits_for_device(model: DecoderModel) -> bool:
     batch = _batch(model, _ALL_WHOLE)
     model.forward(batch)  # The first pass may compile kernels and fill caches.
     previous = torch.cuda.get_sync_debug_mode()
-    batch.attention.memo.clear()
+    batch.clear_memos()
     try:
         with warnings.catch_warnings(action="ignore"):  # torch warns that the mode is a prototype.
             torch.cuda.set_sync_debug_mode("error")
@@ -107,21 +107,28 @@ def _logits(model: DecoderModel, chunks: list[tuple[int, int, int]]) -> Tensor:
 
 
 def _batch(model: DecoderModel, chunks: list[tuple[int, int, int]]) -> ForwardBatch:
-    """Each chunk is (sequence, start, end). Sequence i lives in slot i and page i + 1."""
+    """Each chunk is (sequence, start, end). Sequence i lives in slot i, and in page and state row i + 1."""
 
     def tensor(values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=model.device)
 
     tokens = _tokens(model).tolist()
     places = [(index, position) for index, start, end in chunks for position in range(start, end)]
+    query_start = tensor([0, *accumulate(end - start for _, start, end in chunks)])
     return ForwardBatch(
         input_ids=tensor([tokens[index][position] for index, position in places]),
         positions=tensor([position for _, position in places]),
         kv_rows=tensor([(index + 1) * _PAGE_SIZE + position for index, position in places]),
         attention=AttentionBatch(
-            query_start=tensor([0, *accumulate(end - start for _, start, end in chunks)]),
+            query_start=query_start,
             seq_lens=tensor([end for _, _, end in chunks]),
             slots=tensor([index for index, _, _ in chunks]),
             page_table=tensor(list(range(1, _SEQUENCES + 1)))[:, None],
+        ),
+        states=StateBatch(
+            query_start,
+            sources=tensor([index + 1 if start else 0 for index, start, _ in chunks]),
+            targets=tensor([index + 1 for index, _, _ in chunks]),
+            kept=query_start.diff(),
         ),
     )

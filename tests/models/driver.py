@@ -5,7 +5,7 @@ from itertools import accumulate
 import torch
 
 from structgen.models.batch import ForwardBatch
-from structgen_kernels import AttentionBatch
+from structgen_kernels.layouts import AttentionBatch, StateBatch
 from tests.models.tiny import VOCAB
 
 PAGE_SIZE = 4
@@ -25,14 +25,18 @@ class Driver:
         pages = torch.randperm(width * len(sequences), generator=torch.Generator().manual_seed(1)) + 1
         self.pages = pages.view(len(sequences), width).tolist()
         model.allocate_kv(len(pages) + 1, PAGE_SIZE)
+        model.allocate_states(len(sequences) + 1)
 
     def batch(self, counts, pad_to=0):
         """The next `counts[i]` tokens of each sequence i, padded as for a CUDA graph if `pad_to` is given."""
         active = [i for i, count in enumerate(counts) if count]
         places = [(i, self.done[i] + offset) for i in active for offset in range(counts[i])]
+        sources = [i + 1 if self.done[i] else 0 for i in active]
         self.done = [done + count for done, count in zip(self.done, counts, strict=True)]
         padding = [0] * (pad_to - len(places))
         idle = [0] * (len(counts) + 1 - len(active) if pad_to else 0)
+        query_start = self._tensor([0, *accumulate([counts[i] for i in active] + idle)])
+        targets = [i + 1 for i in active]
         return ForwardBatch(
             input_ids=self._tensor([self.sequences[i][at] for i, at in places] + padding),
             positions=self._tensor([at for _, at in places] + padding),
@@ -40,12 +44,13 @@ class Driver:
                 [self.pages[i][at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for i, at in places] + padding
             ),
             attention=AttentionBatch(
-                query_start=self._tensor([0, *accumulate([counts[i] for i in active] + idle)]),
+                query_start=query_start,
                 seq_lens=self._tensor([self.done[i] for i in active] + idle),
                 slots=self._tensor(active + idle),
                 page_table=self._tensor(self.pages),
             ),
             adapters=self.adapters and self._tensor([self.adapters[i] for i, _ in places] + [-1] * len(padding)),
+            states=StateBatch(query_start, *map(self._tensor, (sources + idle, targets + idle)), query_start.diff()),
         )
 
     @torch.inference_mode()
@@ -74,11 +79,15 @@ class Graph:
         if self.static is None:
             self.static = batch
             self.model.logits(self.model.forward(batch))
-            batch.attention.memo.clear()
+            batch.clear_memos()
             self.graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(self.graph):
                 self.logits = self.model.logits(self.model.forward(batch))
-        for static, new in ((self.static, batch), (self.static.attention, batch.attention)):
+        for static, new in (
+            (self.static, batch),
+            (self.static.attention, batch.attention),
+            (self.static.states, batch.states),
+        ):
             for name, value in vars(new).items():
                 if torch.is_tensor(value):
                     getattr(static, name).copy_(value)

@@ -93,7 +93,7 @@ def test_end_tokens_come_from_both_configs(llama, load_format):
         ("bert", {}, "--is-embedding"),
         ("vit", {}, "not a causal language model"),
         ("bloom", {}, "AttentionInterface"),
-        ("lfm2", tiny.GROUPED | {"layer_types": ["conv", "full_attention"]}, "recurrent"),
+        ("jamba", {"num_hidden_layers": 2}, "only those of Qwen3.5"),
         ("gpt_oss", tiny.GROUPED | {"num_local_experts": 4}, "attention sinks"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantized"),
     ],

@@ -60,6 +60,25 @@ _VISION = {
     "image_size": 16,
     "patch_size": 4,
 }
+_DELTA = GROUPED | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+_DELTA_EXPERTS = _DELTA | _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32}
+_PARTIAL_MROPE = {
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [2, 1, 1],
+        "mrope_interleaved": True,
+    }
+}
+_CONV = _DENSE | {"num_key_value_heads": 2, "num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "mscale_all_dim": 1.0}
 
 # Case name -> (transformers' model type, config).
@@ -86,6 +105,11 @@ FAMILIES = {
         | {"num_experts": 4, "shared_expert_intermediate_size": 32, "use_sliding_window": True},
     ),
     "qwen3_moe": ("qwen3_moe", GROUPED | _EXPERTS | {"num_experts": 4, "mlp_only_layers": [0]}),
+    "qwen3_5": ("qwen3_5_text", _DELTA | _PARTIAL_MROPE),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _DELTA_EXPERTS | _PARTIAL_MROPE),
+    "qwen3_next": ("qwen3_next", _DELTA_EXPERTS),
+    "lfm2": ("lfm2", _CONV | {"conv_bias": True, "block_auto_adjust_ff_dim": False}),
+    "lfm2_moe": ("lfm2_moe", _CONV | _EXPERTS | {"num_experts": 4, "num_dense_layers": 1}),
     "dbrx": (
         "dbrx",
         _TOKENS
@@ -108,7 +132,9 @@ def randomized(build):
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model = build().eval()
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):  # As it is made, a state would be forgotten within a token or two.
+                parameter -= 5
             if parameter.ndim == 1:
                 parameter += 0.1 * torch.randn_like(parameter)
     return model

@@ -15,6 +15,9 @@ _MIN_POOL_TOKENS = 64
 _CPU_POOL_BYTES = 2 * _GIB  # The prefix cache fills any pool in time, and a laptop has other uses for its memory.
 _QUANTIZED_CPU_POOL_BYTES = _GIB // 2  # Else the pool would outweigh a small model several times.
 
+_STATES_SHARE = 0.4  # Of the free memory: the most that recurrent states take by default.
+_SLOTS_A_SNAPSHOT, _MIN_SNAPSHOTS = 4, 4
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -25,6 +28,7 @@ class Sizes:
     chunk_size: int
     page_size: int
     graph_tokens: int  # The largest step that replays a CUDA graph; 0 for none.
+    num_snapshots: int = 0  # Of recurrent states, for the prefix cache.
 
     @property
     def max_step_tokens(self) -> int:
@@ -36,7 +40,8 @@ def choose_sizes(config: EngineConfig, model: PagedModel) -> Sizes:
     context_length = config.context_length or model.context_length
     if context_length > model.context_length:
         raise ModelError(f"--context-length {context_length} is more than the model's {model.context_length} tokens")
-    num_slots = config.max_running_requests or (256 if on_gpu else 32)
+    num_slots = config.max_running_requests or _default_slots(model)
+    takes_snapshots = model.state_bytes and not config.disable_radix_cache
     chunk_size = config.chunked_prefill_size or (4096 if on_gpu else 512)
     if chunk_size < 0:
         chunk_size = context_length
@@ -48,7 +53,16 @@ def choose_sizes(config: EngineConfig, model: PagedModel) -> Sizes:
         # Only whole pages are shared, and on a CPU each token of a prefix that is computed again is felt.
         page_size=config.page_size or (16 if on_gpu else 2),
         graph_tokens=graph_tokens if on_gpu and not config.disable_cuda_graph else 0,
+        num_snapshots=max(_MIN_SNAPSHOTS, num_slots // _SLOTS_A_SNAPSHOT) if takes_snapshots else 0,
     )
+
+
+def _default_slots(model: PagedModel) -> int:
+    wanted = 256 if model.device.type == "cuda" else 32
+    if not model.state_bytes:
+        return wanted
+    num_rows = int(_STATES_SHARE * free_bytes(model.device)) // model.state_bytes
+    return max(1, min(wanted, num_rows * _SLOTS_A_SNAPSHOT // (_SLOTS_A_SNAPSHOT + 1)))
 
 
 def choose_num_pages(config: EngineConfig, model: PagedModel, sizes: Sizes) -> int:

@@ -23,6 +23,7 @@ from structgen.engine.core.sampling.draw_queue import DrawQueue
 from structgen.engine.core.sampling.processors import LogitProcessors
 from structgen.engine.core.sampling.sampler import Sampler
 from structgen.engine.core.schedule.scheduler import Plan, Scheduler
+from structgen.engine.core.schedule.snapshots import Snapshots
 from structgen.engine.core.sizing import choose_num_pages, choose_sizes
 from structgen.engine.core.warmup import warm_up
 from structgen.engine.ipc.messages import CoreStats, Emit, Finish, SampleSpec
@@ -58,6 +59,10 @@ class Stepper:
         table = MaskTable(sizes.num_slots, num_checkpoints, vocabulary.size, model.device)
         self._sampler = Sampler(model, table, processors, vocabulary.size, config.enable_deterministic_inference)
         self._runner = Runner(model, sizes)
+        snapshots = None
+        if model.state_bytes:
+            snapshots = Snapshots(sizes.num_slots, sizes.num_snapshots, sizes.page_size, self._eos_token_ids)
+            model.allocate_states(snapshots.num_rows)
         if self._on_gpu:
             model.allocate_kv(1, sizes.page_size)
             warm_up(self._runner, self._sampler, table, sizes)
@@ -74,6 +79,7 @@ class Stepper:
             rope_switch=model.rope_switch,
             max_scored=_MAX_SCORED_ON_GPU if self._on_gpu else _MAX_SCORED_ON_CPU,
             deep_position=None if self._on_gpu or config.chunked_prefill_size else _DEEP_ON_CPU,
+            snapshots=snapshots,
         )
         self.max_total_tokens = (num_pages - 1) * sizes.page_size
         self.sizes = replace(sizes, context_length=min(sizes.context_length, self.max_total_tokens))
@@ -112,6 +118,8 @@ class Stepper:
         while outcomes := check.next_turn(deadline):
             self._commit(outcomes, deadline)
         self._drafter.settle(plan, time.perf_counter() - planned)
+        if plan.drafts and hidden is not None and self._scheduler.repeats_drafts:
+            self._draws.hold_undrawn(plan, hidden)
         if not self._on_gpu:  # A GPU is given its next pass first.
             self._outbox.send()
         self._stepped_at = time.perf_counter()

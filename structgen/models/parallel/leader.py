@@ -49,6 +49,9 @@ class ParallelModel(PagedModel):
     def allocate_kv(self, num_pages: int, page_size: int) -> None:
         self._everywhere(lambda: self._local.allocate_kv(num_pages, page_size), "allocate_kv", num_pages, page_size)
 
+    def allocate_states(self, num_rows: int) -> None:
+        self._everywhere(lambda: self._local.allocate_states(num_rows), "allocate_states", num_rows)
+
     def forward(self, batch: ForwardBatch) -> Tensor:
         self._send("forward", pack_batch(batch))
         return self._collectively(lambda: self._local.forward(batch))

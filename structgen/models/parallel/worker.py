@@ -23,7 +23,7 @@ from structgen.models.parallel.group import RankGroup
 from structgen.models.registry import Converter, register_converter
 from structgen.models.trials import start_decoder
 from structgen.models.weights import load_weights
-from structgen_kernels import AttentionBatch
+from structgen_kernels.layouts import AttentionBatch, StateBatch
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ class Start:
 def pack_batch(batch: ForwardBatch) -> dict[str, np.ndarray]:
     """Copy a batch to the host, with only the rows of the page table that it uses."""
     attention = batch.attention
-    tensors = vars(batch) | {
+    tensors = vars(batch) | (vars(batch.states) if batch.states else {})
+    tensors |= {
         "query_start": attention.query_start,
         "seq_lens": attention.seq_lens,
         "page_table": attention.page_table[attention.slots],
@@ -54,7 +55,9 @@ def _unpack_batch(arrays: dict[str, np.ndarray], device: torch.device) -> Forwar
     tensors = {name: torch.tensor(array, device=device) for name, array in arrays.items()}
     query_start, seq_lens, page_table = map(tensors.pop, ("query_start", "seq_lens", "page_table"))
     slots = torch.arange(len(seq_lens), dtype=torch.int32, device=device)
-    return ForwardBatch(**tensors, attention=AttentionBatch(query_start, seq_lens, slots, page_table))
+    rows = [tensors.pop(name) for name in ("sources", "targets", "kept") if name in tensors]
+    states = StateBatch(query_start, *rows) if rows else None  # type: ignore[arg-type]
+    return ForwardBatch(**tensors, attention=AttentionBatch(query_start, seq_lens, slots, page_table), states=states)
 
 
 class _Worker:
@@ -77,6 +80,8 @@ class _Worker:
                         model.forward(_unpack_batch(arrays, self._device))
                 case ("allocate_kv", num_pages, page_size):
                     self._answer(partial(model.allocate_kv, num_pages, page_size))
+                case ("allocate_states", num_rows):
+                    self._answer(partial(model.allocate_states, num_rows))
                 case ("apply", pickled):
                     self._answer(partial(_apply, model, pickled))
 

@@ -18,7 +18,7 @@ GIB = 2**30
 def test_the_pool_is_sized_from_free_memory(monkeypatch, free_gib, settings, pool_gib):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free_gib * GIB, 100 * GIB))
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 16 * GIB)
-    model = SimpleNamespace(device=torch.device("cuda"), context_length=8192, kv_bytes_per_token=2**17)
+    model = SimpleNamespace(device=torch.device("cuda"), context_length=8192, kv_bytes_per_token=2**17, state_bytes=0)
     config = EngineConfig(**settings)
     sizes = choose_sizes(config, model)
     num_pages = choose_num_pages(config, model, sizes)

@@ -20,10 +20,11 @@ class Terms(NamedTuple):
     num_tokens: int
     num_checkpoints: int
     seconds: float  # Of CPU time, for writing them.
+    repeats: bool = False  # Whether even right guesses must go through the model again, to reach a recurrent state.
 
     def pays(self, chance: float, num_tokens: int) -> bool:
         """Whether a guess is worth making. If it is right, its tokens would have gone through the model anyway."""
-        return chance * self.hit_s > (1 - chance) * num_tokens * self.token_s + GUESS_S
+        return chance * self.hit_s > (1 if self.repeats else 1 - chance) * num_tokens * self.token_s + GUESS_S
 
 
 class Ledger:

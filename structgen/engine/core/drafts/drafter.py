@@ -151,8 +151,9 @@ class Drafter:
         """Drafts never make a step too large for the CUDA graph that it could have had."""
         num_tokens, sizes, cost = plan.first_rows[-1], self._sizes, self._cost
         most = sizes.graph_tokens if num_tokens <= sizes.graph_tokens else sizes.max_step_tokens
-        hit_s = cost.fixed_s / len(plan.chunks)
-        return Terms(hit_s, cost.token_s, most - num_tokens, self._num_checkpoints, _HOST_SHARE * cost.fixed_s)
+        hit_s, seconds = cost.fixed_s / len(plan.chunks), _HOST_SHARE * cost.fixed_s
+        repeats = self._scheduler.repeats_drafts
+        return Terms(hit_s, cost.token_s, most - num_tokens, self._num_checkpoints, seconds, repeats)
 
     def _is_due(self, sample: CoreSample, terms: Terms) -> bool:
         if (account := self._accounts.get(sample)) is None:
@@ -217,6 +218,6 @@ class Drafter:
                 account.write_off(seconds + terms.hit_s)
                 continue
             num_hits = draft.num_reached - 1
-            num_wasted = len(draft.tokens) - draft.offsets[num_hits]
+            num_wasted = len(draft.tokens) - (0 if terms.repeats else draft.offsets[num_hits])
             wasted_s = seconds * (1 - draft.num_reached / (num_guesses + 2)) + num_wasted * terms.token_s
             account.book(wasted_s + num_hits * GUESS_S, terms, num_hits)

@@ -8,8 +8,9 @@ import torch
 
 from structgen.engine.core.run.transfer import upload
 from structgen.engine.core.schedule.scheduler import Plan
+from structgen.engine.core.schedule.snapshots import own_row
 from structgen.models.batch import ForwardBatch
-from structgen_kernels.layouts import AttentionBatch
+from structgen_kernels.layouts import AttentionBatch, StateBatch
 
 _PAGE_ENTRIES = 512
 _SPARE_CELLS = 4  # Before the page table, keeping it aligned. Unused entries set the first.
@@ -18,7 +19,7 @@ _SPARE_CELLS = 4  # Before the page table, keeping it aligned. Unused entries se
 @lru_cache(256)
 def _offsets(num_tokens: int, num_sequences: int) -> list[int]:
     """Where each input starts in the packed buffer, at a multiple of 16 bytes, and where the last one ends."""
-    sizes = [_PAGE_ENTRIES] * 2 + [num_tokens] * 4 + [num_sequences + 1] * 3
+    sizes = [_PAGE_ENTRIES] * 2 + [num_tokens] * 4 + [num_sequences + 1] * 6
     return [0, *accumulate(-(-size // 4) * 4 for size in sizes)]
 
 
@@ -33,6 +34,7 @@ class StepInputs:
         context_length: int,
         page_size: int,
         adapter_names: tuple[str, ...],
+        has_states: bool,
         device: torch.device,
     ) -> None:
         size = _offsets(max_tokens, num_slots)[-1]
@@ -43,22 +45,25 @@ class StepInputs:
         self._cells = torch.zeros(num_cells, dtype=torch.int32, device=device)
         self._page_table = self._cells[_SPARE_CELLS:].view(num_slots, -1)
         self._page_size = page_size
+        self._has_states = has_states
         self._adapter_index = {name: index for index, name in enumerate(adapter_names)}
 
     def batch(self, num_tokens: int, num_sequences: int) -> ForwardBatch:
         """Views of what `write` leaves for this shape."""
-        _, _, input_ids, positions, kv_rows, adapters, query_start, seq_lens, slots = (
+        _, _, input_ids, positions, kv_rows, adapters, query_start, seq_lens, slots, *state_rows = (
             self._packed[start:end] for start, end in pairwise(_offsets(num_tokens, num_sequences))
         )
         attention = AttentionBatch(
             query_start[: num_sequences + 1], seq_lens[:num_sequences], slots[:num_sequences], self._page_table
         )
+        sources, targets, kept = (rows[:num_sequences] for rows in state_rows)
         return ForwardBatch(
             input_ids[:num_tokens],
             positions[:num_tokens],
             kv_rows[:num_tokens],
             attention,
             adapters[:num_tokens] if self._adapter_index else None,
+            states=StateBatch(attention.query_start, sources, targets, kept) if self._has_states else None,
         )
 
     def write(self, plan: Plan, num_tokens: int, num_sequences: int) -> None:
@@ -85,12 +90,14 @@ class StepInputs:
         seq_lens = [end for _, _, end in plan.chunks]
         slots = [sample.slot for sample, _, _ in plan.chunks]
         adapters = self._adapters(plan, num_tokens)
-        sections = (*self._page_entries(plan), input_ids, positions, kv_rows, adapters, query_start, seq_lens, slots)
+        sections = [*self._page_entries(plan), input_ids, positions, kv_rows, adapters, query_start, seq_lens, slots]
+        if self._has_states:
+            sections += _state_rows(plan)
 
         *starts, size = _offsets(num_tokens, num_sequences)
         # Padding is token 0 at position 0, stored in the scratch page. numpy's own fill would give up the GIL.
         self._array.data.cast("B")[: 4 * size] = bytes(4 * size)
-        for offset, values in zip(starts, sections, strict=True):
+        for offset, values in zip(starts, sections, strict=False):
             self._array[offset : offset + len(values)] = values
         if self._packed is not self._host:
             self._packed[:size].copy_(self._host[:size], non_blocking=True)
@@ -121,3 +128,10 @@ class StepInputs:
             rest = upload([cells[_PAGE_ENTRIES:], pages[_PAGE_ENTRIES:]], np.int32, self._cells.device)
             self._cells.index_put_((rest[0],), rest[1])
         return cells[:_PAGE_ENTRIES], pages[:_PAGE_ENTRIES]
+
+
+def _state_rows(plan: Plan) -> list[list[int]]:
+    """Each chunk's source and target, and how many of its tokens are not a draft's."""
+    moves = [plan.state_moves.get(sample) or (own_row(sample.slot),) * 2 for sample, _, _ in plan.chunks]
+    kept = [min(end, len(sample.tokens)) - start for sample, start, end in plan.chunks]
+    return [[source for source, _ in moves], [target for _, target in moves], kept]

@@ -41,6 +41,7 @@ class Runner:
             context_length=sizes.context_length,
             page_size=sizes.page_size,
             adapter_names=model.adapter_names,
+            has_states=bool(model.state_bytes),
             device=model.device,
         )
         self._graphs: StepGraphs | None = None

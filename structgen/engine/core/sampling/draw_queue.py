@@ -9,6 +9,7 @@ from structgen.engine.core.masks.table import NO_MASK, MaskTable
 from structgen.engine.core.run.pass_clock import PassClock
 from structgen.engine.core.sample import CoreSample, Draw, Settled
 from structgen.engine.core.sampling.sampler import DrawRow, Sampler
+from structgen.engine.core.schedule.scheduler import Plan
 
 
 class DrawQueue:
@@ -30,6 +31,13 @@ class DrawQueue:
         self._late = {sample: kept for sample, kept in self._late.items() if sample.awaits_draw and sample not in due}
         # A late one's mask is under way, unless its draw was taken back.
         self._builder.request([*due, *self._late], check.forks)
+
+    def hold_undrawn(self, plan: Plan, hidden: Tensor) -> None:
+        """Count as late each sample whose draft brought it no token, and which will not repeat its last one."""
+        for (sample, _, end), row in zip(plan.chunks, plan.first_rows[1:], strict=True):
+            if sample in plan.drafts and sample.awaits_draw:
+                row -= end - len(sample.tokens)
+                self._late[sample] = hidden[row - 1 : row].clone()
 
     def draw(
         self, hidden: Tensor | None, due: dict[CoreSample, int], check: DraftCheck

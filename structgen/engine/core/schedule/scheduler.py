@@ -4,19 +4,21 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, islice
 
 from structgen.engine.core.drafts.draft import Draft
 from structgen.engine.core.sample import NO_SLOT, CoreSample
 from structgen.engine.core.schedule.line import WaitingLine
 from structgen.engine.core.schedule.pages import PagePool
 from structgen.engine.core.schedule.prefix_cache import PrefixCache
+from structgen.engine.core.schedule.snapshots import Move, Snapshots
 
 Chunk = tuple[CoreSample, int, int]  # The start and end of the sample's tokens that a step computes.
 NewPages = tuple[int, int, list[int]]  # A slot, the first column of its page table row to set, and the pages.
 
 _MUCH = 8
 _MIN_CHUNK = 32
+_NEXT_IN_LINE = 4  # Requests whose prompts a new sample's snapshots are planned for.
 _PAGES_PER_STEP = 16_384  # Admitted. A cached prompt uses up no tokens, but each of its pages takes time.
 
 
@@ -31,6 +33,7 @@ class Plan:
     admitted: Sequence[CoreSample] = ()  # New to their slots.
     new_pages: Sequence[NewPages] = ()
     drafts: Mapping[CoreSample, Draft] = field(default_factory=dict)
+    state_moves: Mapping[CoreSample, Move] = field(default_factory=dict)  # All other states stay in their slots' rows.
 
     @cached_property
     def first_rows(self) -> list[int]:
@@ -86,12 +89,14 @@ class Scheduler:
         rope_switch: int | None = None,
         max_scored: int | None = None,
         deep_position: int | None = None,
+        snapshots: Snapshots | None = None,
     ) -> None:
         self.pool = PagePool(num_pages)
         self.running: list[CoreSample] = []
         self.waiting = WaitingLine(num_slots, self.pool.capacity)
         self.free_slots = list(range(num_slots - 1, -1, -1))
         self.num_preemptions = 0
+        self.repeats_drafts = snapshots is not None  # Whether right guesses go through the model a second time.
         self._num_slots = num_slots
         self._page_size = page_size
         self._chunk_size = chunk_size
@@ -99,6 +104,7 @@ class Scheduler:
         self._max_adapters = max_adapters
         self._rope_switch = rope_switch
         self._deep_position = deep_position
+        self._snapshots = snapshots  # For a model with recurrent layers.
         self._max_scored = max_scored or chunk_size
         self._passers: dict[CoreSample, None] = {}  # Running samples that went ahead of the present head of the line.
 
@@ -128,7 +134,9 @@ class Scheduler:
         for sample in [sample for sample in self.running if len(sample.tokens) > len(sample.pages) * self._page_size]:
             self._grow(sample, sketch)
         all_fit = self._share_tokens(sketch, may_admit=self.num_preemptions == preemptions)
-        return Plan(self._all_chunks(sketch, all_fit), sketch.admitted, list(sketch.new_pages.values()))
+        chunks = self._all_chunks(sketch, all_fit)
+        moves = self._snapshots.moves(chunks) if self._snapshots else {}
+        return Plan(chunks, sketch.admitted, list(sketch.new_pages.values()), state_moves=moves)
 
     def room_for_draft(self, sample: CoreSample) -> int:
         """How many tokens a running sample's draft may have. One more draw follows them."""
@@ -150,13 +158,17 @@ class Scheduler:
                     sample.pages = sample.pages + pages
                     added[sample], end = draft, end + len(draft.tokens)
             chunks.append((sample, start, end))
-        return Plan(chunks, plan.admitted, new_pages, added)
+        return Plan(chunks, plan.admitted, new_pages, added, plan.state_moves)
 
     def drop_drafts(self, plan: Plan) -> None:
-        """After the commit, take back the pages of wrong guesses. A sample that lacks a draw repeats its last token."""
-        for sample in plan.drafts:
+        """After the commit, take back the pages of wrong guesses. A sample that lacks a draw repeats its last token.
+
+        A recurrent state has stayed before the draft, so there the right guesses are computed again, and no more.
+        """
+        for sample, draft in plan.drafts.items():
             if sample.slot != NO_SLOT:
-                sample.num_computed = min(sample.num_computed, len(sample.tokens) - 1)
+                reached = min(sample.num_computed, len(sample.tokens) - 1)
+                sample.num_computed = draft.start if self.repeats_drafts else reached
                 self.pool.release(sample.pages[self._pages_for(sample) :])
                 del sample.pages[self._pages_for(sample) :]
 
@@ -165,12 +177,16 @@ class Scheduler:
         while self.running:
             self._preempt(self.running[-1])
         self.pool.forget()
+        if self._snapshots:
+            self._snapshots.forget()
 
     def audit(self) -> None:
         """Assert that no slot or page is lost or has two owners."""
         self.pool.audit(sample.pages for sample in self.running)
         slots = self.free_slots + [sample.slot for sample in self.running]
         assert sorted(slots) == list(range(self._num_slots)), "a slot is lost or has two owners"
+        if self._snapshots:
+            self._snapshots.audit(self.running)
 
     def _share_tokens(self, sketch: _Sketch, may_admit: bool) -> bool:
         """Hand out `chunk_size` tokens to the running samples that lack more than one, and to new ones.
@@ -257,10 +273,11 @@ class Scheduler:
 
     def _reach(self, sample: CoreSample, sketch: _Sketch) -> int:
         """How far this step could take a sample, given enough of its tokens."""
+        end = self._snapshots.reach(sample) if self._snapshots else len(sample.tokens)
         if (first := sample.next_scored) is None:
-            return len(sample.tokens)
+            return end
         affordable = (self._max_scored - sketch.num_scored) // sample.scoring_cost
-        return min(len(sample.tokens), max(sample.num_computed, first) + max(1, affordable))
+        return min(end, max(sample.num_computed, first) + max(1, affordable))
 
     def _pages_for(self, sample: CoreSample) -> int:
         return -(-len(sample.tokens) // self._page_size)
@@ -281,7 +298,11 @@ class Scheduler:
             return False
         if (offset := self._position_offset(sample)) != sample.position_offset:
             sample.position_offset, sample.page_keys = offset, []
-        shared = self._cache.find(sample) if self._cache else []
+        shared = cached = self._cache.find(sample) if self._cache else []
+        if self._snapshots:
+            if (num_usable := self._snapshots.usable(sample, len(cached))) is None:
+                return False
+            shared = cached[:num_usable]
         num_pages, num_borrowed = self._pages_for(sample), self.pool.count_held(shared)
         self._make_room(sample, num_pages - num_borrowed, sketch, in_turn)
         pages = self.pool.acquire(shared, num_pages - len(shared)) if self.free_slots else None
@@ -293,6 +314,10 @@ class Scheduler:
             sample.cached_tokens = min(sample.num_computed, sample.num_prompt)
         self.running.append(sample)
         self.waiting.start(sample, in_turn)
+        if self._snapshots:
+            for other in (others := list(islice(self.waiting.firsts(), _NEXT_IN_LINE))):
+                self.look_ahead(other)
+            self._snapshots.seat(sample, len(shared), len(cached), others)
         if in_turn:
             self._passers.clear()
         else:
@@ -332,6 +357,8 @@ class Scheduler:
         self._passers.pop(sample, None)
         self.pool.release(sample.pages)
         self.free_slots.append(sample.slot)
+        if self._snapshots:
+            self._snapshots.release(sample)
         sample.slot, sample.pages, sample.num_computed = NO_SLOT, [], 0
 
 
