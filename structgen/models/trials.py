@@ -37,8 +37,8 @@ def start_decoder(weights: Weights, options: ModelOptions) -> DecoderModel:
     model.allocate_states(_SEQUENCES + 1)
     tested = config.model_type in TESTED_FAMILIES and (config is model.config or model.takes_images)
     if (own_code or not tested) and not uses_alibi(config):
-        tolerance = _INT8_TOLERANCE if options.quantization else _TOLERANCE[model.dtype]
-        has_fp8 = options.quantization == "fp8" or options.kv_cache_dtype != "auto"
+        tolerance = _INT8_TOLERANCE if weights.projections.rounding else _TOLERANCE[model.dtype]
+        has_fp8 = weights.projections.rounding == "fp8" or options.kv_cache_dtype != "auto"
         _compare_with_transformers(model, _FP8_TOLERANCE if has_fp8 else tolerance)
     if options.deterministic and (weights.shard or not model.is_fused):
         _check_invariance(model)

@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -151,6 +152,16 @@ def save(family, folder, **changes):
     reference = build(model_type, settings | changes)
     reference.save_pretrained(folder)
     return reference
+
+
+def save_tokenizer(folder):
+    """One token for each of the first bytes, which is all that the engine's core needs."""
+    spellings = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())[: VOCAB - 3]
+    vocabulary = {token: index for index, token in enumerate(["<pad>", "<s>", "</s>", *spellings])}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    backend.pre_tokenizer, backend.decoder = tokenizers.pre_tokenizers.ByteLevel(), tokenizers.decoders.ByteLevel()
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special).save_pretrained(folder)
 
 
 def save_with_vision(model_type, folder, text, **settings):

@@ -6,8 +6,10 @@ import sys
 
 import pytest
 
+from structgen.engine.core.drafts.draft import Draft
 from structgen.engine.core.sample import CoreSample
 from structgen.engine.core.schedule.scheduler import Scheduler
+from structgen.engine.core.schedule.snapshots import Snapshots, own_row
 from structgen.engine.ipc.messages import SampleSpec, Sampling
 
 PAGE = 4
@@ -87,6 +89,74 @@ def test_random_traffic_reads_the_right_keys_and_loses_no_page(seed):
             break
     assert not live
     assert under_test.pool.num_available == under_test.pool.capacity
+
+
+def recurrent_scheduler(*samples, num_slots=4, num_snapshots=4, **settings):
+    snapshots = Snapshots(num_slots, num_snapshots, PAGE, turn_ends={2})
+    return scheduler(*samples, num_slots=num_slots, snapshots=snapshots, **settings)
+
+
+def move_states(states, plan):
+    """A pretend state is the tokens that have gone into it."""
+    moves = [plan.state_moves.get(each) or (own_row(each.slot),) * 2 for each, _, _ in plan.chunks]
+    for (each, start, end), (source, target) in zip(plan.chunks, moves, strict=True):
+        assert [other for _, other in moves].count(source) <= (source == target)
+        assert states[source] == ((each.spec.cache_salt, each.tokens[:start]) if start else None)
+        states[target] = each.spec.cache_salt, each.tokens[:end]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_traffic_starts_from_the_right_recurrent_states(seed):
+    rng = random.Random(seed)
+    has_cache = rng.random() < 0.9
+    under_test = recurrent_scheduler(
+        num_slots=rng.randint(1, 6),
+        num_snapshots=rng.randint(1, 6) * has_cache,
+        num_pages=rng.randint(45, 150),
+        chunk_size=rng.choice([7, 64, 500]),
+        prefix_cache=has_cache,
+    )
+    model, states, live, arrivals, cached = PretendModel(), {0: None}, [], 30, 0
+    while arrivals or live:
+        if arrivals and rng.random() < 0.5:
+            arrivals -= 1
+            turns = [[rng.choice([5, 5, 5, 6])] * rng.choice([3, 37]) + [2] for _ in range(rng.randint(1, 4))]
+            prompt = [token for turn in turns for token in turn]
+            live.append(sample(prompt, rng.randint(1, 16), cache_salt=rng.choice(["", "", "", "x"])))
+            under_test.add(live[-1])
+        if live and rng.random() < 0.03:
+            under_test.remove(live.pop(rng.randrange(len(live))))
+        if rng.random() < 0.003:
+            under_test.drop_kv()
+        plan = under_test.plan()
+        assert bool(plan.chunks) == bool(live)
+        model.run(plan)
+        move_states(states, plan)
+        cached += sum(each.cached_tokens for each in plan.admitted)
+        due = list(plan.last_rows())
+        drafted = under_test.add_drafts(plan, {each: Draft(len(each.tokens), [7, 7]) for each in due[::2]})
+        model.table |= {
+            (slot, at): page for slot, first, new in drafted.new_pages for at, page in enumerate(new, first)
+        }
+        for each in due:
+            each.tokens += [7] * min(rng.choice([1, 3, 6]), each.room)
+            if not each.room:
+                under_test.remove(each)
+                live.remove(each)
+        under_test.drop_drafts(drafted)
+        under_test.audit()
+    assert bool(cached) == has_cache
+
+
+def test_a_snapshot_in_use_outlives_many_that_never_are():
+    under_test, cached = recurrent_scheduler(num_pages=999), []
+    for prompt in [[5] * 41, [5] * 41, *([other] * 41 for other in range(10, 20)), [5] * 41]:
+        under_test.add(each := sample(prompt))
+        while each.num_computed < len(prompt):
+            under_test.plan()
+        cached.append(each.cached_tokens)
+        under_test.remove(each)
+    assert cached == [0, 40, *[0] * 10, 40]
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from structgen.engine.config import EngineConfig
+from structgen.engine.core import sizing
 from structgen.engine.core.sizing import choose_num_pages, choose_sizes
 
 GIB = 2**30
@@ -23,3 +24,11 @@ def test_the_pool_is_sized_from_free_memory(monkeypatch, free_gib, settings, poo
     sizes = choose_sizes(config, model)
     num_pages = choose_num_pages(config, model, sizes)
     assert (num_pages - 1) * sizes.page_size * model.kv_bytes_per_token == pool_gib * GIB
+
+
+@pytest.mark.parametrize(("free_gib", "slots", "snapshots"), [(70, 256, 64), (12, 78, 19), (0.1, 1, 4)])
+def test_slots_are_fewer_where_recurrent_states_would_crowd_out_the_pool(monkeypatch, free_gib, slots, snapshots):
+    monkeypatch.setattr(sizing, "free_bytes", lambda device: free_gib * GIB)
+    model = SimpleNamespace(device=torch.device("cuda"), context_length=8192, state_bytes=50 * 2**20)
+    sizes = choose_sizes(EngineConfig(), model)
+    assert (sizes.num_slots, sizes.num_snapshots) == (slots, snapshots)

@@ -48,15 +48,15 @@ class Snapshots:
     def seat(self, sample: CoreSample, depth: int, num_cached: int, waiting: Iterable[CoreSample]) -> None:
         """Start a sample after `depth` pages. It will take snapshots where other prompts are likely to part from it.
 
-        That is where a cached one did, where those of `waiting` do, and before its last turn, which holds the document.
+        That is where a cached one did, where those of `waiting` do, before its last turn, and at its end.
         """
         keys = sample.page_keys
         self._sources[sample] = self._use(keys[depth - 1]) if depth else _ZEROS
         if not self._rows:
             return
         last, stops = min(sample.max_cached, sample.num_prompt - 1) // self._page_size, []
-        partings = {num_cached, self._last_turn(sample), *(self._shared_pages(sample, other) for other in waiting)}
-        for stop in sorted(partings):
+        partings = {self._shared_pages(sample, other) for other in waiting}
+        for stop in sorted(partings | {num_cached, self._last_turn(sample), last}):
             if stop <= last and (stop - depth) * self._page_size >= _LEAST_GAIN and not self._has(keys[stop - 1]):
                 stops.append(depth := stop)
                 self._promised.add(keys[stop - 1])
@@ -102,7 +102,7 @@ class Snapshots:
         return key in self._used or key in self._unused
 
     def _use(self, key: bytes) -> int:
-        row = self._used[key] = self._used.pop(key, None) or self._unused.pop(key)
+        row = self._used[key] = (self._used if key in self._used else self._unused).pop(key)
         if 2 * len(self._used) > len(self._rows):
             self._unused.update([self._used.popitem(last=False)])
         return row
