@@ -50,3 +50,16 @@ def gelu_and_mul(gate_up: Tensor, *, invariant: bool = True) -> Tensor:
     gate = gate.float()
     denominator = (gate * gate).mul_(GELU_CUBIC).add_(GELU_LINEAR).mul_(gate).neg_().exp_().add_(1)
     return torch.div(gate, denominator, out=denominator).to(up.dtype).mul_(up)
+
+
+@with_triton_twin
+def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """`rms_norm` of each head times silu(gate). Both are [T, heads, dim]."""
+    gate = gate.float()
+    return (gate / gate.neg().exp_().add_(1)).mul_(rms_norm(x, weight, eps)).to(x.dtype)
+
+
+@with_triton_twin
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    """x * sigmoid(gate). Both are [T, heads, dim]."""
+    return (x / gate.float().neg().exp_().add_(1)).to(x.dtype)

@@ -99,3 +99,39 @@ def silu_and_mul(gate_up: Tensor, *, invariant: bool = True) -> Tensor:
 
 def gelu_and_mul(gate_up: Tensor, *, invariant: bool = True) -> Tensor:
     return _gate(gate_up, gelu=True)
+
+
+@triton.jit
+def _head_gate_kernel(
+    x, gate, weight, out, eps, x_token, x_head, gate_token, gate_head,
+    HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_DIM: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """With a weight this is `gated_rms_norm`, and without one `sigmoid_gate`."""
+    await_inputs(OVERLAP)
+    token, dims = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_DIM)[None, :]
+    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    inside = (heads < HEADS) & (dims < DIM)
+    values = tl.load(x + token * x_token + heads * x_head + dims, mask=inside, other=0).to(tl.float32)
+    logits = tl.load(gate + token * gate_token + heads * gate_head + dims, mask=inside, other=0).to(tl.float32)
+    if weight is not None:
+        values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / DIM + eps)
+        values *= tl.load(weight + dims, mask=dims < DIM, other=0).to(tl.float32) * logits
+    tl.store(out + (token * HEADS + heads) * DIM + dims, values / (1 + tl.exp(-logits)), mask=inside)
+
+
+def _gate_heads(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    x, gate, out, (tokens, heads, dim) = dense_rows(x), dense_rows(gate), x.new_empty(x.shape), x.shape
+    block_heads = ceil_div(GATE_BLOCK, power_of_two(dim))
+    _head_gate_kernel[tokens, ceil_div(heads, block_heads)](
+        x, gate, weight, out, eps, *x.stride()[:2], *gate.stride()[:2],
+        HEADS=heads, DIM=dim, BLOCK_HEADS=block_heads, BLOCK_DIM=power_of_two(dim), **gpu_of(x.device).overlap,
+    )  # fmt: skip
+    return out
+
+
+def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _gate_heads(x, gate, dense_rows(weight), eps)
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    return _gate_heads(x, gate, None, 0.0)

@@ -1,7 +1,8 @@
 """Recurrent layers over a flat batch: a short causal convolution, and the gated delta rule.
 
-Both read and write pools of states as StateBatch says. Tokens that belong to no sequence come out finite. With
-`invariant`, a sequence's outputs and state are the same, bit for bit, in any batch and however it is cut into steps.
+Both read and write pools of states, whose rows must each be contiguous, as StateBatch says. Tokens that belong to no
+sequence come out finite. With `invariant`, a sequence's outputs and state are the same, bit for bit, in any batch and
+however it is cut into steps.
 """
 
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from structgen_kernels.dispatch import with_triton_twin
 from structgen_kernels.layouts import StateBatch
 from structgen_kernels.recurrent_plan import plan_chunks, plan_windows
 
@@ -18,6 +20,7 @@ NORM_EPS = 1e-6
 _NEGLIGIBLE_DECAY = -40.0  # Smaller factors become zero, because their products would be denormal and so slow.
 
 
+@with_triton_twin
 def causal_conv(
     x: Tensor,  # [T, channels]
     weight: Tensor,  # [channels, width]; the last column is for the token itself
@@ -42,6 +45,7 @@ def causal_conv(
     return total.to(x.dtype)
 
 
+@with_triton_twin
 def gated_delta(
     q: Tensor,  # [T, key_heads, key_dim]
     k: Tensor,  # [T, key_heads, key_dim]

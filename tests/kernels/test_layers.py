@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from structgen_kernels import PackedLinear, rms_norm, rope_and_store, silu_and_mul, store_kv
-from structgen_kernels.layers import gelu_and_mul
+from structgen_kernels.layers import gated_rms_norm, gelu_and_mul, sigmoid_gate
 from structgen_kernels.pools import HeadNorms
 from tests.kernels.closeness import assert_near
 
@@ -43,6 +43,13 @@ def test_gelu_and_mul(randn, invariant):
     gate_up[..., 0] = -200
     gate, up = gate_up.double().chunk(2, -1)
     assert_near(gelu_and_mul(gate_up, invariant=invariant), F.gelu(gate, approximate="tanh") * up)
+
+
+def test_gates_on_heads_cut_from_a_wider_projection(randn):
+    (x, gate), weight = (randn(3, 11, 2, 100) * 4).unbind(2), randn(100)
+    gate[..., 0] = -200
+    assert_near(sigmoid_gate(x, gate), x.double() * gate.double().sigmoid())
+    assert_near(gated_rms_norm(x, gate, weight, 1e-5), exact_norm(x, weight) * F.silu(gate.double()))
 
 
 def rotated(x, cos, sin):
