@@ -36,7 +36,7 @@ TOOLS = [
 MODELS = sorted(builtin._structural_tag_registry)
 _CHOICES = ["auto", "required", "none", {"type": "function", "function": {"name": "get"}}]
 _MARKER = re.compile(r"\]<\]minimax\[>\[|<[^<>\s]{3,40}>")
-_CLOSINGS = ['"', *(style.closing.replace("{key}", "city") for style in STYLES.values())]
+_CLOSINGS = ['"', *(style.closing.replace("{key}", "city") for style in STYLES.values() if not style.python)]
 _ODD = {bytes([code]) for code in range(256) if not 32 <= code < 127} - {b"\n"} | {b"\\"}
 _FEW = 40
 _MAX_TOKENS = 400

@@ -18,12 +18,13 @@ from benchmarks.grammars.cases import Case, read_cases
 from benchmarks.grammars.walks import judge_for
 from structgen_grammars import GrammarCompiler, GrammarError, Vocabulary
 from structgen_grammars.schema.styles.reading import read_arguments
+from structgen_grammars.schema.styles.spelling import spell_arguments
 from structgen_grammars.schema.styles.table import STYLES
 from structgen_grammars.schema.validator import Validator
 
 BEGIN, END = "<call>", "</call>"
 WIDEST = {"whitespace": "flexible", "key_order": "any", "extra_keys": True}
-_KINDS = {str: "string", bool: "boolean", type(None): "null", list: "array", dict: "object"}
+SHARED_STYLES = [name for name, style in STYLES.items() if not style.python]  # With xgrammar
 _END_TOKEN = 256
 
 
@@ -34,23 +35,7 @@ def call_tag(schema: Any, style: str) -> dict[str, Any]:
 
 def spell(value: Any, name: str) -> str:
     """The value as a chat template would write it."""
-    style = STYLES[name]
-    if not style.is_markup:
-        if isinstance(value, dict):
-            return "{" + ",".join(f"{key}:{spell(part, name)}" for key, part in value.items()) + "}"
-        if isinstance(value, list):
-            return "[" + ",".join(spell(part, name) for part in value) + "]"
-        return style.closing + value + style.closing if isinstance(value, str) else json.dumps(value)
-    elements = []
-    for key, part in value.items() if isinstance(value, dict) else ((style.item_key, item) for item in value):
-        if style.item and isinstance(part, dict | list):
-            text = spell(part, name)
-        else:
-            text = part if isinstance(part, str) else json.dumps(part, ensure_ascii=False)
-        slots = {"key": style.spell_key(key), "type": style.types.get(_KINDS.get(type(part), "number")), "gap": ""}
-        opening, pad = style.opening if isinstance(value, dict) else style.item, "\n" * style.newlines
-        elements.append(opening.format(**slots) + pad + text + pad + style.closing.format(**slots))
-    return "".join(elements)
+    return spell_arguments(value, STYLES[name])
 
 
 class Ours:
@@ -102,13 +87,14 @@ def admits(cursor: Ours | Theirs, text: str) -> bool:
 def walk(cursor: Ours | Theirs, style: str, rng: random.Random, max_steps: int = 3_000) -> str | None:
     """A random output, or None if it does not end in time. Where the choice is wide, it often tries to close."""
     text, terminator = b"", STYLES[style].terminator.encode()
+    closing = b"')=" * STYLES[style].python + b'">:<]},'
     for _ in range(max_steps):
         options = cursor.allowed()
         if _END_TOKEN in options:
             return text.decode(errors="replace")
         assert options, f"dead end after {text!r}"
         if len(options) > 8 and rng.random() < 0.25:
-            marks = [terminator] * (0 in options) + [bytes([byte]) for byte in b'">:<]},']  # JSON has no raw NUL.
+            marks = [terminator] * (0 in options) + [bytes([byte]) for byte in closing]  # JSON has no raw NUL.
             closers = (more for more in marks if more[0] in options)
             if more := next(filter(cursor.take, closers), b""):
                 text += more
@@ -179,7 +165,7 @@ def main() -> None:
     parser.add_argument("--log", type=argparse.FileType("w"), help="a file for each outcome with its text")
     args = parser.parse_args()
     cases = [c for c in read_cases(args.cases) if isinstance(c["schema"], dict) and c["schema"].get("type") == "object"]
-    compiler, names = GrammarCompiler(Vocabulary.of_bytes()), list(STYLES)
+    compiler, names = GrammarCompiler(Vocabulary.of_bytes()), SHARED_STYLES
     counts: Counter[str] = Counter()
     for index, case in enumerate(random.Random(args.seed).sample(cases, min(args.count, len(cases)))):
         style = names[index % len(names)]

@@ -9,7 +9,7 @@ from itertools import product, takewhile
 import pytest
 from tokenizers import AddedToken
 
-from benchmarks.grammars.styles import BEGIN, END, WIDEST, Ours, Theirs, admits, call_tag, spell, walk
+from benchmarks.grammars.styles import BEGIN, END, SHARED_STYLES, WIDEST, Ours, Theirs, admits, call_tag, spell, walk
 from benchmarks.grammars.walks import judge_for
 from structgen_grammars import (
     Constraint,
@@ -62,14 +62,16 @@ SPELLINGS = {
     "kimi_k3_xml": '<|open|>argument key="city" type="string"<|sep|>Oslo<|close|>argument<|sep|>'
     '<|open|>argument key="days" type="array"<|sep|>[1, 2]<|close|>argument<|sep|>',
     "gemma": '{city:<|"|>Oslo<|"|>,days:[1,2]}',
+    "python": "(city='Oslo', days=[1, 2])",
 }
+SPELLINGS |= {f"{name}_python": SPELLINGS[name] for name in ("qwen_xml", "gemma")}
 TRIP = record(city=STRING, days=array(INTEGER))
 
 
 def test_every_style_of_xgrammar_is_known():
     from xgrammar.structural_tag import JSONSchemaFormat
 
-    assert set(JSONSchemaFormat.model_fields["style"].annotation.__args__) == {"json", *STYLES}
+    assert set(JSONSchemaFormat.model_fields["style"].annotation.__args__) == {"json", *SHARED_STYLES}
 
 
 @every_style
@@ -146,7 +148,7 @@ def test_the_options_apply(by_byte, style):
     assert takes(by_byte.structural_tag(tag, extra_keys=True), spell({"a": 1, "c d": [{"e": None}]}, style))
 
 
-@every_style
+@pytest.mark.parametrize("style", [name for name, style in STYLES.items() if style.terminator])
 def test_no_string_holds_the_closing_marker(by_byte, style):
     marker = STYLES[style].terminator
     schema = record(a={"type": "string", "maxLength": 60}, b=array(STRING), c={"enum": ["x", marker]})
@@ -338,14 +340,17 @@ def test_a_marker_may_be_its_token(by_marker, style):
     assert grammar.check(BEGIN + SPELLINGS[style] + END)
 
 
-@pytest.mark.parametrize("style", ["qwen_xml", "glm_xml", "cohere_xml", "gemma"])
+@pytest.mark.parametrize("style", ["qwen_xml", "glm_xml", "cohere_xml", "gemma", "python"])
 def test_the_guard_s_mask_is_what_it_accepts(by_marker, style):
     words = array({"type": "string", "pattern": "^(to|the|then)[0-9]{0,2}$"}, uniqueItems=True)
     schema = {"type": "object", "patternProperties": {"^(a|an|and)[0-9]{0,2}$": words}, "additionalProperties": False}
     grammar, vocabulary = by_marker.structural_tag(call_tag(schema, style)), by_marker.vocabulary
     body = spell({"an": ["the", "then", "the12"], "a12": [], "and": ["to"]}, style)
+    body = body.replace('"', "'", 4 * (style == "python"))
     likely = [
-        t for t, text in enumerate(vocabulary.text_bytes) if 0 < len(text) < 5 and not text.strip(b'<>=":,[]thenad12')
+        t
+        for t, text in enumerate(vocabulary.text_bytes)
+        if 0 < len(text) < 5 and not text.strip(b"<>=\":,[]'() thenad12")
     ]
     matcher = grammar.matcher()
     for token in driving.tokens_of(vocabulary, *parts_of(by_marker, body)):
@@ -371,7 +376,7 @@ def test_verbatim_strings_are_pieces_of_the_source(by_byte, style):
         assert not grammar.check(BEGIN + spell(good | change, style) + END, source)
 
 
-@every_style
+@pytest.mark.parametrize("style", SHARED_STYLES)
 def test_walks_agree_with_xgrammar_both_ways(by_byte, style):
     optional = {"c": {"type": "boolean"}, "d": {"type": ["string", "null"]}, "e": record(f={"const": 1}, g=STRING)}
     schema = record(a=STRING, b=array({"type": "integer", "minimum": 0, "maximum": 99}, maxItems=2))
@@ -415,7 +420,7 @@ def test_a_budget_is_kept_wherever_it_falls(by_byte, style):
         assert grammar.check(text.decode())
 
 
-@pytest.mark.parametrize("style", ["glm_xml", M3, "gemma"])
+@pytest.mark.parametrize("style", ["glm_xml", M3, "gemma", "python"])
 def test_the_check_does_not_rest_on_the_masks(by_byte, style):
     """A grammar that has the masks of a looser schema still tells a value that its own does not admit."""
 

@@ -12,12 +12,14 @@ from structgen_grammars.jsontext.strings import spelt
 from structgen_grammars.matching.budget.json_closer import JsonCloser
 from structgen_grammars.matching.budget.json_reader import Phase, Reading
 from structgen_grammars.matching.budget.work import Work
+from structgen_grammars.matching.styled_literals import BEFORE_CALL, OUTSIDE, Place
 from structgen_grammars.schema.styles.table import BLANKS, GAP, KEY, TYPE, Style, pieces
 
 _MAX_GUESSES = 16
 _BLANKS = BLANKS.encode()
 _ANY_GAP, _ANY_NEWLINE = b"\0", b"\1"  # Stand in what is expected for whitespace that may be left out
 _KINDS = {b'"': "string", b"{": "object", b"[": "array", b"t": "boolean", b"f": "boolean", b"n": "null"}
+_ESCAPES = [bytes([code]) for code in b"\\'\"nrtbfu"]
 _BETWEEN, _IN_KEY, _IN_STRING, _IN_JSON = range(4)
 
 
@@ -28,6 +30,7 @@ class _Guess(NamedTuple):
     mode: int = _BETWEEN
     expected: bytes = b""  # The rest of a marker, after which the mode holds
     closings: tuple[bytes, ...] = ()  # Of the open elements
+    place: Place = OUTSIDE  # In Python's literals, which count as written in JSON
     origin: int = 0  # A place in the JSON from which it can be spelt
     written: bytes = b""  # The text since then, without whitespace that means nothing
 
@@ -44,7 +47,8 @@ class StyledCloser:
         self._json, self._style = json_closer, style
         self._terminator = style.terminator.encode()
         opening = b"{" * style.is_markup
-        self.start = Guesses(list(self._fed(_Guess(json_closer.start, origin=len(opening)), opening, work)))
+        first = _Guess(json_closer.start, place=BEFORE_CALL if style.is_call else OUTSIDE, origin=len(opening))
+        self.start = Guesses(list(self._fed(first, opening, work)))
 
     def read(self, state: Guesses, more: bytes, work: Work) -> Guesses | None:
         live = state.live
@@ -53,7 +57,7 @@ class StyledCloser:
             distinct: dict[object, _Guess] = {}
             for guess in (after for earlier in live for after in self._step(earlier, byte, work)):
                 frame = guess.json.frame
-                distinct.setdefault((*guess[1:4], guess.json.lexer, frame.ways, frame.slots, frame.phase), guess)
+                distinct.setdefault((*guess[1:5], guess.json.lexer, frame.ways, frame.slots, frame.phase), guess)
             live = list(islice(distinct.values(), _MAX_GUESSES))
         return Guesses(live) if live else None
 
@@ -63,15 +67,23 @@ class StyledCloser:
         return any(self._json.is_whole(guess.json, work) for guess in closed)
 
     def endings(self, state: Guesses, variety: int, work: Work) -> list[bytes]:
-        found = []
+        found: list[bytes] = []
         for guess in state.live:
+            if guess.place.is_escaped:
+                for byte in _ESCAPES:
+                    after = self.read(Guesses([guess]), byte, work)
+                    found += (byte + ending for ending in self.endings(after, variety, work)) if after else ()
+                continue
             # The type that an opening has named may not be that of the cheapest value.
             is_typed = self._style.types and guess.mode == _IN_JSON and guess.json.frame.phase is not Phase.VALUE
             count = max(variety, len(_KINDS)) if is_typed and not guess.json.lexer.begun else variety
             for ending in self._json.endings(guess.json, count, work):
+                if self._style.is_call:
+                    found.append(guess.place.respelt(ending))
+                    continue
                 with suppress(ValueError):  # In a tag, text that only looks like a value
                     text = self._spell(guess.json.text[guess.origin :] + ending, work)
-                    found += [text[len(guess.written) :]] * text.startswith(guess.written)
+                    found += [guess.place.respelt(text[len(guess.written) :])] * text.startswith(guess.written)
         return sorted(dict.fromkeys(found), key=len)
 
     def _fed(self, guess: _Guess, json_text: bytes, work: Work) -> Iterator[_Guess]:
@@ -79,6 +91,10 @@ class StyledCloser:
             yield guess._replace(json=reading)
 
     def _step(self, guess: _Guess, byte: bytes, work: Work) -> Iterator[_Guess]:
+        if self._style.is_call:
+            json_text, place = guess.place.after(byte)
+            yield from self._fed(guess._replace(place=place), json_text, work)
+            return
         if wanted := guess.expected[:1]:
             onward = guess._replace(expected=guess.expected[1:])
             if wanted == _ANY_GAP and byte in _BLANKS:
@@ -136,8 +152,12 @@ class StyledCloser:
             yield b'"', guess._replace(mode=_IN_STRING, expected=self._terminator, closings=(self._terminator,))
         elif guess.json.frame.awaits_key and byte != b"}":
             yield b'"' + _escaped(byte), guess._replace(mode=_IN_KEY, written=byte)
-        elif byte != b'"':
-            yield byte, guess._replace(written=guess.written + byte)
+        elif byte not in b"'\"":
+            yield self._as_json(guess, byte)
+
+    def _as_json(self, guess: _Guess, byte: bytes) -> tuple[bytes, _Guess]:
+        json_text, place = guess.place.after(byte) if self._style.python else (byte, OUTSIDE)
+        return json_text, guess._replace(place=place, written=guess.written + json_text)
 
     def _in_key(self, guess: _Guess, byte: bytes) -> Iterator[tuple[bytes, _Guess]]:
         style = self._style
@@ -163,7 +183,7 @@ class StyledCloser:
         frame, is_flat = guess.json.frame, not self._style.item
         is_inside = is_flat and frame.parent and frame.parent.parent
         if is_inside or byte.isalnum() or byte in b"+-." + b"[{" * is_flat:
-            yield byte, guess._replace(written=guess.written + byte)
+            yield self._as_json(guess, byte)
         elif byte in _BLANKS:
             yield b" ", guess
         elif guess.json.lexer.begun or frame.phase is Phase.VALUE:

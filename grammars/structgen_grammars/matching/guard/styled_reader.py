@@ -8,6 +8,7 @@ from structgen_grammars.jsontext.strings import quoted
 from structgen_grammars.matching.guard import reader
 from structgen_grammars.matching.guard.plan import GuardPlan
 from structgen_grammars.matching.guard.watch import OUTSIDE_STRINGS
+from structgen_grammars.matching.styled_literals import BEFORE_CALL, Place
 from structgen_grammars.schema.styles.table import BLANKS, Style, pieces
 
 # Where a text ends: between values, in a key, in the rest of an opening, in a string, in a number or literal, in an
@@ -22,6 +23,7 @@ class StyledState(NamedTuple):
     mode: int = MARKUP
     pending: bytes = b""  # What may be the beginning of a marker
     inner: reader.State | None = None  # In a skipped element that holds JSON, the reading of that
+    place: Place = BEFORE_CALL  # In a call
 
 
 class StyledReader:
@@ -32,7 +34,7 @@ class StyledReader:
         self._json_keys = {quoted(key): is_json for key, is_json in json_keys.items()}
         self._closing = style.closing.encode()
         self._leads = {True: style.lead.encode(), False: pieces(style.item)[0].encode()}
-        self._key_end = pieces(style.opening)[2][0].encode() if style.is_markup else b":"
+        self._key_end = pieces(style.opening)[2][0].encode() if style.is_markup else b"=" if style.is_call else b":"
         self._tail = pieces(style.opening)[-1].encode()
         self._types = {kind: name.encode() + self._tail for kind, name in style.types.items()}
         for index, place in enumerate(plan := list(plan)):
@@ -40,10 +42,12 @@ class StyledReader:
                 plan[index] = place | {"members": {style.spell_key(key): to for key, to in place["members"].items()}}
         start = reader.start(reader.load_plan(plan))
         self.start = StyledState(reader.feed(start, b"{" * style.is_markup) or start)
-        self.first_bytes = _BLANKS + (self._leads[True][:1] or b"[{")
+        self.first_bytes = b"(" if style.is_call else _BLANKS + (self._leads[True][:1] or b"[{")
 
     def feed(self, state: StyledState, data: bytes) -> StyledState | None:
         """The state after more text, or None if that completes a repeat."""
+        if self.style.is_call:
+            return state if state.mode == ENDED else _in_call(state, data)
         if state.mode in (STRING, SKIPPED) and not (state.pending or state.inner or self._closing[0] in data):
             return state if state.mode == SKIPPED else _write(state, _escaped(data), STRING)
         for at in range(len(data)):
@@ -61,6 +65,8 @@ class StyledReader:
         codes = {code for rival in rivals for code in rival[len(begun) : len(begun) + reach]}
         if state.mode == KEY:
             return codes.union(self._key_end, b"" if self.style.is_markup else _BLANKS)
+        if self.style.is_call:
+            return codes.union(b"'\"\\", _BLANKS)
         return codes.union(self._closing[:1], self._closing[len(state.pending) :][:1])
 
     def _step(self, state: StyledState, byte: bytes) -> StyledState | None:
@@ -129,6 +135,19 @@ class StyledReader:
             inner = reader.feed(inner, byte)
             return inner and StyledState(state.json, SKIPPED, text[cut:], inner)
         return StyledState(state.json, SKIPPED, text[cut:])
+
+
+def _in_call(state: StyledState, data: bytes) -> StyledState | None:
+    place, json_text = state.place, b""
+    for at in range(len(data)):
+        more, place = place.after(data[at : at + 1])
+        json_text += more
+        if place.depth == 0:
+            break
+    if (after := reader.feed(state.json, json_text)) is None:
+        return None
+    mode = ENDED if reader.has_ended(after) else STRING if place.quote else KEY if place.in_key else MARKUP
+    return StyledState(after, mode, b"\\" * place.is_escaped, place=place)
 
 
 def _goes_on_as_json(inner: reader.State, byte: bytes) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import cache
 from weakref import WeakKeyDictionary
 
 from cachetools import cached
@@ -24,6 +25,10 @@ from structgen_grammars.matching.guard.watch import MAX_PROBES, Watch
 from structgen_grammars.matching.matcher import Mask
 from structgen_grammars.vocabulary import Vocabulary
 
+# The tokens that can end one entry and begin another: in markup, elsewhere, and from inside a string in quotes. The
+# last are those of them that may also end the other entry.
+_AFTER_ELEMENT, _AFTER_VALUE, _AFTER_QUOTE, _PAST_NEXT = rb">\s*<", rb",", rb"['\"].*,", rb"['\"].*,.*[^\s\w]"
+
 
 class StyledWatch:
     """Watches one value of one output. `json` watches it too, and its probe is of the value's own rules.
@@ -43,7 +48,7 @@ class StyledWatch:
         self._feed, self._risky_bytes = styled.feed, styled.risky_bytes
         self._is_markup = styled.style.is_markup
         self._index = token_index(vocabulary)
-        self._leaping = _leaping_tokens(vocabulary)[self._is_markup]
+        self._vocabulary = vocabulary
         self._markers = [(token, vocabulary.token_bytes(token)) for token in markers]
         self._json = json
         self._next_bytes = next_bytes
@@ -62,12 +67,15 @@ class StyledWatch:
         if state.inner:
             self._json.clear(state.inner, mask)
         is_at_risk = self._is_at_risk(state)
+        leap = _AFTER_ELEMENT if self._is_markup else _AFTER_VALUE
         if state.mode in (STRING, SKIPPED) and not (state.pending or is_at_risk):
-            return
+            if not state.place.quote:
+                return
+            leap = _AFTER_QUOTE if _may_run_out(state.json[0]) else _PAST_NEXT
         for token, text in self._markers:
             if mask[token >> 5] >> (token & 31) & 1 and self.is_doomed(self._feed(state, text), text):
                 mask.view("uint32")[token >> 5] ^= 1 << (token & 31)
-        for text in self._leaping.allowed_by(mask):
+        for text in _leaping_tokens(self._vocabulary)(leap).allowed_by(mask):
             if self.is_doomed(self._feed(state, text), text):
                 self._index.forbid(text, mask)
         if is_at_risk:
@@ -121,9 +129,15 @@ class StyledWatch:
         raise GrammarLimitError(cause, keyword="uniqueItems", hint='Use key_order "schema", or drop uniqueItems.')
 
 
+def _may_run_out(frame: reader.Frame | None) -> bool:
+    """Whether this array or object, or one around it, could be stranded by a comma."""
+    while frame and frame.supply is None and not frame.twins:
+        frame = frame.parent
+    return frame is not None
+
+
 @cached(WeakKeyDictionary(), key=lambda vocabulary: vocabulary)
-def _leaping_tokens(vocabulary: Vocabulary) -> dict[bool, Tokens]:
-    """By whether the style is markup, the tokens that can end one entry and begin another."""
-    texts = list(enumerate(vocabulary.text_bytes))
-    patterns = {True: re.compile(rb">\s*<"), False: re.compile(rb",")}
-    return {key: Tokens([pair for pair in texts if pattern.search(pair[1])]) for key, pattern in patterns.items()}
+def _leaping_tokens(vocabulary: Vocabulary) -> Callable[[bytes], Tokens]:
+    """Gives the tokens that hold a pattern."""
+    texts = [pair for pair in enumerate(vocabulary.text_bytes) if b"," in pair[1] or b"<" in pair[1]]
+    return cache(lambda pattern: Tokens([pair for pair in texts if re.search(pattern, pair[1], re.DOTALL)]))

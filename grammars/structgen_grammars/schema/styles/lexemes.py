@@ -1,11 +1,13 @@
 """Terminals for strings that stand as they are, and for markup whose markers may be tokens."""
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from itertools import groupby
 from typing import NamedTuple
 
 from structgen_grammars.regex import charsets
+from structgen_grammars.regex.charsets import CharSet
 from structgen_grammars.regex.expressions import Op, Regex
 from structgen_grammars.schema.emit.lark import Lark, literal, times
 from structgen_grammars.schema.emit.string_lexemes import SOURCE_TERMINALS, StringLexemes, quoted
@@ -15,7 +17,25 @@ from structgen_grammars.schema.ir.shapes import Constants, Strings
 RAW = "RAW_"  # Before the name of a source's terminal: its pieces without JSON's escapes
 
 
-class RawLexemes(StringLexemes):
+class CharacterLexemes(StringLexemes, ABC):
+    """For strings whose characters are not spelt as in JSON."""
+
+    @abstractmethod
+    def _characters(self, chars: CharSet, canonical: bool) -> str:
+        """The body of the terminal for one character of a set."""
+
+    def _body(self, regex: Regex, canonical: bool) -> str:
+        if regex.op is Op.BOTH or regex.op is Op.NOT:
+            return super()._body(regex, canonical)
+        if regex.op is Op.CHARS:
+            return self._characters(regex.chars, canonical)
+        parts = [self._terminal(part, canonical) for part in regex.parts]
+        if regex.op is Op.REPEAT:
+            return parts[0] + times(regex.low, regex.high)
+        return (" " if regex.op is Op.SEQUENCE else " | ").join(parts)
+
+
+class RawLexemes(CharacterLexemes):
     """Each character is spelt as itself, or as `escapes` says."""
 
     def __init__(self, lark: Lark, escapes: Mapping[str, str]) -> None:
@@ -38,17 +58,10 @@ class RawLexemes(StringLexemes):
         quoted(text)  # It refuses half of a surrogate pair.
         return literal(text.translate(str.maketrans(dict(self._escapes))))
 
-    def _body(self, regex: Regex, canonical: bool) -> str:
-        if regex.op is Op.BOTH or regex.op is Op.NOT:
-            return super()._body(regex, canonical)
-        if regex.op is Op.CHARS:
-            escaped = [char for char in self._escapes if charsets.contains(regex.chars, ord(char))]
-            rest = charsets.invert([*charsets.invert(regex.chars), *charsets.of_text("".join(escaped))])
-            return " | ".join([f"/{charsets.spell(rest)}/"] * bool(rest) + list(map(self.listed, escaped)))
-        parts = [self._terminal(part, canonical) for part in regex.parts]
-        if regex.op is Op.REPEAT:
-            return parts[0] + times(regex.low, regex.high)
-        return (" " if regex.op is Op.SEQUENCE else " | ").join(parts)
+    def _characters(self, chars: CharSet, canonical: bool) -> str:
+        escaped = [char for char in self._escapes if charsets.contains(chars, ord(char))]
+        rest = charsets.invert([*charsets.invert(chars), *charsets.of_text("".join(escaped))])
+        return " | ".join([f"/{charsets.spell(rest)}/"] * bool(rest) + list(map(self.listed, escaped)))
 
 
 class Fixed(NamedTuple):

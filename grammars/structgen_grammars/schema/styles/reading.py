@@ -13,6 +13,9 @@ from structgen_grammars.schema.validator import Validator, parse_json
 MAX_READINGS = 1_000
 
 _GAP = f"[{BLANKS}]*+"
+_PYTHON_LEXEME = re.compile(rf"""{_GAP}(?:(['"])((?:\\.|(?!\1)[^\\])*+)\1|([][{{}}(),:]|[\w.+-]+))""", re.DOTALL)
+_KEYWORD = re.compile(rf"{_GAP}([^=()]++)=")
+_IN_JSON = {"True": "true", "False": "false", "None": "null", "(": "{", ")": "}", "\\'": "'", '"': '\\"'}
 _Path = tuple[str | int, ...]
 
 
@@ -41,6 +44,8 @@ def read_arguments(
         if style.is_markup:
             members, end = _Elements(text, style).run(start, style.opening)
             tree = _object(members)
+        elif style.is_call:
+            tree, end = _read_python(text, start)
         else:
             tree, end = _read_bare_keys(text, start, style)
         value, is_valid = _choose(tree, validator, source)
@@ -60,10 +65,38 @@ def _read_bare_keys(text: str, at: int, style: Style) -> tuple[Any, int]:
             raise ValueError(f"the value is unfinished or malformed at character {at}")
         if found["key"]:
             parts.append(json.dumps(found["key"].strip(BLANKS)) + ":")
+        elif mark := found["mark"]:
+            parts.append(_IN_JSON.get(mark, mark) if style.python else mark)
         else:
-            parts.append(found["mark"] or json.dumps(found["string"]))
+            parts.append(json.dumps(found["string"]))
         at, depth = found.end(), depth + (parts[-1] in ("[", "{")) - (parts[-1] in ("]", "}"))
     return parse_json(" ".join(parts)), at
+
+
+def _read_python(text: str, at: int) -> tuple[Any, int]:
+    """A literal, or keyword arguments in parentheses."""
+    parts: list[str] = []
+    opened: list[str] = []
+    while opened or not parts:
+        if opened == ["("] and parts[-1] in ("{", ",") and (found := _KEYWORD.match(text, at)):
+            parts.append(json.dumps(found[1]) + ":")
+        elif not (found := _PYTHON_LEXEME.match(text, at)):
+            raise ValueError(f"the value is unfinished or malformed at character {at}")
+        elif mark := found[3]:
+            parts.append(_IN_JSON.get(mark, mark))
+            opened[-1:] = [] if mark in ")]}" else opened[-1:] + [mark] * (mark in "([{")
+        else:
+            inside = re.sub(r'\\.|"', lambda escape: _IN_JSON.get(escape[0], escape[0]), found[2])
+            parts.append(json.dumps(json.loads(f'"{inside}"', strict=False)))
+        at = found.end()
+    return parse_json(" ".join(parts)), at
+
+
+def _parse_python(text: str) -> Any:
+    value, end = _read_python(text, 0)
+    if text[end:].strip(BLANKS) or text.lstrip(BLANKS).startswith("("):
+        raise ValueError("the text is not one literal")
+    return value
 
 
 class _Elements:
@@ -111,7 +144,7 @@ class _Elements:
         if self._style.item and not text.strip(BLANKS):
             return _Either([string, [], {}])
         try:
-            value = parse_json(text)
+            value = _parse_python(text) if self._style.python else parse_json(text)
         except (ValueError, RecursionError):
             return string
         is_string = isinstance(value, str) or (self._style.item and isinstance(value, list | dict))

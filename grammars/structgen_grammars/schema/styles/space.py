@@ -16,16 +16,16 @@ from structgen_grammars.schema.styles.table import STYLES, Style
 
 
 class StyledSpace(ValueSpace):
-    """No string holds the style's terminator, every key can stand bare, and markup has an object at its root."""
+    """No string holds the style's terminator, every key can stand bare, and the root is an object if it must be."""
 
     def __init__(
         self, document: SchemaDocument, options: Options, name: str, *, is_partial: bool, budget: Budget
     ) -> None:
         self.name = name
         self.style = style = STYLES[name]
-        self.barred = (style.terminator, *options.excludes)
+        self.barred = tuple(filter(None, (style.terminator, *options.excludes)))
         holding = rx.either(*map(containing, self.barred))
-        self._json_keys = keys_outside(holding)
+        self._json_keys = keys_outside(holding) if self.barred else Objects()
         self._bare_keys = keys_outside(rx.either(holding, rx.other_than(_bare_keys(style))))
         self.anything = Strings(barred=(Pattern(holding, holding),))  # The strings that can be spelt
         try:
@@ -40,22 +40,23 @@ class StyledSpace(ValueSpace):
 
     def _shapes(self, term: Term) -> list[Shape]:
         style, is_root = self.style, term is self.root
-        keys = self._bare_keys if is_root or style.item or not style.is_markup else self._json_keys
+        keys = self._bare_keys if is_root or style.item or not style.needs_object else self._json_keys
         shapes: list[Shape | None] = []
         for shape in super()._shapes(term):
             if isinstance(shape, Objects):
                 shapes.append(self.normaliser.algebra.meet(shape, keys, None))
-            elif not (is_root and style.is_markup):
+            elif not (is_root and style.needs_object):
                 is_at_risk = any(may_hold(shape, text) for text in self.barred)
                 shapes.append(self.normaliser.algebra.meet(shape, self.anything, None) if is_at_risk else shape)
         return [shape for shape in shapes if shape is not None]
 
     def _blame(self, error: GrammarError, plain: ValueSpace) -> GrammarError:
-        if self.style.is_markup and not any(layout.kind == "object" for layout in plain.choices(plain.root)):
+        if self.style.needs_object and not any(layout.kind == "object" for layout in plain.choices(plain.root)):
             cause = "the style spells only an object's members, and the schema admits no object"
             return UnsupportedSchemaError(cause, "#", "type", "Make the value a property of an object.")
         barred, in_keys = " or ".join(map(repr, self.barred)), self.style.not_in_keys
-        cause = f"the style cannot spell what is required here: no string may hold {barred}, and no key may be empty"
+        cause = "the style cannot spell what is required here: " + f"no string may hold {barred}, and " * bool(barred)
+        cause += "no key may be empty"
         cause += ", have a space at an end" * (not self.style.is_markup) + ", begin with /" * self.style.closes_by_name
         cause += f" or hold a control character{f' or one of {in_keys}' * bool(in_keys)}"
         return UnsupportedSchemaError(cause, error.pointer, error.keyword, 'Use the style "json".')

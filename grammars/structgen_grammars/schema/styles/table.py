@@ -1,13 +1,14 @@
-"""The styles, by the names that xgrammar's `json_schema` format gives them."""
+"""The styles, by their names in a `json_schema` format. All but those with Python's literals are xgrammar's too."""
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from structgen_grammars.errors import UnsupportedSchemaError
 
 BLANKS = " \t\r\n"
 KEY, TYPE, GAP = "{key}", "{type}", "{gap}"
+_PARENTHESES = "()"
 _SLOT = re.compile(r"(\{(?:key|type|gap)\})")
 
 
@@ -15,7 +16,8 @@ _SLOT = re.compile(r"(\{(?:key|type|gap)\})")
 class Style:
     """An object is a run of elements: `opening`, a member's value, `closing`. Strings stand there unquoted.
 
-    Without an `opening`, the style is JSON with bare keys, and with `closing` on both sides of a raw string.
+    Without an `opening`, the style is JSON with bare keys, and with `closing` on both sides of a raw string. If
+    `closing` is a pair of parentheses, they enclose the keyword arguments of a Python call.
     """
 
     opening: str
@@ -27,10 +29,20 @@ class Style:
     escapes: Mapping[str, str] = field(default_factory=dict)  # In keys
     newlines: bool = False  # A newline on either side of a string is no part of it.
     is_tight: bool = False  # No whitespace stands around a number, a boolean or null.
+    python: bool = False  # Where JSON may stand, so may Python's literals.
 
     @property
     def is_markup(self) -> bool:
         return bool(self.opening)
+
+    @property
+    def is_call(self) -> bool:
+        return self.closing == _PARENTHESES
+
+    @property
+    def needs_object(self) -> bool:
+        """Whether it spells only the members of an object."""
+        return self.is_markup or self.is_call
 
     @property
     def lead(self) -> str:
@@ -39,8 +51,8 @@ class Style:
 
     @property
     def terminator(self) -> str:
-        """What ends a string, which therefore cannot hold it."""
-        return self.closing.partition("</" + KEY)[0]
+        """What ends a string, which therefore cannot hold it. A call's strings have escapes instead."""
+        return "" if self.is_call else self.closing.partition("</" + KEY)[0]
 
     @property
     def closes_by_name(self) -> bool:
@@ -101,7 +113,9 @@ STYLES = {
         escapes={"&": "&amp;", '"': "&quot;"},
     ),
     "gemma": Style("", '<|"|>', not_in_keys="<:,{}[]"),
+    "python": Style("", _PARENTHESES, not_in_keys="=,()'\"\\", python=True),
 }
+STYLES |= {f"{name}_python": replace(STYLES[name], python=True) for name in ("qwen_xml", "gemma")}
 
 
 def style_named(name: str, pointer: str | None = None) -> Style:

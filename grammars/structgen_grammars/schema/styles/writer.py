@@ -18,6 +18,7 @@ from structgen_grammars.schema.ir.shapes import Constants, Numbers, Pattern, Sca
 from structgen_grammars.schema.ir.terms import ALWAYS, Term, followed
 from structgen_grammars.schema.layout.layouts import Extra, Layout, Member, RecordLayout, SeriesLayout
 from structgen_grammars.schema.styles.lexemes import Fixed, Markup, RawLexemes
+from structgen_grammars.schema.styles.literals import PythonWriter, with_python_words
 from structgen_grammars.schema.styles.space import StyledSpace, may_hold
 from structgen_grammars.schema.styles.table import BLANKS, GAP, KEY, TYPE, pieces
 
@@ -29,7 +30,8 @@ _LIKE_JSON = rx.sequence(_BLANKS, rx.one_of(charsets.of_text("[{")), rx.ANYTHING
 
 def styled_writer(space: StyledSpace, prefix: str, canonical: bool, tokens: Mapping[str, int]) -> "StyledWriter":
     """`tokens` are the style's markers that are tokens of their own."""
-    return (ElementWriter if space.style.is_markup else BareKeyWriter)(space, prefix, canonical, tokens)
+    kind = ElementWriter if space.style.is_markup else CallWriter if space.style.is_call else BareKeyWriter
+    return kind(space, prefix, canonical, tokens)
 
 
 class StyledWriter(RuleWriter):
@@ -62,6 +64,10 @@ class StyledWriter(RuleWriter):
     def _any_key(self, extra: Extra) -> str:
         return self.lark.terminal(" | ".join(self._raw(key, self._keys) for key in extra.keys))
 
+    def _share_tables(self, inner: RuleWriter) -> None:
+        """Let another writer add to these rules."""
+        vars(inner).update({name: vars(self)[name] for name in vars(inner).keys() & vars(self).keys()})
+
 
 class BareKeyWriter(StyledWriter):
     """JSON with other strings and keys. Its standard spelling has no spaces."""
@@ -73,7 +79,9 @@ class BareKeyWriter(StyledWriter):
 
     def _scalar(self, shape: Scalar, canonical: bool, pointer: str = "#") -> str:
         if isinstance(shape, Numbers) or shape.kind != "string":
-            return super()._scalar(shape, canonical, pointer)
+            terminal = super()._scalar(shape, canonical, pointer)
+            is_widened = self._style.python and not self._canonical  # The guard would tell `None` from `null`.
+            return with_python_words(terminal, shape, self.lark) if is_widened else terminal
         quote, lexeme = Fixed(self._style.closing), self._markup.lexeme
         endings = (lexeme(text, quote) for text in (self._raw(shape, self._texts), *self._quick(shape)))
         return self.lark.rule(f"{lexeme(quote)} ({' | '.join(endings)})")
@@ -86,6 +94,34 @@ class BareKeyWriter(StyledWriter):
 
     def _pair(self, key: str, value: Term) -> str:
         return f"{self._markup.lexeme(key, self._marks.colon)} {self._value(value)}"
+
+
+class CallWriter(StyledWriter):
+    """Keyword arguments in parentheses, whose values are Python's literals."""
+
+    def __init__(self, space: StyledSpace, prefix: str, canonical: bool, tokens: Mapping[str, int]) -> None:
+        super().__init__(space, prefix, canonical, tokens)
+        self._literals = PythonWriter(space, prefix, canonical)
+        self._share_tables(self._literals)
+        gap = blanks(space.options.max_whitespace) * self._flexible
+        parentheses = Brackets(self.lark.terminal(f'"(" {gap}'), self.lark.terminal(f'{gap} ")"'), '")"')
+        self._marks = self._marks._replace(braces=parentheses)
+
+    def write(self) -> str:
+        root = self._space.root
+        start = " | ".join(self._layout(layout, root) for layout in self._space.choices(root))
+        self._literals.finish()
+        self.terms[root] = ""
+        return start
+
+    def _member(self, member: Member) -> ListEntry:
+        return ListEntry(self._keyword(self._keys.listed(member.name), member.value), member.required)
+
+    def _extras(self, extras: Sequence[Extra]) -> str:
+        return self.lark.rule(" | ".join(self._keyword(self._any_key(e), e.value) for e in extras)) if extras else ""
+
+    def _keyword(self, key: str, value: Term) -> str:
+        return f"{self._markup.lexeme(key, Fixed('='))} {self._literals._value(value)}"
 
 
 class _InnerJsonWriter(RuleWriter):
@@ -101,13 +137,18 @@ class _InnerJsonWriter(RuleWriter):
         return self.lark.terminal(f"{free} & ~(/(?s:.*)/ ({' | '.join(map(literal, self._space.barred))}) {ANY_BYTES})")
 
 
+class _InnerPythonWriter(_InnerJsonWriter, PythonWriter):
+    """The same for Python's literals."""
+
+
 class ElementWriter(StyledWriter):
     """Objects and arrays as runs of elements. Whitespace after the root's last element is left to what follows."""
 
     def __init__(self, space: StyledSpace, prefix: str, canonical: bool, tokens: Mapping[str, int]) -> None:
         super().__init__(space, prefix, canonical, tokens)
-        self._json = _InnerJsonWriter(space, prefix, canonical)  # It shares our tables.
-        vars(self._json).update({name: vars(self)[name] for name in vars(self._json)})
+        has_literals = self._style.python and not _may_be_guarded_inside(space)  # There the guard reads only JSON.
+        self._json = (_InnerPythonWriter if has_literals else _InnerJsonWriter)(space, prefix, canonical)
+        self._share_tables(self._json)
         self._marks = Punctuation("", "", _NOTHING, _NOTHING)
         self._gap = self.lark.terminal(blanks(space.options.max_whitespace))
         self._seen: dict[Term, None] = {space.root: None}
@@ -225,7 +266,10 @@ class ElementWriter(StyledWriter):
             return f"{'' if self._style.item else gap} {self._contents[id(layout)]} {lexeme(gap, *closing)}"
         if isinstance(layout, Numbers) or layout.kind != "string":
             gap = "" if self._style.is_tight else gap
-            return lexeme(gap, self._json._scalar(layout, self._canonical, term.pointer), gap, *closing)
+            word = self._json._scalar(layout, self._canonical, term.pointer)
+            return lexeme(
+                gap, with_python_words(word, layout, self.lark) if self._style.python else word, gap, *closing
+            )
         pad = [Fixed("\n")] * self._style.newlines
         quick = [lexeme(*pad, text, *pad, *closing) for text in self._quick(layout)]
         return " | ".join([lexeme(self._string(layout), *closing), *quick])
@@ -238,6 +282,24 @@ class ElementWriter(StyledWriter):
             return rf'"\n"? {text} "\n"?'
         inner = self.lark.terminal(f"{text} & ~{_NEWLINE_AT_AN_END}")
         return self.lark.terminal(rf'"\n" {text} "\n" | "\n"? {inner} "\n"?')
+
+
+def _may_be_guarded_inside(space: StyledSpace) -> bool:
+    """Whether an array or object below the root may have keys or items that the guard must compare."""
+    pending, seen = [space.root], set()
+    while pending:
+        term = followed(pending.pop())
+        for layout in () if term in seen else space.choices(term):
+            if isinstance(layout, RecordLayout):
+                if term is not space.root and (layout.unordered or layout.extra_values()):
+                    return True
+                pending += layout.values()
+            elif isinstance(layout, SeriesLayout):
+                if layout.shape.unique or layout.stages:
+                    return True
+                pending += [*layout.shape.prefix, layout.shape.rest]
+        seen.add(term)
+    return False
 
 
 def _is_compound(layout: Layout) -> bool:
