@@ -25,6 +25,14 @@ class PromptImage:
     digest: str  # Of the content; equal digests give equal embeddings.
     positions: list[int]  # Its placeholder tokens in the prompt.
     pixels: dict[str, np.ndarray] = field(compare=False, repr=False)  # By the vision encoder's argument names.
+    both_ways: bool = False  # Its tokens see its later ones in some layers, so no chunk may end inside it.
+    # [3, len(positions)] int32: each placeholder's time, row and column for RoPE, less the position of the first.
+    rope_offsets: np.ndarray | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def rope_shift(self) -> int:
+        """What the image adds to the RoPE position of each later token, beyond one for each of its own."""
+        return 0 if self.rope_offsets is None else int(self.rope_offsets.max()) + 1 - len(self.positions)
 
 
 class ImageEncoder:
