@@ -13,11 +13,11 @@ from structgen.models.errors import ModelError
 from structgen.models.kv_pool import KVPool, KVShape
 from structgen.models.positions import SwitchedRope
 from structgen.models.state_pool import StatePool
+from structgen.models.vision import attends_both_ways
 from structgen_kernels import paged_attention, store_kv
 
 # No mask function is registered under this name, so transformers builds no attention mask.
 _IMPLEMENTATION = "structgen"
-_UNSUPPORTED_ARGUMENTS = {"s_aux": "attention sinks", "position_bias": "a learned position bias"}
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,11 @@ class PagedStep:
         return self.kernel_options["invariant"]
 
     def attend(self, index: int, query: Tensor, key: Tensor, value: Tensor, settings: dict[str, Any]) -> Tensor:
-        """Take [T, heads, dim] tensors and the kernel's scale, window and soft cap; return [T, heads, v_dim]."""
+        """Take [T, heads, dim] tensors and the layer's own arguments of the kernel; return [T, heads, v_dim]."""
         keys, values = self.pool.layers[index]
         with torch._C.DisableTorchFunction():  # Bypass InvariantMode: our kernels have their own invariant form.
-            store_kv(key, value, keys, values, self.batch.kv_rows)
+            if index not in self.pool.borrowed:
+                store_kv(key, value, keys, values, self.batch.kv_rows)
             return paged_attention(query, keys, values, self.batch.attention, **settings, **self.kernel_options)
 
 
@@ -47,13 +48,18 @@ class SurveyStep:
 
     shapes: dict[int, KVShape] = field(default_factory=dict)
     settings: dict[int, dict[str, Any]] = field(default_factory=dict)
+    borrowed: dict[int, int] = field(default_factory=dict)  # The layer whose keys and values each of these reads.
+    keys: dict[int, Tensor] = field(default_factory=dict)  # Kept, so that no other gets the address of one.
     query_heads: int = 0
 
     def attend(self, index: int, query: Tensor, key: Tensor, value: Tensor, settings: dict[str, Any]) -> Tensor:
-        if index in self.shapes:
+        if index in self.settings:
             raise ModelError("it attends more than once in a layer")
-        is_latent = value.data_ptr() == key.data_ptr()
-        self.shapes[index] = KVShape(key.shape[1], key.shape[2], value.shape[2], is_latent)
+        if owners := [other for other, keys in self.keys.items() if keys.data_ptr() == key.data_ptr()]:
+            self.borrowed[index] = owners[0]
+        else:
+            is_latent = value.data_ptr() == key.data_ptr()
+            self.shapes[index], self.keys[index] = KVShape(key.shape[1], key.shape[2], value.shape[2], is_latent), key
         self.settings[index] = settings
         self.query_heads = query.shape[1]
         return query.new_zeros(*query.shape[:2], value.shape[2])
@@ -100,13 +106,14 @@ def _attention_forward(
         raise ModelError("its layers do not pass keyword arguments on to their attention")
     if attention_mask is not None:
         raise ModelError("it builds an attention mask of its own")
-    for name, feature in _UNSUPPORTED_ARGUMENTS.items():
-        if kwargs.get(name) is not None:
-            raise ModelError(f"it uses {feature}")
+    if kwargs.get("position_bias") is not None:
+        raise ModelError("it uses a learned position bias")
     settings = {
         "scale": query.shape[-1] ** -0.5 if scaling is None else scaling,
         "window": kwargs["sliding_window"] if "sliding_window" in kwargs else _configured_window(module),
         "soft_cap": kwargs.get("softcap"),
+        "sinks": kwargs.get("s_aux"),
+        "both_ways": attends_both_ways(getattr(module, "config", None), module.layer_idx),
     }
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
     if latent.is_latent(module):

@@ -24,6 +24,8 @@ class ForwardBatch:
     image_embeddings: Tensor | None = None  # [N, hidden]
     wanted_rows: Tensor | None = None  # [W] int64; the hidden states of all other tokens may come out as anything
     states: StateBatch | None = None  # For a model with recurrent layers.
+    image_layers: Tensor | None = None  # [n, N, hidden], added at `image_rows` after each of the first n layers
+    rope_positions: Tensor | None = None  # [3, T] int32, in place of `positions`: time, height and width
 
     def clear_memos(self) -> None:
         """Have the next pass derive its indices again, as one that is being captured must."""

@@ -11,19 +11,20 @@ from structgen.models.attention import AttentionHook, PagedStep, Step, SurveySte
 from structgen.models.batch import ForwardBatch
 from structgen.models.devices import choose_kv_dtype
 from structgen.models.edits import Snapshot, intercepts_calls
-from structgen.models.errors import ModelError
 from structgen.models.fused import FusedDecoder, can_fuse
 from structgen.models.head import Head, OuterHead
 from structgen.models.images import IMAGE_FAMILIES, PromptImage
 from structgen.models.invariant import InvariantMode
 from structgen.models.kv_pool import KVPool
 from structgen.models.lora import Adapters
+from structgen.models.module_inputs import text_inputs, with_images
 from structgen.models.options import ModelOptions
 from structgen.models.paged import PagedModel
 from structgen.models.positions import alibi_slopes, find_switched_rope, trained_length, uses_alibi
 from structgen.models.recurrent import RecurrentHook
 from structgen.models.state_pool import StatePool
 from structgen.models.support import refusal
+from structgen.models.vision import image_features
 from structgen.models.weights import Weights
 
 
@@ -57,7 +58,7 @@ class DecoderModel(PagedModel):
         kv_dtype = choose_kv_dtype(
             options.kv_cache_dtype, torch.float16 if options.quantization == "int8" else self.dtype
         )
-        self.pool = KVPool(self._survey.shapes, kv_dtype, self.device)
+        self.pool = KVPool(self._survey.shapes, self._survey.borrowed, kv_dtype, self.device)
         self.kv_bytes_per_token = self.pool.bytes_per_token
         self._kernel_options = {"invariant": self._invariant, "reuse_plan": True, "alibi_slopes": self._alibi_slopes()}
 
@@ -84,14 +85,18 @@ class DecoderModel(PagedModel):
             self.states.allocate(num_rows)
 
     def forward(self, batch: ForwardBatch) -> Tensor:
-        embeddings = self._embedding(batch.input_ids[None])[0]
+        ids = batch.input_ids
+        if batch.image_rows is not None:  # As in transformers, where a placeholder's id may have no embedding.
+            ids = ids.index_fill(0, batch.image_rows, self._decoder.config.pad_token_id or 0)
+        embeddings = self._embedding(ids[None])[0]
         if batch.image_rows is not None and batch.image_embeddings is not None:
             embeddings.index_copy_(0, batch.image_rows, batch.image_embeddings.to(embeddings.dtype))
         step = PagedStep(batch, self.pool, self.states, self._kernel_options)
         if self._fused is not None:
             return self._fused(embeddings, step)
         with self._adapters.applied(batch.adapters), self._mode:
-            return self._run_modules(batch.input_ids, embeddings, batch.positions, step)
+            inputs = text_inputs(self._decoder, ids, embeddings, batch.positions)
+            return self._run_modules(with_images(self._decoder, inputs, embeddings, batch), step)
 
     def logits(self, hidden: Tensor, token_ids: Tensor | None = None) -> Tensor:
         with self._mode if self._head_edited else nullcontext():
@@ -100,13 +105,7 @@ class DecoderModel(PagedModel):
     def image_embeddings(self, image: PromptImage) -> Tensor:
         if not self.takes_images:
             return super().image_embeddings(image)
-        inputs = {name: torch.tensor(array, device=self.device) for name, array in image.pixels.items()}
-        inputs["pixel_values"] = inputs["pixel_values"].to(self.dtype)
-        features = self.module.get_image_features(**inputs, return_dict=True).pooler_output
-        embeddings = torch.cat([part.reshape(-1, part.shape[-1]) for part in features])
-        if len(embeddings) != len(image.positions):
-            raise ModelError(f"The image gave {len(embeddings)} embeddings for {len(image.positions)} placeholders.")
-        return embeddings
+        return image_features(self.module, image, self.dtype)
 
     def apply(self, func: Callable[[Any], Any]) -> list[Any]:
         with torch.inference_mode(False), torch.no_grad():
@@ -165,12 +164,9 @@ class DecoderModel(PagedModel):
         else:
             self._head = Head(linear, self._decoder.config, self._projections, invariant=self._invariant)
 
-    def _run_modules(self, ids: Tensor, embeddings: Tensor, positions: Tensor, step: Step) -> Tensor:
-        # Given ids, transformers looks for padding in them, which waits for the GPU. Only Gemma 4 must have them.
-        needs_ids = hasattr(self._decoder, "embed_tokens_per_layer")
-        inputs = {"input_ids": ids[None]} if needs_ids else {"inputs_embeds": embeddings[None]}
+    def _run_modules(self, inputs: dict[str, Any], step: Step) -> Tensor:
         self._recurrent.step = step if isinstance(step, PagedStep) else None
-        output = self._decoder(**inputs, position_ids=positions[None].long(), use_cache=False, paged_step=step)
+        output = self._decoder(**inputs, use_cache=False, paged_step=step)
         self._decoder_output = type(output)
         return output[0][0]
 
@@ -178,7 +174,8 @@ class DecoderModel(PagedModel):
         survey = SurveyStep()
         ids = positions = torch.arange(2, device=self.device)
         try:
-            self._run_modules(ids, self._decoder.get_input_embeddings()(ids), positions, survey)
+            embeddings = self._decoder.get_input_embeddings()(ids)
+            self._run_modules(text_inputs(self._decoder, ids, embeddings, positions), survey)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

@@ -31,7 +31,10 @@ class KVShape:
 class KVPool:
     """Each layer's keys and values, [pages, page_size, heads, dim], by the layer's index."""
 
-    def __init__(self, shapes: dict[int, KVShape], dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, shapes: dict[int, KVShape], borrowed: dict[int, int], dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.borrowed = borrowed  # Layers that store nothing, as Gemma 4's last ones, and whose tensors they read.
         self._shapes = shapes
         self._dtype = dtype
         self._device = device
@@ -52,6 +55,7 @@ class KVPool:
             keys = zeros((*rows, shape.key_dim))
             values = keys[..., : shape.value_dim] if shape.latent else zeros((*rows, shape.value_dim))
             self.layers[index] = (keys, values)
+        self.layers |= {index: self.layers[owner] for index, owner in self.borrowed.items()}
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

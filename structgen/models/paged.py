@@ -52,7 +52,7 @@ class PagedModel:
         raise ModelError("Embeddings need a model started with --is-embedding.")
 
     def image_embeddings(self, image: PromptImage) -> Tensor:
-        """Return what stands in for the image's placeholder tokens, [len(image.positions), hidden]."""
+        """Return what stands in for the image's placeholders, then any `image_layers`: [1 + n, N, hidden]."""
         raise ModelError("This model takes no images.")
 
     def apply(self, func: Callable[[Any], Any]) -> list[Any]:

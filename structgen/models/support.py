@@ -15,10 +15,12 @@ TESTED_FAMILIES = frozenset(
         "deepseek_v3",
         "gemma2",
         "gemma3_text",
+        "gemma4_text",
         "glm",
         "glm4",
         "gpt2",
         "gpt_neox",
+        "gpt_oss",
         "lfm2",
         "lfm2_moe",
         "llama",
@@ -53,7 +55,7 @@ def check_config(config: Any, *, generates: bool) -> None:
     if config.is_encoder_decoder or crosses:
         raise refusal(config, "it uses cross-attention, and only decoder-only models are supported")
     masked_lm = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    if masked_lm or getattr(text, "use_bidirectional_attention", False) is True:
+    if masked_lm or getattr(text, "use_bidirectional_attention", False) in (True, "all"):
         raise refusal(config, "it is a bidirectional encoder; start it with --is-embedding")
 
 

@@ -18,7 +18,8 @@ from tests.models.driver import (
 each_family = pytest.mark.parametrize("family", tiny.FAMILIES)
 needs_gpu = pytest.mark.skipif(tiny.DEVICE != "cuda", reason="needs an NVIDIA GPU")
 UNFUSED_EXPERTS = {"dbrx", "deepseek_v2", "deepseek_v3", "lfm2_moe", "qwen3_5_moe", "qwen3_next"}
-UNFUSED = {"cohere", "glm", "glm4", "gpt2", "gpt_neox", "lfm2", "qwen3_5"} | UNFUSED_EXPERTS
+UNFUSED_EXPERTS |= {"gemma4_moe", "gpt_oss"}
+UNFUSED = {"cohere", "gemma4", "glm", "glm4", "gpt2", "gpt_neox", "lfm2", "qwen3_5"} | UNFUSED_EXPERTS
 # A GPU is for 16-bit models, and each further type would compile every kernel again.
 NATIVE_DTYPE = "bfloat16" if tiny.DEVICE == "cuda" else "float32"
 
@@ -79,6 +80,10 @@ def test_latent_attention_stores_only_the_latent(saved, family):
     assert model.kv_bytes_per_token == latent_bytes
     for keys, values in model.pool.layers.values():
         assert values.data_ptr() == keys.data_ptr()
+
+
+def test_layers_that_share_keys_and_values_store_none(saved):
+    assert tiny.load(saved("gemma4")[0]).kv_bytes_per_token == 2 * 2 * (16 + 32) * 4
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "deepseek_v3"])

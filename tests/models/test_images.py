@@ -26,7 +26,7 @@ def test_logits_after_an_image_match_transformers(family, tmp_path):
 
     def execute(batch):
         rows = torch.tensor(image.positions, device=model.device)
-        batch = replace(batch, image_rows=rows, image_embeddings=model.image_embeddings(image))
+        batch = replace(batch, image_rows=rows, image_embeddings=model.image_embeddings(image)[0])
         return model.logits(model.forward(batch))
 
     with torch.no_grad():

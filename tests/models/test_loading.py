@@ -94,7 +94,6 @@ def test_end_tokens_come_from_both_configs(llama, load_format):
         ("vit", {}, "not a causal language model"),
         ("bloom", {}, "AttentionInterface"),
         ("jamba", {"num_hidden_layers": 2}, "only those of Qwen3.5"),
-        ("gpt_oss", tiny.GROUPED | {"num_local_experts": 4}, "attention sinks"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantized"),
     ],
 )

@@ -14,6 +14,7 @@ from structgen import Engine
 from structgen.engine.errors import EngineError
 from structgen.models.decoder import DecoderModel
 from tests.models import tiny
+from tests.models.through_core import check_through_core
 from tests.models.tiny import LONGROPE, SWITCH
 from tests.models_used import SMOL
 
@@ -87,6 +88,13 @@ def test_two_ranks_equal_one_and_a_dead_rank_stops_the_engine(tmp_path):
         os.kill(engine.apply_model(lambda _: os.getpid())[1], signal.SIGKILL)
         with pytest.raises(Exception, match="rank 1 was killed by signal 9"):
             generate(engine, prompts)
+
+
+@pytest.mark.parametrize("family", ["gemma4", "gemma4_moe", "gpt_oss"])
+def test_logits_match_whatever_the_engine_does(saved, family):
+    folder, reference = saved(family, with_tokenizer=True)
+    prompts = [(PROMPT * 2, ()), (PROMPT + PROMPT[::-1][:14], ())]
+    check_through_core(folder, prompts, lambda _, ids: reference(torch.tensor([ids]), use_cache=False).logits[0])
 
 
 def test_embeddings(saved):

@@ -80,6 +80,9 @@ _PARTIAL_MROPE = {
     }
 }
 _CONV = _DENSE | {"num_key_value_heads": 2, "num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+_GEMMA4 = GROUPED | _HYBRID | {"global_head_dim": 32, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 2.0}
+_SHARING_KV = {"num_hidden_layers": 4, "layer_types": _HYBRID["layer_types"] * 2, "num_kv_shared_layers": 2}
+_GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "mscale_all_dim": 1.0}
 
 # Case name -> (transformers' model type, config).
@@ -90,6 +93,18 @@ FAMILIES = {
     "qwen3": ("qwen3", GROUPED | {"tie_word_embeddings": True}),
     "gemma2": ("gemma2", GROUPED | _HYBRID | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}),
     "gemma3": ("gemma3_text", GROUPED | _HYBRID),
+    "gemma4": (
+        "gemma4_text",
+        _GEMMA4 | _SHARING_KV | {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": VOCAB},
+    ),
+    "gemma4_moe": (
+        "gemma4_text",
+        _GEMMA4 | _GEMMA4_EXPERTS | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        GROUPED | _HYBRID | {"intermediate_size": 64, "num_local_experts": 4, "num_experts_per_tok": 2},
+    ),
     "phi3": ("phi3", _DENSE | {"num_key_value_heads": 2, "sliding_window": WINDOW}),
     "phi3_partial_rope": ("phi3", _DENSE | {"num_key_value_heads": 2, "partial_rotary_factor": 0.75}),
     "gpt2": ("gpt2", _TOKENS | {"n_embd": 64, "n_layer": 2, "n_head": 4, "scale_attn_by_inverse_layer_idx": True}),
@@ -136,7 +151,7 @@ def randomized(build):
         for name, parameter in model.named_parameters():
             if name.endswith("A_log"):  # As it is made, a state would be forgotten within a token or two.
                 parameter -= 5
-            if parameter.ndim == 1:
+            if parameter.ndim == 1 or name.endswith("_bias"):
                 parameter += 0.1 * torch.randn_like(parameter)
     return model
 

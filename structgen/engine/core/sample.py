@@ -62,8 +62,8 @@ class CoreSample:
         "_num_borrowed", "_num_scores_taken", "_shares_lists", "cached_tokens", "confidence", "ending_ids", "finish",
         "is_detailed", "is_penalised", "last_forced", "logprobs", "max_tokens", "num_computed", "num_counted",
         "num_drafted", "num_forced", "num_preemptions", "num_prompt", "num_published", "num_reported", "page_keys",
-        "pages", "position_offset", "prompt_logprobs", "quiet_until", "request", "sampling", "slot", "spec", "steered",
-        "tokens", "truncates",
+        "pages", "position_offset", "prompt_logprobs", "quiet_until", "request", "rope_shift", "sampling", "slot",
+        "spec", "steered", "tokens", "truncates",
     )  # fmt: skip
 
     def __init__(self, spec: SampleSpec, eos_token_ids: frozenset[int] = frozenset()) -> None:
@@ -93,6 +93,7 @@ class CoreSample:
         self.num_published = 0  # Leading pages that were offered to the prefix cache.
         self.num_counted = 0  # Tokens that the slot's penalty counts have seen.
         self.position_offset = 0  # See PagedModel.rope_switch.
+        self.rope_shift = sum(image.rope_shift for image in spec.images)  # Of the positions after its last image.
         self.cached_tokens = 0
         self.num_preemptions = 0
 
@@ -148,6 +149,13 @@ class CoreSample:
     def num_own_pages(self) -> int:
         """About how many pages its end would free."""
         return len(self.pages) - self._num_borrowed
+
+    def cut_at(self, end: int) -> int:
+        """The first place from `end` on where a chunk may end, which is not among tokens that all see each other."""
+        for image in self.spec.images:
+            if image.both_ways and image.positions[0] < end <= image.positions[-1]:
+                return image.positions[-1] + 1
+        return end
 
     def share_prompt(self, other: "CoreSample") -> None:
         """Use the lists of another waiting sample, if they say the same."""

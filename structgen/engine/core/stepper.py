@@ -17,7 +17,8 @@ from structgen.engine.core.masks.builder import MaskBuilder
 from structgen.engine.core.masks.guide import Guide
 from structgen.engine.core.masks.table import MaskTable
 from structgen.engine.core.outbox import Outbox
-from structgen.engine.core.run.runner import ImageError, Runner
+from structgen.engine.core.run.images import ImageError
+from structgen.engine.core.run.runner import Runner
 from structgen.engine.core.sample import NOTHING, CoreSample, Draw, Settled
 from structgen.engine.core.sampling.draw_queue import DrawQueue
 from structgen.engine.core.sampling.processors import LogitProcessors

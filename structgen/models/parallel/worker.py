@@ -46,9 +46,10 @@ def pack_batch(batch: ForwardBatch) -> dict[str, np.ndarray]:
         "query_start": attention.query_start,
         "seq_lens": attention.seq_lens,
         "page_table": attention.page_table[attention.slots],
-        "image_embeddings": None if batch.image_embeddings is None else batch.image_embeddings.float(),
+        "sees_until": attention.sees_until,
     }
-    return {name: value.cpu().numpy() for name, value in tensors.items() if torch.is_tensor(value)}
+    given = {name: value.cpu() for name, value in tensors.items() if torch.is_tensor(value)}
+    return {name: (value.float() if value.is_floating_point() else value).numpy() for name, value in given.items()}
 
 
 def _unpack_batch(arrays: dict[str, np.ndarray], device: torch.device) -> ForwardBatch:
@@ -57,7 +58,8 @@ def _unpack_batch(arrays: dict[str, np.ndarray], device: torch.device) -> Forwar
     slots = torch.arange(len(seq_lens), dtype=torch.int32, device=device)
     rows = [tensors.pop(name) for name in ("sources", "targets", "kept") if name in tensors]
     states = StateBatch(query_start, *rows) if rows else None  # type: ignore[arg-type]
-    return ForwardBatch(**tensors, attention=AttentionBatch(query_start, seq_lens, slots, page_table), states=states)
+    attention = AttentionBatch(query_start, seq_lens, slots, page_table, sees_until=tensors.pop("sees_until", None))
+    return ForwardBatch(**tensors, attention=attention, states=states)
 
 
 class _Worker:

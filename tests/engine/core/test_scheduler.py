@@ -11,6 +11,7 @@ from structgen.engine.core.sample import CoreSample
 from structgen.engine.core.schedule.scheduler import Scheduler
 from structgen.engine.core.schedule.snapshots import Snapshots, own_row
 from structgen.engine.ipc.messages import SampleSpec, Sampling
+from structgen.models.images import PromptImage
 
 PAGE = 4
 
@@ -89,6 +90,28 @@ def test_random_traffic_reads_the_right_keys_and_loses_no_page(seed):
             break
     assert not live
     assert under_test.pool.num_available == under_test.pool.capacity
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_chunk_ends_within_an_image_that_is_seen_both_ways_and_a_step_runs_over_by_one_at_most(seed):
+    rng, chunk_size, image_size = random.Random(seed), [1, 5, 16, 40][seed % 4], 12
+    live = []
+    for index in range(8):
+        length = rng.choice([30, 30, 300])
+        firsts = rng.choice([[], [0], [3, 16], [length - image_size]])
+        images = tuple(PromptImage(str(index), list(range(at, at + image_size)), {}, both_ways=True) for at in firsts)
+        live.append(sample([index] * length, images=images, request=str(index)))
+    under_test, model = scheduler(*live, num_pages=999, chunk_size=chunk_size), PretendModel()
+    while live:
+        plan = under_test.plan()
+        model.run(plan)
+        assert 0 < plan.first_rows[-1] <= chunk_size + 4 + image_size
+        for each, start, end in plan.chunks:
+            assert start < end
+            assert not any(end in image.positions[1:] for image in each.spec.images)
+        for each in plan.last_rows():
+            under_test.remove(each)
+            live.remove(each)
 
 
 def recurrent_scheduler(*samples, num_slots=4, num_snapshots=4, **settings):

@@ -73,16 +73,16 @@ class StepInputs:
         positions: list[int] = []
         kv_rows: list[int] = []
         for sample, start, end in plan.chunks:
-            pages = sample.pages
+            pages, offset = sample.pages, sample.position_offset + sample.rope_shift
             if end - start == 1:  # The common case, on the path that the device waits for.
                 input_ids.append(sample.tokens[start])
-                positions.append(start + sample.position_offset)
+                positions.append(start + offset)
                 kv_rows.append(pages[start // page_size] * page_size + start % page_size)
             else:
                 input_ids += sample.tokens[start:end]
                 if end > len(sample.tokens):
                     input_ids += plan.drafts[sample].tokens
-                positions += range(start + sample.position_offset, end + sample.position_offset)
+                positions += range(start + offset, end + offset)
                 for first in range(start - start % page_size, end, page_size):
                     shift = pages[first // page_size] * page_size - first
                     kv_rows += range(max(first, start) + shift, min(first + page_size, end) + shift)

@@ -72,6 +72,7 @@ class Scheduler:
     Every running sample gets at least one token in each step. Prompt chunks and forced text share `chunk_size` further
     tokens, oldest first, so a long prompt slows the others' streams by a bounded amount. At most `max_scored` of those
     get prompt logprobs. Attention costs more the further a prompt has got, so past `deep_position` they are fewer.
+    An image whose tokens all see each other is never cut: a step runs over by one such, and the others wait.
 
     A sample may pass what is _MUCH times its length. It then gets up to half of the step's tokens, or pages that the
     head of the line cannot use yet, and gives those back as soon as the head can.
@@ -226,7 +227,10 @@ class Scheduler:
             if sample in given:
                 chunks.append(given[sample])
             elif (start := sample.num_computed) < (length := len(sample.tokens)):  # Or it waits for its mask.
-                end = sample.num_computed = length if all_fit else start + 1
+                end = length if all_fit else start + 1
+                if end < length and sample.cut_at(end) > end:
+                    continue  # Its image waits for a share of the step's tokens.
+                sample.num_computed = end
                 chunks.append((sample, start, end))
                 if cache and end // page_size > sample.num_published:
                     cache.publish(sample)
@@ -243,7 +247,7 @@ class Scheduler:
     def _catch_up(self, samples: list[CoreSample], budget: int, sketch: _Sketch) -> int:
         """Give each sample its one token and what it needs of the budget, while that lasts. Returns what is left."""
         for sample in samples:
-            if budget:
+            if budget > 0:
                 budget -= self._take(sample, budget + 1, sketch) - 1
         return budget
 
@@ -263,7 +267,7 @@ class Scheduler:
 
     def _take(self, sample: CoreSample, limit: int, sketch: _Sketch) -> int:
         start = sample.num_computed
-        end = sample.num_computed = min(self._reach(sample, sketch), start + limit)
+        end = sample.num_computed = min(self._reach(sample, sketch), sample.cut_at(start + limit))
         if sample.prompt_logprobs and (first := sample.next_scored) is not None:
             sketch.num_scored += max(0, end - max(start, first)) * sample.scoring_cost
         sketch.chunks[sample] = (sample, start, end)
@@ -277,7 +281,7 @@ class Scheduler:
         if (first := sample.next_scored) is None:
             return end
         affordable = (self._max_scored - sketch.num_scored) // sample.scoring_cost
-        return min(end, max(sample.num_computed, first) + max(1, affordable))
+        return min(end, sample.cut_at(max(sample.num_computed, first) + max(1, affordable)))
 
     def _pages_for(self, sample: CoreSample) -> int:
         return -(-len(sample.tokens) // self._page_size)
