@@ -94,14 +94,8 @@ def sum_pairs(outputs: Tensor, weights: Tensor) -> Tensor:
 
 
 @triton.jit
-def _product_kernel(
-    x, weight, x_scales, weight_scales, out, chosen, order, counts, x_stride,
-    PAIRS_A_ROW: tl.constexpr, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, WIDTH: tl.constexpr,
-    INNER: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
-    """Some pairs of one expert against a strip of its weight. Without `order`, each pair has a tile to itself."""
-    await_inputs(OVERLAP)
-    tile, strip = tl.program_id(0) // tl.cdiv(WIDTH, COLUMNS), tl.program_id(0) % tl.cdiv(WIDTH, COLUMNS)
+def find_pairs(tile, chosen, order, counts, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, ROWS: tl.constexpr):
+    """A tile's expert, which is EXPERTS or more for a spare tile; its pairs; and which of those it really has."""
     rows = tl.arange(0, ROWS)
     if order is None:
         expert, pairs, live = tl.load(chosen + tile), tile + rows, rows == 0
@@ -111,11 +105,34 @@ def _product_kernel(
         tile_ends = tl.cumsum(tl.cdiv(sizes, ROWS), 0)
         earlier = tile_ends <= tile
         expert = tl.sum(earlier.to(tl.int32))
-        if expert >= EXPERTS:
-            return
         ranks = (tile - tl.max(tl.where(earlier, tile_ends, 0))) * ROWS + rows
-        live = ranks < tl.load(counts + expert)
+        live = ranks < tl.load(counts + expert, mask=expert < EXPERTS, other=0)
         pairs = tl.load(order + tl.sum(tl.where(earlier, sizes, 0)) + ranks, mask=live, other=0)
+    return expert, pairs, live
+
+
+def listed_pairs(routes: Routes) -> tuple[Tensor | None, ...]:
+    """`chosen`, `order` and `counts` for `find_pairs`. A lone token's experts all differ, so they need no grouping."""
+    return (routes.chosen.contiguous(), None, None) if len(routes.chosen) == 1 else (None, *routes.by_expert)
+
+
+def count_tiles(routes: Routes, tile: ProductTile) -> int:
+    """The most that any choice of experts needs."""
+    return min(routes.chosen.numel(), routes.chosen.numel() // tile.rows + routes.num_experts)
+
+
+@triton.jit
+def _product_kernel(
+    x, weight, x_scales, weight_scales, out, chosen, order, counts, x_stride,
+    PAIRS_A_ROW: tl.constexpr, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, WIDTH: tl.constexpr,
+    INNER: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """Some pairs of one expert against a strip of its weight. Without `order`, each pair has a tile to itself."""
+    await_inputs(OVERLAP)
+    tile, strip = tl.program_id(0) // tl.cdiv(WIDTH, COLUMNS), tl.program_id(0) % tl.cdiv(WIDTH, COLUMNS)
+    expert, pairs, live = find_pairs(tile, chosen, order, counts, EXPERTS, EXPERT_BLOCK, ROWS)
+    if expert >= EXPERTS:
+        return
     columns = strip * COLUMNS + tl.arange(0, COLUMNS)
     x_rows, weight_rows = (
         pairs.to(tl.int64) // PAIRS_A_ROW,
@@ -164,11 +181,8 @@ def routed_product(
     width = len(weight) // experts
     out = x.new_empty(num_pairs, width, dtype=dtype or x.dtype)
     tile = choose_tile(num_pairs // experts, weight.element_size(), gpu)
-    # A lone token's experts all differ, so there is nothing to group.
-    pairs = (routes.chosen.contiguous(), None, None) if len(routes.chosen) == 1 else (None, *routes.by_expert)
-    most_tiles = min(num_pairs, num_pairs // tile.rows + experts)
-    _product_kernel[(most_tiles * ceil_div(width, tile.columns),)](
-        x, weight, *(scales or (None, None)), out, *pairs, x.stride(0),
+    _product_kernel[(count_tiles(routes, tile) * ceil_div(width, tile.columns),)](
+        x, weight, *(scales or (None, None)), out, *listed_pairs(routes), x.stride(0),
         PAIRS_A_ROW=num_pairs // len(x), EXPERTS=experts, EXPERT_BLOCK=power_of_two(experts), WIDTH=width,
         INNER=weight.shape[1], ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth,
         num_warps=tile.warps, num_stages=tile.stages, **gpu.overlap,

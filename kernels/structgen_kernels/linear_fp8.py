@@ -25,24 +25,28 @@ class Fp8Linear:
 
     def __init__(self, weight: Fp8Rows, bias: Tensor | None, dtype: torch.dtype, *, invariant: bool = False) -> None:
         self._scales, self._bias, self._dtype, self._invariant = weight.scales, bias, dtype, invariant
+        self._width = len(weight.scales)
         self._values: Tensor | PackedLinear = weight.values
         if not dispatch.uses_triton(weight.values):
             self._values = PackedLinear(weight.values.float(), invariant=invariant)
 
     def __call__(self, x: Tensor | Fp8Rows) -> Tensor:
         if isinstance(x, Tensor):
-            return self(round_rows(x.reshape(-1, x.shape[-1]))).view(*x.shape[:-1], len(self._scales))
+            return self(round_rows(x.reshape(-1, x.shape[-1]))).view(*x.shape[:-1], self._width)
         if not len(x.scales):
-            return x.scales.new_empty(0, len(self._scales), dtype=self._dtype)
-        if isinstance(self._values, Tensor):
-            return self._on_gpu(x, self._values)
-        y = self._values(x.values.float()).mul_(self._scales).mul_(x.scales[:, None])
-        return (y if self._bias is None else y.add_(self._bias)).to(self._dtype)
+            return x.scales.new_empty(0, self._width, dtype=self._dtype)
+        return self._multiply(x)
 
     def unpack(self) -> Tensor:
         """The weight that this multiplies by."""
         values = self._values if isinstance(self._values, Tensor) else self._values.unpack()
         return (values.float() * self._scales[:, None]).to(self._dtype)
+
+    def _multiply(self, x: Fp8Rows) -> Tensor:
+        if isinstance(self._values, Tensor):
+            return self._on_gpu(x, self._values)
+        y = self._values(x.values.float()).mul_(self._scales).mul_(x.scales[:, None])
+        return (y if self._bias is None else y.add_(self._bias)).to(self._dtype)
 
     def _on_gpu(self, x: Fp8Rows, weight: Tensor) -> Tensor:
         from structgen_kernels.launch_triton import gpu_of

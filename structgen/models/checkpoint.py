@@ -1,25 +1,35 @@
 """From a folder or Hub id to a transformers model."""
 
 import copy
+import logging
+import re
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
 
 from structgen.models.converters import BUILT_IN
-from structgen.models.devices import choose_dtype, require_memory
+from structgen.models.devices import choose_dtype, in_words
 from structgen.models.errors import ModelError
 from structgen.models.hub import explained, read_json, read_tensors
-from structgen.models.lora_files import adaptable_layers
+from structgen.models.memory import Footprint
 from structgen.models.options import ModelOptions
-from structgen.models.precision import check_quantization, check_stored_format
+from structgen.models.precision import check_quantization, read_scheme
+from structgen.models.quantized.assembly import Reader, claim_readers, holdable, layouts, stand_ins
+from structgen.models.quantized.dummy import fill_at_random, random_readers
+from structgen.models.quantized.scheme import Layout, Scheme
+from structgen.models.quantized.unread import Unread
 from structgen.models.registry import find_converter
 from structgen.models.support import check_config, check_skeleton, refusal
-from structgen_kernels.linear_fp8 import has_fp8_products
+
+logger = logging.getLogger(__name__)
 
 _LOAD_FORMATS = ("auto", "safetensors", "dummy")
 _NARROW = {torch.bfloat16, torch.float16}
+_SCALES = re.compile(r"\.(weight_scale(_inv|_2)?|qweight|weight_packed|SCB|absmax)$")
 
 
 class Checkpoint:
@@ -39,59 +49,58 @@ class Checkpoint:
             self.model_type = self._raw.get("model_type", "")
             self.converter = find_converter(self.model_type) or BUILT_IN.get(self.model_type)
             self.config = self._read_config()
-            check_stored_format(self.config)
+            self.scheme = read_scheme(self.config, options)
             check_config(self.config, generates=not options.is_embedding)
-            self.dtype = choose_dtype(options.dtype, self.config.dtype, device)
+            self._stated_dtype = self.config.dtype or self.config.get_text_config().dtype
+            self.dtype = choose_dtype(options.dtype, self._stated_dtype, device)
             self._auto_class = self._choose_auto_class()
             self.skeleton = self._build(torch.device("meta"))
         if not options.is_embedding:
             check_skeleton(self.skeleton)
         check_quantization(options, self.skeleton, self.dtype, device)
 
-    def load(self, *, as_stored: bool = False) -> Any:
+    def load(self) -> Any:
         """Return the whole model: dummy weights on the device, and real ones mapped into the CPU's memory.
+
+        Quantised weights are widened.
+        """
+        model = self._load(keeps_packed=False, as_stored=False)[0]
+        if self.scheme:
+            size = in_words(sum(parameter.nbytes for parameter in model.parameters()))
+            logger.warning("Only generation keeps %s weights packed, so these take %s.", self.scheme.name, size)
+        return model
+
+    def load_packed(self, *, as_stored: bool) -> tuple[Any, Unread]:
+        """As `load`, for Projections. The model has placeholders for the quantised weights, which come beside it.
 
         `as_stored` is for `Projections.take_over`. It leaves 16-bit weights in their type, and so in their files.
         """
-        dummy = self._options.load_format == "dummy"
-        remedy = "Use a smaller model."
-        if self.dtype == torch.float32 and not self._options.quantization:
-            remedy = f"Use a smaller model or {'--quantization int8' if as_stored else '--dtype bfloat16'}."
-        elif self.device.type == "cuda" and not self._options.quantization and has_fp8_products(self.device):
-            remedy = "Use a smaller model or --quantization fp8."
-        require_memory(f"the weights of {self._path!r}", self._bytes_needed(dummy, as_stored), self.device, remedy)
+        model, readers = self._load(keeps_packed=True, as_stored=as_stored)
+        by_parameter = {model.get_parameter(name): reader for name, reader in readers.items()}
+        return model, Unread(by_parameter, self._path, self.dtype, self.device)
+
+    def _load(self, *, keeps_packed: bool, as_stored: bool) -> tuple[Any, dict[str, Reader]]:
+        options, readers = self._options, dict[str, Reader]()
+        dummy = options.load_format == "dummy"
+        packed = layouts(self.skeleton, self.scheme) if self.scheme and keeps_packed else {}
+        Footprint(self.skeleton, options, packed, self.dtype, self._stated_dtype, self.device, as_stored).require()
         with explained("the weights", self._path):
             if dummy:
-                model = self._build_random()
+                model, readers = self._build_random(packed)
+            elif self.scheme:
+                model, readers = self._read_quantized(self.scheme, keeps=keeps_packed, as_stored=as_stored)
             else:
                 model = self._read_weights(self._stored_dtype() if as_stored else self.dtype)
-            if (dummy or self.converter) and not self._options.is_embedding:
+            if (dummy or self.converter or self.scheme) and not options.is_embedding:
                 self._read_generation_config(model)
-        return model.eval().requires_grad_(False)
-
-    def _bytes_needed(self, dummy: bool, as_stored: bool) -> int:
-        size = sum(parameter.nbytes for parameter in self.skeleton.parameters())
-        if self.device.type == "cuda":
-            if self._options.quantization:
-                layers = sum(layer.weight.numel() for layer in adaptable_layers(self.skeleton).values())
-                layers += sum(parameter.numel() for parameter in self.skeleton.parameters() if parameter.ndim == 3)
-                size += layers if dummy else layers * (1 - self.dtype.itemsize)  # Dummy ones are made whole first.
-            return size if dummy else size // self._options.tp_size
-        if as_stored and not dummy:
-            width = 2 if self.config.dtype in _NARROW else 4
-            packed = 1 if self._options.quantization == "int8" else 4 if self._options.deterministic else width
-            return size // 4 * packed + self.skeleton.get_input_embeddings().weight.numel() * width
-        # PackedLinear may keep a second copy of each weight, mostly in float16.
-        return size + size // 2 if self.dtype == torch.float32 else size
+        return model.eval().requires_grad_(False), readers
 
     def _stored_dtype(self) -> torch.dtype:
         """The one 16-bit type that all weights have, if any. The files say, since a config may be wrong."""
         if self.converter is None:  # A converter may compute with the weights.
             with suppress(ValueError):  # They are not in safetensors files.
                 tensors = read_tensors(self._path, self._options.revision, safe_only=True).values()
-                types = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
-                if len(types) == 1 and types <= _NARROW:
-                    return types.pop()
+                return _narrow_type(tensors) or self.dtype
         return self.dtype
 
     def _read_config(self) -> Any:
@@ -126,33 +135,56 @@ class Checkpoint:
             config = copy.deepcopy(self.config)
             return self._auto_class.from_config(config, trust_remote_code=trusted, **self._model_arguments())
 
-    def _build_random(self) -> Any:
+    def _build_random(self, packed: dict[str, Layout]) -> tuple[Any, dict[str, Reader]]:
         gpus = [self.device] if self.device.type == "cuda" else []
         seed = (self._options.random_seed or 0) % 2**64
         with torch.random.fork_rng(devices=gpus):
             torch.default_generator.manual_seed(seed)
             if gpus:
                 torch.cuda.manual_seed(seed)
-            return self._build(self.device)
+            if not packed:
+                return self._build(self.device), {}
+            model = self._build(torch.device("meta"))
+            fill_at_random(model, packed, self.device)
+        return model, random_readers(self.skeleton, packed, seed)
+
+    def _read_quantized(self, scheme: Scheme, *, keeps: bool, as_stored: bool) -> tuple[Any, dict[str, Reader]]:
+        tensors = scheme.read_files(self._path, self._options.revision, self.skeleton)
+        readers = claim_readers(self.skeleton, scheme, tensors)
+        dtype = (_narrow_type(tensors.values()) if as_stored else None) or self.dtype
+        kept = {name: readers[name] for name in holdable(self.skeleton) if name in readers} if keeps else {}
+        tensors |= stand_ins(self.skeleton, readers, kept, dtype)
+        return self._from_pretrained(dtype, tensors), kept
 
     def _read_weights(self, dtype: torch.dtype) -> Any:
-        arguments = {"config": self.config, "output_loading_info": True, **self._model_arguments(), "dtype": dtype}
-        safe_only = self._options.load_format == "safetensors"
         if self.converter is None:
+            return self._from_pretrained(dtype)
+        tensors = read_tensors(self._path, self._options.revision, safe_only=self._options.load_format == "safetensors")
+        return self._from_pretrained(dtype, self.converter.weights(self._raw, tensors))
+
+    def _from_pretrained(self, dtype: torch.dtype, tensors: dict[str, Tensor] | None = None) -> Any:
+        """With these tensors, or else those in the files."""
+        arguments = {"config": self.config, "output_loading_info": True, **self._model_arguments(), "dtype": dtype}
+        if tensors is None:
+            safe_only = self._options.load_format == "safetensors"
             model, report = self._auto_class.from_pretrained(
                 self._path, use_safetensors=safe_only or None, **self._source, **arguments
             )
         else:
-            tensors = self.converter.weights(
-                self._raw, read_tensors(self._path, self._options.revision, safe_only=safe_only)
-            )
             model, report = type(self.skeleton).from_pretrained(None, state_dict=tensors, **arguments)
+        if scales := sorted(name for name in report["unexpected_keys"] if _SCALES.search(name)):
+            raise ValueError(f"{scales[0]} shows quantized weights, in a format that config.json does not name")
         # transformers fills what is missing with random numbers. Embeddings never use an encoder's pooler.
         if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
             raise ValueError(f"{len(missing)} tensors are missing, among them {missing[0]}")
-        model.config.dtype = self.dtype
+        model.config.dtype, model.config.name_or_path = self.dtype, self._path
         return model
 
     def _read_generation_config(self, model: Any) -> None:
         if settings := read_json(self._path, "generation_config.json", self._options.revision):
             model.generation_config.eos_token_id = settings.get("eos_token_id")
+
+
+def _narrow_type(tensors: Iterable[Tensor]) -> torch.dtype | None:
+    types = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
+    return types.pop() if len(types) == 1 and types <= _NARROW else None

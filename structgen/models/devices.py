@@ -73,11 +73,16 @@ def host_bytes() -> int:
         return total
 
 
+def in_words(size: float) -> str:
+    """A number of bytes, for a message."""
+    return f"{size / _GIB:.1f} GiB" if size >= _GIB else f"{size / 2**20:.1f} MiB"
+
+
 def require_memory(what: str, needed: int, device: torch.device, remedy: str) -> None:
     """Raise ModelError unless the device has `needed` bytes free."""
     free = free_bytes(device)
     if needed > free:
         raise ModelError(
-            f"Too little memory for {what}: {needed / _GIB:.1f} GiB is needed and {free / _GIB:.1f} GiB is free "
+            f"Too little memory for {what}: {in_words(needed)} is needed and {in_words(free)} is free "
             f"on {device}. {remedy}"
         )

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,12 +47,14 @@ def read_adapter(name: str, path: str, model: Any, max_rank: int | None) -> dict
         return adapter
 
 
-def is_base_of(tuning: Tuning, model: Any) -> bool:
-    """Whether the model is the one that was tuned, in any number type."""
-    return all(
-        torch.allclose(torch.tensor(weight_sample(model, name)), torch.tensor(sample), rtol=2**-7, atol=1e-5)
-        for name, sample in tuning.base_sample.items()
-    )
+def is_base_of(tuning: Tuning, model: Any, read: Callable[[Any], Tensor]) -> bool:
+    """Whether the model is the one that was tuned, in any number type. `read` gives a layer's weight, [out, in]."""
+    for name, sample in tuning.base_sample.items():
+        layer = model.get_submodule(name)
+        weight = read(layer).T if isinstance(layer, Conv1D) else read(layer)
+        if not torch.allclose(weight.flatten()[: len(sample)].cpu(), torch.tensor(sample), rtol=2**-7, atol=1e-5):
+            return False
+    return True
 
 
 def weight_sample(model: Any, layer: str) -> list[float]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from structgen_kernels import PackedLinear, dispatch
 from structgen_kernels.experts import Routes, product_by_turns
 from structgen_kernels.fp8 import Fp8Rows, round_rows
-from structgen_kernels.linear_fp8 import Fp8Linear
+from structgen_kernels.linear_fp8 import Fp8Linear, has_fp8_products
 from structgen_kernels.linear_int8 import Int8Linear, block_size, round_weight, widen_weight
 
 
@@ -42,9 +42,22 @@ class Matrix(ABC):
     @abstractmethod
     def shape(self) -> tuple[int, ...]: ...
 
+    @property
+    def kind(self) -> str:
+        """What its numbers are stored as: "float", or a checkpoint's "int4", "int8", "fp4" or "fp8"."""
+        return "float"
+
+    @property
+    def has_product(self) -> bool:
+        """Whether its device multiplies by it as it is."""
+        return True
+
+    def merges_with(self, other: "Matrix") -> bool:
+        return type(other) is type(self)
+
     @abstractmethod
     def merge(self, others: Sequence[Self]) -> Self:
-        """These rows, and then those of the others."""
+        """These rows, and then those of others that it `merges_with`."""
 
     @abstractmethod
     def shard(self, rows: slice, columns: slice) -> Self:
@@ -83,10 +96,12 @@ class DenseMatrix(Matrix):
         return type(self)(torch.cat([part.weight for part in (self, *others)]))
 
     def shard(self, rows: slice, columns: slice) -> Self:
-        return type(self)(_copy(self.weight[rows, columns]))
+        return type(self)(own_copy(self.weight[rows, columns]))
 
     def select(self, rows: slice | Tensor) -> Self:
-        return type(self)(self.weight[rows] if isinstance(rows, slice) else self.weight.index_select(0, rows))
+        return type(self)(
+            self.weight[rows] if isinstance(rows, slice) else self.weight.index_select(0, rows.to(self.weight.device))
+        )
 
     def dense(self, dtype: torch.dtype) -> Tensor:
         return self.weight.to(dtype)
@@ -131,7 +146,7 @@ class Int8Matrix(_ScaledRows):
         start, stop, _ = columns.indices(self.shape[1])
         if start % block or block_size(stop - start) != block:  # The part is rotated in other blocks than the whole.
             return self.of(own.dense(torch.float32)[:, columns])
-        return type(self)(_copy(own.values[:, columns]), _copy(own.scales))
+        return type(self)(own_copy(own.values[:, columns]), own_copy(own.scales))
 
     def dense(self, dtype: torch.dtype) -> Tensor:
         return widen_weight(self.values, self.scales).to(dtype)
@@ -147,8 +162,16 @@ class Fp8Matrix(_ScaledRows):
     def of(cls, weight: Tensor) -> Self:
         return cls(*round_rows(weight))
 
+    @property
+    def kind(self) -> str:
+        return "fp8"
+
+    @property
+    def has_product(self) -> bool:
+        return dispatch.uses_triton(self.values) and has_fp8_products(self.values.device)
+
     def shard(self, rows: slice, columns: slice) -> Self:
-        return type(self)(_copy(self.values[rows, columns]), _copy(self.scales[rows]))
+        return type(self)(own_copy(self.values[rows, columns]), own_copy(self.scales[rows]))
 
     def dense(self, dtype: torch.dtype) -> Tensor:
         return Fp8Rows(self.values, self.scales).widen(dtype)
@@ -192,5 +215,10 @@ class _ExpertsAtOnce:
         return self.matrix.dense(self.dtype)
 
 
-def _copy(part: Tensor) -> Tensor:
+def placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """NaN, so that a family which computes with a weight behind its module's back fails the trial at start."""
+    return torch.tensor(torch.nan, dtype=dtype, device=device).expand(shape)
+
+
+def own_copy(part: Tensor) -> Tensor:
     return part.clone(memory_format=torch.contiguous_format)

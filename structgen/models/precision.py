@@ -6,8 +6,11 @@ from typing import Any
 import torch
 
 from structgen.models.errors import ModelError
-from structgen.models.experts import has_plain_experts
+from structgen.models.experts import has_stacked_experts
 from structgen.models.options import ModelOptions
+from structgen.models.quantized.composite import UNSHARDABLE
+from structgen.models.quantized.methods import READABLE, take_scheme
+from structgen.models.quantized.scheme import Scheme, UnknownFormat
 from structgen.models.support import refusal
 from structgen_kernels.linear_fp8 import has_fp8_products
 from structgen_kernels.linear_int8 import has_int8_products
@@ -17,9 +20,16 @@ logger = logging.getLogger(__name__)
 _FP8_GPU = "a GPU of compute capability 8.9 or more, such as an L4, an RTX 4090 or an H100"
 
 
-def check_stored_format(config: Any) -> None:
-    if getattr(config, "quantization_config", None):
-        raise refusal(config, "its weights are quantized; use the unquantized checkpoint")
+def read_scheme(config: Any, options: ModelOptions) -> Scheme | None:
+    """Return the format of a quantised checkpoint, or refuse it by name. The config is left as an unquantised one's."""
+    try:
+        scheme = take_scheme(config)
+    except UnknownFormat as error:
+        reason = f"its weights are quantized with {error}; use the original checkpoint, or one in {READABLE}"
+        raise refusal(config, reason) from None
+    if scheme and scheme.reorders and options.tp_size > 1:
+        raise ModelError(UNSHARDABLE)
+    return scheme
 
 
 def check_quantization(options: ModelOptions, skeleton: Any, dtype: torch.dtype, device: torch.device) -> None:
@@ -37,7 +47,7 @@ def check_quantization(options: ModelOptions, skeleton: Any, dtype: torch.dtype,
         _check_int8(dtype, device)
     elif device.type == "cpu":
         logger.warning("On a CPU, --quantization fp8 only shows what its rounding does. For speed, use int8.")
-    if not all(has_plain_experts(module.experts) for module in skeleton.modules() if hasattr(module, "experts")):
+    if not all(has_stacked_experts(module.experts) for module in skeleton.modules() if hasattr(module, "experts")):
         raise ModelError(
             f"--quantization {name} cannot be used with {skeleton.config.model_type}: it does not cover this "
             "family's experts, which hold most of the weights."

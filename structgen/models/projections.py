@@ -6,6 +6,7 @@ of the right shape, and a stand-in for its `forward`, and that copy is the only 
 
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -16,9 +17,11 @@ from transformers.pytorch_utils import Conv1D
 
 from structgen.models.devices import require_memory
 from structgen.models.edits import StandIn
-from structgen.models.experts import Experts, has_plain_experts
+from structgen.models.experts import Experts, has_stacked_experts, set_stack, stack_rows, stack_shape, stacks
 from structgen.models.lora_files import adaptable_layers
-from structgen.models.matrices import DenseMatrix, Fp8Matrix, Int8Matrix, Matrix, Product
+from structgen.models.matrices import DenseMatrix, Fp8Matrix, Int8Matrix, Matrix, Product, own_copy, placeholder
+from structgen.models.quantized.composite import join, pieces
+from structgen.models.quantized.unread import Unread
 
 ALL = slice(None)
 _ROUNDINGS: dict[str | None, Callable[[Tensor], Matrix]] = {
@@ -32,7 +35,14 @@ class Projections:
     """The linear layers of one model, or of one rank's share."""
 
     def __init__(
-        self, model: Any, dtype: torch.dtype, device: torch.device, quantization: str | None, *, invariant: bool
+        self,
+        model: Any,
+        dtype: torch.dtype,
+        device: torch.device,
+        quantization: str | None,
+        *,
+        invariant: bool,
+        unread: Unread | None = None,
     ) -> None:
         self.dtype = dtype
         self._device = device
@@ -40,6 +50,7 @@ class Projections:
         self._quantization = quantization
         self.rounding = quantization  # The coarsest rounding that a product gives its input: None, "int8" or "fp8".
         self._invariant = invariant
+        self._unread = unread or Unread({}, "", dtype, device)
         self._unpacked: dict[Any, Matrix] = {}  # Of the layers that were taken over.
         self._packed: list[tuple[Sequence[Any], Product]] = []
         self._unpacked_experts: dict[Any, list[Matrix]] = {}
@@ -53,10 +64,10 @@ class Projections:
         that stays is a view of the checkpoint's files, which leave memory with their last packed weight.
         """
         self._hold_layers()
-        placeholders = {linear.weight for linear in self._unpacked}.union(*map(_stacks, self._unpacked_experts))
+        self._unread.report()
+        placeholders = {linear.weight for linear in self._unpacked}.union(*map(stacks, self._unpacked_experts))
         for weight in placeholders:
-            # NaN, so that a family which computes with a weight behind its module's back fails the trial at start.
-            weight.data = torch.tensor(torch.nan, dtype=self.dtype, device=self._device).expand(weight.shape)
+            weight.data = placeholder(weight.shape, self.dtype, self._device)
         self._emptied = True
         embedding, head = self._model.get_input_embeddings(), self._model.get_output_embeddings()
         tables = set()
@@ -82,8 +93,8 @@ class Projections:
                 for linear, weight in zip(linears, weights, strict=True):
                     _set_weight(linear, weight)
             for module, experts in self._packed_experts.items():
-                for stack, routed in zip(_stacks(module), (experts.gate_up, experts.down), strict=True):
-                    stack.data = routed.unpack().view(stack.shape)
+                for stack, routed in zip(stacks(module), (experts.gate_up, experts.down), strict=True):
+                    set_stack(module, stack, routed.unpack())
             for parameter in self._model.parameters():
                 if parameter.is_floating_point():
                     parameter.data = parameter.to(torch.promote_types(parameter.dtype, self.dtype))
@@ -106,19 +117,37 @@ class Projections:
 
     def matrix(self, linear: Any) -> Matrix:
         """The weight of a layer that has not been packed."""
+        if linear.weight in self._unread:
+            return self._unread.peek(linear.weight)
         return self._unpacked.get(linear) or DenseMatrix(_weight(linear))
 
     def shard(self, linear: Any, rows: slice = ALL, columns: slice = ALL) -> None:
         """Keep only a part of a layer's weight, before it is taken over."""
-        part = self.matrix(linear).shard(rows, columns)
-        _set_weight(linear, part.dense(linear.weight.dtype))
+        part = _weight(linear)[rows, columns]
+        if linear.weight in self._unread:
+            self._unread.narrow(linear.weight, lambda matrix: matrix.shard(rows, columns))
+        _set_weight(linear, part if linear.weight in self._unread else own_copy(part))
         linear.out_features, linear.in_features = part.shape
+
+    def shard_experts(self, module: Any, stack: Tensor, rows: Tensor | None = None, columns: slice = ALL) -> None:
+        """The same for one of a module's stacks. `rows` are those to keep of each expert, in rising order."""
+        count, height, width = stack_shape(module, stack)
+        kept = ALL if rows is None else (torch.arange(count)[:, None] * height + rows).flatten()
+
+        def part(matrix: Matrix) -> Matrix:
+            return matrix.select(kept).shard(ALL, columns)
+
+        if stack in self._unread:
+            self._unread.narrow(stack, part)
+            shape = (count * (height if rows is None else len(rows)), len(range(width)[columns]))
+            set_stack(module, stack, placeholder(shape, stack.dtype, stack.device))
+        else:
+            set_stack(module, stack, part(DenseMatrix(stack_rows(module, stack))).dense(stack.dtype))
 
     def pack(self, linears: Sequence[Any]) -> Product:
         """One product for layers that share an input, with their outputs side by side."""
-        first, *others = map(self.matrix, linears)
-        merged = first.merge(others) if others else first
-        ends = accumulate((part.shape[0] for part in (first, *others)), initial=0)
+        parts = [self.matrix(linear) for linear in linears]
+        merged, ends = join(parts), accumulate((part.shape[0] for part in parts), initial=0)
         spans = {linear: slice(*span) for linear, span in zip(linears, pairwise(ends), strict=True)}
         product = merged.pack(_merge_biases(spans), self.dtype, invariant=self._invariant)
         if linears[0] in self._unpacked:
@@ -126,17 +155,19 @@ class Projections:
             for linear, rows in spans.items():
                 del self._unpacked[linear]
                 linear.forward = StandIn(_multiply, product, rows)
-        elif others:  # The modules' weights become views of the merged one, so that none is held twice.
+        elif len(parts) > 1:  # The modules' weights become views of the merged one, so that none is held twice.
             for linear, rows in spans.items():
                 _set_weight(linear, merged.select(rows).dense(self.dtype))
         return product
 
     def pack_experts(self, module: Any) -> Experts:
-        """For a module that `has_plain_experts`."""
+        """For a module that `has_stacked_experts`."""
         held, count = self._unpacked_experts.pop(module, None), len(module.down_proj)
-        matrices = held or [DenseMatrix(stack.detach().flatten(0, 1)) for stack in _stacks(module)]
+        for stack in () if held else stacks(module):  # Laid out as our products want it, so that none is held twice.
+            set_stack(module, stack, stack_rows(module, stack))
+        matrices = held or [DenseMatrix(stack_rows(module, stack)) for stack in stacks(module)]
         gate_up, down = (matrix.pack_experts(count, self.dtype, invariant=self._invariant) for matrix in matrices)
-        experts = Experts(gate_up, down, count, self._invariant)
+        experts = Experts.of(module, gate_up, down, self._invariant)
         if held:
             self._packed_experts[module] = experts
             module.forward = StandIn(experts)
@@ -157,14 +188,25 @@ class Projections:
     def _hold_layers(self) -> None:
         for linear in adaptable_layers(self._model).values():
             if type(linear) in (nn.Linear, Conv1D) and "forward" not in vars(linear):
-                matrix = self._unpacked[linear] = self._stored(_weight(linear))
+                matrix = self._unpacked[linear] = self._take(linear.weight, partial(_weight, linear))
                 linear.forward = StandIn(_multiply_unpacked, matrix, linear.bias)
         for module in self._model.get_decoder().modules():
-            if has_plain_experts(module) and "forward" not in vars(module):
+            if has_stacked_experts(module) and "forward" not in vars(module):
                 self._unpacked_experts[module] = [
-                    self._stored(stack.detach().flatten(0, 1)) for stack in _stacks(module)
+                    self._take(stack, partial(stack_rows, module, stack)) for stack in stacks(module)
                 ]
                 module.forward = StandIn(_skip_experts)
+
+    def _take(self, parameter: Tensor, weight: Callable[[], Tensor]) -> Matrix:
+        if parameter not in self._unread:
+            return self._stored(weight())
+        matrix = self._unread.take(parameter, self._quantization, self._stored)
+        kinds = {part.kind for part in pieces(matrix)}
+        if "fp8" in kinds:
+            self.rounding = "fp8"
+        elif "int4" in kinds and self._device.type == "cpu":  # Int4Linear rounds to bfloat16's eight bits.
+            self.rounding = self.rounding or "int8"
+        return matrix
 
     def _stored(self, weight: Tensor) -> Matrix:
         return _ROUNDINGS[self._quantization](weight.to(self._device))
@@ -185,10 +227,6 @@ def _multiply_unpacked(matrix: Matrix, bias: Tensor | None, x: Tensor) -> Tensor
 def _skip_experts(x: Tensor, *_routes: Tensor) -> Tensor:
     """For the survey at start, which reads only shapes."""
     return torch.zeros_like(x)
-
-
-def _stacks(experts: Any) -> tuple[Tensor, Tensor]:
-    return experts.gate_up_proj, experts.down_proj
 
 
 def _multiply(product: Product, rows: slice, x: Tensor) -> Tensor:

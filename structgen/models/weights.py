@@ -38,16 +38,19 @@ def load_weights(checkpoint: Checkpoint, options: ModelOptions, group: RankGroup
     shard = Shard(checkpoint.skeleton, group) if group else None
     # On a CPU in float32, fused layers multiply by packed copies, which can then be the only ones.
     packs = checkpoint.device.type == "cpu" and checkpoint.dtype == torch.float32
-    takes_over = bool(options.quantization) or (packs and can_fuse(checkpoint.skeleton.get_decoder()))
-    module = checkpoint.load(as_stored=takes_over and packs)
+    quantized = bool(options.quantization or checkpoint.scheme)
+    takes_over = quantized or (packs and can_fuse(checkpoint.skeleton.get_decoder()))
+    module, unread = checkpoint.load_packed(as_stored=takes_over and packs)
+    dtype, device = checkpoint.dtype, checkpoint.device
+    projections = Projections(
+        module, dtype, device, options.quantization, invariant=options.deterministic, unread=unread
+    )
     for name, tuning in tunings.items() if options.load_format != "dummy" else ():
-        if not is_base_of(tuning, module):
+        if not is_base_of(tuning, module, lambda layer: projections.matrix(layer).dense(torch.float32)):
             raise ModelError(
                 f"The adapter {name!r} was tuned on {tuning.base_model!r}, and {options.model_path!r} now has other "
                 "weights than that had. Serve it on the model that it was tuned on, or tune it on this one."
             )
-    dtype, device = checkpoint.dtype, checkpoint.device
-    projections = Projections(module, dtype, device, options.quantization, invariant=options.deterministic)
     if shard:
         shard.split_model(module, projections)
         adapters = [shard.split_adapter(adapter) for adapter in adapters]

@@ -94,7 +94,6 @@ def test_end_tokens_come_from_both_configs(llama, load_format):
         ("vit", {}, "not a causal language model"),
         ("bloom", {}, "AttentionInterface"),
         ("jamba", {"num_hidden_layers": 2}, "only those of Qwen3.5"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantized"),
     ],
 )
 def test_an_architecture_that_cannot_work_is_refused_with_the_reason(tmp_path, model_type, settings, reason):

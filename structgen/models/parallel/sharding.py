@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import LlamaConfig
 
 from structgen.models.errors import ModelError
-from structgen.models.experts import has_stacked_experts
+from structgen.models.experts import has_stacked_experts, stack_shape
 from structgen.models.lora_files import Factors
 from structgen.models.parallel.group import RankGroup
 from structgen.models.projections import Projections
@@ -44,7 +45,9 @@ class Shard:
                 _split_head_norm(model, name.removesuffix("proj") + "norm", self._slices[name])
         for module in model.modules():
             if has_stacked_experts(module):  # Some versions' `tp_plan` leaves those out.
-                self._split_experts(module)
+                self._split_experts(projections, module)
+            if isinstance(sinks := getattr(module, "sinks", None), nn.Parameter):  # One for each head.
+                _keep(sinks, sinks.chunk(self.group.size)[self.group.rank])
 
     def split_adapter(self, adapter: dict[str, Factors]) -> dict[str, Factors]:
         split = dict(adapter)
@@ -85,12 +88,19 @@ class Shard:
             linear.register_forward_pre_hook(lambda _module, inputs: inputs[0][..., own])
         self._sum_over_ranks(linear)
 
-    def _split_experts(self, experts: Any) -> None:
+    def _split_experts(self, projections: Projections, experts: Any) -> None:
         """Every rank keeps a slice of every expert's inner width."""
         rank, size = self.group.rank, self.group.size
-        self._require_divisible(experts.down_proj.shape[2], "features of each expert")
-        _keep(experts.gate_up_proj, experts.gate_up_proj.unflatten(1, (2, size, -1))[:, :, rank].flatten(1, 2))
-        _keep(experts.down_proj, experts.down_proj.chunk(size, dim=2)[rank])
+        width = stack_shape(experts, experts.down_proj)[2]
+        self._require_divisible(width, "features of each expert")
+        # The gate's rows and those of `up` are two halves, or else take turns.
+        rows = torch.arange(2 * width).view(2 if experts.is_concatenated else 1, size, -1)[:, rank].flatten()
+        own = slice(rank * width // size, (rank + 1) * width // size)
+        projections.shard_experts(experts, experts.gate_up_proj, rows=rows)
+        projections.shard_experts(experts, experts.down_proj, columns=own)
+        if experts.has_bias:
+            _keep(experts.gate_up_proj_bias, experts.gate_up_proj_bias[:, rows])
+            _keep(experts.down_proj_bias, experts.down_proj_bias * (rank == 0))
         self._sum_over_ranks(experts)
 
     def _sum_over_ranks(self, module: nn.Module) -> None:
@@ -101,6 +111,8 @@ class Shard:
 def _read_plan(model: nn.Module, decoder: Any) -> dict[str, str]:
     """Return the style of each of the decoder's linear layers that the plan splits, by its name in the model."""
     plan = decoder.config.base_model_tp_plan or {}
+    if decoder.config.model_type == "gpt_oss":  # transformers only spreads its experts.
+        plan = LlamaConfig.base_model_tp_plan
     full_names = {module: name for name, module in model.named_modules()}
     styles = {}
     for name, module in decoder.named_modules():
