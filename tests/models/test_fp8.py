@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from structgen.models import ModelError, support
+from structgen.models import ModelError, precision
 from tests.models import tiny
 from tests.models.driver import SEQUENCES, Driver, Graph, assert_close, reference_logits, typical_error
 
@@ -59,7 +59,7 @@ def test_edits_to_experts_are_rounded_again(saved):
     ("options", "way_out"), [({"quantization": "fp8"}, "Leave it out"), ({"kv_cache_dtype": "fp8_e4m3"}, "fp8_e5m2")]
 )
 def test_an_older_gpu_is_refused_with_the_way_out(saved, monkeypatch, options, way_out):
-    monkeypatch.setattr(support, "has_fp8_products", lambda device: False)
+    monkeypatch.setattr(precision, "has_fp8_products", lambda device: False)
     with pytest.raises(ModelError, match=rf"compute capability 8\.9.*{way_out}"):
         tiny.load(saved("llama")[0], **options)
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from structgen.models import ModelError, support
+from structgen.models import ModelError, precision
 from structgen.models.checkpoint import Checkpoint
 from structgen.models.matrices import DenseMatrix, Fp8Matrix, Int8Matrix
 from structgen.models.options import ModelOptions
@@ -157,6 +157,6 @@ def test_int8_is_refused_where_it_cannot_work(saved, monkeypatch):
         tiny.load(folder, dtype="bfloat16", **INT8)
     with pytest.raises(ModelError, match="runs on a CPU, and the device is cuda:0"):
         Checkpoint(ModelOptions(str(folder), quantization="int8"), torch.device("cuda:0"))
-    monkeypatch.setattr(support, "has_int8_products", lambda: False)
+    monkeypatch.setattr(precision, "has_int8_products", lambda: False)
     with pytest.raises(ModelError, match="needs an x86 processor"):
         tiny.load(folder, **INT8)

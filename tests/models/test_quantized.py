@@ -46,8 +46,6 @@ def quantized(tmp_path_factory):
 
     @functools.cache
     def source(family):
-        if family not in tiny.FAMILIES:
-            pytest.skip("This family is not served yet")
         folder = tmp_path_factory.mktemp(family)
         tiny.save(family, folder, **SIZES)
         return folder
@@ -187,7 +185,7 @@ def test_tuning_and_embedding_get_widened_weights(quantized, caplog):
     assert tiny.load(folder, is_embedding=True).embed([[3, 4]]).isfinite().all()
 
 
-@pytest.mark.parametrize(("family", "name"), [("qwen3_moe", "awq"), ("llama", "fp8-blocks")])
+@pytest.mark.parametrize(("family", "name"), [("qwen3_moe", "awq"), ("llama", "fp8-blocks"), ("gpt_oss", "mxfp4")])
 def test_dummy_weights_are_made_packed(saved, tmp_path, family, name):
     config = transformers.AutoConfig.from_pretrained(saved(family)[0], **SIZES)
     config.quantization_config = FORMATS[name]()[0]
