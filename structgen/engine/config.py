@@ -126,6 +126,9 @@ class EngineConfig:
     )
     max_image_bytes: int = Field(default=32 << 20, ge=1, description="largest image file")
     max_image_pixels: int = Field(default=64_000_000, ge=1, description="most pixels in one image")
+    max_image_tokens: int = Field(
+        default=2816, ge=1, description="scale an image down to this many tokens, for the Qwen families"
+    )
     max_pending_images: int = Field(default=128, ge=1, description="most images in all the requests in flight")
     allowed_media_dir: str | None = Field(
         default=None, min_length=1, description="let requests name image files inside this folder"

@@ -41,7 +41,8 @@ def load_encoder(config: EngineConfig) -> PromptEncoder:
     origin: dict[str, Any] = {"revision": config.revision, "trust_remote_code": config.trust_remote_code}
     tokenizer = load_tokenizer(config.tokenizer_path or config.model_path, **origin)
     template = None if config.chat_template is None else read_chat_template(config.chat_template)
-    images, variables = load_image_encoder(config.model_path, **origin), config.default_chat_template_kwargs
+    images = load_image_encoder(config.model_path, tokenizer, config.max_image_tokens, **origin)
+    variables = config.default_chat_template_kwargs
     return PromptEncoder(tokenizer, template, images, variables=variables, reasoning_parser=config.reasoning_parser)
 
 

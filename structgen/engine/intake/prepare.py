@@ -197,13 +197,18 @@ class Preparer:
         raise RequestError(cause, item.prompt_param, details=_TOO_LONG)
 
     def _add_images(self, prepared: PreparedPrompt) -> None:
+        """One at a time, so that only one is held decoded, and none is read once the context is full."""
         assert self._encoder.images is not None
-        pictures = []
+        pictures, num_tokens, context = [], 0, self._info.context_length
         for source, param in prepared.item.images:
             try:
-                pictures.append(read_image(source, self._config))
+                pictures.append(self._encoder.images.process(read_image(source, self._config)))
             except ValueError as error:
                 raise RequestError(str(error), param) from None
+            num_tokens += len(pictures[-1].run.ids)
+            if num_tokens > context:
+                cause = f"the images up to this one take {num_tokens} tokens, over the context length of {context}"
+                raise RequestError(f"{cause}. Send fewer or smaller ones", param, details=_TOO_LONG)
         ids, placeholder = prepared.prompt_ids, self._encoder.images.placeholder_id
         if placeholder not in ids:
             start = int(ids[0] == self._encoder.tokenizer.bos_token_id)
@@ -221,6 +226,8 @@ class Preparer:
             context = self._info.context_length
             fault = "is over" if length > context else "leaves no room for output in"
             cause = f"the prompt has {length} tokens, which {fault} the context length of {context}"
+            if prepared.images:
+                cause += f"; its images take {sum(len(image.positions) for image in prepared.images)}"
             raise RequestError(cause, prepared.item.prompt_param, details=_TOO_LONG)
         # An encoder was trained with its closing token, so that one stays.
         closed = self._config.is_embedding and prepared.prompt_ids[-1] in self._encoder.tokenizer.all_special_ids
