@@ -61,5 +61,5 @@ def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tenso
 
 @with_triton_twin
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
-    """x * sigmoid(gate). Both are [T, heads, dim]."""
+    """x * sigmoid(gate), for x of [T, heads, dim] and a gate that broadcasts to that."""
     return (x / gate.float().neg().exp_().add_(1)).to(x.dtype)

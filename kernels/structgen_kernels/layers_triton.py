@@ -103,7 +103,7 @@ def gelu_and_mul(gate_up: Tensor, *, invariant: bool = True) -> Tensor:
 
 @triton.jit
 def _head_gate_kernel(
-    x, gate, weight, out, eps, x_token, x_head, gate_token, gate_head,
+    x, gate, weight, out, eps, x_token, x_head, gate_token, gate_head, gate_dim,
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_DIM: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """With a weight this is `gated_rms_norm`, and without one `sigmoid_gate`."""
@@ -112,7 +112,8 @@ def _head_gate_kernel(
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     inside = (heads < HEADS) & (dims < DIM)
     values = tl.load(x + token * x_token + heads * x_head + dims, mask=inside, other=0).to(tl.float32)
-    logits = tl.load(gate + token * gate_token + heads * gate_head + dims, mask=inside, other=0).to(tl.float32)
+    gates = gate + token * gate_token + heads * gate_head + dims * gate_dim
+    logits = tl.load(gates, mask=inside, other=0).to(tl.float32)
     if weight is not None:
         values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / DIM + eps)
         values *= tl.load(weight + dims, mask=dims < DIM, other=0).to(tl.float32) * logits
@@ -120,10 +121,10 @@ def _head_gate_kernel(
 
 
 def _gate_heads(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    x, gate, out, (tokens, heads, dim) = dense_rows(x), dense_rows(gate), x.new_empty(x.shape), x.shape
+    x, out, (tokens, heads, dim) = dense_rows(x), x.new_empty(x.shape), x.shape
     block_heads = ceil_div(GATE_BLOCK, power_of_two(dim))
     _head_gate_kernel[tokens, ceil_div(heads, block_heads)](
-        x, gate, weight, out, eps, *x.stride()[:2], *gate.stride()[:2],
+        x, gate, weight, out, eps, *x.stride()[:2], *gate.expand(x.shape).stride(),
         HEADS=heads, DIM=dim, BLOCK_HEADS=block_heads, BLOCK_DIM=power_of_two(dim), **gpu_of(x.device).overlap,
     )  # fmt: skip
     return out

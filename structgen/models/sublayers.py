@@ -13,7 +13,7 @@ from structgen.models.projections import Projections
 from structgen_kernels import PackedLinear, rms_norm, silu_and_mul
 from structgen_kernels.experts import choose_experts
 from structgen_kernels.fp8 import Fp8Rows, gate_rounded, rms_norm_rounded
-from structgen_kernels.layers import gelu_and_mul
+from structgen_kernels.layers import gelu_and_mul, sigmoid_gate
 from structgen_kernels.linear_fp8 import Fp8Linear
 
 
@@ -26,10 +26,13 @@ class Parts:
     shard: Shard | None
     invariant: bool
     is_gemma: bool  # Its norms' weights are stored less one, and its activation is GELU.
+    is_hybrid_qwen: bool  # Its norms' weights are stored so too, and its attention has a gate.
 
     def norm(self, module: Any) -> "Norm":
         weight = module.weight.detach()
-        return Norm(1 + weight.float(), module.eps) if self.is_gemma else Norm(weight, module.variance_epsilon)
+        if self.is_gemma or self.is_hybrid_qwen:
+            return Norm(1 + weight.float(), module.eps)
+        return Norm(weight, module.variance_epsilon)
 
     def whole(self, module: nn.Module, output: Tensor) -> Tensor:
         """A module's output, summed over the ranks if each has a part of it."""
@@ -64,8 +67,8 @@ class Projection:
 
 class GatedMlp:
     def __init__(self, mlp: Any, parts: Parts) -> None:
-        self._gate_up = Projection(children(mlp, "gate_up_proj", "gate_proj", "up_proj"), parts)
-        self._down = Projection([mlp.down_proj], parts)
+        self._gate_up = Projection(children(mlp, "gate_up_proj", "gate_proj", "up_proj", "w1", "w3"), parts)
+        self._down = Projection([child(mlp, "down_proj", "w2")], parts)
         self._gelu, self._invariant = parts.is_gemma, parts.invariant
         self.takes_rounded = self._gate_up.takes_rounded
 
@@ -77,13 +80,15 @@ class GatedMlp:
 
 
 class MixtureMlp:
-    """A softmax router with its experts, and perhaps a shared one that all tokens take behind a gate."""
+    """A router with its experts, and perhaps a shared one that all tokens take behind a gate."""
 
     takes_rounded = False  # A rounded input would change which experts are chosen.
 
     def __init__(self, mlp: Any, parts: Parts) -> None:
         self._router = PackedLinear(mlp.gate.weight, invariant=parts.invariant)
         self._count, self._renormalise = mlp.gate.top_k, getattr(mlp.gate, "norm_topk_prob", True)
+        self._sigmoid_scale = getattr(mlp.gate, "routed_scaling_factor", None)
+        self._choice_bias = getattr(mlp, "expert_bias", None)
         self._experts = parts.projections.pack_experts(mlp.experts)
         self._parts, self._module = parts, mlp.experts
         self._shared: tuple[GatedMlp, Projection] | None = None
@@ -91,14 +96,30 @@ class MixtureMlp:
             self._shared = GatedMlp(mlp.shared_expert, parts), Projection([mlp.shared_expert_gate], parts)
 
     def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
-        routes = choose_experts(self._router(x), self._count, renormalise=self._renormalise)
-        y = self._parts.whole(self._module, self._experts(x, *routes))
+        y = self._parts.whole(self._module, self._experts(x, *self._route(self._router(x))))
         if self._shared:
             shared, gate = self._shared
-            y += sigmoid(gate(x, adapters)) * shared(x, adapters)
+            y += sigmoid_gate(shared(x, adapters)[:, None], gate(x, adapters)[:, None])[:, 0]
         return y
+
+    def _route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        if self._sigmoid_scale is None:
+            return choose_experts(logits, self._count, renormalise=self._renormalise)
+        # LFM2 scores each expert apart. A bias sways which are chosen, but not their weights.
+        scores = sigmoid(logits.float())
+        swayed = scores if self._choice_bias is None else scores + self._choice_bias
+        chosen, _ = choose_experts(swayed, self._count, renormalise=False)
+        weights = scores.gather(1, chosen.long())
+        if self._renormalise:
+            weights /= weights.sum(1, keepdim=True) + 1e-6
+        return chosen, weights.mul_(self._sigmoid_scale)
 
 
 def children(module: nn.Module, *names: str) -> list[Any]:
     """Those of these that the module has."""
     return [getattr(module, name) for name in names if hasattr(module, name)]
+
+
+def child(module: nn.Module, *names: str) -> Any:
+    """The first of these that the module has, since families name one part differently."""
+    return children(module, *names)[0]

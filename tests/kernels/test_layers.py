@@ -49,6 +49,7 @@ def test_gates_on_heads_cut_from_a_wider_projection(randn):
     (x, gate), weight = (randn(3, 11, 2, 100) * 4).unbind(2), randn(100)
     gate[..., 0] = -200
     assert_near(sigmoid_gate(x, gate), x.double() * gate.double().sigmoid())
+    assert_near(sigmoid_gate(x, gate[..., 1:2]), x.double() * gate[..., 1:2].double().sigmoid())
     assert_near(gated_rms_norm(x, gate, weight, 1e-5), exact_norm(x, weight) * F.silu(gate.double()))
 
 

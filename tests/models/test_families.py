@@ -17,9 +17,8 @@ from tests.models.driver import (
 
 each_family = pytest.mark.parametrize("family", tiny.FAMILIES)
 needs_gpu = pytest.mark.skipif(tiny.DEVICE != "cuda", reason="needs an NVIDIA GPU")
-UNFUSED_EXPERTS = {"dbrx", "deepseek_v2", "deepseek_v3", "lfm2_moe", "qwen3_5_moe", "qwen3_next"}
-UNFUSED_EXPERTS |= {"gemma4_moe", "gpt_oss"}
-UNFUSED = {"cohere", "gemma4", "glm", "glm4", "gpt2", "gpt_neox", "lfm2", "qwen3_5"} | UNFUSED_EXPERTS
+UNFUSED_EXPERTS = {"dbrx", "deepseek_v2", "deepseek_v3", "gemma4_moe", "gpt_oss"}
+UNFUSED = {"cohere", "gemma4", "glm", "glm4", "gpt2", "gpt_neox"} | UNFUSED_EXPERTS
 # A GPU is for 16-bit models, and each further type would compile every kernel again.
 NATIVE_DTYPE = "bfloat16" if tiny.DEVICE == "cuda" else "float32"
 
