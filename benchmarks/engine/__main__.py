@@ -12,6 +12,7 @@ from benchmarks.engine.workloads import Workloads
 
 MEASURES = {
     "transformers": peers.against_transformers,
+    "prompts": peers.prompts_against_transformers,
     "llama-server": peers.against_llama_server,
     "floor": measures.over_memory_floor,
     "restaurants": measures.restaurants_over_free_text,

@@ -10,6 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.engine.servers import joined
 from benchmarks.engine.workloads import endless, require_valid, unconstrained
+from structgen.models.recurrent import RecurrentHook
+from structgen.models.state_pool import StatePool
 
 _CONTEXT = 512
 _SHORT, _LONG = 16, 144
@@ -21,14 +23,17 @@ def over_memory_floor(launcher, workloads, args):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     looked_up = 0 if config.tie_word_embeddings else model.get_input_embeddings().weight.numel()
-    in_experts = sum(parameter.numel() for parameter in model.parameters() if parameter.ndim == 3)
+    in_experts = sum(parameter.numel() for name, parameter in model.named_parameters() if ".experts." in name)
     passed_over = 1 - config.num_experts_per_tok / config.num_experts if in_experts else 0  # By one token.
-    kv_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * model.dtype.itemsize
+    states = RecurrentHook(model).shapes(model.dtype)
+    kv_layers = config.num_hidden_layers - len(states)
+    kv_bytes = 2 * kv_layers * config.num_key_value_heads * config.head_dim * model.dtype.itemsize
+    sequence_bytes = _CONTEXT * kv_bytes + 2 * StatePool(states, model.device).bytes_per_row  # Read, and written.
     server, bandwidth = launcher.server(), _bandwidth()
     print(f"{torch.cuda.get_device_name()}, {bandwidth / 1e12:.2f} TB/s in a large copy")
     for batch in args.clients:
         weight_bytes = (model.num_parameters() - looked_up - in_experts * passed_over**batch) * model.dtype.itemsize
-        floor = (weight_bytes + batch * _CONTEXT * kv_bytes) / bandwidth
+        floor = (weight_bytes + batch * sequence_bytes) / bandwidth
         step = step_seconds(server, workloads, batch)
         print(f"batch {batch}: {step * 1e3:.2f} ms a step, floor {floor * 1e3:.2f} ms, {step / floor:.2f}x", flush=True)
 

@@ -1,19 +1,43 @@
-"""The restaurant job on structgen and on a peer, greedy, with the same prompts in the same run."""
+"""structgen and a peer, with the same prompts in the same run: the restaurant job, greedy, and prompts alone."""
 
 import json
 import time
+from importlib.util import find_spec
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.engine.servers import Endpoint, joined
-from benchmarks.engine.workloads import RECORD_TOKENS, count_valid, field_accuracy, require_valid
+from benchmarks.engine.workloads import RECORD_TOKENS, count_valid, endless, field_accuracy, require_valid
+
+_PROMPT_LENGTHS = (512, 4000)
+_PROMPTS_AT_ONCE = 8
 
 
 def against_transformers(launcher, workloads, args):
     server, peer = launcher.server(), _Transformers(workloads, args)
     for clients in args.clients:
         _compare(server, "transformers + xgrammar", peer.run, workloads, clients, args)
+
+
+def prompts_against_transformers(launcher, workloads, args):
+    """Each prompt is read, and answered with one token. They are of one length, so that transformers pads none."""
+    server, model = launcher.server(), _load(args)
+    helpers = [name for name in ("fla", "causal_conv1d") if find_spec(name)]
+    print(f"transformers' packages for recurrent layers: {', '.join(helpers) or 'none'}")
+    for length in _PROMPT_LENGTHS:
+        runs, peer_seconds = [], []
+        for count in [1] + [args.rounds] * args.turns:
+            prompts = workloads.random_prompts(count * _PROMPTS_AT_ONCE, length)
+            runs.append(server.run([endless(prompt, 1) for prompt in prompts], _PROMPTS_AT_ONCE))
+            assert runs[-1].total("prompt_tokens") - runs[-1].total("cached_tokens") == length * len(prompts)
+            peer_seconds.append(_seconds_to_read(model, prompts))
+        del runs[0], peer_seconds[0]  # The warm-up
+        ours, seconds = joined(runs), sum(peer_seconds)
+        tokens = ours.total("prompt_tokens")
+        by_turn = " ".join(f"{other / run.seconds:.2f}" for run, other in zip(runs, peer_seconds, strict=True))
+        rates = f"{tokens / ours.seconds:.0f} tokens/s, transformers {tokens / seconds:.0f}"
+        print(f"prompts of {length}: {rates}, {seconds / ours.seconds:.2f}x (by turn {by_turn})", flush=True)
 
 
 def against_llama_server(launcher, workloads, args):
@@ -55,6 +79,24 @@ def _compare(server, peer_name, run_peer, workloads, clients, args):
     print(f"  ratio: {ratios}; in records by turn {by_turn}", flush=True)
 
 
+def _load(args):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    with torch.device(device):
+        if args.dummy:
+            return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(args.model)).eval()
+        return AutoModelForCausalLM.from_pretrained(args.model, dtype="auto" if device == "cuda" else torch.float32)
+
+
+@torch.inference_mode()
+def _seconds_to_read(model, prompts):
+    """A forward pass for each batch, which keeps its cache and gives the last position's logits."""
+    batches = torch.tensor(prompts, device=model.device).split(_PROMPTS_AT_ONCE)
+    started = time.perf_counter()
+    logits = torch.cat([model(ids, use_cache=True, logits_to_keep=1).logits for ids in batches])
+    assert logits.isfinite().all()  # This waits for the GPU.
+    return time.perf_counter() - started
+
+
 class _Transformers:
     """`generate` on left-padded batches, with xgrammar held to the same whitespace as ours."""
 
@@ -62,13 +104,7 @@ class _Transformers:
         import xgrammar  # No other measure needs it.
         from xgrammar.contrib.hf import LogitsProcessor
 
-        self._device = "cuda" if torch.cuda.is_available() else "cpu"
-        with torch.device(self._device):
-            if args.dummy:
-                self._model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(args.model)).eval()
-            else:
-                dtype = "auto" if self._device == "cuda" else torch.float32
-                self._model = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
+        self._model = _load(args)
         self._tokenizer = tokenizer = workloads.tokenizer
         tokenizer.pad_token = tokenizer.eos_token
         info = xgrammar.TokenizerInfo.from_huggingface(
@@ -83,7 +119,7 @@ class _Transformers:
         for start in range(0, len(prompts), clients):
             batch = self._tokenizer(
                 prompts[start : start + clients], padding=True, padding_side="left", return_tensors="pt"
-            ).to(self._device)
+            ).to(self._model.device)
             generated = self._model.generate(
                 batch.input_ids,
                 attention_mask=batch.attention_mask,

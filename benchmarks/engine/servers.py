@@ -19,12 +19,21 @@ from transformers import AutoConfig, AutoTokenizer
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
 _HEADS = ("num_attention_heads", "num_key_value_heads", "head_dim")
+_TIED = {"tie_word_embeddings": True}
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+_DELTA_RULE = {
+    "full_attention_interval": 4,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
 # Each has its family, its _SIZES, its _HEADS and its other settings. The last has half of the real model's layers.
 SHAPES = {
-    "llama-1b": ("llama", (128256, 2048, 8192, 16), (32, 8, 64), {"tie_word_embeddings": True}),
+    "llama-1b": ("llama", (128256, 2048, 8192, 16), (32, 8, 64), _TIED),
     "llama-8b": ("llama", (128256, 4096, 14336, 32), (32, 8, 128), {}),
     "gemma3-4b": ("gemma3_text", (262208, 2560, 10240, 34), (8, 4, 256), {"sliding_window": 1024}),
+    "qwen3.5-4b": ("qwen3_5_text", (248320, 2560, 9216, 32), (16, 4, 256), _DELTA_RULE | _TIED),
     "qwen3-30b-a3b": ("qwen3_moe", (151936, 2048, 6144, 24), (32, 4, 128), _EXPERTS),
 }
 _CHAT_TEMPLATE = "{% for turn in messages %}{{ turn.role }}:\n{{ turn.content }}\n\n{% endfor %}assistant:\n"
