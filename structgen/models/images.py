@@ -14,7 +14,7 @@ import PIL.Image
 import PIL.ImageOps
 from PIL.Image import Image
 
-from structgen.models.hub import explained, find_file, read_json
+from structgen.models.hub import described_in, explained, find_file, read_json
 from structgen.models.image_formats import (
     Gemma3Format,
     Gemma4Format,
@@ -105,16 +105,17 @@ def load_image_encoder(
             return None
         import transformers
 
+        folder = described_in(path, revision)
         if family in _WHOLE_PROCESSORS:
             loader = getattr(transformers, _WHOLE_PROCESSORS[family])
-            whole = loader.from_pretrained(path, revision=revision, trust_remote_code=trust_remote_code)
+            whole = loader.from_pretrained(folder, revision=revision, trust_remote_code=trust_remote_code)
             return ImageEncoder(ProcessorFormat(whole), whole.tokenizer, whole.chat_template)
-        config = transformers.AutoConfig.from_pretrained(path, revision=revision)
-        settings, _ = transformers.ProcessorMixin.get_processor_dict(path, revision=revision)
+        config = transformers.AutoConfig.from_pretrained(folder, revision=revision)
+        settings, _ = transformers.ProcessorMixin.get_processor_dict(folder, revision=revision)
         if lack := _lack(config, tokenizer, settings, find_file(path, "preprocessor_config.json", revision)):
             logger.warning("%r serves text only, since %s.", path, lack)
             return None
-        processor = getattr(transformers, _IMAGE_PROCESSORS[family]).from_pretrained(path, revision=revision)
+        processor = getattr(transformers, _IMAGE_PROCESSORS[family]).from_pretrained(folder, revision=revision)
         return ImageEncoder(
             _format_of(config, processor, tokenizer, max_tokens), tokenizer, settings.get("chat_template")
         )

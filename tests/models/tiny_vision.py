@@ -14,7 +14,7 @@ from structgen.models.images import load_image_encoder
 from tests.models import tiny
 from tests.real_templates import template_of
 
-# Every tokenizer here has these tokens, in this order, and then one for each byte of ASCII.
+# Every tokenizer here has these tokens, in this order, then the bytes of ASCII, then runs of newlines.
 _ROLES = ["pad", "bos", "eos", "turn", "boi", "eoi", "image", "video", "audio", "boa", "eoa"]
 _IDS = {role: index for index, role in enumerate(_ROLES)}
 _SPELLINGS = {

@@ -37,20 +37,20 @@ def served(request):
 def test_a_chat_with_an_image_gets_transformers_logprobs(served):
     (model, server), parts = served, ("Look.\n", PAGE, "What is it?")
     turns, ids = user(*parts), model.prompt(*parts)[0]
-    body = {"model": model.folder, "messages": turns, "temperature": 0, "max_tokens": 1, "logprobs": True}
+    body = {"model": model.folder, "messages": turns, "temperature": 0, "max_tokens": 1}
     reply = server.http.post("/v1/chat/completions", json=body).json()
     assert reply["usage"]["prompt_tokens"] == len(ids)
     best = model.logits(parts, ids)[-1].log_softmax(-1).max().item()
-    found = server.generate(input_ids=model.tokenizer.encode(model.render(*parts)), image_data=encoded(PAGE),
-                            sampling_params=GREEDY, return_logprob=True)  # fmt: skip
+    found = server.generate(messages=turns, sampling_params=GREEDY, return_logprob=True)
     assert found["meta_info"]["output_token_logprobs"][0][0] == pytest.approx(best, abs=1e-3)
 
 
-def test_a_placeholder_in_a_users_text_stays_text(served):
+def test_a_placeholder_in_a_message_stays_text(served):
     model, server = served
 
     def length(text):
-        return server.generate(messages=user(PAGE, text), sampling_params=GREEDY)["meta_info"]["prompt_tokens"]
+        turns = [{"role": "system", "content": text}, *user(PAGE, text), {"role": "assistant", "content": text}]
+        return server.generate(messages=turns + user("More?"), sampling_params=GREEDY)["meta_info"]["prompt_tokens"]
 
     spelled = model.encoder.placeholder
     assert length(spelled) == length("x" * len(spelled))
