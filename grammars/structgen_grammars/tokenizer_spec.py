@@ -4,6 +4,8 @@ A model's own tokenizer does not promise this: it may prepend a space, normalise
 "<|im_end|>" into a control token. Forced text is encoded in mid-output, where each of those would corrupt it.
 """
 
+# ruff: noqa: SIM905 (long lists of names read better as words)
+
 import json
 import re
 from collections.abc import Iterator
@@ -13,6 +15,10 @@ from typing import Any
 # Stands for SentencePiece's "▁", so that a real "▁" in the text falls back to bytes and is not read as a space.
 _SPACE = "\ufdd0"
 _BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
+_HTML_TAGS = frozenset(
+    "a b blockquote body br caption code div em h1 h2 h3 h4 h5 h6 head hr html i img li ol p pre s span strong sub sup "
+    "table tbody td tfoot th thead title tr u ul".split()
+)
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 
 
@@ -25,6 +31,11 @@ class TokenizerSpec:
     eos_token_ids: tuple[int, ...]
     control: dict[int, str]  # Special tokens, end-of-sequence tokens and unused ids.
     markup: dict[int, str]  # Added tokens such as "<tool_call>" that are shown as text.
+
+
+def is_markup(name: str) -> bool:
+    """Whether an added token that is not special is the model's own markup, and not a piece of ordinary text."""
+    return name[:1] + name[-1:] == "<>" and name[1:-1].removeprefix("/") not in _HTML_TAGS
 
 
 def rewrite_tokenizer(json_text: str, size: int | None, eos_ids: list[int], special_ids: list[int]) -> TokenizerSpec:

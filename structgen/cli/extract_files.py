@@ -92,4 +92,6 @@ def _options(args: argparse.Namespace, columns: Columns) -> ExtractOptions:
         sampling_params=limits,
         chunk_tokens=args.chunk_tokens,
         lora_path=args.lora_path,
+        chat_template_kwargs=args.chat_template_kwargs or None,
+        thinking_token_budget=args.thinking_token_budget,
     )

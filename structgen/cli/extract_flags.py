@@ -1,7 +1,9 @@
 """The flags of `structgen extract`."""
 
 import argparse
+import json
 import math
+from typing import Any
 
 from structgen.cli.messages import delimiter, encoding_name, locale_name, positive, share
 
@@ -34,6 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--examples", metavar="FILE", help='worked examples, each with a "text" and a "value"')
     add("--shots", type=positive, metavar="K", help="show each document only the K examples that are most like it")
     add("--locale", type=locale_name, metavar="NAME", help="how the texts write dates and numbers, such as en-GB")
+    add("--chat-template-kwargs", type=_object, metavar="JSON", help="such as '{\"enable_thinking\": true}'")
+    add("--thinking-token-budget", type=_count, metavar="N", help="let the model think first, for at most N tokens")
 
     add = parser.add_argument_group("input").add_argument
     add("--text-column", default="text", metavar="NAME", help="the column with the document (default: text)")
@@ -63,6 +67,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("running again").add_mutually_exclusive_group().add_argument
     add("--update", action="store_true", help="accept an edited input: redo edited and failed rows, drop removed ones")
     add("--overwrite", action="store_true", help="extract everything again; only what was reviewed is kept")
+
+
+def _object(text: str) -> dict[str, Any]:
+    try:
+        if isinstance(value := json.loads(text), dict):
+            return value
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a JSON object, got {text!r}")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"must be a whole number of 0 or more, got {text!r}")
+    return int(text)
 
 
 def _rate(text: str) -> float:

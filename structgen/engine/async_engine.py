@@ -109,7 +109,10 @@ class AsyncEngine:
         """
         if self._default_lora and not body.get("lora_path"):
             body = {**body, "lora_path": self._default_lora}
-        return await self._ready().generate(body, options or GenerateOptions())
+        options, adapter = options or GenerateOptions(is_native=True), body.get("lora_path")
+        if isinstance(adapter, str) and adapter in self._tunings:  # It has learnt the template's own prompt.
+            options = dataclasses.replace(options, chat=dataclasses.replace(options.chat, takes_defaults=False))
+        return await self._ready().generate(body, options)
 
     async def encode(self, body: Mapping[str, Any]) -> dict[str, Any] | list[dict[str, Any]]:
         """The reply of /encode."""
@@ -179,6 +182,7 @@ class AsyncEngine:
             "weight_version": config.revision or "default",
             "has_image_understanding": info.takes_images,
             "has_audio_understanding": False,
+            "has_thinking": self._ready().encoder.template.habits is not None,
             "model_type": info.model_type,
             "architectures": list(info.architectures),
             "max_model_len": info.context_length,
@@ -190,7 +194,7 @@ class AsyncEngine:
     async def chat_profile(self) -> ChatProfile:
         """Facts that never change, so a caller may keep them."""
         encoder = self._ready().encoder
-        added_tokens, habits = tuple(encoder.tokenizer.get_added_vocab()), encoder.habits
+        added_tokens, habits = tuple(encoder.tokenizer.get_added_vocab()), encoder.template.habits
         return ChatProfile(
             encoder.template_text, added_tokens, self._sampling_defaults, habits.markers if habits else None
         )

@@ -76,6 +76,8 @@ class FrontEnd:
         large = is_large((body, options.constraint and options.constraint.text, vars(options.chat)))
         preferred = self._config.preferred_sampling_params
         request = await aside_if(large, parse_prompt_request, GenerateRequest, body, preferred)
+        if request.chat_template_kwargs:
+            options = replace(options, chat=replace(options.chat, template_kwargs=request.chat_template_kwargs))
         batch = Batch(request)
         n, spell = batch.pick("sampling_params", 0).n, self._speller(request, options)
         inflight = self._enter(request, batch, n)
@@ -141,7 +143,7 @@ class FrontEnd:
     async def _prepare(self, items: list[Item], options: GenerateOptions, large: bool) -> list[PreparedPrompt]:
         """Tokenize and check each prompt, then compile its constraint."""
         heavy = large or any(item.images or item.params.stop_regex for item in items)
-        prompts = await self.threads.run(self._preparer.prepare, items, options.chat, heavy=heavy)
+        prompts = await self.threads.run(self._preparer.prepare, items, options, heavy=heavy)
         await self.grammars.attach(prompts)
         return prompts
 

@@ -45,7 +45,7 @@ class EngineMetrics:
     def _count_tokens(self, sample: Sample, outcome: str) -> None:
         if sample.first_token_at is None or sample.prepared is None:
             return
-        tokens, _, forced = sample.mark()
+        tokens, _, forced, _ = sample.mark()
         self._prompt_tokens.inc(len(sample.prepared.prompt_ids))
         self._cached_tokens.inc(sample.output.cached_tokens if sample.output else 0)
         self._output_tokens.inc(tokens)

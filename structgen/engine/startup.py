@@ -8,7 +8,8 @@ from typing import Any
 
 from structgen.engine.config import EngineConfig
 from structgen.engine.errors import ConfigError, RequestError
-from structgen.engine.intake.prompts import PromptEncoder, read_chat_template
+from structgen.engine.intake.chat_template import check_variables, read_chat_template
+from structgen.engine.intake.prompts import PromptEncoder
 from structgen.engine.ipc.messages import CoreInfo
 from structgen.engine.rehearsal import rehearse_masks
 from structgen.engine.wire.requests import ChatOptions, Message
@@ -32,6 +33,10 @@ def check_config(config: EngineConfig) -> None:
         parse(SamplingParams, config.preferred_sampling_params)
     except RequestError as error:
         raise ConfigError(f"preferred_sampling_params.{error}") from None
+    try:
+        check_variables(config.default_chat_template_kwargs, "default_chat_template_kwargs")
+    except RequestError as error:
+        raise ConfigError(str(error)) from None
     for name in config.preferred_sampling_params.keys() & CONSTRAINT_FIELDS:
         raise ConfigError(f"preferred_sampling_params.{name}: a constraint belongs in the request")
 

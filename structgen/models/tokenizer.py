@@ -3,7 +3,7 @@
 from typing import Any
 
 from structgen.models.errors import ModelError
-from structgen.models.hub import explained
+from structgen.models.hub import described_in, explained
 
 
 def load_tokenizer(path: str, *, revision: str | None = None, trust_remote_code: bool = False) -> Any:
@@ -11,7 +11,8 @@ def load_tokenizer(path: str, *, revision: str | None = None, trust_remote_code:
     from transformers import AutoTokenizer
 
     with explained("the tokenizer", path):
-        tokenizer = AutoTokenizer.from_pretrained(path, revision=revision, trust_remote_code=trust_remote_code)
+        folder = described_in(path, revision)
+        tokenizer = AutoTokenizer.from_pretrained(folder, revision=revision, trust_remote_code=trust_remote_code)
     # Given only a config, transformers builds the family's tokenizer with an empty vocabulary.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
         raise ModelError(f"{path!r} has no tokenizer files. Name a model that has them with --tokenizer-path.")

@@ -142,5 +142,5 @@ class Teacher:
             return float("inf")  # The template takes no system message.
 
     def _encode(self, messages: list[Json]) -> list[int]:
-        checked, chat = [Message(**message) for message in messages], ChatOptions()
+        checked, chat = [Message(**message) for message in messages], ChatOptions(thinks=False)
         return self._encoder.encode_chat(checked, chat, self._encoder.render(checked, chat))

@@ -90,7 +90,7 @@ class Asking:
         if self.guesses and may_help:
             tree, held = prune(tree, root, evidence, examples)
             revise(tree, root, evidence, examples, held)
-        return replace(written(tree), steered=result.steered)
+        return replace(written(tree), steered=result.steered, reasoning_content=reply.get("reasoning_content", ""))
 
     def _answer(
         self, body: Json, view: PartialView | None, chunk: Span, evidence: Evidence, most_loops: int

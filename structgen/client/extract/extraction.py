@@ -29,6 +29,7 @@ from structgen.client.extract.result import ChunkError, Result
 from structgen.client.extract.schemas import Schema
 from structgen.client.extract.spelling import Spelling
 from structgen.client.extract.splitting import Span, split, trimmed
+from structgen.client.extract.thinking import ThinkingOptions
 from structgen.client.extract.tree import tree_of, written
 from structgen.client.extract.tuned import TunedPrompt, check_fit, served_tuning
 from structgen.client.http.protocol import Api, Json
@@ -53,6 +54,8 @@ class ExtractOptions(TypedDict, total=False):
     validation_retries: int  # How often the model may correct a record that a validator refused.
     chunk_tokens: int | None  # Split documents longer than this, even where the context has room.
     lora_path: str | None  # The name of an adapter that the server has loaded.
+    chat_template_kwargs: Mapping[str, Any] | None  # Such as {"enable_thinking": True}.
+    thinking_token_budget: int | None  # Let the model think first, for at most this many tokens.
 
 
 class _MistranslatedError(Exception):
@@ -86,6 +89,8 @@ class Extraction:
         validation_retries: int = 2,
         chunk_tokens: int | None = None,
         lora_path: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        thinking_token_budget: int | None = None,
         max_chunks: int | None = None,
     ) -> None:
         given = {name: value for name, value in (sampling_params or {}).items() if value is not None}
@@ -96,12 +101,13 @@ class Extraction:
             raise InputError(f"validation_retries must be 0 or more, got {validation_retries}")
         if chunk_tokens is not None and chunk_tokens < 1:
             raise InputError(f"chunk_tokens must be 1 or more, got {chunk_tokens}")
+        self._thinking = ThinkingOptions(chat_template_kwargs, thinking_token_budget, given)
         self._api = api
         self._schema = Schema(schema)
         self._spelling = Spelling(self._schema, checked_locale(locale), extra_keys=bool(given.get("extra_keys")))
         self._instructions = instructions
         self._examples = Examples(examples, shots, self._schema, self._spelling)
-        self._sampling_params = {"temperature": 0, **given}
+        self._sampling_params = {"temperature": 0, **given, **self._thinking.parameters}
         self._validation_retries = validation_retries
         self._chunk_tokens = chunk_tokens
         self._lora_path = lora_path
@@ -153,14 +159,16 @@ class Extraction:
         api, spelling, parameters = self._api, self._spelling, self._sampling_params
         request: Json = {"lora_path": self._lora_path} if self._lora_path else {}
         if tuning := served_tuning((yield from api.model_info()), self._lora_path):
+            self._thinking.refuse_for_tuned()
             return self._fit_to_tuning(tuning, request | {"sampling_params": parameters})
+        request |= self._thinking.request()
         is_guesser = yield from guesses(api, request)
         is_unguided = is_guesser and self._examples.is_empty
         has_room = ((yield from self._context()) or sys.maxsize) >= _DEMONSTRATION_CONTEXT
         demonstrates = is_unguided and has_room and (spelling.has_nulls or spelling.has_lists)
         prompt = Prompt(spelling.schema, self._instructions, hides_long_lists=is_guesser, demonstrates=demonstrates)
         if is_guesser and spelling.has_nulls and (bias := (yield from bias_against_null(api, request))):
-            request["sampling_params"] = {"logit_bias": bias}
+            request["sampling_params"] = {"logit_bias": bias, **self._thinking.parameters}
         leaning = (yield from leanings(api, request, spelling.root, prompt)) if is_unguided else {}
         request["sampling_params"] = request.get("sampling_params", {}) | parameters
         return Asking(api, spelling, prompt, request, self._image_prompt(), is_guesser, is_unguided, leaning)
@@ -198,7 +206,8 @@ class Extraction:
         merged = asking.spelling.finish(merge(parts, asking.spelling.schema, document.text))
         if not asking.spelling.is_plain and asking.spelling.finished.errors(merged.value):
             raise _MistranslatedError
-        return located(merged, document)
+        thoughts = "\n\n".join(filter(None, (part.reasoning_content for part in parts.values())))
+        return replace(located(merged, document), reasoning_content=thoughts)
 
     def _validated(self, merged: Result) -> Result:
         return replace(merged, value=self._schema.parse(merged.text))
@@ -253,7 +262,7 @@ class Extraction:
         while nearest and context is not None:
             messages = self._messages(text, nearest)
             room = context - self._output_room(context // 2)
-            if _most_tokens(messages) <= room or (yield from self._api.count_tokens(messages)) <= room:
+            if _most_tokens(messages) <= room or (yield from self._count(messages)) <= room:
                 break
             del nearest[0]
         return nearest or self._examples.fixed
@@ -263,7 +272,13 @@ class Extraction:
         return self._asking.prompt.messages(text, examples or self._examples.fixed)
 
     def _context(self) -> Flow[int | None]:
-        return (yield from self._api.model_info()).get("max_model_len")
+        """Less what opens or closes a thought, which a count of the messages alone may leave out."""
+        info = yield from self._api.model_info()
+        context = info.get("max_model_len")
+        return context and context - _TEMPLATE_TOKENS * bool(info.get("has_thinking"))
+
+    def _count(self, messages: list[Json]) -> Flow[int]:
+        return (yield from self._api.count_tokens(messages, **self._thinking.fields))
 
     def _chunks(self, document: Document) -> Flow[list[Span]]:
         whole = [trimmed(document.text, 0, len(document.text))]
@@ -274,7 +289,7 @@ class Extraction:
         if size <= self._chunk_limit(context, _most_tokens(self._messages(""))):
             return whole
         if self._prompt_tokens is None:
-            self._prompt_tokens = yield from self._api.count_tokens(self._messages(""))
+            self._prompt_tokens = yield from self._count(self._messages(""))
         limit = self._chunk_limit(context, self._prompt_tokens)
         if limit < 1:
             raise NoRoomError(
@@ -295,10 +310,10 @@ class Extraction:
 
     def _output_room(self, room: int) -> int:
         output = self._sampling_params.get("max_new_tokens")
-        return output if isinstance(output, int) else min(_OUTPUT_ROOM_TOKENS, room // 2)
+        return output if isinstance(output, int) else min(_OUTPUT_ROOM_TOKENS + self._thinking.budget, room // 2)
 
     def _count_tokens(self, text: str) -> Flow[int]:
-        return (yield from self._api.count_tokens(self._messages(text))) - (self._prompt_tokens or 0)
+        return (yield from self._count(self._messages(text))) - (self._prompt_tokens or 0)
 
 
 def _cut_off_parts(spelling: Spelling, failures: dict[Span, ClientError], document: Document) -> dict[Span, Result]:

@@ -24,7 +24,8 @@ class Odds:
         self._temperature = parameters.get("temperature") or 1
         self._bias = {int(token_id): bias for token_id, bias in parameters.get("logit_bias", {}).items()}
         self._text = reply["text"]
-        self._chosen, self._tops = (reply["meta_info"].get(name) or [] for name in LOGPROB_LISTS)
+        meta = reply["meta_info"]
+        self._chosen, self._tops = ((meta.get(name) or [])[meta.get("reasoning_tokens", 0) :] for name in LOGPROB_LISTS)
         # A token may hold part of a character, so places are counted in ASCII characters alone.
         self._ends = list(accumulate(len(_ascii(token[2])) for token in self._chosen))
 

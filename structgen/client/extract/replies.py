@@ -33,9 +33,12 @@ def result_of(reply: Any, source_offset: int) -> Result:
         if report.get("source_span"):
             report["source_span"] = [offset + source_offset for offset in report["source_span"]]
     if kind == "length":
+        thought = meta.get("reasoning_tokens", 0)
+        bound = "the thought with thinking_token_budget" if thought and not text else "the schema's strings and arrays"
         raise TruncatedError(
-            f"the output was cut off at {finish.get('length')} tokens; "
-            "allow more with max_new_tokens, or bound the schema's strings and arrays",
+            f"the output was cut off at {finish.get('length')} tokens"
+            + f", of which the thought took {thought}" * bool(thought)
+            + f"; allow more with max_new_tokens, or bound {bound}",
             text=text,
             partial=_finished_values(text, fields),
         )
@@ -97,6 +100,8 @@ class PartialView:
             so_far = self.reply.get("meta_info", {}).get(name, [])
             so_far += event["meta_info"].get(name, ())
             event["meta_info"][name] = so_far
+        if "reasoning_content" in event and _is_delta(event):
+            event["reasoning_content"] = self.reply.get("reasoning_content", "") + event["reasoning_content"]
         self.reply = {**event, "text": text}
         if self._preview is None or len(text) < self._next_read:
             return None

@@ -52,6 +52,7 @@ class Result:
     text: str = ""  # The value as JSON.
     steered: bool = False  # `finish_within_budget` closed the output early.
     partial: bool = False  # A stream's view of the value so far: unfinished and not validated.
+    reasoning_content: str = ""  # What the model thought first, if it was asked to: for each chunk, in order.
 
     @property
     def confidence(self) -> float:

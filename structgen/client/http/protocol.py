@@ -98,9 +98,10 @@ class Api:
 
         yield from self._generating({**body, "stream": True}, read_events, lambda: not emitted)
 
-    def count_tokens(self, messages: list[Json]) -> Flow[int]:
+    def count_tokens(self, messages: list[Json], **fields: Any) -> Flow[int]:
         """The length of a conversation's prompt."""
-        reply = yield from self._retrying(self._request("POST", "/tokenize", {"messages": messages}), _read_json)
+        body = {"messages": messages, **fields}
+        reply = yield from self._retrying(self._request("POST", "/tokenize", body), _read_json)
         return int(reply["count"])
 
     def model_info(self) -> Flow[Json]:

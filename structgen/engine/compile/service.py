@@ -59,6 +59,8 @@ class GrammarService:
                     limit = f"--max-batch-grammar-bytes allows ({self._config.max_batch_grammar_bytes})"
                     raise RequestError(f"the request's grammars take more memory than {limit}", item.constraint_param)
             prepared.lowered = lowered[wanted]
+            if (thought := prepared.thought) and thought.is_apart:
+                thought.grammar = await self._lower(thought.constraint, False, "chat_template_kwargs")
             if prepared.lowered.needs_source and item.source is None:
                 raise RequestError("is required, because the schema has x-verbatim strings", "source")
             size, most = len(prepared.source or ""), self._config.max_source_chars

@@ -11,6 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from structgen.engine.core.masks.guide import Guide
+from structgen.engine.core.masks.thought import ThoughtLimit
 from structgen.engine.core.sample import CoreSample, Settled
 from structgen.host.priority import lower_thread_priority
 from structgen_grammars import GrammarCompiler, Matcher
@@ -124,16 +125,25 @@ class Binder:
             if (sample := unbound.popleft()).finish is not None:
                 continue
             try:
-                guide = Guide(sample, self._new_matcher(sample), self._compiler.vocabulary, self._jumps_forward)
-                bound[guide] = guide.catch_up()
+                guide, opening = self._begun(sample)
+                bound[guide] = opening
             except BaseException as error:
                 guide = Guide(sample)
                 bound[guide] = guide.failure(error)
         return bound
 
-    def _new_matcher(self, sample: CoreSample) -> Matcher:
+    def _begun(self, sample: CoreSample) -> tuple[Guide, Settled]:
+        vocabulary, thought = self._compiler.vocabulary, sample.spec.thought
+        guide = Guide(sample, self._new_matcher(sample), vocabulary, self._jumps_forward)
+        if thought is not None:
+            limit = ThoughtLimit(sample, thought, vocabulary)
+            guide.begin_thought(limit, self._compiler.bind(thought.grammar).matcher() if thought.grammar else None)
+        return guide, guide.catch_up()
+
+    def _new_matcher(self, sample: CoreSample) -> Matcher | None:
         spec = sample.spec
-        assert spec.constraint is not None
+        if spec.constraint is None:
+            return None
         grammar = self._compiler.bind(spec.constraint)
         if spec.finish_within_budget:
             return grammar.budget_matcher(spec.sampling.max_new_tokens, spec.source)

@@ -185,7 +185,7 @@ class Stepper:
         if samples:
             self._scheduler.look_ahead(samples[0])
         self._post(partial(self._register, samples))
-        self._binder.bind([sample for sample in samples if sample.spec.constraint])
+        self._binder.bind([sample for sample in samples if sample.spec.needs_binding])
 
     def abort(self, core_id: str) -> None:
         if sample := self._live.get(core_id):
@@ -239,7 +239,7 @@ class Stepper:
     def _register(self, samples: list[CoreSample]) -> None:
         for sample in samples:
             self._live[sample.spec.id] = sample
-            if sample.spec.constraint is None:
+            if not sample.spec.needs_binding:
                 self._start(Guide(sample), Settled())
 
     def _start(self, guide: Guide, opening: Settled) -> None:

@@ -4,11 +4,12 @@ from typing import Any
 
 from structgen.engine.inflight.detokenizer import Detokenizer
 from structgen.engine.inflight.fields import OutputToken
+from structgen.engine.inflight.parting import Parting
 from structgen.engine.inflight.stops.buffer import StopBuffer
 from structgen.engine.inflight.stops.shielded import ShieldedBuffer
-from structgen.engine.inflight.thought import ThoughtCounter
 from structgen.engine.intake.prepare import PreparedPrompt
 from structgen.engine.ipc.messages import TokenLogprobs, Update
+from structgen.engine.thinking.counter import ThoughtCounter
 from structgen.engine.wire.requests import GenerateOptions
 from structgen_grammars import Vocabulary
 
@@ -17,9 +18,10 @@ class Output:
     """Grows with each update. `text` only ever gets longer, and holds nothing that a stop may yet trim."""
 
     def __init__(self, prepared: PreparedPrompt, vocabulary: Vocabulary, options: GenerateOptions) -> None:
-        params, thinking = prepared.item.params, options.thinking
-        markers = thinking.token_names if thinking else ()
+        params, plan = prepared.item.params, prepared.thought
+        markers = plan.thinking.token_names if plan else ()
         self.pieces: list[str] = []  # Of the text. Adding to one string would copy it for each token.
+        self.thought_pieces: list[str] = []  # Of a thought that is kept apart from the text.
         self.is_proved = False  # Whether the text is all that the grammar had seen when it let the output end.
         self.token_ids: list[int] = []
         self.logprobs: list[TokenLogprobs] = []
@@ -32,7 +34,11 @@ class Output:
         self.steered = False
         self._max_new_tokens = prepared.max_new_tokens
         self._keep_stop = params.no_stop_trim
-        self.thought = ThoughtCounter(thinking) if thinking else None
+        self.thought: Parting | ThoughtCounter | None = None
+        if plan and plan.is_apart:
+            self.thought = Parting(plan.thinking, self.thought_pieces, exact_answer=prepared.lowered is not None)
+        elif plan:
+            self.thought = ThoughtCounter(plan.thinking)
         self._stops: StopBuffer | ShieldedBuffer | None = None
         if prepared.stops and options.shield:
             self._stops = ShieldedBuffer(prepared.stops, self._keep_stop, options.shield())
@@ -59,13 +65,17 @@ class Output:
         before, match = len(self.token_ids), None
         for index, token_id in enumerate(ids):
             self.token_ids.append(token_id)
+            is_thought = False
             if index == stop_index:
                 match = self._push_stop_token(token_id, bool(update.finish and update.finish.is_complete))
             else:
-                match = self._write(piece := self._detokenizer.push(token_id))
-                if self.thought:
+                piece = self._detokenizer.push(token_id)
+                if isinstance(self.thought, Parting):
+                    piece, is_thought = self.thought.push(piece)
+                elif self.thought:
                     self.thought.push(piece)
-            if update.confidence:
+                match = self._write(piece)
+            if update.confidence and not is_thought:
                 token = OutputToken(self._decoded_chars, update.confidence[index], index >= first_forced)
                 self.field_tokens.append(token)
             if match is not None:
@@ -85,12 +95,16 @@ class Output:
 
     def close(self) -> dict[str, Any] | None:
         """Release the text that was held back. Returns a finish reason if that completes a stop."""
-        match = self._write(self._detokenizer.flush())
+        match = self._write(self._flush())
         if match is None and self._stops is not None:
             self.pieces.append(self._stops.flush())
             match = self._ending()
         self._stops = None
         return match
+
+    def _flush(self) -> str:
+        rest = self._detokenizer.flush()
+        return self.thought.flush(rest) if isinstance(self.thought, Parting) else rest
 
     def _note(self, update: Update, kept: int) -> None:
         if update.num_forced:
@@ -106,7 +120,7 @@ class Output:
 
     def _push_stop_token(self, token_id: int, is_complete: bool) -> dict[str, Any] | None:
         """A stop string that the token completes comes first. Otherwise the token is trimmed."""
-        match = self._write(self._detokenizer.flush())
+        match = self._write(self._flush())
         length = self._decoded_chars
         match = match or self._write(self._detokenizer.push(token_id, is_stop_token=True)) or self.close()
         if not self._keep_stop:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from structgen.engine.inflight.fields import field_reports
 from structgen.engine.inflight.logprobs import Spell, logprob_lists
 from structgen.engine.inflight.output import Output
+from structgen.engine.inflight.parting import Parting
 from structgen.engine.intake.prepare import PreparedPrompt
 from structgen.engine.ipc.messages import Update
 from structgen.engine.verdict.finding import Finding, Question
@@ -19,6 +20,7 @@ class Mark(NamedTuple):
     tokens: int = 0
     pieces: int = 0  # Of its text
     forced: int = 0
+    thought_pieces: int = 0
 
 
 class Sample:
@@ -52,7 +54,9 @@ class Sample:
     def mark(self) -> Mark:
         """Where the output stands now."""
         output = self.output
-        return Mark() if output is None else Mark(len(output.token_ids), len(output.pieces), output.forced_tokens)
+        if output is None:
+            return Mark()
+        return Mark(len(output.token_ids), len(output.pieces), output.forced_tokens, len(output.thought_pieces))
 
     @property
     def is_judged(self) -> bool:
@@ -128,11 +132,14 @@ class Sample:
             meta["num_retractions"] = output.num_preemptions if output else 0
             meta.update(self.verdict, e2e_latency=self.finished_at - self.arrived_at)
         self.sent = mark
-        return {
+        reply = {
             "text": "".join(output.pieces[since.pieces : mark.pieces]) if output else "",
             "output_ids": output.token_ids[since.tokens : mark.tokens] if output else [],
             "meta_info": meta,
         }
+        if output and isinstance(output.thought, Parting):
+            reply["reasoning_content"] = "".join(output.thought_pieces[since.thought_pieces : mark.thought_pieces])
+        return reply
 
     def embedding_reply(self) -> dict[str, Any]:
         """The reply of /encode."""

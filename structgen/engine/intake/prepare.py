@@ -15,8 +15,9 @@ from structgen.engine.inflight.stops.nfa import StopPatternError
 from structgen.engine.intake.images import read_image
 from structgen.engine.intake.prompts import PromptEncoder, TooLongError, check_length
 from structgen.engine.intake.split import Item
+from structgen.engine.intake.thoughts import ThoughtPlan, ThoughtPlanner
 from structgen.engine.ipc.messages import CoreInfo, SampleSpec, Sampling
-from structgen.engine.wire.requests import ChatOptions
+from structgen.engine.wire.requests import ChatOptions, GenerateOptions
 from structgen.engine.wire.validation import quote
 from structgen.models.images import PromptImage
 from structgen_grammars import Lowered
@@ -40,6 +41,7 @@ class PreparedPrompt:
     images: tuple[PromptImage, ...] = ()
     lowered: Lowered | None = None
     prediction: str | None = None  # As much of the item's as drafts search.
+    thought: ThoughtPlan | None = None
 
     def spec(self, core_id: str, seed: int, streams: bool) -> SampleSpec:
         """The core's spec for one sample."""
@@ -75,6 +77,7 @@ class PreparedPrompt:
             adapter=item.adapter,
             images=self.images,
             each_step=streams or self.stops is not None,
+            thought=self.thought.spec(self.max_new_tokens, params.finish_within_budget) if self.thought else None,
         )
 
     @property
@@ -129,13 +132,15 @@ class Preparer:
         self._info = info
         self._encoder = encoder
 
-    def prepare(self, items: list[Item], chat: ChatOptions) -> list[PreparedPrompt]:
+    def prepare(self, items: list[Item], options: GenerateOptions) -> list[PreparedPrompt]:
         """Prompts without their grammars, which are compiled elsewhere."""
         prompts: list[PreparedPrompt] = []
         stop_sets = StopSets(self._config.max_stop_work)
         for item in items:
             self._check(item)
-        for prepared in self._prepare_each(items, chat):
+        preferred = self._config.preferred_sampling_params.get("thinking_token_budget")
+        planner = ThoughtPlanner(self._encoder, options, preferred)
+        for prepared in self._prepare_each(items, planner):
             item = prepared.item
             self._set_limit(prepared)
             if item.prediction and not self._config.disable_drafts:
@@ -155,23 +160,25 @@ class Preparer:
 
     def prepare_embeddings(self, items: list[Item]) -> list[PreparedPrompt]:
         """Prompts that are to get no output."""
-        return list(self._prepare_each(items, ChatOptions()))
+        return list(self._prepare_each(items, ThoughtPlanner(self._encoder, GenerateOptions(), None)))
 
-    def _prepare_each(self, items: list[Item], chat: ChatOptions) -> Iterator[PreparedPrompt]:
+    def _prepare_each(self, items: list[Item], planner: ThoughtPlanner) -> Iterator[PreparedPrompt]:
         """A batch that could never be admitted is not tokenized to its end."""
         most, num_tokens = self._config.max_inflight_bytes, 0
         for item in items:
-            prepared = self._prepare_prompt(item, chat)
+            prepared = self._prepare_prompt(item, planner)
             num_tokens += len(prepared.prompt_ids)
             if num_tokens * TOKEN_BYTES > most:
                 cause = f"the request's prompts have over {most // TOKEN_BYTES} tokens"
                 raise RequestError(f"{cause}; --max-inflight-bytes allows {most}. Send fewer at a time")
             yield prepared
 
-    def _prepare_prompt(self, item: Item, chat: ChatOptions) -> PreparedPrompt:
+    def _prepare_prompt(self, item: Item, planner: ThoughtPlanner) -> PreparedPrompt:
         if item.images and self._encoder.images is None:
             raise RequestError("this model does not take images", item.images[0][1])
-        prepared = PreparedPrompt(item, self._tokenize(item, chat))
+        chat = planner.chat_for(item)
+        ids, text = self._tokenize(item, chat)
+        prepared = PreparedPrompt(item, ids, thought=planner.plan_for(item, chat, text))
         if not prepared.prompt_ids:
             raise RequestError("must not be empty", item.prompt_param)
         check_token_ids(prepared.prompt_ids, self._info.vocab_size, item.prompt_param)
@@ -180,10 +187,11 @@ class Preparer:
         self._fit(prepared, self._info.context_length - (item.params.max_new_tokens != 0))
         return prepared
 
-    def _tokenize(self, item: Item, chat: ChatOptions) -> list[int]:
+    def _tokenize(self, item: Item, chat: ChatOptions) -> tuple[list[int], str]:
+        """The prompt's ids, and its text if it has one."""
         prompt: Any = item.prompt
         if item.prompt_param.startswith("input_ids"):
-            return prompt
+            return prompt, ""
         text = prompt if isinstance(prompt, str) else self._encoder.render(prompt, chat, self._config.max_prompt_chars)
         check_length(text, self._config.max_prompt_chars, item.prompt_param)
         context = self._info.context_length
@@ -191,8 +199,8 @@ class Preparer:
         with suppress(TooLongError):
             if len(text) <= most * self._encoder.max_token_chars:
                 if text is prompt:
-                    return self._encoder.encode(text, most=most)
-                return self._encoder.encode_chat(prompt, chat, text, most, item.cache_salt)
+                    return self._encoder.encode(text, add_special_tokens=item.add_special_tokens, most=most), text
+                return self._encoder.encode_chat(prompt, chat, text, most, item.cache_salt), text
         cause = f"the prompt has {len(text)} characters, too many for the context length of {context} tokens"
         raise RequestError(cause, item.prompt_param, details=_TOO_LONG)
 
@@ -238,7 +246,7 @@ class Preparer:
     def _set_limit(self, prepared: PreparedPrompt) -> None:
         item, length = prepared.item, len(prepared.prompt_ids)
         room = self._info.context_length - length
-        wanted = self._wanted_tokens(item, room)
+        wanted = self._wanted_tokens(item, room, (prepared.thought and prepared.thought.budget) or 0)
         if wanted > room and not self._config.allow_auto_truncate:
             cause = f"{quote(wanted)} plus the prompt's {length} tokens is over the context length of {length + room}"
             raise RequestError(cause, f"{item.params_param}.max_new_tokens", details=_TOO_LONG)
@@ -250,13 +258,14 @@ class Preparer:
             raise RequestError(cause, "logprob_start_len")
         prepared.max_new_tokens = min(wanted, room)
 
-    def _wanted_tokens(self, item: Item, room: int) -> int:
+    def _wanted_tokens(self, item: Item, room: int, thought_tokens: int) -> int:
         params = item.params
         if params.max_new_tokens is not None:
             return params.max_new_tokens
         if "max_new_tokens" in params.model_fields_set or params.use_remaining_context:
             return room
-        return min(room, self._config.max_constrained_tokens if item.constraint else DEFAULT_NEW_TOKENS)
+        answer_tokens = self._config.max_constrained_tokens if item.constraint else DEFAULT_NEW_TOKENS
+        return min(room, thought_tokens + answer_tokens)
 
     def _check_params(self, item: Item) -> None:
         check_token_ids(item.params.stop_token_set, self._info.vocab_size, f"{item.params_param}.stop_token_ids")

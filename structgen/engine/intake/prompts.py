@@ -1,35 +1,20 @@
 """From text and conversations to token ids. Everything here may run on several threads at once."""
 
-# ruff: noqa: SIM905 (long lists of names read better as words)
-
-import copy
 import itertools
-import re
 import sys
-import threading
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-import jinja2
-
-from structgen.engine.errors import ConfigError, RequestError
+from structgen.engine.errors import RequestError
 from structgen.engine.intake import windows
+from structgen.engine.intake.chat_template import ChatTemplate
+from structgen.engine.intake.literals import BREAK, Literals
 from structgen.engine.intake.openings import Openings
-from structgen.engine.thinking.habits import find_habits
-from structgen.engine.wire.requests import ChatOptions, Message, TextPart
+from structgen.engine.wire.requests import ChatOptions, Message
 from structgen.engine.wire.sizes import outweighs
 from structgen.models.images import ImageEncoder
 
-# Arguments of `apply_chat_template` itself, which a request's template variables must not reach.
-_RESERVED = frozenset(
-    "add_generation_prompt chat_template continue_final_message conversation conversations documents max_length "
-    "messages padding return_assistant_tokens_mask return_dict return_tensors sanitize_control_tokens self tokenize "
-    "tokenizer_kwargs tools truncation".split()
-)
-_GENERATION_TAG = re.compile(r"\{%-?\s*(end)?generation\s*-?%\}")
-_IMAGE = {"type": "image"}
 _WHOLE_CHARS = 2 * windows.WINDOW_CHARS
 _LONG_IDS = 20_000
 _MOST_DATA = 8_000_000
@@ -38,25 +23,6 @@ MAX_TURNS = 10_000
 
 class TooLongError(Exception):
     """A text has more tokens than were wanted."""
-
-
-def read_chat_template(setting: str) -> str:
-    """The template that `chat_template` holds or names."""
-    if "{{" in setting or "{%" in setting:
-        template = setting
-    else:
-        try:
-            template = Path(setting).read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise ConfigError(f"chat_template: is neither a Jinja template nor a readable file: {error}") from None
-    if "{{" not in template:
-        raise ConfigError(f"chat_template: {setting} is not a Jinja template")
-    try:
-        # The tag `generation` is transformers' own.
-        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(_GENERATION_TAG.sub("", template))
-    except jinja2.TemplateSyntaxError as error:
-        raise ConfigError(f"chat_template: is not a valid Jinja template: line {error.lineno}: {error}") from None
-    return template
 
 
 def check_turns(count: int) -> None:
@@ -95,31 +61,24 @@ class PromptEncoder:
         self.tokenizer = tokenizer
         self.images = images
         tokenizer.chat_template = chat_template or (images and images.chat_template) or tokenizer.chat_template
-        templates = tokenizer.chat_template or ""
-        self.template_text: str = "\n".join(templates.values()) if isinstance(templates, dict) else templates
+        self.template = ChatTemplate(tokenizer, variables or {}, reasoning_parser, takes_images=images is not None)
+        self.template_text = self.template.text
         vocabulary = tokenizer.get_vocab()
         self.max_token_chars = max(map(len, vocabulary))
         self._ids = list(range(max(vocabulary.values()) + 1))  # Prompts share these ints, and take 8 bytes a token.
-        specials = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        self._special = re.compile("|".join(map(re.escape, specials)) or "(?!)")
-        self._sanitizer_lock = threading.Lock()
+        self.special_tokens = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        self._literals = Literals(tokenizer, images.placeholder if images else None)
         self._openings = Openings(tokenizer.backend_tokenizer) if tokenizer.is_fast else None
         self.encode("")  # The first call clears saved padding and truncation, which is not safe among threads.
-        self._variables: Mapping[str, Any] = {}
-        self.habits = find_habits(self._try, self.template_text, tokenizer.get_added_vocab(), reasoning_parser)
-        self._variables = variables or {}
 
     def encode(self, text: str, *, add_special_tokens: bool = True, most: int = sys.maxsize) -> list[int]:
         """The ids of a raw prompt, in which a special token's spelling is that token.
 
-        A long text is given up with a TooLongError as soon as it has more than `most`.
+        A text that begins with the opening token gets no second one. A long text is given up with a TooLongError as
+        soon as it has more than `most`.
         """
-        ids: list[int] = []
-        for run in self._runs(text, add_special_tokens):
-            ids += map(self._ids.__getitem__, run)
-            if len(ids) > most and len(text) > _WHOLE_CHARS:
-                raise TooLongError
-        return ids
+        ids = self._gathered(self._runs(text, add_special_tokens), len(text), most)
+        return ids[1:] if add_special_tokens and ids[:2] == [self.tokenizer.bos_token_id] * 2 else ids
 
     def decode(self, ids: list[int], *, skip_special_tokens: bool) -> str:
         """The tokenizer's own text for some ids."""
@@ -140,20 +99,17 @@ class PromptEncoder:
         size = sum(len(text) for message in messages for text in message.texts())
         if size > max_chars:
             raise RequestError(f"has {size} characters; --max-prompt-chars allows {max_chars}", "messages")
-        return self._apply_template(self.tokenizer, messages, chat, tokenize=False)
+        if broken := self._literals.broken(messages):  # The template is not to act on them either.
+            return self.template.render(broken, chat).replace(BREAK, "")
+        return self.template.render(messages, chat)
 
     def encode_chat(
         self, messages: list[Message], chat: ChatOptions, rendered: str, most: int = sys.maxsize, salt: str = ""
     ) -> list[int]:
         """The ids of a rendered conversation. What a user or a tool wrote cannot close its turn and open another."""
-        written = (text for message in messages if message.role in ("user", "tool") for text in message.texts())
-        if any(map(self._special.search, written)):
-            if len(rendered) > _WHOLE_CHARS and most < sys.maxsize:  # The sanitizer takes it whole.
-                self.encode(rendered, add_special_tokens=False, most=most)
-            with self._sanitizer_lock:  # Sanitizing switches the tokenizer's mode back and forth.
-                ids = self._apply_template(
-                    self._sanitizer, messages, chat, tokenize=True, return_dict=False, sanitize_control_tokens=True
-                )
+        if broken := self._literals.broken(messages):
+            text = self.template.render(broken, chat)
+            ids = self._gathered(windows.windowed_ids(self._literals.backend, text), len(text), most)
         elif self._openings and len(rendered) <= _WHOLE_CHARS:
             ids = list(map(self._ids.__getitem__, self._openings.encode(rendered, salt)))
         else:
@@ -173,55 +129,14 @@ class PromptEncoder:
             [probe.ids[: own[0]]], windows.windowed_ids(backend, text), [probe.ids[own[-1] + 1 :]]
         )
 
-    def _apply_template(self, tokenizer: Any, messages: list[Message], chat: ChatOptions, **arguments: Any) -> Any:
-        if not self.template_text:
-            raise RequestError("this model has no chat template; send text, or start with --chat-template", "messages")
-        for name in _RESERVED.intersection(chat.template_kwargs):
-            raise RequestError("is not a template variable", f"chat_template_kwargs.{name}")
-        turns = [self._turn(message, f"messages[{index}].content") for index, message in enumerate(messages)]
-        try:
-            result = tokenizer.apply_chat_template(
-                turns,
-                tools=chat.tools or None,
-                add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
-                continue_final_message=chat.continue_final_message,
-                **arguments,
-                **{**self._variables, **chat.template_kwargs},
-            )
-            if isinstance(result, str):
-                result.encode()  # A message's further keys have not been checked for lone surrogates.
-        except Exception as error:  # A template is a program, and may fail in any way on a conversation.
-            raise RequestError(f"the chat template refused the conversation: {error}"[:500], "messages") from None
-        return result
-
-    def _try(self, turns: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
-        chat = ChatOptions(template_kwargs=variables, add_generation_prompt=turns[-1]["role"] != "assistant")
-        try:
-            return self.render([Message(**turn) for turn in turns], chat)
-        except RequestError:
-            return ""
-
-    def _turn(self, message: Message, param: str) -> dict[str, Any]:
-        if message.content is None and message.role != "assistant":
-            raise RequestError("is required", param)
-        content: str | list[dict[str, str]]
-        if self.images:
-            content = [{"type": "text", "text": p.text} if isinstance(p, TextPart) else _IMAGE for p in message.parts()]
-        elif isinstance(message.content, list) and not all(isinstance(part, TextPart) for part in message.content):
-            raise RequestError("this model does not take images", param)
-        else:
-            content = "\n".join(message.texts())
-        unknown_role = message.role == "developer" and "developer" not in self.template_text
-        return {
-            **(message.model_extra or {}),
-            "role": "system" if unknown_role else message.role,
-            "content": content,
-        }
+    def _gathered(self, runs: Iterator[list[int]], num_chars: int, most: int) -> list[int]:
+        ids: list[int] = []
+        for run in runs:
+            ids += map(self._ids.__getitem__, run)
+            if len(ids) > most and num_chars > _WHOLE_CHARS:
+                raise TooLongError
+        return ids
 
     @cached_property
     def _token_lengths(self) -> list[int]:
         return [len(self.tokenizer.convert_ids_to_tokens(token) or "") for token in self._ids]
-
-    @cached_property
-    def _sanitizer(self) -> Any:
-        return copy.deepcopy(self.tokenizer)

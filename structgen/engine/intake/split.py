@@ -37,6 +37,7 @@ class Item:
     adapter: str | None = None
     images: tuple[tuple[str, str], ...] = ()  # Each image's source, and how errors name it.
     cache_salt: str = ""
+    add_special_tokens: bool = True
 
     def locate(self, param: str) -> str:
         """Where in the request a field stands that the core names as "sampling_params.<name>"."""
@@ -75,6 +76,10 @@ class Batch:
 
 def split_request(request: GenerateRequest, batch: Batch, options: GenerateOptions) -> list[Item]:
     """One item for each prompt."""
+    if request.chat_template_kwargs and request.messages is None:
+        raise RequestError("needs messages, since a raw prompt goes through no chat template", "chat_template_kwargs")
+    if request.add_special_tokens and request.text is None:
+        raise RequestError("needs text; messages and input_ids bring their own special tokens", "add_special_tokens")
     shared = not isinstance(request.sampling_params, list)
     items: list[Item] = []
     texts: dict[int, str] = {}  # By the id of a constraint's value, since thousands of prompts may share one.
@@ -106,6 +111,7 @@ def split_request(request: GenerateRequest, batch: Batch, options: GenerateOptio
             adapter=batch.pick("lora_path", index) or None,
             images=tuple(images),
             cache_salt=json.dumps(salts) if any(salts) else "",
+            add_special_tokens=request.add_special_tokens is not False,
         )
         _check_needs_constraint(item)
         items.append(item)

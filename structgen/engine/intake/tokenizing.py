@@ -5,6 +5,7 @@ from typing import Any
 from structgen.engine.errors import RequestError
 from structgen.engine.intake.prepare import check_token_ids
 from structgen.engine.intake.prompts import PromptEncoder, check_length
+from structgen.engine.intake.thoughts import native_chat
 from structgen.engine.ipc.messages import CoreInfo
 from structgen.engine.wire.requests import ChatOptions, DetokenizeRequest, TokenizeRequest
 
@@ -14,8 +15,11 @@ def tokenize(request: TokenizeRequest, encoder: PromptEncoder, info: CoreInfo, m
     prompt, messages = request.prompt, request.messages
     param = request.chosen_field()
     if messages is not None:
-        rendered = check_length(encoder.render(messages, ChatOptions(), max_chars), max_chars, param)
-        rows = [encoder.encode_chat(messages, ChatOptions(), rendered)]
+        chat = native_chat(encoder.template, ChatOptions(template_kwargs=request.chat_template_kwargs))
+        rendered = check_length(encoder.render(messages, chat, max_chars), max_chars, param)
+        rows = [encoder.encode_chat(messages, chat, rendered)]
+    elif request.chat_template_kwargs:
+        raise RequestError("needs messages", "chat_template_kwargs")
     else:
         texts = [check_length(text, max_chars, param) for text in request.prompts]
         if (total := sum(map(len, texts))) > max_chars:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
+    from structgen.engine.thinking.markers import Thinking
     from structgen.models.images import PromptImage
     from structgen_grammars import Lowered, Vocabulary
 
@@ -46,6 +47,16 @@ class LogprobOptions:
 
 
 @dataclass(frozen=True, slots=True)
+class ThoughtSpec:
+    """A thought that the core has a part in. It is closed after `budget` tokens, or at `last_place` in the output."""
+
+    thinking: Thinking
+    budget: int | None
+    last_place: int
+    grammar: Lowered | None = None  # Holds the thought, if the sample's own constraint begins after it.
+
+
+@dataclass(frozen=True, slots=True)
 class SampleSpec:
     """One sample of one prompt. The prompt plus `max_new_tokens` fits `CoreInfo.context_length`."""
 
@@ -64,6 +75,11 @@ class SampleSpec:
     embed: bool = False  # Return the prompt's embedding and generate nothing.
     each_step: bool = True  # False lets one update hold the tokens of several quick steps.
     request: str = ""  # The id of its request's first sample, if that is another. A request gets one fair share.
+    thought: ThoughtSpec | None = None
+
+    @property
+    def needs_binding(self) -> bool:
+        return self.constraint is not None or self.thought is not None
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,6 +27,18 @@ class Habits:
     off: Mapping[str, Any]
     opens_itself: bool  # It always thinks, though its template leaves the opener to it.
 
+    def opened(self, prompt: str) -> str:
+        """The prompt, ending inside a thought."""
+        markers = self.markers
+        return prompt if prompt.rstrip().endswith(markers.opener) else prompt + markers.opener + markers.pad
+
+    def closed(self, prompt: str) -> str:
+        """The prompt, ending where the answer begins. Where the model would think, it gets an empty thought."""
+        markers, ending = self.markers, prompt.rstrip()
+        if ending.endswith(markers.opener) or (self.opens_itself and not ending.endswith(markers.closer)):
+            prompt = self.opened(prompt) + markers.pad + markers.closer + markers.gap
+        return prompt if prompt.endswith(markers.lead) else prompt + markers.lead
+
 
 def find_habits(render: Render, template: str, added_tokens: Container[str], parser_flag: str) -> Habits | None:
     """None for a model that does not think. A flag other than "auto" names the markers."""

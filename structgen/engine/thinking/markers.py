@@ -25,6 +25,12 @@ class Thinking:
         """Those parts of the markers that a tokenizer may have a token for."""
         return tuple(dict.fromkeys(_TOKEN_NAME.findall(self.opener + self.closer + self.lead)))
 
+    @property
+    def closer_head(self) -> str:
+        """The closer's first token."""
+        found = _TOKEN_NAME.match(self.closer)
+        return found[0] if found else self.closer
+
     def left_by(self, prompt: str, continued: str = "", *, switched_off: bool = False) -> "Thinking | None":
         """What the prompt leaves to come. `continued` is the text of the message that the reply carries on, if any.
 

@@ -23,6 +23,10 @@ class ThinkingReader:
         """How many of the last characters have not been placed yet."""
         return len(self._held) + self._run.length
 
+    @property
+    def is_answering(self) -> bool:
+        return self._read == self._read_answer
+
     def push(self, text: str) -> tuple[str, str]:
         """The thinking and the answer that are now certain."""
         if (passed := self._run.passed(text, self._held)) is None:

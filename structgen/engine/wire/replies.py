@@ -35,6 +35,7 @@ class MetaInfo(TypedDict):
     completion_tokens: int
     cached_tokens: int
     forced_tokens: int
+    reasoning_tokens: NotRequired[int]
     drafted_tokens: NotRequired[int]
     e2e_latency: NotRequired[float]
     num_retractions: NotRequired[int]
@@ -52,6 +53,7 @@ class MetaInfo(TypedDict):
 
 class GenerateReply(TypedDict):
     text: str
+    reasoning_content: NotRequired[str]
     output_ids: list[int]
     meta_info: MetaInfo
     index: NotRequired[int]
@@ -98,6 +100,7 @@ class ModelInfo(TypedDict):
     weight_version: str
     has_image_understanding: bool
     has_audio_understanding: bool
+    has_thinking: bool
     model_type: str
     architectures: list[str]
     max_model_len: int

@@ -34,7 +34,7 @@ _HARMLESS = frozenset(
 )
 # Other servers' fields that would change it.
 _UNSUPPORTED = frozenset(
-    "audio_data beam_width chat_template chat_template_kwargs dimensions input_embeds max_thinking_tokens "
+    "audio_data beam_width chat_template dimensions input_embeds max_thinking_tokens "
     "require_reasoning return_entropy return_hidden_states return_prompt_token_ids return_routed_experts "
     "return_sampling_mask session_params token_ids_logprob_rows tool_choice tools video_data watermark".split()
 )
@@ -107,6 +107,8 @@ class GenerateRequest(PromptRequest):
 
     exactly_one = ("text", "input_ids", "messages")
     messages: _Messages | None = Field(default=None, description="One conversation, for the chat template.")
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict, description="Variables for the chat template.")
+    add_special_tokens: bool | None = Field(default=None, description="False adds no opening token to `text`.")
     sampling_params: SamplingParams | Items[SamplingParams] = Field(default_factory=dict, validate_default=True)  # type: ignore[assignment]
     json_schema: JsonText | bool | None = Field(default=None, description="As in sampling_params, for every prompt.")
     structural_tag: JsonText | None = Field(default=None, description="As in sampling_params, for every prompt.")
@@ -142,6 +144,7 @@ class TokenizeRequest(WireModel):
     model: str | None = None
     prompt: Text | Items[Text] | None = None
     messages: _Messages | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict, description="Variables for the chat template.")
     add_special_tokens: bool = Field(default=True, description="For `prompt`: add those that the model expects.")
 
     @property
@@ -186,6 +189,8 @@ class ChatOptions:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    thinks: bool | None = None  # Whether the prompt ends inside a thought or past one. None is the template's way.
+    takes_defaults: bool = True  # The server's template variables.
 
 
 class Run(NamedTuple):
@@ -214,6 +219,7 @@ class GenerateOptions:
     thinking: Thinking | None = None  # Its tokens are counted, and `skip_special_tokens` does not hide its markers.
     shield: Callable[[], Shield] | None = None  # Makes one for each output that has stops.
     token_bytes: bool = False  # The third item of a logprob triple is the token's bytes.
+    is_native: bool = False  # No route translates, so the engine itself sees to the thought.
 
 
 Body = TypeVar("Body", bound=PromptRequest)

@@ -47,6 +47,7 @@ class SamplingParams(WireModel):
         description="Output limit. Null is the room left in the context; absent is 128, or that room if constrained.",
     )
     min_new_tokens: int = Field(default=0, ge=0, description="No stop token until this many tokens exist.")
+    thinking_token_budget: int | None = Field(default=None, ge=0, description="The most tokens that a thought gets.")
     use_remaining_context: bool = Field(default=False, description="An absent limit is the room left in the context.")
     stop: _Stops = Field(default_factory=list, description="Strings that end the output.")
     stop_regex: _Stops = Field(default_factory=list, description="Patterns that end the output.")
@@ -72,7 +73,9 @@ class SamplingParams(WireModel):
         """The context of the validation holds the server's preferred parameters."""
         if not info.context or not isinstance(data, dict):
             return data
-        return {**info.context, **cls._drop_nulls(data)}  # type: ignore[operator]
+        # A request's own budget asks for thinking, and the server's only limits it.
+        preferred = {name: value for name, value in info.context.items() if name != "thinking_token_budget"}
+        return {**preferred, **cls._drop_nulls(data)}  # type: ignore[operator]
 
     @field_validator("top_k")
     @classmethod

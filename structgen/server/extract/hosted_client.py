@@ -23,7 +23,13 @@ from structgen.server.responses import json_bytes
 T = TypeVar("T")
 
 # The field of /extract behind each field of the requests that the client makes.
-_PARAMS = {"sampling_params.json_schema": "json_schema", "messages": "text", "source": "text", "image_data": "images"}
+_PARAMS = {
+    "sampling_params.json_schema": "json_schema",
+    "messages": "text",
+    "source": "text",
+    "image_data": "images",
+    "sampling_params.thinking_token_budget": "thinking_token_budget",
+}
 
 
 class TooCostlyError(Exception):

@@ -47,6 +47,10 @@ class ExtractRequest(WireModel):
     )
     chunk_tokens: int | None = Field(default=None, ge=1, description="Split documents longer than this.")
     lora_path: Text | None = Field(default=None, description="The name of a loaded adapter.")
+    chat_template_kwargs: dict[str, Any] | None = Field(default=None, description="Variables for the chat template.")
+    thinking_token_budget: int | None = Field(
+        default=None, ge=0, description="Let the model think first, for at most this many tokens."
+    )
 
     def document(self) -> Document:
         """Its images are marked as ready, or the client would take them for the names of files to read."""
@@ -92,6 +96,7 @@ class ExtractReply(TypedDict):
     steered: bool
     partial: bool
     notices: list[str]
+    reasoning_content: NotRequired[str]
 
 
 def reply_of(result: Result, notices: list[str]) -> ExtractReply:
@@ -100,7 +105,7 @@ def reply_of(result: Result, notices: list[str]) -> ExtractReply:
     if not result.partial:  # Written from the text, which has every digit, and on one line, as an event must be.
         value = orjson.Fragment(exact_json.dumps(exact_json.loads(result.text)).encode(errors="backslashreplace"))
     fields: Any = result.fields
-    return {
+    reply: ExtractReply = {
         "value": value,
         "fields": fields,
         "confidence": result.confidence,
@@ -109,3 +114,6 @@ def reply_of(result: Result, notices: list[str]) -> ExtractReply:
         "partial": result.partial,
         "notices": notices,
     }
+    if result.reasoning_content:
+        reply["reasoning_content"] = result.reasoning_content
+    return reply

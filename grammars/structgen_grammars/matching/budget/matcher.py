@@ -43,9 +43,7 @@ class BudgetMatcher(Matcher):
         self._barred: list[int] = []  # Those of them after which a thorough search found none either
         self._has_barred = False
         self._path = self._shortest_output()  # The accepted tokens, and then the known ending
-        if (needed := len(self._path)) > max_tokens:
-            cause = f"the shortest valid output found needs {needed} token{'s' * (needed != 1)}, but the limit is"
-            raise BudgetTooSmallError(f"{cause} {max_tokens}", hint="Raise the limit.")
+        self.spare_tokens(0)
 
     @property
     def steered(self) -> bool:
@@ -61,6 +59,17 @@ class BudgetMatcher(Matcher):
             return True
         self._doubted.append(token)
         return False
+
+    def spare_tokens(self, reserved: int) -> int:
+        """How many of the budget's tokens neither the known ending nor `reserved` need. Raises if too few are left."""
+        if (needed := len(self._path) + reserved) > self._max_tokens:
+            cause = f"the shortest valid output found needs {needed} token{'s' * (needed != 1)}, but the limit is"
+            raise BudgetTooSmallError(f"{cause} {self._max_tokens}", hint="Raise the limit.")
+        return self._max_tokens - needed
+
+    def spend(self, num_tokens: int) -> None:
+        """Give up spare tokens, which went to something that the grammar does not see."""
+        self._max_tokens -= num_tokens
 
     def fork_inner(self) -> Matcher:
         """An independent matcher at the same point, with no budget."""

@@ -83,6 +83,8 @@ class MaskBuilder:
         """Their guides whose next mask should be a quick and plain one, and for whose lock no thread is at work."""
         held = set(map(lock_of, self._building))
         for guide in map(self.guides.__getitem__, samples):
+            if guide.thought and guide.thought.is_near:
+                continue
             if not (guide.is_slow or guide.is_in_doubt or guide.stays_off_loop or (held and lock_of(guide) in held)):
                 yield guide
 

@@ -5,6 +5,7 @@ import time
 from itertools import takewhile
 
 from structgen.engine.core.masks.accept_timing import AcceptTiming
+from structgen.engine.core.masks.thought import ThoughtLimit
 from structgen.engine.core.sample import NOTHING, CoreSample, Draw, Settled
 from structgen.engine.ipc.messages import Finish
 from structgen_grammars import GrammarError, Matcher, Vocabulary
@@ -32,15 +33,15 @@ class Guide:
         jumps_forward: bool = True,
     ) -> None:
         self.sample = sample
-        self.matcher = matcher
-        self.budget = matcher if isinstance(matcher, BudgetMatcher) else None
+        self._use(matcher)
+        self.thought: ThoughtLimit | None = None
+        self._answer: tuple[Matcher, Settled] | None = None  # What waits for the thought's end, and its opening.
         self.owed_token: int | None = None  # In the output, and still to be shown to the matcher.
         self.num_ahead: int | None = None  # See `fork`.
         self.mask = b""  # The latest.
         self.mask_repeated = False  # Whether it equalled the one before.
         self.in_field = False  # Whether the last drawn token only went on with a string or a number.
         self.is_slow = False  # Whether its next mask goes to the slow lane; see `lanes`.
-        self.stays_off_loop = matcher is not None and not matcher.accepts_quickly  # Only mask threads may move it.
         self.is_in_doubt = False  # Whether `vet` has turned the last draw down.
         self.masks_apart = 0  # How many more of its masks stay out of the shared lane.
         self._in_free_text = False  # Whether the latest mask allowed most of the vocabulary.
@@ -54,6 +55,15 @@ class Guide:
     def position(self) -> int:
         """Of its next mask in the output."""
         return self.sample.num_output + (self.num_ahead or 0)
+
+    def begin_thought(self, limit: ThoughtLimit, matcher: Matcher | None) -> None:
+        """Before anything else. A thought with a matcher of its own is written first, and the sample's own waits."""
+        if matcher is not None and self.matcher is not None:
+            self._answer = self.matcher, self.catch_up()
+            if self.budget:
+                limit.last_place = min(limit.last_place, self.budget.spare_tokens(limit.closing_tokens))
+            self._use(matcher)
+        self.thought = limit
 
     def vet(self, draw: Draw) -> Draw | Settled | None:
         """The draw, or None if `finish_within_budget` wants it repeated under another mask."""
@@ -83,8 +93,10 @@ class Guide:
             except BaseException as error:
                 return self.failure(error)
         if self.matcher is None:
-            return NOTHING
+            return self.catch_up() if self.thought else NOTHING
         self.owed_token, self.in_field = token, self._stays_in_field(self._text_bytes[token])
+        if self.thought and (self._answer or self.thought.is_due):
+            self.in_field = False  # The shared lane would not catch up before the mask.
         if self.stays_off_loop:
             return NOTHING
         if (self.in_field or self.is_slow or is_late or timing.defers(type(self.matcher))) and self.sample.room:
@@ -97,11 +109,14 @@ class Guide:
     def catch_up(self) -> Settled:
         """Move the matcher past the token that it is owed, if any, and past the forced text after that."""
         token, self.owed_token, matcher = self.owed_token, None, self.matcher
-        assert matcher is not None
         try:
-            if token is not None and not matcher.accept(token):
+            if matcher and token is not None and not matcher.accept(token):
                 raise RuntimeError(f"it refused token {token}, which its own mask allowed")
-            forced, finish = self._accept_forced(matcher), _GRAMMAR if matcher.is_finished() else None
+            forced = self.thought.close(matcher) if self.thought and self.thought.is_due else []
+            forced += self._accept_forced(matcher) if matcher else ()
+            finish = _GRAMMAR if matcher and matcher.is_finished() else None
+            if finish and self.thought and self._answer:
+                forced, finish = self._begin_answer(forced + self.thought.rest, *self._answer)
             return Settled(forced, finish) if forced or finish else NOTHING
         except BaseException as error:
             return self.failure(error)
@@ -144,6 +159,18 @@ class Guide:
             return Settled(finish=Finish("error", str(error), 400, param))
         cause = f"the grammar's matcher failed: {type(error).__name__}: {error}"
         return Settled(finish=Finish("error", cause, 500, param))
+
+    def _use(self, matcher: Matcher | None) -> None:
+        self.matcher = matcher
+        self.budget = matcher if isinstance(matcher, BudgetMatcher) else None
+        self.stays_off_loop = matcher is not None and not matcher.accepts_quickly  # Only mask threads may move it.
+
+    def _begin_answer(self, forced: list[int], matcher: Matcher, opening: Settled) -> tuple[list[int], Finish | None]:
+        self._use(matcher)
+        self.thought = self._answer = None
+        if self.budget:
+            self.budget.spend(self.sample.num_output + len(forced))
+        return [*forced, *opening.forced], opening.finish
 
     def _is_ending(self, token: int) -> bool:
         """Under a budget, a stop token that the document cannot do without is text."""

@@ -1,0 +1,65 @@
+"""Keeping markup tokens out of what a user or a tool wrote, so that it cannot close a turn or open a thought."""
+
+import json
+import re
+from functools import cached_property, partial
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from structgen.engine.wire.requests import Message, TextPart
+from structgen_grammars.tokenizer_spec import is_markup
+
+BREAK = "\ufdd2"  # A noncharacter. Added tokens are looked for before it is taken out again.
+_BRACKETED = re.compile(r"<[^<>\[\]]{1,200}>|\[[^<>\[\]]{1,200}\]")
+_UNTRUSTED = ("user", "tool")
+
+
+class Literals:
+    """Breaks up the markers in a conversation, for a copy of the tokenizer that then reads them as plain text."""
+
+    def __init__(self, tokenizer: Any, placeholder: str | None = None) -> None:
+        """An image's `placeholder` is plain text in any role's message."""
+        self._placeholder = placeholder
+        self._tokenizer = tokenizer
+        added = tokenizer.added_tokens_decoder.values()
+        self._markers = {token.content for token in added if token.special or is_markup(token.content)}
+        self._markers.update(filter(None, [placeholder]))
+        # A model may have thousands, and a pattern that listed them all would try each at every bracket.
+        odd = sorted(marker for marker in self._markers if not _BRACKETED.fullmatch(marker))
+        self._candidate = re.compile("|".join([*map(re.escape, odd), _BRACKETED.pattern]))
+
+    def broken(self, messages: list[Message]) -> list[Message] | None:
+        """None if nothing needs it."""
+        changed = list(map(self._broken, messages))
+        return None if all(new is old for new, old in zip(changed, messages, strict=True)) else changed
+
+    @cached_property
+    def backend(self) -> Tokenizer:
+        """The copy. No merge and no piece of its model leads to a marker either."""
+        config, markers = json.loads(self._tokenizer.backend_tokenizer.to_str()), self._markers
+        mend = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}
+        config["normalizer"] = {"type": "Sequence", "normalizers": [mend, *filter(None, [config["normalizer"]])]}
+        for token in config["added_tokens"]:
+            token["normalized"] &= token["content"] not in markers
+        model = config["model"]
+        if model["type"] == "BPE":
+            model["merges"] = [merge for merge in model["merges"] if "".join(merge) not in markers]
+        elif model["type"] == "Unigram":
+            model["vocab"] = [[piece, -1e9 if piece in markers else score] for piece, score in model["vocab"]]
+        return Tokenizer.from_str(json.dumps(config))
+
+    def _broken(self, message: Message) -> Message:
+        markers = self._markers if message.role in _UNTRUSTED else set(filter(None, [self._placeholder]))
+        whole = "".join(message.texts())
+        if not (markers and any(found[0] in markers for found in self._candidate.finditer(whole))):
+            return message
+        broken = partial(self._candidate.sub, lambda found: BREAK.join(found[0]) if found[0] in markers else found[0])
+        if isinstance(message.content, str):
+            return message.model_copy(update={"content": broken(whole)})
+        # A template may join the parts, and so the halves of a marker.
+        parts = [
+            TextPart(type="text", text=BREAK * bool(index) + broken(part.text)) if isinstance(part, TextPart) else part
+            for index, part in enumerate(message.parts())
+        ]
+        return message.model_copy(update={"content": parts})
