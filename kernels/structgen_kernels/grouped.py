@@ -1,7 +1,7 @@
 """Weights of 4 or 8 bits with a scale for each group of neighbouring inputs, and products that leave them packed."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,9 +10,7 @@ from torch import Tensor
 from structgen_kernels.dispatch import with_triton_twin
 from structgen_kernels.fp8 import Fp8Rows
 
-Kind = Literal["int4", "int8", "fp4", "fp8"]
-
-BITS: dict[Kind, int] = {"int4": 4, "int8": 8, "fp4": 4, "fp8": 8}
+BITS = {"int4": 4, "int8": 8, "fp4": 4, "fp8": 8}
 E8M0_BIAS = 127
 _FP4_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # e2m1. The fourth bit is the sign.
 _SLAB = 1 << 22  # How many numbers of a weight are in float32 at once.
@@ -22,7 +20,7 @@ _LEAST_DEPTH, _MOST_DEPTH = 32, 128
 class GroupedWeight(NamedTuple):
     """[out, in] numbers. A whole number stands for (code - zero) * scale, or code * scale - zero if that is a float."""
 
-    kind: Kind
+    kind: str  # A key of BITS.
     codes: Tensor  # [out, in] uint8 or float8_e4m3fn; or [out, in / 2] uint8, with the earlier code in the low bits
     scales: Tensor  # [out, groups] floats; for fp4, uint8 exponents of two
     zeros: Tensor | None = None  # [out, groups], for whole numbers only

@@ -14,7 +14,7 @@ from torch import Tensor
 from structgen.models.converters import BUILT_IN
 from structgen.models.devices import choose_dtype, in_words
 from structgen.models.errors import ModelError
-from structgen.models.hub import explained, read_json, read_tensors
+from structgen.models.hub import described_in, explained, read_json, read_tensors
 from structgen.models.memory import Footprint
 from structgen.models.options import ModelOptions
 from structgen.models.precision import check_quantization, read_scheme
@@ -45,7 +45,9 @@ class Checkpoint:
         with explained("the model", self._path):
             self._raw = read_json(self._path, "config.json", options.revision)
             if self._raw is None:
-                raise ValueError("no config.json was found. Check the name, and that you have access to the model.")
+                raise ValueError(
+                    "no config.json was found. Check the name, and that you have access to the model. A GGUF file is named by its path, or as REPO:FILE.gguf."
+                )
             self.model_type = self._raw.get("model_type", "")
             self.converter = find_converter(self.model_type) or BUILT_IN.get(self.model_type)
             self.config = self._read_config()
@@ -105,7 +107,11 @@ class Checkpoint:
 
     def _read_config(self) -> Any:
         if self.converter is None:
-            return transformers.AutoConfig.from_pretrained(self._path, **self._source)
+            config = transformers.AutoConfig.from_pretrained(
+                described_in(self._path, self._options.revision), **self._source
+            )
+            config.name_or_path = self._path
+            return config
         try:
             config = self.converter.config(self._raw)
         except KeyError as error:
@@ -149,12 +155,18 @@ class Checkpoint:
         return model, random_readers(self.skeleton, packed, seed)
 
     def _read_quantized(self, scheme: Scheme, *, keeps: bool, as_stored: bool) -> tuple[Any, dict[str, Reader]]:
-        tensors = scheme.read_files(self._path, self._options.revision, self.skeleton)
-        readers = claim_readers(self.skeleton, scheme, tensors)
+        tensors, claimed = scheme.read(self._path, self._options.revision, self.skeleton)
+        readers = claim_readers(self.skeleton, tensors, claimed)
         dtype = (_narrow_type(tensors.values()) if as_stored else None) or self.dtype
         kept = {name: readers[name] for name in holdable(self.skeleton) if name in readers} if keeps else {}
         tensors |= stand_ins(self.skeleton, readers, kept, dtype)
-        return self._from_pretrained(dtype, tensors), kept
+        model = self._from_pretrained(dtype, tensors)
+        for name, parameter in model.named_parameters() if as_stored and dtype == torch.float32 else ():
+            if name in readers and name not in kept:  # Embeddings that were widened need not take four bytes.
+                parameter.data = (
+                    parameter.half() if len(parameter) == self.config.get_text_config().vocab_size else parameter.data
+                )
+        return model, kept
 
     def _read_weights(self, dtype: torch.dtype) -> Any:
         if self.converter is None:

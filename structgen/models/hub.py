@@ -19,13 +19,23 @@ def explained(what: str, path: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = " ".join(str(error).split()) or type(error).__name__
-        where = "" if Path(path).is_dir() else ", which is no folder here and so was taken as a Hugging Face id"
+        is_plain = Path(path).is_dir() or is_gguf(path)
+        where = "" if is_plain else ", which is no folder here and so was taken as a Hugging Face id"
+        cause += "" if is_plain or ":" not in path else " A GGUF file is named in full, as REPO:FILE.gguf."
         raise ModelError(f"Cannot load {what} from {path!r}{where}: {cause}") from error
 
 
 def described_in(path: str, revision: str | None = None) -> str:
-    """Return the folder or Hub id that has the model's config and tokenizer."""
-    return path
+    """Return the folder or Hub id that has the model's config and tokenizer. A GGUF file's are written to one."""
+    if not is_gguf(path):
+        return path
+    from structgen.models.gguf.description import describe
+
+    return str(describe(path, revision))
+
+
+def is_gguf(path: str) -> bool:
+    return path.lower().endswith(".gguf") and not Path(path).is_dir()
 
 
 def find_file(path: str, name: str, revision: str | None = None) -> Path | None:

@@ -47,16 +47,16 @@ def layouts(skeleton: Any, scheme: Scheme) -> dict[str, Layout]:
     return found
 
 
-def claim_readers(skeleton: Any, scheme: Scheme, tensors: Tensors) -> dict[str, Reader]:
-    """Move the quantised weights out of `tensors`, under their parameters' names. Those of no parameter are dropped."""
-    claimed, rename = scheme.claim(tensors), _renamer(skeleton)
+def claim_readers(skeleton: Any, tensors: Tensors, claimed: dict[str, Stored]) -> dict[str, Reader]:
+    """From what a Scheme has read, a reader for each parameter that `tensors` will then lack."""
+    rename = _renamer(skeleton)
     for name in list(tensors):
         if _ONE_EXPERT.fullmatch(name) and tensors[name].itemsize > 1:  # Its neighbours may be quantised.
             claimed[name] = Stored({"weight": tensors.pop(name)})
         elif _UNUSED.fullmatch(name):
             del tensors[name]
         elif tensors[name].itemsize == 1 and rename(name):
-            raise ValueError(f"{name} is of type {tensors[name].dtype} and has no scales that {scheme.name} knows")
+            raise ValueError(f"{name} is of type {tensors[name].dtype} and has no scales")
     parts: dict[str, dict[tuple[int, int], Stored]] = defaultdict(dict)
     for name, stored in claimed.items():
         if own := rename(name):

@@ -17,7 +17,7 @@ from structgen_kernels.experts import Routes
 
 logger = logging.getLogger(__name__)
 
-UNSHARDABLE = "--tp-size must be 1: this checkpoint's inputs are reordered (act-order), so its groups cannot be split."
+UNSHARDABLE = "--tp-size must be 1: this checkpoint reorders its layers' inputs, as GPTQ's act-order does."
 
 
 def join(parts: Sequence[Matrix]) -> Matrix:

@@ -12,9 +12,9 @@ from structgen.models.quantized.integers import KINDS, integer_matrix, unpack_wo
 from structgen.models.quantized.scheme import (
     Json,
     Layout,
-    Scheme,
     Stored,
     Tensors,
+    TensorScheme,
     UnknownFormat,
     fp8_matrix,
     prefixes,
@@ -26,7 +26,7 @@ _FORMATS = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantiz
 _STRATEGIES = ("tensor", "channel", "group", "block")
 
 
-class CompressedTensors(Scheme):
+class CompressedTensors(TensorScheme):
     name = "compressed-tensors"
 
     def __init__(self, config: Json) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from structgen.models.matrices import Matrix, placeholder
+from structgen.models.matrices import DenseMatrix, Matrix, placeholder
 from structgen.models.quantized.assembly import Reader, matrix_shape
 from structgen.models.quantized.grouped import GroupedMatrix
 from structgen.models.quantized.scheme import Layout, fp8_matrix
@@ -39,7 +39,9 @@ def random_readers(skeleton: Any, packed: dict[str, Layout], seed: int) -> dict[
 
 
 def random_matrix(layout: Layout, height: int, width: int, device: torch.device, seed: int = 0) -> Matrix:
-    generator, bits = torch.Generator(device).manual_seed(seed), BITS[layout.kind]
+    generator, bits = torch.Generator(device).manual_seed(seed), BITS.get(layout.kind)
+    if bits is None:
+        return DenseMatrix(torch.randn(height, width, generator=generator, device=device).mul_(_SPREAD).half())
     codes = torch.empty(height, width * bits // 8, dtype=torch.uint8, device=device).random_(generator=generator)
     terms = codes.new_empty(height, width // math.gcd(width, layout.group or width))
     if layout.kind == "fp4":

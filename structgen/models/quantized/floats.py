@@ -8,9 +8,9 @@ from structgen.models.quantized.grouped import GroupedMatrix
 from structgen.models.quantized.scheme import (
     Json,
     Layout,
-    Scheme,
     Stored,
     Tensors,
+    TensorScheme,
     UnknownFormat,
     fp8_matrix,
     is_listed,
@@ -23,7 +23,7 @@ from structgen_kernels.grouped import GroupedWeight
 _MX_GROUP = 32
 
 
-class Fp8(Scheme):
+class Fp8(TensorScheme):
     """A scale for each block, row or tensor. It multiplies, even where its name ends in `_inv`."""
 
     name = "FP8"
@@ -51,7 +51,7 @@ class Fp8(Scheme):
         return fp8_matrix(weight, spread(scales, (len(weight), weight.shape[1]), self._blocks))
 
 
-class Mxfp4(Scheme):
+class Mxfp4(TensorScheme):
     """gpt-oss's experts."""
 
     name = "MXFP4"

@@ -11,9 +11,9 @@ from structgen.models.quantized.grouped import GroupedMatrix
 from structgen.models.quantized.scheme import (
     Json,
     Layout,
-    Scheme,
     Stored,
     Tensors,
+    TensorScheme,
     UnknownFormat,
     in_order,
     is_listed,
@@ -21,14 +21,14 @@ from structgen.models.quantized.scheme import (
     spread,
     take,
 )
-from structgen_kernels.grouped import GroupedWeight, Kind, join_nibbles, split_nibbles
+from structgen_kernels.grouped import GroupedWeight, join_nibbles, split_nibbles
 
-KINDS: dict[int, Kind] = {4: "int4", 8: "int8"}
+KINDS: dict[int, str] = {4: "int4", 8: "int8"}
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # Of each of eight outputs in its word.
 _ONES = {4: 0x11111111, 8: 0x01010101}
 
 
-class Awq(Scheme):
+class Awq(TensorScheme):
     name = "AWQ"
 
     def __init__(self, config: Json) -> None:
@@ -56,7 +56,7 @@ class Awq(Scheme):
         return integer_matrix(4, codes, scales.T, zeros, [self._group])
 
 
-class Gptq(Scheme):
+class Gptq(TensorScheme):
     name = "GPTQ"
 
     def __init__(self, config: Json) -> None:

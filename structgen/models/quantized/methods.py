@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from structgen.models.gguf.weights import Gguf
 from structgen.models.quantized.compressed import CompressedTensors
 from structgen.models.quantized.floats import Fp8, Mxfp4
 from structgen.models.quantized.integers import Awq, Gptq
@@ -14,6 +15,7 @@ _METHODS: dict[str, Callable[[Json], Scheme]] = {
     "compressed-tensors": CompressedTensors,
     "fbgemm_fp8": Fp8,
     "fp8": Fp8,
+    "gguf": Gguf,
     "gptq": Gptq,
     "mxfp4": Mxfp4,
 }

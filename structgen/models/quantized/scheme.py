@@ -13,7 +13,7 @@ from structgen.models.hub import read_tensors
 from structgen.models.matrices import DenseMatrix, Fp8Matrix, Matrix
 from structgen.models.quantized.composite import ReorderedMatrix
 from structgen.models.quantized.grouped import GroupedMatrix
-from structgen_kernels.grouped import BITS, GroupedWeight, Kind
+from structgen_kernels.grouped import BITS, GroupedWeight
 
 Json = dict[str, Any]
 Tensors = dict[str, Tensor]
@@ -27,7 +27,7 @@ class UnknownFormat(ValueError):
 class Layout:
     """How a config says that a layer is stored."""
 
-    kind: Kind
+    kind: str  # A key of BITS, or the name of a type that is always widened.
     group: int | None = None  # Inputs that share a scale; None for a whole row.
 
     @property
@@ -57,12 +57,21 @@ class Scheme(ABC):
     def layout(self, layer: str) -> Layout | None:
         """By the config, for sizes and dummy weights. Real weights are read by what the files hold."""
 
-    def read_files(self, path: str, revision: str | None, skeleton: Any) -> Tensors:
-        return read_tensors(path, revision)
+    @abstractmethod
+    def read(self, path: str, revision: str | None, skeleton: Any) -> tuple[Tensors, dict[str, Stored]]:
+        """The plain tensors, and the quantised weights under the names that they would have unquantised."""
+
+
+class TensorScheme(Scheme):
+    """A format that adds tensors to an ordinary checkpoint's files."""
+
+    def read(self, path: str, revision: str | None, skeleton: Any) -> tuple[Tensors, dict[str, Stored]]:
+        tensors = read_tensors(path, revision)
+        return tensors, self.claim(tensors)
 
     @abstractmethod
     def claim(self, tensors: Tensors) -> dict[str, Stored]:
-        """Move the quantised weights out of `tensors`, each under the name that it would have unquantised."""
+        """Move the quantised weights out of `tensors`."""
 
 
 def take(tensors: Tensors, prefix: str, required: Iterable[str], optional: Iterable[str] = ()) -> Tensors:

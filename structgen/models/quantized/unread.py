@@ -59,7 +59,7 @@ class Unread:
             logger.warning(
                 "%s has no kernel for these %s weights, so they were widened to %d bits and take %s.%s",
                 self._device,
-                " or ".join(_WORDS[kind] for kind in self._widened),
+                " or ".join(_WORDS.get(kind, kind) for kind in self._widened),
                 8 * self._wide.itemsize,
                 in_words(numbers * self._wide.itemsize),
                 " --quantization int8 would halve that." if self._device.type == "cpu" else "",

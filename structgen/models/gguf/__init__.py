@@ -1,0 +1,1 @@
+"""GGUF files: a config, a tokenizer and weights in one, in llama.cpp's terms."""
