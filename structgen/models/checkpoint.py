@@ -29,6 +29,10 @@ logger = logging.getLogger(__name__)
 
 _LOAD_FORMATS = ("auto", "safetensors", "dummy")
 _NARROW = {torch.bfloat16, torch.float16}
+_NO_CONFIG = (
+    "no config.json was found. Check the name, and that you have access to the model. "
+    "A GGUF file is named by its path, or as REPO:FILE.gguf."
+)
 _SCALES = re.compile(r"\.(weight_scale(_inv|_2)?|qweight|weight_packed|SCB|absmax)$")
 
 
@@ -45,9 +49,7 @@ class Checkpoint:
         with explained("the model", self._path):
             self._raw = read_json(self._path, "config.json", options.revision)
             if self._raw is None:
-                raise ValueError(
-                    "no config.json was found. Check the name, and that you have access to the model. A GGUF file is named by its path, or as REPO:FILE.gguf."
-                )
+                raise ValueError(_NO_CONFIG)
             self.model_type = self._raw.get("model_type", "")
             self.converter = find_converter(self.model_type) or BUILT_IN.get(self.model_type)
             self.config = self._read_config()
@@ -161,11 +163,10 @@ class Checkpoint:
         kept = {name: readers[name] for name in holdable(self.skeleton) if name in readers} if keeps else {}
         tensors |= stand_ins(self.skeleton, readers, kept, dtype)
         model = self._from_pretrained(dtype, tensors)
-        for name, parameter in model.named_parameters() if as_stored and dtype == torch.float32 else ():
-            if name in readers and name not in kept:  # Embeddings that were widened need not take four bytes.
-                parameter.data = (
-                    parameter.half() if len(parameter) == self.config.get_text_config().vocab_size else parameter.data
-                )
+        if as_stored and dtype == torch.float32:  # Tables that were widened need not take four bytes.
+            widened = {model.get_parameter(name) for name in readers.keys() - kept.keys()}
+            for table in widened & {model.get_input_embeddings().weight, model.get_output_embeddings().weight}:
+                table.data = table.half()
         return model, kept
 
     def _read_weights(self, dtype: torch.dtype) -> Any:

@@ -159,12 +159,12 @@ def _gemma3(header: Header) -> Json:
 
 def _gemma4(header: Header) -> Json:
     """A setting that differs between layers is a list. The first layer slides, and the last does not."""
-    config = _gemma3(header) | {"model_type": "gemma4_text"}
+    config: Json = _gemma3(header) | {"model_type": "gemma4_text"}
     del config["query_pre_attn_scalar"]
     widths, heads = (np.atleast_1d(header(key)).tolist() for key in ("feed_forward_length", "attention.head_count_kv"))
     turning = float((header.tensors["rope_freqs.weight"].data == 1).mean())
     config["rope_parameters"]["full_attention"] |= {"rope_type": "proportional", "partial_rotary_factor": turning}
-    table = header.tensors.get("per_layer_token_embd.weight", header.tensors["token_embd.weight"])
+    table = header.tensors.get("per_layer_token_embd.weight") or header.tensors["token_embd.weight"]
     first_full = config["layer_types"].index("full_attention")
     if header("expert_count", 0):
         config |= {"enable_moe_block": True, "num_experts": header("expert_count")}

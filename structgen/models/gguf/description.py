@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from gguf import ReaderTensor
 from huggingface_hub import cached_assets_path
 
 from structgen.models.gguf.config import Header, model_config
@@ -19,6 +20,11 @@ from structgen.models.gguf.tokenizer import end_tokens, save_tokenizer
 TABLE = "gguf_tensors.json"
 _VERSION = 1  # Raise it when a description would come out differently.
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+# Newer files of Qwen3.5 merge these. Each is its two parts, and the key that gives the second's height.
+_MERGED = {
+    "attn_qkv_gate": ("attn_qkv", "attn_gate", "ssm.inner_size"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha", "ssm.time_step_rank"),
+}
 
 
 def describe(path: str, revision: str | None) -> Path:
@@ -46,9 +52,10 @@ def _write(files: list[GgufFile], folder: Path) -> None:
         header = Header(values, {tensor.name: tensor for reader in readers for tensor in reader.tensors})
         config, ends = model_config(header), end_tokens(values)
         places = {
-            tensor.name: (part, tensor.data_offset, tensor.tensor_type.name, tensor.shape.tolist()[::-1])
+            name: (part, start, tensor.tensor_type.name, shape)
             for part, reader in enumerate(readers)
             for tensor in reader.tensors
+            for name, start, shape in _unmerged(tensor, header)
         }
         table = {"sizes": [len(reader.data) for reader in readers], "tensors": places}
     save_tokenizer(values, folder)
@@ -69,3 +76,15 @@ def _write(files: list[GgufFile], folder: Path) -> None:
     }
     for name, content in contents.items():
         (folder / name).write_text(json.dumps(content), encoding="utf-8")
+
+
+def _unmerged(tensor: ReaderTensor, header: Header) -> list[tuple[str, int, list[int]]]:
+    """The name, start and shape of the tensor, or of the two whose rows it holds."""
+    height, *rest = tensor.shape.tolist()[::-1]
+    for merged, (first, second, key) in _MERGED.items():
+        if f".{merged}." in tensor.name:
+            rows = height - header(key)
+            middle = tensor.data_offset + tensor.n_bytes // height * rows
+            pair = (first, tensor.data_offset, rows), (second, middle, height - rows)
+            return [(tensor.name.replace(merged, name), start, [own, *rest]) for name, start, own in pair]
+    return [(tensor.name, tensor.data_offset, [height, *rest])]

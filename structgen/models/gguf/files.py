@@ -1,4 +1,4 @@
-"""Finding a GGUF model's files: PATH.gguf, or REPO:FILE.gguf on the Hugging Face Hub. A large one is in several parts."""
+"""Finding a GGUF model: PATH.gguf, or REPO:FILE.gguf on the Hugging Face Hub. A large one is in several files."""
 
 import re
 from collections.abc import Iterator
