@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from structgen.models.batch import ForwardBatch
+from structgen.models.sublayers import child
 
 Angles = tuple[Tensor, Tensor]  # cos and sin, each [T, rotary_dim]
 
@@ -13,7 +14,7 @@ Angles = tuple[Tensor, Tensor]  # cos and sin, each [T, rotary_dim]
 class Rotations:
     def __init__(self, decoder: Any, num_positions: int, like: Tensor) -> None:
         """`like` has the type and the device that are computed in."""
-        rotary = decoder.rotary_emb
+        rotary = child(decoder, "rotary_emb", "pos_emb")  # The second is LFM2-MoE's name in older transformers.
         # Gemma 3 has a RoPE for each type of layer. The type is then a further argument of the rotary module.
         kinds = [(kind,) for kind in decoder.config.layer_types] if hasattr(rotary, "layer_types") else []
         kinds = kinds or [()] * len(decoder.layers)
