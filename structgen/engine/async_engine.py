@@ -16,6 +16,7 @@ from structgen.engine.front_end import FrontEnd
 from structgen.engine.intake import tokenizing
 from structgen.engine.ipc.client import CoreClient
 from structgen.engine.thinking.markers import Thinking
+from structgen.engine.verdict.finding import Finding, Question
 from structgen.engine.wire.requests import (
     AbortRequest,
     ChatOptions,
@@ -139,6 +140,12 @@ class AsyncEngine:
         front = self._ready()
         checked = (await by_size(messages, parse, TokenizeRequest, {"messages": messages})).messages or []
         return await front.threads.run(front.encoder.render, checked, chat, heavy=is_large((messages, vars(chat))))
+
+    async def examine(self, question: Question) -> Finding:
+        """What the validator finds in a text, in a process that can be killed."""
+        judge = self._ready().judge
+        assert judge is not None
+        return await judge.examine(question)
 
     async def abort(self, body: Mapping[str, Any]) -> None:
         """Do what /abort_request does."""

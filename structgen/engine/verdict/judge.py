@@ -68,6 +68,13 @@ class Judge:
         await self._on_threads(self._match, cut_off)
         await self._report_fields([sample for sample in samples if sample.wants_fields])
 
+    async def examine(self, question: Question) -> Finding:
+        """Answer a question about a part of an output. It is undecided if every lane is overrun."""
+        for lane in self._lanes:
+            if finding := await run_in(lane.thread, lane.ask, question):
+                return finding
+        return Finding(None)
+
     async def _report_fields(self, samples: list[Sample]) -> None:
         """For one short record, the way to a thread and back would cost more than the work."""
         if len(samples) == 1 and len(samples[0].text) <= _SHORT_CHARS and not _is_long(samples[0]):

@@ -122,6 +122,7 @@ class ReplicaSet:
     detokenize = partialmethod(_ask_one, "detokenize")
     check = partialmethod(_ask_one, "check")
     render_chat = partialmethod(_ask_one, "render_chat")
+    examine = partialmethod(_ask_one, "examine")
     model_info = partialmethod(_ask_one, "model_info")
     chat_profile = partialmethod(_ask_one, "chat_profile")
 
