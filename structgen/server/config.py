@@ -9,6 +9,11 @@ from structgen.engine.config import STRICT, ReasoningParser
 
 MAX_JSON_DEPTH = 800  # Python's own parser recurses.
 
+ToolCallParser = Literal[
+    "auto", "hermes", "qwen", "qwen25", "qwen3_coder", "qwen3_xml", "llama3", "llama3_json", "mistral", "glm45",
+    "glm47", "gemma4", "gpt-oss", "lfm2", "phi4_mini", "deepseekv3", "deepseekv31", "deepseekv41",
+]  # fmt: skip
+
 
 @dataclass(frozen=True, config=STRICT)
 class ServerConfig:
@@ -47,7 +52,7 @@ class ServerConfig:
     dp_size: int = Field(default=1, ge=1, description="engine replicas behind the one port, on Ray")
     ray_address: str | None = Field(default=None, description="the Ray cluster for the replicas, if not a local one")
 
-    tool_call_parser: Literal["auto", "hermes", "qwen", "qwen25", "llama3", "llama3_json", "mistral"] = Field(
+    tool_call_parser: ToolCallParser = Field(
         default="auto", description="the model's syntax for tool calls; auto reads it from the chat template"
     )
     reasoning_parser: ReasoningParser = Field(

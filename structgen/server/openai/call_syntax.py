@@ -1,85 +1,81 @@
-"""How each family of models spells a tool call. The grammar, the reader and the prompt all follow from this."""
+"""What a syntax of tool calls consists of. The grammar, the reader and the prompt all follow from this."""
 
 import dataclasses
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from structgen.server.openai.markup import Loose, Markup, any_of, flattened, usual_text
+from structgen_grammars.schema.styles.spelling import spell_arguments
+from structgen_grammars.schema.styles.table import STYLES
+
+
+class Start(NamedTuple):
+    """A way for calls to begin in free text, where the `trigger` commits the model to the `rest`."""
+
+    trigger: str
+    rest: Markup
+
+
+class Channels(NamedTuple):
+    """For a model whose every message has a header. It may make one remark, and then it answers or calls."""
+
+    answer: str
+    remark: str
+    remark_end: str
 
 
 @dataclass(frozen=True)
 class CallSyntax:
-    """Calls are `opening`, then each call with `separator` between them, then `closing`."""
+    """Calls are `opening`, then each call with `separator` between them, then `closing`.
+
+    Without a `closing`, free text may also stand between calls. A separator of whitespace may be any short run of it.
+    """
 
     name: str
-    trigger: str  # The start of the first call. In free text it commits the model to one.
-    before_name: str
-    after_name: str
-    after_arguments: str
-    separator: str
-    opening: str = ""
+    trigger: str  # The start of the first call
+    before_name: Markup
+    after_name: Markup
+    after_arguments: Markup
+    separator: str | None  # None if the output ends with its first call
+    opening: Markup = ""
     closing: str = ""
-    lead: str = ""  # A token with which the model may start its output, or not.
+    style: str = "json"  # Of the arguments
+    sorts_keys: bool = False  # The model has learnt to write them in the alphabet's order, not in the schema's.
+    spaces_freely: bool = False  # It has no one way to put whitespace in JSON.
     id_length: int | None = None  # The one length of call id that the template takes.
-    one_call_a_turn: bool = False  # The template refuses a past turn that has several.
+    lead: str = ""  # A token with which the model may open its calls, or not.
+    text_starts: tuple[Start, ...] = ()  # Where the trigger is not the only one
+    channels: Channels | None = None
+
+    @property
+    def starts(self) -> tuple[Start, ...]:
+        """Each runs to the end of the opening or, if there is no closing, up to a function's name."""
+        if self.text_starts:
+            return self.text_starts
+        parts = flattened(self.opening if self.closing else self.before_name)
+        first, *rest = parts[isinstance(parts[0], Loose) :]  # Whitespace before a trigger is free text.
+        return (Start(self.trigger, (usual_text(first).removeprefix(self.trigger), *rest)),)
+
+    @property
+    def any_opening(self) -> Markup:
+        return (any_of("", self.lead), self.opening) if self.lead else self.opening
 
     def head(self, function: str) -> str:
         """A call up to its arguments."""
-        return self.before_name + function + self.after_name
+        return usual_text((self.before_name, function, self.after_name))
 
-    def spell(self, calls: Iterable[tuple[str, str]]) -> str:
-        """The text of calls, each given as its function's name and its JSON arguments."""
-        spelt = (self.head(function) + arguments + self.after_arguments for function, arguments in calls)
-        return self.opening + self.separator.join(spelt) + self.closing
+    def spell(self, calls: Iterable[tuple[str, Any]]) -> str:
+        """The text of calls, each given as its function's name and its arguments. Those may be JSON text."""
+        spelt = (self.head(name) + self._spell(value) + usual_text(self.after_arguments) for name, value in calls)
+        return usual_text(self.opening) + (self.separator or "").join(spelt) + self.closing
 
     def with_lead_required(self) -> "CallSyntax":
         """The same syntax, where calls would otherwise look like a JSON answer."""
-        return dataclasses.replace(self, trigger=self.lead, opening=self.lead, lead="") if self.lead else self
+        return dataclasses.replace(self, opening=self.lead, lead="") if self.lead else self
 
-
-HERMES = CallSyntax(
-    name="Hermes",
-    trigger="<tool_call>",
-    before_name='<tool_call>\n{"name": "',
-    after_name='", "arguments": ',
-    after_arguments="}\n</tool_call>",
-    separator="\n",
-)
-LLAMA3 = CallSyntax(
-    name="Llama 3",
-    trigger='{"name":',
-    before_name='{"name": "',
-    after_name='", "parameters": ',
-    after_arguments="}",
-    separator="; ",
-    lead="<|python_tag|>",
-    one_call_a_turn=True,
-)
-MISTRAL = CallSyntax(
-    name="Mistral",
-    trigger="[TOOL_CALLS]",
-    before_name="[TOOL_CALLS]",
-    after_name="[ARGS]",
-    after_arguments="",
-    separator="",
-    id_length=9,
-)
-# Mistral's models before Small 3.2 write a JSON list. Those with a SentencePiece tokenizer put a space before it.
-MISTRAL_LIST = CallSyntax(
-    name="Mistral list",
-    trigger="[TOOL_CALLS]",
-    before_name='{"name": "',
-    after_name='", "arguments": ',
-    after_arguments="}",
-    separator=", ",
-    opening="[TOOL_CALLS][",
-    closing="]",
-    id_length=9,
-)
-MISTRAL_SPACED_LIST = dataclasses.replace(MISTRAL_LIST, opening="[TOOL_CALLS] [")
-
-# The syntaxes that each value of --tool-call-parser leaves the chat template to choose among.
-BY_FLAG: dict[str, tuple[CallSyntax, ...]] = {
-    "auto": (HERMES, MISTRAL_LIST, MISTRAL_SPACED_LIST, MISTRAL, LLAMA3),
-    **dict.fromkeys(("hermes", "qwen", "qwen25"), (HERMES,)),
-    **dict.fromkeys(("llama3", "llama3_json"), (LLAMA3,)),
-    "mistral": (MISTRAL_LIST, MISTRAL_SPACED_LIST, MISTRAL),
-}
+    def _spell(self, arguments: Any) -> str:
+        if self.style != "json":
+            return spell_arguments(arguments, STYLES[self.style])
+        return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)

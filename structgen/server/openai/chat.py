@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import Request, Response
 
 from structgen.engine.errors import EngineError, RequestError
+from structgen.engine.thinking.markers import Thinking
 from structgen.engine.wire.requests import ChatOptions, TextPart
 from structgen.engine.wire.sizes import by_size
 from structgen.host.pacing import paced
@@ -15,9 +16,9 @@ from structgen.server.openai.conversation import fit_conversation
 from structgen.server.openai.foreign_fields import parse_request
 from structgen.server.openai.native_call import NativeCall, renamed
 from structgen.server.openai.output_grammar import OutputGrammar
+from structgen.server.openai.output_reader import with_pieces
 from structgen.server.openai.requests import ChatRequest, JsonSchemaFormat
 from structgen.server.openai.served_model import ServedModel, served_model
-from structgen.server.openai.thinking import Thinking, expected_thinking
 from structgen.server.openai.tools import ToolUse, tool_use
 from structgen.server.responses import EventStream, JsonReply
 
@@ -28,9 +29,9 @@ async def chat_completions(http: Request) -> Response:
     body = await exchange.json()
     request = await by_size(body, parse_request, ChatRequest, body)
     tools = await by_size(body, tool_use, request, served.template.syntax)
-    call, grammar, reply = await start_chat(exchange, served, request, tools, body)
+    call, _, reply = await start_chat(exchange, served, request, tools, body)
     indices = paced(range(call.settings.get("n", 1)))
-    choices = [ChatChoiceWriter(index, grammar, with_logprobs=request.logprobs) async for index in indices]
+    choices = [ChatChoiceWriter(index, with_logprobs=request.logprobs) async for index in indices]
     if not request.stream:
         return JsonReply(await call.envelope.whole("chat.completion", reply, lambda i, one: choices[i].whole(one)))
     first = [choice.opening_chunk() for choice in choices]
@@ -41,27 +42,34 @@ async def chat_completions(http: Request) -> Response:
 async def start_chat(
     exchange: Exchange, served: ServedModel, request: ChatRequest, tools: ToolUse | None, body: dict[str, Any]
 ) -> tuple[NativeCall, OutputGrammar, Any]:
-    """The native call, the grammar that holds its output, and its reply or events. `body` is only weighed."""
-    _check(request)
+    """The native call, the grammar that holds its output, and its reply or events, read. `body` is only weighed."""
+    _check(request, tools)
     call, chat = await by_size(body, _native_call, request, served, tools), _chat_options(request, served, tools)
     thinking = await _thinking(exchange, request, call, chat, served.thinking) if served.thinking else None
+    if tools and tools.syntax.channels and request.continue_final_message:
+        tools = None  # The answer's channel is open, and no call follows that.
     grammar = await by_size(body, OutputGrammar, call.answer, call.settings, tools, thinking)
     if grammar.constraint is None:
         call.params["use_remaining_context"] = True
 
     reply = await call.send(exchange, grammar, chat)
-    return call, grammar, reply
+    source = request.source[0] if isinstance(request.source, list) else request.source
+    return call, grammar, await with_pieces(reply, grammar, exchange.backend, source)
 
 
-def _check(request: ChatRequest) -> None:
+def _check(request: ChatRequest, tools: ToolUse | None) -> None:
     if request.top_logprobs and not request.logprobs:
         raise RequestError("needs logprobs to be true", "top_logprobs")
     if request.continue_final_message and request.messages[-1].role != "assistant":
         raise RequestError("needs the last message to be an assistant's", "continue_final_message")
+    if request.continue_final_message and tools and tools.required and tools.syntax.channels:
+        raise RequestError("forces a call, which this model cannot make in an answer that it continues", "tool_choice")
 
 
 def _native_call(request: ChatRequest, served: ServedModel, tools: ToolUse | None) -> NativeCall:
     call = NativeCall(request, served, "chatcmpl")
+    if tools and tools.syntax.spaces_freely and not call.answer and served.allows_flexible:
+        call.params["whitespace"] = call.settings.get("whitespace", "flexible")
     in_json = call.answer is not None and call.answer.kind == "json_schema"
     turns = fit_conversation(request.messages, tools, served.template, _format_note(request), in_json=in_json)
     call.params = {**served.chat_defaults, **call.params}
@@ -110,4 +118,4 @@ async def _thinking(
     parts = request.messages[-1].parts() if request.continue_final_message else []
     continued = "".join(part.text for part in parts if isinstance(part, TextPart))
     switched_off = any(chat.template_kwargs.get(name) is False for name in ("enable_thinking", "thinking"))
-    return expected_thinking(style, prompt, continued, switched_off=switched_off)
+    return style.left_by(prompt, continued, switched_off=switched_off)

@@ -6,19 +6,20 @@ from typing import Any
 
 from structgen.server.openai.envelope import Choice, Event, ending
 from structgen.server.openai.logprobs import chat_logprobs
-from structgen.server.openai.output_grammar import OutputGrammar
 from structgen.server.openai.pieces import Piece
 
 
-class ChatChoiceWriter:
-    """Streamed or not, the text passes through the same readers, so the deltas add up to the message."""
+def new_call_id() -> str:
+    return f"call_{uuid.uuid4().hex[:24]}"
 
-    def __init__(self, index: int, grammar: OutputGrammar, *, with_logprobs: bool) -> None:
+
+class ChatChoiceWriter:
+    """Its events have passed through an `OutputReader`."""
+
+    def __init__(self, index: int, *, with_logprobs: bool) -> None:
         self._index = index
         self._with_logprobs = with_logprobs
         self._num_calls = 0
-        self._thinking = grammar.readers.for_thinking()
-        self._calls = grammar.readers.for_calls()
 
     def opening_chunk(self) -> Choice:
         """The first chunk of a stream. Clients join repeated strings, so no other has the role."""
@@ -27,7 +28,7 @@ class ChatChoiceWriter:
     def chunks(self, event: Event) -> Iterator[Choice]:
         """The chunks for one event of a stream. The first has the logprobs of the event's tokens."""
         logprobs = self._logprobs(event) if event["output_ids"] else None
-        for piece in self._read(event):
+        for piece in event["pieces"]:
             yield self._chunk(self._delta(piece), logprobs, {"finish_reason": None})
             logprobs = None
         if logprobs or event["meta_info"]["finish_reason"]:
@@ -36,7 +37,7 @@ class ChatChoiceWriter:
     def whole(self, reply: Event) -> Choice:
         """The choice of an unstreamed reply."""
         message: dict[str, Any] = {"role": "assistant", "content": None}
-        for kind, text in self._read(reply):
+        for kind, text, _ in reply["pieces"]:
             if kind == "call":
                 message.setdefault("tool_calls", []).append(self._new_call(text))
             elif kind == "arguments":
@@ -52,19 +53,6 @@ class ChatChoiceWriter:
             **self._ending(reply),
         }
 
-    def _read(self, event: Event) -> list[Piece]:
-        is_last = event["meta_info"]["finish_reason"] is not None
-        thought, answer = self._thinking.push(event["text"]) if self._thinking else ("", event["text"])
-        if self._thinking and is_last:
-            last_thought, last_answer = self._thinking.flush()
-            thought, answer = thought + last_thought, answer + last_answer
-        pieces = [Piece("reasoning_content", thought)]
-        if self._calls is None:
-            pieces.append(Piece("content", answer))
-        else:
-            pieces += self._calls.push(answer) + (self._calls.flush() if is_last else [])
-        return [piece for piece in pieces if piece.text]
-
     def _delta(self, piece: Piece) -> dict[str, Any]:
         if piece.kind == "call":
             call = self._new_call(piece.text)
@@ -76,7 +64,7 @@ class ChatChoiceWriter:
 
     def _new_call(self, name: str) -> dict[str, Any]:
         self._num_calls += 1
-        return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": {"name": name, "arguments": ""}}
+        return {"id": new_call_id(), "type": "function", "function": {"name": name, "arguments": ""}}
 
     def _chunk(self, delta: dict[str, Any], logprobs: dict[str, Any] | None, end: dict[str, Any]) -> Choice:
         return {"index": self._index, "delta": delta, "logprobs": logprobs, **end}

@@ -7,10 +7,11 @@ from typing import Any
 
 from structgen.engine.errors import RequestError
 from structgen.engine.intake.split import constraint_text
+from structgen.engine.thinking.markers import Thinking
+from structgen.server.openai.call_reader import Beside
 from structgen.server.openai.readers import Readers
 from structgen.server.openai.stated_constraint import StatedConstraint
-from structgen.server.openai.tag_builder import Format, TagBuilder
-from structgen.server.openai.thinking import Thinking
+from structgen.server.openai.tag_builder import Format, TagBuilder, after, either
 from structgen.server.openai.tools import ToolUse
 from structgen_grammars import Constraint
 
@@ -31,15 +32,17 @@ class OutputGrammar:
     ) -> None:
         """`settings` are sampling parameters, of which those about the spelling of JSON count."""
         self._options = {name: settings[name] for name in _JSON_OPTIONS if name in settings}
-        self.builder = TagBuilder()
+        self.builder = TagBuilder(sets_key_order="key_order" in settings)
         self.thinking = thinking
         self.tools = self._beside(answer, tools) if answer and tools else tools
         self.has_answer = answer is not None
         self.is_exact = answer is not None and answer.kind != "json_schema"  # Leading whitespace is a part of it.
-        names = tuple(function.name for function in tools.functions) if tools else ()
-        self.readers = Readers(
-            thinking, self.is_exact, self.tools.syntax if self.tools else None, names, answer is None
-        )
+        self._channels = tools.syntax.channels if tools else None
+        if thinking and self._channels:  # The answer's header is all that tells it from a call.
+            thinking = dataclasses.replace(thinking, lead="")
+        names = frozenset(function.name for function in tools.functions) if tools else frozenset()
+        beside: Beside = "answer" if answer else "nothing" if tools and tools.required else "text"
+        self.readers = Readers(thinking, self.is_exact, self.tools.syntax if self.tools else None, names, beside)
         self.param = "tools" if tools or not answer else answer.param
         self.constraint = self._constraint(answer) if answer or tools else None
 
@@ -65,20 +68,23 @@ class OutputGrammar:
 
     def _constraint(self, answer: StatedConstraint | None) -> Constraint:
         thinking = self.thinking
-        # `after` knows neither thinking that may not come nor an answer whose leading whitespace counts.
-        spelt_thinking = thinking if thinking and (self.is_exact or not thinking.begun) else None
-        after = thinking.closer if thinking and not spelt_thinking else None
+        # `after` knows no thinking that may not come, no header, and no answer whose leading whitespace counts.
+        spelt_thinking = thinking if thinking and (self.is_exact or thinking.lead or not thinking.begun) else None
+        marker = thinking.closer if thinking and not spelt_thinking else None
         if answer and not self.tools and not spelt_thinking:
             kind, value = answer.kind, answer.value
         else:
             kind, value = "structural_tag", self.builder.finish(self._format(answer, spelt_thinking))
         options = self._options if kind in ("json_schema", "structural_tag") else {}
-        return Constraint(kind, constraint_text(value, self.param), after=after, **options)
+        return Constraint(kind, constraint_text(value, self.param), after=marker, **options)
 
     def _format(self, answer: StatedConstraint | None, thinking: Thinking | None) -> Format:
         builder, tools = self.builder, self.tools
-        options = [builder.answer(answer)] if answer else []
+        header = self._channels.answer if self._channels else ""
+        options = [after(header, builder.answer(answer))] if answer else []
         if tools:
             options.append(builder.calls(tools) if answer or tools.required else builder.text_and_calls(tools))
-        body = {"type": "or", "elements": options}
-        return builder.after_thinking(thinking, body, exact=self.is_exact) if thinking else body
+        if thinking is None:
+            return either(*options)
+        body = after("" if self._channels else thinking.lead, either(*options))
+        return builder.after_thinking(thinking, body, exact=self.is_exact or bool(thinking.lead))

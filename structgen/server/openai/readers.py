@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from structgen.engine.wire.requests import Run, Thinking
-from structgen.server.openai.call_reader import CallReader
+from structgen.engine.thinking.markers import Thinking
+from structgen.engine.thinking.reader import ThinkingReader
+from structgen.engine.wire.requests import Run
+from structgen.server.openai.call_reader import Beside, CallReader
 from structgen.server.openai.call_syntax import CallSyntax
-from structgen.server.openai.thinking import ThinkingReader
 
 
 @dataclass(frozen=True)
@@ -15,14 +16,14 @@ class Readers:
     thinking: Thinking | None
     is_exact: bool
     syntax: CallSyntax | None  # None without tools.
-    functions: tuple[str, ...]
-    among_text: bool
+    functions: frozenset[str]
+    beside: Beside
 
     def for_thinking(self) -> ThinkingReader | None:
         return ThinkingReader(self.thinking, exact_answer=self.is_exact) if self.thinking else None
 
     def for_calls(self) -> CallReader | None:
-        return CallReader(self.syntax, self.functions, among_text=self.among_text) if self.syntax else None
+        return CallReader(self.syntax, self.functions, self.beside) if self.syntax else None
 
     def shield(self) -> "CallShield":
         calls = self.for_calls()

@@ -9,12 +9,12 @@ from typing import Any
 from fastapi import Request
 
 from structgen.engine.errors import RequestError
+from structgen.engine.thinking.markers import Thinking
 from structgen.engine.wire.validation import quote
 from structgen.server.backend import Backend
 from structgen.server.config import ServerConfig
 from structgen.server.exchange import exchange_of
 from structgen.server.openai.template_probe import TemplateSkills, probe_template
-from structgen.server.openai.thinking import Thinking, thinking_style
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class ServedModel:
 
     def summary(self) -> str:
         """What was found out about the chat template, for the log."""
-        lister = "the chat template" if self.template.lists_tools else "the server"
+        lister = "the chat template" if self.template.lists_tools or self.template.lists_system_tools else "the server"
         markers = f"ends at {self.thinking.closer}" if self.thinking else "is not expected"
         syntax = self.template.syntax.name
         return f"In chats, {lister} lists the tools, calls are in {syntax} syntax, and thinking {markers}."
@@ -88,6 +88,6 @@ async def _ask(backend: Backend, config: ServerConfig) -> ServedModel:
         chat_defaults={name: value for name, value in defaults.items() if name not in preferred},
         allows_flexible=not (await backend.server_info())["constrained_json_disable_any_whitespace"],
         template=await probe_template(backend, profile, config.tool_call_parser),
-        thinking=thinking_style(config.reasoning_parser, profile.template),
+        thinking=profile.thinking,
         strict_types=config.strict_openai_types,
     )

@@ -3,13 +3,15 @@
 from typing import Any, NamedTuple
 
 from structgen.engine.errors import EngineError, RequestError
+from structgen.engine.thinking.markers import Thinking
+from structgen.server.openai.markup import AnyOf, Markup
 from structgen.server.openai.stated_constraint import StatedConstraint
-from structgen.server.openai.thinking import EXACT_GAP, Thinking
 from structgen.server.openai.tools import ToolUse
 
 Format = dict[str, Any]
 
 _LEAVES = {"json_schema": ("json_schema", "json_schema"), "regex": ("regex", "pattern"), "ebnf": ("grammar", "grammar")}
+_FREE_TEXT = {"type": "any_text"}
 _GAP = {"type": "regex", "pattern": r"[ \t\r\n]{0,4}"}
 
 
@@ -24,7 +26,9 @@ class _Origin(NamedTuple):
 class TagBuilder:
     """Makes formats, and remembers where each of the caller's values went."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, sets_key_order: bool = False) -> None:
+        """Unless the request `sets_key_order`, a model that sorts its keys may write them in any order."""
+        self._sets_key_order = sets_key_order
         self._origins: dict[int, _Origin] = {}  # By the id of a format, which `_tag` keeps alive.
         self._tag: Format = {}
 
@@ -38,30 +42,31 @@ class TagBuilder:
         if stated.kind == "structural_tag":
             return self._format_of_tag(stated.parsed(), stated.param)
         if stated.kind == "choice":
-            choices = {"type": "or", "elements": [_text(choice) for choice in stated.value]}
+            choices = either(*map(_text, stated.value))
             return self._from(choices, _Origin(stated.param, None))
         if stated.kind == "json_schema":
             return self._leaf(stated.kind, stated.parsed(), stated.param, "#")
         return self._leaf(stated.kind, stated.value, stated.param, None)
 
     def calls(self, tools: ToolUse) -> Format:
-        """At least one call, and no text. A line break after a call must not commit the model to another."""
-        syntax = tools.syntax
-        trailing = [_GAP] if tools.parallel and syntax.separator.isspace() else []
-        return _sequence(*_lead(tools), _text(syntax.opening), self._series(tools), _text(syntax.closing), *trailing)
+        """At least one call, and no text."""
+        return _sequence(_markup(tools.syntax.any_opening), self._series(tools), _text(tools.syntax.closing))
 
     def text_and_calls(self, tools: ToolUse) -> Format:
-        """Free text, in which the trigger commits the model to a valid call."""
+        """Free text, in which a trigger commits the model to a valid call. In channels, one or the other."""
         syntax = tools.syntax
-        tags = [_tag(syntax.opening, self._series(tools), syntax.closing)] if syntax.opening else self._tags(tools)
-        once = bool(syntax.opening) or not tools.parallel
-        triggered = {"type": "triggered_tags", "triggers": [syntax.trigger], "tags": tags, "stop_after_first": once}
-        return _sequence(*_lead(tools), triggered)
+        if channels := syntax.channels:
+            remark = _optional(_tag(channels.remark, _FREE_TEXT, channels.remark_end))
+            return _sequence(remark, either(after(channels.answer, _FREE_TEXT), self.calls(tools)))
+        content = self._series(tools) if syntax.closing else self._call(tools)
+        tags = [_tag(trigger, _sequence(_markup(rest), content), syntax.closing) for trigger, rest in syntax.starts]
+        triggers, once = [start.trigger for start in syntax.starts], bool(syntax.closing) or not tools.parallel
+        return {"type": "triggered_tags", "triggers": triggers, "tags": tags, "stop_after_first": once}
 
     def after_thinking(self, thinking: Thinking, body: Format, *, exact: bool) -> Format:
         """Thinking, which is optional unless it has begun, and then the body."""
-        thought = _tag("" if thinking.begun else thinking.opener, {"type": "any_text"}, thinking.closer)
-        prefix = _sequence(thought, _optional(_text(EXACT_GAP)) if exact else _GAP)
+        thought = _tag("" if thinking.begun else thinking.opener, _FREE_TEXT, thinking.closer)
+        prefix = _sequence(thought, _optional(_text(thinking.gap)) if exact else _GAP)
         return _sequence(prefix if thinking.begun else _optional(prefix), body)
 
     def located(self, error: EngineError) -> EngineError:
@@ -82,16 +87,24 @@ class TagBuilder:
         cause = error.cause.replace(f"{pointer}: ", f"{own}: " if own else "", 1)
         return type(error)(cause, origin.param, error.status, {**error.details, "pointer": own})
 
-    def _tags(self, tools: ToolUse) -> list[Format]:
-        syntax = tools.syntax
-        return [
-            _tag(syntax.head(one.name), self._leaf("json_schema", one.schema, one.param, "#"), syntax.after_arguments)
-            for one in tools.functions
-        ]
+    def _call(self, tools: ToolUse) -> Format:
+        """One call, from its function's name on."""
+        syntax, named = tools.syntax, []
+        for function in tools.functions:
+            arguments = self._leaf("json_schema", function.schema, function.param, "#")
+            arguments.update(style=syntax.style, any_order=syntax.sorts_keys and not self._sets_key_order)
+            named.append(_sequence(_markup((function.name, syntax.after_name)), arguments))
+        return _sequence(either(*named), _markup(syntax.after_arguments))
 
     def _series(self, tools: ToolUse) -> Format:
-        flags = {"at_least_one": True, "stop_after_first": not tools.parallel}
-        return {"type": "tags_with_separator", "tags": self._tags(tools), "separator": tools.syntax.separator, **flags}
+        """A line break after a call must not commit the model to another."""
+        separator, parts = tools.syntax.separator or "", [_markup(tools.syntax.before_name), self._call(tools)]
+        if not tools.parallel:
+            return _sequence(*parts)
+        if separator.isspace():
+            separator, parts = "", [*parts, _GAP]
+        tags = [_tag("", _sequence(*parts), "")]
+        return {"type": "tags_with_separator", "tags": tags, "separator": separator, "at_least_one": True}
 
     def _format_of_tag(self, tag: Any, param: str) -> Format:
         if not isinstance(tag, dict) or tag.get("type", "structural_tag") != "structural_tag":
@@ -125,8 +138,20 @@ def _child(node: Any, step: str) -> Any:
     return node.get(step) if isinstance(node, dict) else None
 
 
-def _lead(tools: ToolUse) -> list[Format]:
-    return [_optional(_text(tools.syntax.lead))] if tools.syntax.lead else []
+def either(*options: Format) -> Format:
+    return {"type": "or", "elements": list(options)}
+
+
+def after(header: str, body: Format) -> Format:
+    return _sequence(_text(header), body) if header else body
+
+
+def _markup(markup: Markup) -> Format:
+    if isinstance(markup, tuple):
+        return _sequence(*map(_markup, markup))
+    if isinstance(markup, AnyOf):
+        return either(*map(_markup, markup.options))
+    return _text(markup) if isinstance(markup, str) else {"type": "regex", "pattern": markup.pattern}
 
 
 def _text(value: str) -> Format:

@@ -5,6 +5,7 @@ from typing import Any
 
 from structgen.engine.errors import RequestError
 from structgen.engine.wire.validation import quote
+from structgen.server.openai.call_reader import reads_back
 from structgen.server.openai.call_syntax import CallSyntax
 from structgen.server.openai.requests import ChatRequest, NamedToolChoice
 
@@ -38,6 +39,10 @@ def tool_use(request: ChatRequest, syntax: CallSyntax) -> ToolUse | None:
         return None
     if not functions:
         raise RequestError("forces a call, but there are no tools", "tool_choice")
+    for index, name in enumerate(functions):
+        if not reads_back(syntax, name):
+            cause = f"{quote(name)} cannot be told from its arguments in {syntax.name} syntax; use a plainer name"
+            raise RequestError(cause, f"tools[{index}].function.name")
     if isinstance(choice, NamedToolChoice):
         if choice.function.name not in functions:
             raise RequestError(f"{quote(choice.function.name)} is not among the tools", "tool_choice.function.name")
@@ -46,7 +51,7 @@ def tool_use(request: ChatRequest, syntax: CallSyntax) -> ToolUse | None:
         {"type": "function", "function": {key: getattr(tool.function, key) for key in _LISTED}}
         for tool in request.tools
     ]
-    parallel = request.parallel_tool_calls and not isinstance(choice, NamedToolChoice)
+    parallel = request.parallel_tool_calls and not isinstance(choice, NamedToolChoice) and syntax.separator is not None
     return ToolUse(syntax, listed, list(functions.values()), required=choice != "auto", parallel=parallel)
 
 

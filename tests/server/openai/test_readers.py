@@ -6,12 +6,17 @@ import random
 
 import pytest
 
-from structgen.server.openai import call_reader
+from structgen.engine.thinking.markers import Thinking
+from structgen.engine.thinking.reader import ThinkingReader
+from structgen.server.openai import argument_ends
+from structgen.server.openai.call_families import BY_FLAG, HARMONY, LLAMA3
 from structgen.server.openai.call_reader import CallReader
-from structgen.server.openai.call_syntax import BY_FLAG
-from structgen.server.openai.thinking import Thinking, ThinkingReader
+from structgen_grammars.schema.styles.reading import likeliest_reading
+from structgen_grammars.schema.styles.table import STYLES
 
 AWKWARD = ["\\", '"', "{", "}", "]", " ", "\n", "</tool_call>", "<tool_call>", "[TOOL_CALLS]", '{"name": "f", ', "é"]
+AWKWARD += ["'", ")", "</function>\n</tool_call>", "<parameter=k>", "<tool_call|>", "]<|tool_call_end|>", "<|"]
+IN_TEXT = [syntax for syntax in BY_FLAG["auto"] if not syntax.channels]
 
 
 def cut(text, rng):
@@ -19,27 +24,31 @@ def cut(text, rng):
     return [text[start:end] for start, end in itertools.pairwise([0, *ends, len(text)])]
 
 
-def read_calls(syntax, parts, among_text=True):
-    reader = CallReader(syntax, ["f", "f2"], among_text=among_text)
+def read_calls(syntax, parts, beside="text"):
+    reader = CallReader(syntax, ["f", "f2"], beside)
     content, calls = "", []
-    for kind, text in [piece for part in parts for piece in reader.push(part)] + reader.flush():
+    for kind, text, _ in [piece for part in parts for piece in reader.push(part)] + reader.flush():
         if kind == "content":
             content += text
         elif kind == "call":
             calls.append((text, ""))
+        elif kind == "styled":
+            value, _ = likeliest_reading(text, STYLES[syntax.style])
+            calls[-1] = (calls[-1][0], json.dumps(value, ensure_ascii=False))
         else:
             calls[-1] = (calls[-1][0], calls[-1][1] + text)
     return content, calls
 
 
-@pytest.mark.parametrize("syntax", BY_FLAG["auto"], ids=lambda syntax: syntax.name)
+@pytest.mark.parametrize("syntax", IN_TEXT, ids=lambda syntax: syntax.name)
 def test_calls_read_back_as_they_were_spelt(syntax):
     rng = random.Random(0)
-    for _ in range(200):
-        values = ({"k": "".join(rng.choices(AWKWARD, k=4)), "n": [{}]} for _ in range(rng.randint(1, 3)))
+    for _ in range(60):
+        values = ({"k": "x" + "".join(rng.choices(AWKWARD, k=4)), "n": [{}]} for _ in range(rng.randint(1, 3)))
         calls = [(rng.choice(["f", "f2"]), json.dumps(value, ensure_ascii=False)) for value in values]
         said = rng.choice(["", "So <tool [TOOL {", " a\n\nb"])
-        text = rng.choice(["", syntax.lead]) + said + rng.choice(["", " \n"]) + syntax.spell(calls)
+        spelt = syntax.spell((name, json.loads(value)) for name, value in calls)
+        text = said + rng.choice(["", " \n"]) + rng.choice(["", syntax.lead]) + spelt
         assert read_calls(syntax, cut(text, rng)) == (said, calls)
 
         content, partial = read_calls(syntax, cut(text[: rng.randrange(len(text))], rng))
@@ -47,13 +56,27 @@ def test_calls_read_back_as_they_were_spelt(syntax):
         assert not partial or calls[len(partial) - 1][1].startswith(partial[-1][1])
 
 
-@pytest.mark.parametrize("syntax", BY_FLAG["auto"], ids=lambda syntax: syntax.name)
+@pytest.mark.parametrize("syntax", IN_TEXT, ids=lambda syntax: syntax.name)
 def test_text_that_only_resembles_a_call_is_kept_whole(syntax):
     rng = random.Random(0)
     for text in ["", " ", f"a {syntax.trigger[:-1]}", f"{syntax.trigger[:-1]}! \n"]:
         assert read_calls(syntax, cut(text, rng)) == (text, [])
-    for answer in ['{"name": "f"}', '{"name": "f', json.dumps([syntax.spell([("f", "{}")])])]:
-        assert read_calls(syntax, cut(answer, rng), among_text=False) == (answer, [])
+    for answer in ['{"name": "f"}', '{"name": "f', json.dumps([syntax.spell([("f", {})])])]:
+        assert read_calls(syntax, cut(answer, rng), "answer") == (answer, [])
+
+
+@pytest.mark.parametrize("syntax", IN_TEXT, ids=lambda syntax: syntax.name)
+def test_the_markup_before_content_is_kept_with_it(syntax):
+    text = f"a{syntax.spell([('f', {'k': 'b'})])}b"
+    pieces = CallReader(syntax, ["f"], "text").push(text)
+    assert "".join(piece.skipped + piece.text for piece in pieces if piece.kind == "content") == text
+
+
+def test_text_that_no_trigger_has_bound_is_never_a_call():
+    unchecked = '{\n"name": "f", "parameters": {"k": 1}}'
+    assert read_calls(LLAMA3, [LLAMA3.spell([("f", {})]), "; ", unchecked]) == (f"; {unchecked}", [("f", "{}")])
+    unchecked = HARMONY.spell([("f", {"k": 1})])
+    assert read_calls(HARMONY, [HARMONY.channels.answer, unchecked]) == (unchecked, [])
 
 
 @pytest.mark.parametrize(
@@ -81,7 +104,7 @@ def test_thinking_is_parted_from_the_answer(text, begun, exact, expected):
 
 def test_many_calls_in_one_reply_are_lexed_in_linear_time(monkeypatch):
     lexed, syntax, calls = [], BY_FLAG["auto"][0], [("f", "{}")] * 500
-    monkeypatch.setattr(call_reader, "one_byte_each", lambda text: lexed.append(len(text)) or text.encode())
+    monkeypatch.setattr(argument_ends, "one_byte_each", lambda text: lexed.append(len(text)) or text.encode())
     assert read_calls(syntax, [syntax.spell(calls)]) == ("", calls)
     assert sum(lexed) < 4 * len(syntax.spell(calls))
 

@@ -10,11 +10,10 @@ from structgen.engine.async_engine import ChatProfile
 from structgen.engine.intake.prompts import PromptEncoder
 from structgen.engine.wire.requests import ChatOptions, Message
 from structgen.server.config import ServerConfig
-from structgen.server.openai import call_syntax
+from structgen.server.openai import call_families
 from structgen.server.openai.conversation import fit_conversation
 from structgen.server.openai.requests import ChatRequest
 from structgen.server.openai.template_probe import probe_template
-from structgen.server.openai.thinking import thinking_style
 from structgen.server.openai.tools import tool_use
 from tests.server.openai import templates
 from tests.server.openai.puppet import ADD
@@ -36,16 +35,16 @@ class Renderer:
 @pytest.mark.parametrize(
     ("template", "flag", "syntax", "native"),
     [
-        (templates.QWEN, "auto", call_syntax.HERMES, True),
-        (templates.LLAMA3, "auto", call_syntax.LLAMA3, True),
-        (templates.MISTRAL, "auto", call_syntax.MISTRAL, True),
-        (templates.MISTRAL.replace("[ARGS]", "[CALL_ID]{{ call.id }}[ARGS]"), "auto", call_syntax.MISTRAL, True),
-        (templates.MISTRAL_LIST, "mistral", call_syntax.MISTRAL_LIST, True),
-        (templates.MISTRAL_LIST.replace("CALLS][", "CALLS] ["), "auto", call_syntax.MISTRAL_SPACED_LIST, True),
-        (templates.QWEN, "llama3_json", call_syntax.LLAMA3, True),
-        (templates.XML_CALLS, "auto", call_syntax.HERMES, False),
-        (templates.GEMMA, "auto", call_syntax.HERMES, False),
-        (templates.GEMMA, "llama3", call_syntax.LLAMA3, False),
+        (templates.QWEN, "auto", call_families.HERMES, True),
+        (templates.LLAMA3, "auto", call_families.LLAMA3, True),
+        (templates.MISTRAL, "auto", call_families.MISTRAL, True),
+        (templates.MISTRAL.replace("[ARGS]", "[CALL_ID]{{ call.id }}[ARGS]"), "auto", call_families.MISTRAL, True),
+        (templates.MISTRAL_LIST, "mistral", call_families.MISTRAL_LIST, True),
+        (templates.MISTRAL_LIST.replace("CALLS][", "CALLS] ["), "auto", call_families.MISTRAL_SPACED_LIST, True),
+        (templates.QWEN, "llama3_json", call_families.LLAMA3, True),
+        (templates.XML_CALLS, "auto", call_families.HERMES, False),
+        (templates.GEMMA, "auto", call_families.HERMES, False),
+        (templates.GEMMA, "llama3", call_families.LLAMA3, False),
     ],
     ids=lambda value: "" if isinstance(value, str) and len(value) > 20 else None,
 )
@@ -56,16 +55,13 @@ def test_the_syntax_comes_from_the_template_unless_the_flag_says_otherwise(token
 
 def test_mistrals_generation_is_told_by_its_tokens_where_the_template_is_silent(tokenizer):
     renderer = Renderer(tokenizer, templates.GEMMA)
-    assert renderer.skills("mistral").syntax == call_syntax.MISTRAL_LIST
-    assert renderer.skills("mistral", added_tokens=("[ARGS]",)).syntax == call_syntax.MISTRAL
+    assert renderer.skills("mistral").syntax == call_families.MISTRAL_LIST
+    assert renderer.skills("mistral", added_tokens=("[ARGS]",)).syntax == call_families.MISTRAL
 
 
-def test_every_value_of_the_flags_is_known():
+def test_every_value_of_the_flag_is_known():
     fields = ServerConfig.__pydantic_fields__
-    assert set(get_args(fields["tool_call_parser"].annotation)) == set(call_syntax.BY_FLAG)
-    styles = {flag: thinking_style(flag, templates.QWEN) for flag in get_args(fields["reasoning_parser"].annotation)}
-    assert [flag for flag, style in styles.items() if style is None] == ["none"]
-    assert thinking_style("auto", templates.LLAMA3) is None
+    assert set(get_args(fields["tool_call_parser"].annotation)) == set(call_families.BY_FLAG)
 
 
 CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'

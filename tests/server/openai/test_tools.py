@@ -48,7 +48,8 @@ def test_arguments_are_enforced_under_every_choice(family, tool_choice):
     puppet, spell = family
     lamp = function("lamp", lit={"type": "boolean"})
     choice = puppet.chat(spell(("lamp", '{"lit": "so"}')), tools=[ADD, lamp], tool_choice=tool_choice)
-    assert calls_of(choice) in ([("lamp", '{"lit": true}')], [("lamp", '{"lit": false}')])
+    [(name, arguments)] = calls_of(choice)
+    assert (name, "".join(arguments.split())) in (("lamp", '{"lit":true}'), ("lamp", '{"lit":false}'))
     assert (choice.message.content, choice.finish_reason) == (None, "tool_calls")
 
 
@@ -121,6 +122,25 @@ def test_llama_may_lead_with_its_python_tag(llama3):
     for fields in ({}, {"tool_choice": "required"}, {"response_format": CITY_FORMAT}):
         choice = llama3.chat("<|python_tag|>", SPELLINGS["llama3"](SUM), tools=TOOLS, **fields)
         assert (calls_of(choice), choice.message.content) == ([SUM], None)
+
+
+@pytest.mark.parametrize("tool_choice", ["auto", "required"])
+def test_llama_may_write_a_call_as_meta_documents_it(llama3, tool_choice):
+    call = {"type": "function", "name": "add", "parameters": {"a": 1, "b": 2}}
+    for text in (json.dumps(call), *(f"<|python_tag|>{json.dumps(call, indent=indent)}" for indent in (None, 4))):
+        choice = llama3.chat(text, tools=TOOLS, tool_choice=tool_choice)
+        assert [(name, json.loads(value)) for name, value in calls_of(choice)] == [("add", call["parameters"])]
+        assert (choice.message.content, choice.finish_reason) == (None, "tool_calls")
+
+
+def test_llamas_python_tag_binds_but_other_json_does_not(llama3):
+    lamp, other = function("lamp", lit={"const": True}), json.dumps({"name": "lamp", "parameters": {}}, indent=2)
+    assert [name for name, _ in calls_of(llama3.chat("<|python_tag|>", "print(1)", tools=[lamp]))] == ["lamp"]
+    assert llama3.chat(other, tools=[lamp]).message.content == other
+
+
+def test_a_name_that_runs_into_its_arguments_is_refused(mistral):
+    assert mistral.refusal(tools=[ADD, function("a[ARGS]{b")])["param"] == "tools[1].function.name"
 
 
 def test_a_llama_answer_that_starts_like_a_call_is_an_answer(llama3):

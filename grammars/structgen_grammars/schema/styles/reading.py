@@ -41,17 +41,24 @@ def read_arguments(
     the whole value valid. If no reading is valid, the first one is returned.
     """
     try:
-        if style.is_markup:
-            members, end = _Elements(text, style).run(start, style.opening)
-            tree = _object(members)
-        elif style.is_call:
-            tree, end = _read_python(text, start)
-        else:
-            tree, end = _read_bare_keys(text, start, style)
+        tree, end = _read_tree(text, start, style)
         value, is_valid = _choose(tree, validator, source)
     except RecursionError:
         raise ValueError("the value is nested too deeply") from None
     return Arguments(value, end, is_valid)
+
+
+def likeliest_reading(text: str, style: Style) -> tuple[Any, bool]:
+    """The value that a text is taken for with no schema, and whether it can mean no other."""
+    open_places: dict[_Path, _Either] = {}
+    return _value(_read_tree(text, 0, style)[0], (), {}, open_places), not open_places
+
+
+def _read_tree(text: str, at: int, style: Style) -> tuple[Any, int]:
+    if not style.is_markup:
+        return _read_python(text, at) if style.is_call else _read_bare_keys(text, at, style)
+    members, end = _Elements(text, style).run(at, style.opening)
+    return _object(members), end
 
 
 def _read_bare_keys(text: str, at: int, style: Style) -> tuple[Any, int]:

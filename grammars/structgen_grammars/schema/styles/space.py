@@ -59,7 +59,7 @@ class StyledSpace(ValueSpace):
         cause += "no key may be empty"
         cause += ", have a space at an end" * (not self.style.is_markup) + ", begin with /" * self.style.closes_by_name
         cause += f" or hold a control character{f' or one of {in_keys}' * bool(in_keys)}"
-        return UnsupportedSchemaError(cause, error.pointer, error.keyword, 'Use the style "json".')
+        return UnsupportedSchemaError(cause, error.pointer, error.keyword, "Rename the key, or allow another value.")
 
 
 def containing(text: str) -> Regex:

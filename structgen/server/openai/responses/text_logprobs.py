@@ -3,8 +3,8 @@
 from collections import deque
 from typing import Any
 
+from structgen.engine.thinking.markers import Thinking
 from structgen.engine.wire.lazy import LazyList
-from structgen.engine.wire.requests import Thinking
 from structgen.server.openai.logprobs import chat_logprobs
 
 Row = tuple[LazyList, int]  # An event's logprobs, and a token's place among them
@@ -44,6 +44,10 @@ class TextLogprobs:
         if thinking and (thinking.begun or self._written.lstrip().startswith(thinking.opener.encode())):
             thought, closer, _ = self._written.partition(thinking.closer.encode())
             self._cursor = len(thought) + len(closer) if closer else 0
+        lead = thinking.lead.encode() if thinking else b""
+        if lead and self._written.startswith(lead[: lead.rfind(b"<")], self._cursor):
+            last = lead[lead.rfind(b"<") :]
+            self._cursor = self._written.find(last, self._cursor) + len(last)
 
 
 def listed(rows: list[Row]) -> LazyList:

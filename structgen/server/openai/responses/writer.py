@@ -1,13 +1,14 @@
-"""One response: the deltas of a chat choice in, its events and its final object out."""
+"""One response: the pieces of a message in, its events and its final object out."""
 
 import time
 from collections.abc import Iterator
 from typing import Any
 
 from structgen.engine.errors import EngineError
-from structgen.server.openai.chat_choice import ChatChoiceWriter
+from structgen.server.openai.chat_choice import new_call_id
 from structgen.server.openai.envelope import Event, ending, usage
 from structgen.server.openai.output_grammar import OutputGrammar
+from structgen.server.openai.pieces import Piece
 from structgen.server.openai.responses.items import CallItem, MessageItem, OutputItem, ReasoningItem
 from structgen.server.openai.responses.request import ENCRYPTED_REASONING, ResponsesRequest
 from structgen.server.openai.responses.text_logprobs import TextLogprobs
@@ -25,9 +26,7 @@ class ResponseWriter:
         self._fields = {**_echo(request), **fields}
         self._as_summary = bool(request.reasoning.summary or request.reasoning.generate_summary)
         self._encrypted = ENCRYPTED_REASONING in request.include
-        self._choice = ChatChoiceWriter(0, grammar, with_logprobs=False)
-        self._logprobs = TextLogprobs(grammar.thinking) if with_logprobs else None
-        self._syntax = grammar.tools.syntax if grammar.tools else None
+        self._logprobs = TextLogprobs(grammar.readers.thinking) if with_logprobs else None
         self._items: list[OutputItem] = []
 
     def opening(self) -> list[Event]:
@@ -39,8 +38,8 @@ class ResponseWriter:
         """The events for one native event, or for a whole native reply."""
         if self._logprobs:
             self._logprobs.add(native["meta_info"])
-        for chunk in self._choice.chunks(native):
-            yield from self._read(chunk["delta"])
+        for piece in native["pieces"]:
+            yield from self._read(piece)
         if native["meta_info"]["finish_reason"]:
             yield from self._finish(native)
 
@@ -54,28 +53,21 @@ class ResponseWriter:
         code = "invalid_prompt" if error.status == 400 else "server_error"  # A response has fewer codes.
         yield {"type": "response.failed", "response": self._response("failed", error={**told, "code": code})}
 
-    def _read(self, delta: dict[str, Any]) -> Iterator[Event]:
+    def _read(self, piece: Piece) -> Iterator[Event]:
         last, index = self._items[-1] if self._items else None, len(self._items)
-        if text := delta.get("reasoning_content"):
-            if not isinstance(last, ReasoningItem):
-                yield from self._open(ReasoningItem(index, as_summary=self._as_summary, encrypted=self._encrypted))
-            yield self._items[-1].extend(text, [])
-        elif text := delta.get("content"):
+        if piece.kind == "call":
+            yield from self._open(CallItem(index, new_call_id(), piece.text))
+            return
+        rows = []
+        if piece.kind == "reasoning_content" and not isinstance(last, ReasoningItem):
+            yield from self._open(ReasoningItem(index, as_summary=self._as_summary, encrypted=self._encrypted))
+        elif piece.kind == "content":
             if not isinstance(last, MessageItem):
                 yield from self._open(MessageItem(index))
-            if isinstance(last, CallItem) and self._logprobs and self._syntax:
-                self._logprobs.take(self._syntax.after_arguments + self._syntax.closing)
-            yield self._extend(text)
-        for call in delta.get("tool_calls", ()):
-            if "id" in call:
-                yield from self._open(CallItem(index, call["id"], call["function"]["name"]))
-                if self._logprobs and self._syntax:
-                    self._logprobs.take(self._syntax.head(call["function"]["name"]))
-            if text := call["function"]["arguments"]:
-                yield self._extend(text)
-
-    def _extend(self, text: str) -> Event:
-        return self._items[-1].extend(text, self._logprobs.take(text) if self._logprobs else [])
+            if self._logprobs:
+                self._logprobs.take(piece.skipped)
+                rows = self._logprobs.take(piece.text)
+        yield self._items[-1].extend(piece.text, rows)
 
     def _open(self, item: OutputItem) -> Iterator[Event]:
         yield from self._close("completed")
