@@ -36,8 +36,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for title, config in (("server", ServerConfig), ("engine", EngineConfig)):
         group = parser.add_argument_group(title)
         for name, field in config.__pydantic_fields__.items():  # type: ignore[union-attr]
-            if (title, name) == ("server", "reasoning_parser"):
-                continue
             group.add_argument(_flag(name), *_ALIASES.get(name, []), dest=name, default=None, **_declaration(field))
     foreign_flags.add_arguments(parser)
 

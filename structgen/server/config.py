@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 
-from structgen.engine.config import STRICT, ReasoningParser
+from structgen.engine.config import STRICT
 
 MAX_JSON_DEPTH = 800  # Python's own parser recurses.
 
@@ -54,9 +54,6 @@ class ServerConfig:
 
     tool_call_parser: ToolCallParser = Field(
         default="auto", description="the model's syntax for tool calls; auto reads it from the chat template"
-    )
-    reasoning_parser: ReasoningParser = Field(
-        default="auto", description="how the model marks its thinking; auto reads it from the chat template"
     )
     strict_openai_types: bool = Field(
         default=False, description="under /v1, make `error.code` a string and end an aborted choice with `length`"

@@ -96,7 +96,6 @@ def live_server(model, *, backend=None, **flags):
     server_flags = {f.name: flags.pop(f.name) for f in dataclasses.fields(ServerConfig) if f.name in flags}
     config = configure(ServerConfig, {"port": 0, "drain_timeout": 0, **server_flags})
     settings = {"model_path": model, "logit_processors": PROCESSORS, **SMALL, **flags}
-    settings["reasoning_parser"] = config.reasoning_parser
     server = Server(backend or AsyncEngine(configure(EngineConfig, settings), own_process=False), config)
     ready = concurrent.futures.Future()
 

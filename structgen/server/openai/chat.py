@@ -22,6 +22,8 @@ from structgen.server.openai.served_model import ServedModel, served_model
 from structgen.server.openai.tools import ToolUse, tool_use
 from structgen.server.responses import EventStream, JsonReply
 
+_SWITCHES = ("enable_thinking", "thinking")  # The template variables that turn thinking on and off
+
 
 async def chat_completions(http: Request) -> Response:
     """Answer a conversation, with text, constrained output or tool calls."""
@@ -99,7 +101,8 @@ def _image_places(contents: list[Any]) -> Iterator[str]:
 def _chat_options(request: ChatRequest, served: ServedModel, tools: ToolUse | None) -> ChatOptions:
     variables: dict[str, Any] = request.model_dump(include={"reasoning_effort", "verbosity"}, exclude_none=True)
     if request.reasoning_effort is not None:
-        variables["enable_thinking"] = request.reasoning_effort != "none"
+        given = [value for name in _SWITCHES if isinstance(value := request.chat_template_kwargs.get(name), bool)]
+        variables |= dict.fromkeys(_SWITCHES, given[0] if given else request.reasoning_effort != "none")
     return ChatOptions(
         tools=tools.listed if tools and served.template.lists_tools else None,
         template_kwargs={**variables, **request.chat_template_kwargs},
@@ -117,5 +120,5 @@ async def _thinking(
         raise renamed(error, call.fields) from None
     parts = request.messages[-1].parts() if request.continue_final_message else []
     continued = "".join(part.text for part in parts if isinstance(part, TextPart))
-    switched_off = any(chat.template_kwargs.get(name) is False for name in ("enable_thinking", "thinking"))
+    switched_off = any(chat.template_kwargs.get(name) is False for name in _SWITCHES)
     return style.left_by(prompt, continued, switched_off=switched_off)

@@ -35,6 +35,8 @@ async def completions(http: Request) -> Response:
         call.params["max_new_tokens"] = max(_DEFAULT_MAX_TOKENS, call.settings.get("min_new_tokens", 0))
     field = prompt_field(request.prompt)
     call.body[field], call.fields[field] = request.prompt, "prompt"
+    if field == "text":
+        call.body["add_special_tokens"] = request.add_special_tokens
     with_logprobs = request.logprobs is not None and request.logprobs is not False
     if with_logprobs:
         start = 0 if request.echo else -1

@@ -27,7 +27,7 @@ _UNSUPPORTED = frozenset(
     "allowed_token_ids audio audio_data bad_words beam_width best_of chat_template choice documents function_call "
     "functions grammar guided_whitespace_pattern input_embeds logits_processors logprob_token_ids max_thinking_tokens "
     "mm_processor_kwargs modalities moderation prompt_embeds prompt_logprobs require_reasoning schema session_params "
-    "suffix thinking_token_budget token_ids_logprob_rows truncate_prompt_tokens use_beam_search video_data watermark "
+    "suffix token_ids_logprob_rows truncate_prompt_tokens use_beam_search video_data watermark "
     "web_search_options".split()
 ).union(*(body.model_fields for body in (GenerateRequest, ChatRequest, CompletionRequest, EmbeddingRequest)))
 _UNSUPPORTED_PREFIXES = ("bootstrap_", "return_")

@@ -119,6 +119,7 @@ class CompletionRequest(GenerationRequest):
     prompt: _Prompts
     echo: bool = Field(default=False, description="Put the prompt, and its logprobs, before the output.")
     logprobs: Alternatives | Literal[False] | None = Field(default=None, description="Alternatives at each position.")
+    add_special_tokens: bool = Field(default=True, description="False adds no opening token to a prompt of text.")
     best_of: int = Field(default=1, ge=1, description="At most n.")
 
 

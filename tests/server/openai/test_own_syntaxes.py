@@ -104,6 +104,22 @@ def test_harmony_answers_or_makes_one_call(harmony, thought):
         assert (made.message.content, made.finish_reason) == (None, "tool_calls")
 
 
+@pytest.mark.parametrize("fields", [{}, {"tools": TOOLS}, {"tools": TOOLS, "tool_choice": "required"}])
+def test_a_budget_closes_harmonys_thought_before_an_answer_or_a_call(harmony, fields):
+    rest = CALL if "tool_choice" in fields else f"{FINAL}Three."
+    short = THOUGHT.replace("Hm.", "xxx")
+    assert thought_of(harmony.chat(THOUGHT.replace("Hm.", "x" * 9), rest, thinking_token_budget=3, **fields)) == "xxx"
+    choice = harmony.chat(short, rest, thinking_token_budget=3, **fields)
+    assert (choice.message.content, len(calls_of(choice))) == ((None, 1) if rest == CALL else ("Three.", 0))
+
+
+def test_a_rendered_prompt_can_go_without_a_second_opening_token(family):
+    def count(**fields):
+        return family[0].complete(prompt="Hi", max_tokens=1, **family[0].saying(**fields)).usage.prompt_tokens
+
+    assert count() - count(add_special_tokens=False) == ("<function=" not in family[1])  # Qwen has none.
+
+
 def test_harmony_may_remark_before_its_call(harmony):
     remark = "<|channel|>commentary<|message|>I will add.<|end|><|start|>assistant"
     thought, said, call = respond(harmony, THOUGHT, remark, CALL)

@@ -80,7 +80,7 @@ class Model:
         self.tokenizer = tokenizer_for(name)
         self.tokenizer.add_tokens([t for key, own in UNWRITTEN.items() if name.startswith(key) for t in own], True)
         self.encoder = PromptEncoder(self.tokenizer)
-        self.markers = self.encoder.habits and self.encoder.habits.markers
+        self.markers = (habits := self.encoder.template.habits) and habits.markers
         profile = ChatProfile(self.encoder.template_text, tuple(self.tokenizer.get_added_vocab()), {})
         self.skills = asyncio.run(probe_template(self, profile, "auto"))
 

@@ -165,7 +165,6 @@ def test_a_fault_in_a_chat_request_is_a_400_even_for_a_stream(smol, fields, para
         ({"best_of": 3, "n": 2}, "best_of"),
         ({"logprobs": True}, "logprobs"),
         ({"tools": [ADD]}, "tools"),
-        ({"add_special_tokens": False}, "add_special_tokens"),
     ],
 )
 def test_a_fault_in_a_completion_request(smol, fields, param):
