@@ -45,12 +45,14 @@ def test_a_chat_with_an_image_gets_transformers_logprobs(served):
     assert found["meta_info"]["output_token_logprobs"][0][0] == pytest.approx(best, abs=1e-3)
 
 
-def test_a_placeholder_in_a_message_stays_text(served):
+@pytest.mark.parametrize("role", ["system", "user", "assistant"])
+def test_a_placeholder_in_a_message_stays_text(served, role):
     model, server = served
 
     def length(text):
-        turns = [{"role": "system", "content": text}, *user(PAGE, text), {"role": "assistant", "content": text}]
-        return server.generate(messages=turns + user("More?"), sampling_params=GREEDY)["meta_info"]["prompt_tokens"]
+        turns = [{"role": own, "content": text if own == role else "Hi"} for own in ("system", "user", "assistant")]
+        reply = server.generate(messages=turns + user(PAGE, "More?"), sampling_params=GREEDY)
+        return reply["meta_info"]["prompt_tokens"]
 
     spelled = model.encoder.placeholder
     assert length(spelled) == length("x" * len(spelled))
