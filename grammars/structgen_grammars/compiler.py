@@ -114,7 +114,7 @@ class GrammarCompiler:
             lowered = select.lower(key, constraint, self.vocabulary, self.backend, importing, for_budget)
         except RecursionError:
             raise GrammarLimitError("the constraint is nested deeper than Python's recursion limit") from None
-        if self._disk:
+        if self._disk and lowered.constraint == constraint:
             self._disk.put(lowered)
         return lowered
 

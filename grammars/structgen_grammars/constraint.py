@@ -16,7 +16,8 @@ class Constraint:
     """What the output must be.
 
     `text` is the pattern, the grammar, or the JSON text of the schema, tag or list of choices. With `after`, the
-    output is free text up to and including that marker, and the constraint holds from there.
+    output is free text up to and including that marker, and the constraint holds from there. With
+    `space_first`, one space comes before the constrained text, unless that may begin with a space of its own.
     """
 
     kind: str
@@ -25,6 +26,7 @@ class Constraint:
     key_order: str = "schema"
     extra_keys: bool = False
     after: str | None = None
+    space_first: bool = False
 
     def __post_init__(self) -> None:
         for name, allowed in (("kind", KINDS), ("whitespace", WHITESPACE), ("key_order", KEY_ORDERS)):
@@ -36,6 +38,8 @@ class Constraint:
             raise GrammarError(f"extra_keys must be true or false, got {self.extra_keys!r}")
         if self.after is not None and not (isinstance(self.after, str) and self.after):
             raise GrammarError(f"after must be a non-empty string, got {self.after!r}")
+        if self.after and self.space_first:
+            raise GrammarError("space_first cannot stand beside after, which allows whitespace already")
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,8 +16,8 @@ from typing import Any
 _SPACE = "\ufdd0"
 _BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
 _HTML_TAGS = frozenset(
-    "a b blockquote body br caption code div em h1 h2 h3 h4 h5 h6 head hr html i img li ol p pre s span strong sub sup "
-    "table tbody td tfoot th thead title tr u ul".split()
+    "a b bbox blockquote body br caption code div em footer h1 h2 h3 h4 h5 h6 head header hr html i iframe img li ol p "
+    "pre s span strong sub sup table tbody td tfoot th thead title tr u ul".split()
 )
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 
@@ -53,8 +53,9 @@ def rewrite_tokenizer(json_text: str, size: int | None, eos_ids: list[int], spec
     special = {*eos_token_ids, *special_ids, *(index for index, token in added.items() if token["special"])}
     control = {index: pieces.get(index, "") for index in range(size) if index in special or index not in pieces}
     added_text = [index for index in added if index < size and index not in control]
-    # llguidance sets every added token of this shape apart from text.
-    markup = {index: pieces[index] for index in added_text if pieces[index][0] + pieces[index][-1] == "<>"}
+    markup = {index: pieces[index] for index in added_text if is_markup(pieces[index])}
+    # llguidance sets every added token of that shape apart from text, so one such as "<td>" becomes a plain piece.
+    added_text = [index for index in added_text if index in markup or pieces[index][0] + pieces[index][-1] != "<>"]
     hidden = {index: f"<\ufdd1{index}\ufdd1>" for index in (*control, *markup)}
 
     byte_level = any(
@@ -95,9 +96,12 @@ def _rename_pieces(model: dict[str, Any], names: list[str], space: str) -> None:
         return
     vocab = {name: index for index, name in enumerate(names)}
     unknown = model["vocab"].get(model.get("unk_token"), len(names))
+    # There may be half a million. As strings they are several times as quick to write and to read, and no piece of
+    # a merge has a space.
     pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
     renamed = ((left.replace("▁", space), right.replace("▁", space)) for left, right in pairs)
-    merges = [(left, right) for left, right in renamed if left in vocab and right in vocab and left + right in vocab]
+    kept = ((left, right) for left, right in renamed if left in vocab and right in vocab and left + right in vocab)
+    merges = [f"{left} {right}" for left, right in kept if " " not in left + right]
     model.update(vocab=vocab, merges=merges, dropout=None, unk_token=names[unknown] if unknown < len(names) else None)
 
 

@@ -26,7 +26,11 @@ ReasoningParser = Literal[
 class EngineConfig:
     """Settings of one engine. None means that the engine chooses."""
 
-    model_path: str = Field(default=DEFAULT_MODEL, min_length=1, description="model directory or Hugging Face id")
+    model_path: str = Field(
+        default=DEFAULT_MODEL,
+        min_length=1,
+        description="model directory, Hugging Face id, or GGUF file (PATH.gguf or REPO:FILE.gguf)",
+    )
     tokenizer_path: str | None = Field(default=None, description="tokenizer directory or id, if not the model's")
     revision: str | None = Field(default=None, description="branch, tag or commit of the model")
     served_model_name: str | None = Field(default=None, description="the name that clients see")

@@ -16,6 +16,7 @@ from structgen.engine.wire.requests import ChatOptions, Message
 from structgen.engine.wire.sampling_params import CONSTRAINT_FIELDS, SamplingParams
 from structgen.engine.wire.validation import parse
 from structgen.models.errors import ModelError
+from structgen.models.hub import described_in
 from structgen.models.images import load_image_encoder
 from structgen.models.tokenizer import load_tokenizer
 from structgen_grammars import GrammarCompiler
@@ -73,7 +74,8 @@ def read_sampling_defaults(config: EngineConfig) -> dict[str, Any]:
     from transformers import GenerationConfig
 
     try:
-        saved = GenerationConfig.from_pretrained(config.model_path, revision=config.revision).to_diff_dict()
+        folder = described_in(config.model_path, config.revision)
+        saved = GenerationConfig.from_pretrained(folder, revision=config.revision).to_diff_dict()
     except (OSError, ValueError):
         return {}
     return {name: saved[name] for name in _MODEL_DEFAULTS if name in saved and _is_valid(name, saved[name])}

@@ -5,7 +5,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from structgen_grammars import GrammarCompiler, Vocabulary
+from structgen_grammars import Constraint, GrammarCompiler, Vocabulary
 from tests.grammars.driving import admits, after, allowed, random_text
 
 AWKWARD = ["a cat", " a  cat ", "e\u0301 é", "▁a", "猫\n🦊", "</s><unk>", "<|im_end|><think>"]
@@ -105,3 +105,33 @@ def test_tokenizers_that_cannot_serve_are_refused():
         GrammarCompiler(wrap(word_pieces))
     with pytest.raises(ValueError, match="no end-of-sequence token"):
         GrammarCompiler(sentencepiece("metaspace"), eos_token_ids=[5000])
+
+
+def test_added_tokens_for_html_are_ordinary_text_and_markup_is_not(backend):
+    tokenizer = sentencepiece("metaspace")
+    tokenizer.add_tokens(["<td>", "</b>", "<think>"])
+    cell, bold, think = tokenizer.convert_tokens_to_ids(["<td>", "</b>", "<think>"])
+    compiler = GrammarCompiler(tokenizer, backend=backend)
+    matcher = after(compiler.json_schema({"type": "string"}), '"a')
+    assert {cell, bold} <= allowed(matcher) and matcher.accept(cell)
+    assert list(compiler.vocabulary.markup) == [think]
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "whole"),
+    [
+        ("choice", '["cat", "act"]', " cat"),
+        ("json_schema", '{"type": "boolean"}', " true"),
+        ("ebnf", 'root ::= "(" root ")" | "cat"', " (cat)"),
+        ("regex", "a? cat", " cat"),
+        ("regex", "[^x]at", "cat"),
+    ],
+)
+def test_a_space_comes_first_on_request_unless_the_text_may_have_its_own(backend, tmp_path, kind, text, whole):
+    backend = "auto" if (backend, kind) == ("outlines", "ebnf") else backend  # It has no recursion.
+    for _ in range(2):  # The second may come from the disk.
+        compiler = GrammarCompiler(sentencepiece("metaspace"), backend=backend, cache_dir=tmp_path)
+        grammar = compiler.compile(Constraint(kind, text, space_first=True))
+        assert grammar.lowered.constraint.space_first == (kind != "regex")
+        assert admits(grammar, whole) and not admits(grammar, " " + whole)
+        assert kind == "regex" or not admits(grammar, whole[1:])

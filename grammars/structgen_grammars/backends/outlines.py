@@ -39,6 +39,8 @@ def build(root: Node, vocabulary: Vocabulary) -> bytes:
         # anchor that the start can reach, the pattern opens with a byte that a token past the vocabulary skips.
         pattern = rf"\x00(?:{_pattern(root)})\z"
         index = outlines_core.Index(pattern, outlines_core.Vocabulary(vocabulary.eos_token_ids[0], tokens))
+    except UnsupportedSchemaError:
+        raise
     except ValueError as error:
         raise UnsupportedSchemaError(f"outlines cannot enforce this: {str(error)[:200]}", hint=_HINT) from None
     return bytes(index.__reduce__()[1][0])

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from structgen_grammars.backends import Importing, Program, load_xgrammar, outlines
@@ -40,7 +41,10 @@ def lower(
     for_budget: bool = False,
 ) -> Lowered:
     """Do all the slow work, and raise every refusal."""
-    root, prefix = _parse(constraint, backend), _prefix(constraint.after)
+    root = _parse(constraint, backend)
+    if constraint.space_first and _may_open_with_space(root, constraint):
+        constraint = replace(constraint, space_first=False)
+    prefix = _prefix(constraint)
     schemas = _lower_schemas(root, constraint, vocabulary.markers)
     if backend in ("xgrammar", "outlines"):
         root = _without_schemas(root, constraint)
@@ -50,9 +54,9 @@ def lower(
         backend = _best_backend(constraint, root, vocabulary)
     if backend == "llguidance":
         rules = {name: rules for name, (rules, _) in schemas.items()}
-        if isinstance(prefix, Sequence) and isinstance(root, GrammarRule) and tree.is_recursive(root):
+        if prefix is not EMPTY and isinstance(root, GrammarRule) and tree.is_recursive(root):
             # In the rule, the space after the marker is cut into lexemes along with the grammar's own.
-            *thinking, space = prefix.items
+            *thinking, space = prefix.children() or (prefix,)
             prefix, root = sequence(*thinking), GrammarRule("", sequence(space, root))
         program = branches.build(root, prefix, rules, constraint, vocabulary)
     else:
@@ -104,7 +108,7 @@ def loaded_bytes(lowered: Lowered, source: str | None = None) -> int:
 
 def whole_expression(constraint: Constraint) -> Node:
     """The texts that the constraint admits, with what comes before its marker."""
-    return sequence(_prefix(constraint.after), _parse(constraint))
+    return sequence(_prefix(constraint), _parse(constraint))
 
 
 def _parse(constraint: Constraint, backend: str = "auto") -> Node:
@@ -147,9 +151,32 @@ def _json_value(constraint: Constraint) -> Any:
         raise GrammarError(f"the {constraint.kind} is not JSON: {error}") from None
 
 
-def _prefix(marker: str | None) -> Node:
-    if marker is None:
-        return EMPTY
+def _may_open_with_space(root: Node, constraint: Constraint) -> bool:
+    """It errs towards yes."""
+    lengths, seen, pending = tree.shortest_lengths(root), set(), [root]
+    while pending:
+        if (node := pending.pop()) in seen:
+            continue
+        seen.add(node)
+        match node:
+            case Sequence(items):
+                pending += items[: next((at + 1 for at, item in enumerate(items) if lengths[item]), None)]
+            case Choice() | Repeat() | GrammarRule():
+                pending += node.children()
+            case Text(value) if not value.startswith(" "):
+                pass
+            case tree.Chars() if " " not in node:
+                pass
+            case Json() if constraint.whitespace != "flexible":
+                pass
+            case _:
+                return True
+    return False
+
+
+def _prefix(constraint: Constraint) -> Node:
+    if (marker := constraint.after) is None:
+        return Text(" ") if constraint.space_first else EMPTY
     space = repeat(tree.one_of(" \t\r\n"), 0, MAX_SPACE_AFTER_MARKER)
     return sequence(FreeText((marker,), (marker,)), Text(marker, marker=True), space)
 

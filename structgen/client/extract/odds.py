@@ -26,6 +26,9 @@ class Odds:
         self._text = reply["text"]
         meta = reply["meta_info"]
         self._chosen, self._tops = ((meta.get(name) or [])[meta.get("reasoning_tokens", 0) :] for name in LOGPROB_LISTS)
+        # The first token may have a space before it, which the text leaves out.
+        self._shift = int(bool(self._chosen) and self._chosen[0][2][:1] == " " != self._text[:1])
+        self._text = " " * self._shift + self._text
         # A token may hold part of a character, so places are counted in ASCII characters alone.
         self._ends = list(accumulate(len(_ascii(token[2])) for token in self._chosen))
 
@@ -35,6 +38,7 @@ class Odds:
         Only the path that was taken is known beyond its first token. Options that begin with one token that was not
         taken share its probability equally.
         """
+        span = [place + self._shift for place in span]
         if not (self._tops and options) or (value := json.loads(self._text[slice(*span)])) not in options:
             return {}
         before = _ascii(self._text[: span[0]])

@@ -52,6 +52,7 @@ class Output:
         )
         self._eos_token_ids = vocabulary.eos_token_ids
         self._decoded_chars = 0
+        self._drops_space = prepared.lowered is not None and prepared.lowered.constraint.space_first
 
     @property
     def text(self) -> str:
@@ -137,6 +138,8 @@ class Output:
                 self.pieces.append(last[:-excess])
 
     def _write(self, piece: str) -> dict[str, Any] | None:
+        if self._drops_space and piece:
+            piece, self._drops_space = piece[1:], False
         self._decoded_chars += len(piece)
         if self._stops is None or not piece:
             self.pieces.append(piece)

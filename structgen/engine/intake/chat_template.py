@@ -24,6 +24,7 @@ _RESERVED = frozenset(
 )
 _GENERATION_TAG = re.compile(r"\{%-?\s*(end)?generation\s*-?%\}")
 _IMAGE = {"type": "image"}
+_SPACES = ("▁", "Ġ")  # In the pieces of SentencePiece, and in byte-level ones.
 _LATER_SYSTEM_TURNS = ("system system user", "system developer user", "system user assistant system user")
 
 
@@ -80,7 +81,7 @@ class ChatTemplate:
         self.habits = find_habits(self._try, self.text, tokenizer.get_added_vocab(), reasoning_parser)
 
     def defaults_for(self, chat: ChatOptions) -> Mapping[str, Any]:
-        return self._defaults if chat.takes_defaults else {}
+        return {} if chat.is_tuned else self._defaults
 
     def render(self, messages: list[Message], chat: ChatOptions) -> str:
         if not self.text:
@@ -133,6 +134,18 @@ class ChatTemplate:
             content = "\n".join(message.texts())
         role = "system" if message.role == "developer" and "developer" not in self.text else message.role
         return {**(message.model_extra or {}), "role": role, "content": content}
+
+    @cached_property
+    def spaced_after(self) -> int | None:
+        """The last token of a prompt, if a reply's first token then has a space before it, as in SentencePiece."""
+        user, reply = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": "probe"}
+        prompt, whole = (
+            self._tokenizer.encode(self._try(turns, {}), add_special_tokens=False) for turns in ([user], [user, reply])
+        )
+        if not prompt or whole[: len(prompt)] != prompt or len(whole) == len(prompt):
+            return None
+        piece = self._tokenizer.convert_ids_to_tokens(whole[len(prompt)])
+        return prompt[-1] if piece.startswith(_SPACES) else None
 
     @cached_property
     def _takes_later_system_turns(self) -> bool:

@@ -5,7 +5,7 @@ import itertools
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from structgen.engine.config import EngineConfig
@@ -179,6 +179,8 @@ class Preparer:
         chat = planner.chat_for(item)
         ids, text = self._tokenize(item, chat)
         prepared = PreparedPrompt(item, ids, thought=planner.plan_for(item, chat, text))
+        if self._is_spaced(prepared, chat) and item.constraint:
+            prepared.item = replace(item, constraint=replace(item.constraint, space_first=True))
         if not prepared.prompt_ids:
             raise RequestError("must not be empty", item.prompt_param)
         check_token_ids(prepared.prompt_ids, self._info.vocab_size, item.prompt_param)
@@ -186,6 +188,14 @@ class Preparer:
             self._add_images(prepared)
         self._fit(prepared, self._info.context_length - (item.params.max_new_tokens != 0))
         return prepared
+
+    def _is_spaced(self, prepared: PreparedPrompt, chat: ChatOptions) -> bool:
+        """Whether the model would begin with a token such as "▁yes". A tag may begin with a marker, which has none."""
+        constraint = prepared.item.constraint
+        if constraint is None or constraint.kind == "structural_tag" or constraint.after or prepared.thought:
+            return False
+        is_new_turn = prepared.item.prompt_param == "messages" and not chat.continue_final_message
+        return is_new_turn and not chat.is_tuned and prepared.prompt_ids[-1:] == [self._encoder.template.spaced_after]
 
     def _tokenize(self, item: Item, chat: ChatOptions) -> tuple[list[int], str]:
         """The prompt's ids, and its text if it has one."""

@@ -109,7 +109,7 @@ class Judge:
         """A text that a limit or a stop has cut may be whole all the same. The cost is less than that of its masks."""
         with suppress(GrammarError):
             matcher = self._compiler.checker(sample.lowered).matcher(sample.source)
-            sample.settle(Finding(matcher.takes_whole(sample.text)))
+            sample.settle(Finding(matcher.takes_whole(" " * sample.lowered.constraint.space_first + sample.text)))
 
 
 def _is_long(sample: Sample) -> bool:

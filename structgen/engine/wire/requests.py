@@ -190,7 +190,7 @@ class ChatOptions:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     thinks: bool | None = None  # Whether the prompt ends inside a thought or past one. None is the template's way.
-    takes_defaults: bool = True  # The server's template variables.
+    is_tuned: bool = False  # An adapter has learnt its prompt with no server's defaults, and its first token.
 
 
 class Run(NamedTuple):

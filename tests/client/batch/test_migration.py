@@ -136,6 +136,8 @@ def test_another_wording_gives_a_notice_and_keeps_the_records(command, server, c
     [
         (["--instructions", "Old."], [], '(--instructions was "Old.")'),
         (["--locale", "en-GB"], ["--locale", "en-US"], '(--locale was "en'),
+        ([], ["--thinking-token-budget", 0], "(--thinking-token-budget was not given)"),
+        (["--chat-template-kwargs", '{"thinking": true}'], [], '(--chat-template-kwargs was {"thinking": true})'),
         ([], ["--chunk-tokens", 900], "(--chunk-tokens was not given)"),
         (["--examples", "x.jsonl"], ["--examples", "y.jsonl"], "(--examples changed)"),
     ],

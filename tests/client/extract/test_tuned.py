@@ -3,6 +3,7 @@
 import pytest
 
 from structgen import Client
+from structgen.client.errors import InputError
 from structgen.tuning import Tuning
 from tests.client.fake_server import FakeServer, allows, in_turn, reply
 
@@ -11,12 +12,12 @@ SCHEMA = {"type": "object", "properties": {"sent": DATE, "due": DATE}, "required
 TEXT = "Ref 7186. Sent 3 March 2024, to be paid in 30 days."
 
 
-def extract(text, *answers):
+def extract(text, *answers, **options):
     server = FakeServer(in_turn(*answers))
     tuning = Tuning("fake", None, {}, SCHEMA, [], None, 2048, {}, [], "a" * 64)
     server.info = {"default_lora": "mine", "tunings": {"mine": tuning.to_json()}}
     with Client("http://fake", transport=server.transport) as client:
-        return client.extract(text, SCHEMA), server.bodies
+        return client.extract(text, SCHEMA, **options), server.bodies
 
 
 def test_an_invented_date_gives_way_to_one_of_the_text_and_stays_unsure():
@@ -43,3 +44,9 @@ def test_an_invented_date_gives_way_to_one_of_the_text_and_stays_unsure():
 def test_a_date_that_may_have_been_worked_out_stays(text, due, confidence):
     result, bodies = extract(text, reply({"sent": "2024-03-03", "due": due}, confidence=confidence))
     assert (result.value["due"], len(bodies)) == (due, 1)
+
+
+@pytest.mark.parametrize("options", [{"thinking_token_budget": 9}, {"chat_template_kwargs": {"enable_thinking": True}}])
+def test_a_tuned_model_does_not_think(options):
+    with pytest.raises(InputError, match="without thinking"):
+        extract(TEXT, **options)

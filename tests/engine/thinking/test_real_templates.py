@@ -6,9 +6,13 @@ from structgen.client.extract.examples import Examples
 from structgen.client.extract.prompt import Prompt
 from structgen.client.extract.schemas import Schema
 from structgen.client.extract.spelling import Spelling
+from structgen.client.extract.tuned import TunedPrompt
 from structgen.engine.intake.prompts import PromptEncoder
 from structgen.engine.intake.thoughts import native_chat
 from structgen.engine.wire.requests import ChatOptions, Message
+from structgen.training.lessons import Teacher
+from structgen.training.passages import Passage
+from structgen_grammars import GrammarCompiler
 from tests.real_templates import ALL_NAMES, NAMES, tokenizer_for
 
 SCHEMA = Schema({"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]})
@@ -105,3 +109,14 @@ def test_markers_of_no_known_family_are_learnt_from_the_template_and_the_tokeniz
     tokenizer.add_tokens(["<muse>", "</muse>"])
     markers = PromptEncoder(tokenizer, template).template.habits.markers
     assert (markers.opener, markers.pad, markers.closer, markers.gap) == ("<muse>", "", "</muse>", "\n")
+
+
+@pytest.mark.parametrize("name", ["qwen3_thinking_2507", "gemma4_v10", "gptoss"])
+def test_a_lesson_has_the_prompt_that_serving_renders(name):
+    encoder = PromptEncoder(tokenizer_for(name))
+    teacher = Teacher(SCHEMA, None, encoder, GrammarCompiler(encoder.tokenizer))
+    lesson = teacher.lesson(Passage("To Rome", {"city": "Rome"}, "To Rome"))
+    served = PromptEncoder(tokenizer_for(name), variables={"enable_thinking": True, "reasoning_effort": "low"})
+    messages = [Message(**turn) for turn in TunedPrompt(SCHEMA, teacher.opening).messages("To Rome")]
+    chat = native_chat(served.template, ChatOptions(is_tuned=True), constrained=True)
+    assert encoder.tokenizer.decode(lesson.tokens).startswith(served.render(messages, chat) + '{"city": "Rome')
