@@ -83,7 +83,8 @@ class OutputGrammar:
         header = self._channels.answer if self._channels else ""
         options = [after(header, builder.answer(answer))] if answer else []
         if tools:
-            options.append(builder.calls(tools) if answer or tools.required else builder.text_and_calls(tools))
+            is_among_text = not (answer or tools.required)
+            options.append(builder.text_and_calls(tools, thinking) if is_among_text else builder.calls(tools))
         if thinking is None:
             return either(*options)
         body = after("" if self._channels else thinking.lead, either(*options))

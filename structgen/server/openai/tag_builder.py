@@ -52,8 +52,12 @@ class TagBuilder:
         """At least one call, and no text."""
         return _sequence(_markup(tools.syntax.any_opening), self._series(tools), _text(tools.syntax.closing))
 
-    def text_and_calls(self, tools: ToolUse) -> Format:
-        """Free text, in which a trigger commits the model to a valid call. In channels, one or the other."""
+    def text_and_calls(self, tools: ToolUse, thinking: Thinking | None) -> Format:
+        """Free text, in which a trigger commits the model to a valid call. In channels, one or the other.
+
+        The text cannot open a thought that may come before it. Otherwise each output would have two parses, which is
+        slow, and the reader might follow the one in which the grammar has not checked a call.
+        """
         syntax = tools.syntax
         if channels := syntax.channels:
             remark = _optional(_tag(channels.remark, _FREE_TEXT, channels.remark_end))
@@ -61,7 +65,8 @@ class TagBuilder:
         content = self._series(tools) if syntax.closing else self._call(tools)
         tags = [_tag(trigger, _sequence(_markup(rest), content), syntax.closing) for trigger, rest in syntax.starts]
         triggers, once = [start.trigger for start in syntax.starts], bool(syntax.closing) or not tools.parallel
-        return {"type": "triggered_tags", "triggers": triggers, "tags": tags, "stop_after_first": once}
+        flags = {"excludes": [thinking.opener] if thinking and not thinking.begun else [], "stop_after_first": once}
+        return {"type": "triggered_tags", "triggers": triggers, "tags": tags, **flags}
 
     def after_thinking(self, thinking: Thinking, body: Format, *, exact: bool) -> Format:
         """Thinking, which is optional unless it has begun, and then the body."""
