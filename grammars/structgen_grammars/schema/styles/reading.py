@@ -7,15 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from structgen_grammars.schema.styles.near_json import parse_python, read_bare_keys, read_python
 from structgen_grammars.schema.styles.table import BLANKS, GAP, KEY, TYPE, Style, pieces
 from structgen_grammars.schema.validator import Validator, parse_json
 
 MAX_READINGS = 1_000
 
 _GAP = f"[{BLANKS}]*+"
-_PYTHON_LEXEME = re.compile(rf"""{_GAP}(?:(['"])((?:\\.|(?!\1)[^\\])*+)\1|([][{{}}(),:]|[\w.+-]+))""", re.DOTALL)
-_KEYWORD = re.compile(rf"{_GAP}([^=()]++)=")
-_IN_JSON = {"True": "true", "False": "false", "None": "null", "(": "{", ")": "}", "\\'": "'", '"': '\\"'}
 _Path = tuple[str | int, ...]
 
 
@@ -56,54 +54,9 @@ def likeliest_reading(text: str, style: Style) -> tuple[Any, bool]:
 
 def _read_tree(text: str, at: int, style: Style) -> tuple[Any, int]:
     if not style.is_markup:
-        return _read_python(text, at) if style.is_call else _read_bare_keys(text, at, style)
+        return read_python(text, at) if style.is_call else read_bare_keys(text, at, style)
     members, end = _Elements(text, style).run(at, style.opening)
     return _object(members), end
-
-
-def _read_bare_keys(text: str, at: int, style: Style) -> tuple[Any, int]:
-    quote, stops = re.escape(style.closing), re.escape(style.not_in_keys)
-    string, word = rf"{_GAP}{quote}(?P<string>.*?){quote}", rf"{_GAP}(?P<mark>[][{{}},]|[\w.+-]+)"
-    lexeme = re.compile(rf"{string}|(?<=[{{,])(?P<key>[^{stops}]++):|{word}", re.DOTALL)
-    parts: list[str] = []
-    depth = 0
-    while depth or not parts:
-        if not (found := lexeme.match(text, at)):
-            raise ValueError(f"the value is unfinished or malformed at character {at}")
-        if found["key"]:
-            parts.append(json.dumps(found["key"].strip(BLANKS)) + ":")
-        elif mark := found["mark"]:
-            parts.append(_IN_JSON.get(mark, mark) if style.python else mark)
-        else:
-            parts.append(json.dumps(found["string"]))
-        at, depth = found.end(), depth + (parts[-1] in ("[", "{")) - (parts[-1] in ("]", "}"))
-    return parse_json(" ".join(parts)), at
-
-
-def _read_python(text: str, at: int) -> tuple[Any, int]:
-    """A literal, or keyword arguments in parentheses."""
-    parts: list[str] = []
-    opened: list[str] = []
-    while opened or not parts:
-        if opened == ["("] and parts[-1] in ("{", ",") and (found := _KEYWORD.match(text, at)):
-            parts.append(json.dumps(found[1]) + ":")
-        elif not (found := _PYTHON_LEXEME.match(text, at)):
-            raise ValueError(f"the value is unfinished or malformed at character {at}")
-        elif mark := found[3]:
-            parts.append(_IN_JSON.get(mark, mark))
-            opened[-1:] = [] if mark in ")]}" else opened[-1:] + [mark] * (mark in "([{")
-        else:
-            inside = re.sub(r'\\.|"', lambda escape: _IN_JSON.get(escape[0], escape[0]), found[2])
-            parts.append(json.dumps(json.loads(f'"{inside}"', strict=False)))
-        at = found.end()
-    return parse_json(" ".join(parts)), at
-
-
-def _parse_python(text: str) -> Any:
-    value, end = _read_python(text, 0)
-    if text[end:].strip(BLANKS) or text.lstrip(BLANKS).startswith("("):
-        raise ValueError("the text is not one literal")
-    return value
 
 
 class _Elements:
@@ -151,7 +104,7 @@ class _Elements:
         if self._style.item and not text.strip(BLANKS):
             return _Either([string, [], {}])
         try:
-            value = _parse_python(text) if self._style.python else parse_json(text)
+            value = parse_python(text) if self._style.python else parse_json(text)
         except (ValueError, RecursionError):
             return string
         is_string = isinstance(value, str) or (self._style.item and isinstance(value, list | dict))
