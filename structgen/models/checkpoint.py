@@ -15,6 +15,7 @@ from structgen.models.converters import BUILT_IN
 from structgen.models.devices import choose_dtype, in_words
 from structgen.models.errors import ModelError
 from structgen.models.hub import described_in, explained, read_json, read_tensors
+from structgen.models.images import IMAGE_FAMILIES
 from structgen.models.memory import Footprint
 from structgen.models.options import ModelOptions
 from structgen.models.precision import check_quantization, read_scheme
@@ -58,7 +59,7 @@ class Checkpoint:
             self._stated_dtype = self.config.dtype or self.config.get_text_config().dtype
             self.dtype = choose_dtype(options.dtype, self._stated_dtype, device)
             self._auto_class = self._choose_auto_class()
-            self.skeleton = self._build(torch.device("meta"))
+            self.skeleton = self._build_skeleton()
         if not options.is_embedding:
             check_skeleton(self.skeleton)
         check_quantization(options, self.skeleton, self.dtype, device)
@@ -136,6 +137,21 @@ class Checkpoint:
     def _model_arguments(self) -> dict[str, Any]:
         # Of transformers' ways to run experts, only "eager" uses products that InvariantMode can replace.
         return {"dtype": self.dtype} | ({"experts_implementation": "eager"} if self._options.deterministic else {})
+
+    def _build_skeleton(self) -> Any:
+        try:
+            return self._build(torch.device("meta"))
+        except ImportError:  # A tower that we would never run may need a package, as Gemma 3n's needs timm.
+            text = self.config.get_text_config()
+            serves_text = not self._options.is_embedding and self.model_type not in IMAGE_FAMILIES
+            if not serves_text or text is self.config or type(text) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+                raise
+        text.name_or_path, text.eos_token_id = (
+            self._path,
+            getattr(self.config, "eos_token_id", None) or text.eos_token_id,
+        )
+        self.config, self._auto_class = text, transformers.AutoModelForCausalLM
+        return self._build(torch.device("meta"))
 
     def _build(self, device: torch.device) -> Any:
         trusted = self._options.trust_remote_code

@@ -28,6 +28,7 @@ _CHATGLM_FIXED = {
     "add_bias_linear": False,
     "apply_residual_connection_post_layernorm": False,
     "quantization_bit": 0,
+    "quantization_config": None,
     "pre_seq_len": None,
 }
 

@@ -1,11 +1,15 @@
 """Choosing the device and number types, and checking that the weights fit."""
 
+import logging
+import re
 from pathlib import Path
 
 import psutil
 import torch
 
 from structgen.models.errors import ModelError
+
+logger = logging.getLogger(__name__)
 
 _DTYPES = {
     "half": torch.float16,
@@ -16,6 +20,8 @@ _DTYPES = {
 }
 _KV_DTYPES = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 _GIB = 2**30
+_LEAST_CAPABILITY = 8  # Older GPUs have no bfloat16, and Triton does not support them.
+_NEWER_DRIVER = "Update the NVIDIA driver, or install a PyTorch that was built for its CUDA from pytorch.org"
 
 
 def use_device(name: str | None, count: int = 1) -> torch.device:
@@ -25,19 +31,44 @@ def use_device(name: str | None, count: int = 1) -> torch.device:
     """
     if name in (None, "auto"):
         name = "cuda" if torch.cuda.is_available() else "cpu"
+        if name == "cpu" and (fault := _old_driver()):
+            logger.warning("The model runs on the CPU, since the GPU cannot be used: %s. %s.", fault, _NEWER_DRIVER)
     kind, _, number = str(name).partition(":")
     if kind not in ("cpu", "cuda") or (number and not number.isdecimal()):
         raise ModelError(f"--device must be cpu, cuda or cuda:N, got {name!r}.")
     if kind == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
+        if fault := _old_driver():
+            raise ModelError(f"--device {name} cannot be used: {fault}. {_NEWER_DRIVER}, or use --device cpu.")
         why = "PyTorch finds no NVIDIA GPU" if torch.version.cuda else "this build of PyTorch has no CUDA support"
         raise ModelError(f"--device {name} cannot be used: {why}. Use --device cpu.")
     first, found = int(number or 0), torch.cuda.device_count()
     if first + count > found:
         raise ModelError(f"--device {name} with --tp-size {count} needs {first + count} GPUs, but there are {found}.")
+    for index in range(first, first + count):
+        major, minor = torch.cuda.get_device_capability(index)
+        if major < _LEAST_CAPABILITY and not torch.version.hip:
+            raise ModelError(
+                f"cuda:{index} ({torch.cuda.get_device_name(index)}) has compute capability {major}.{minor}, and the "
+                f"kernels need {_LEAST_CAPABILITY}.0 or more, as an A10, an A100, an L4 or an RTX 3060 has. "
+                "Name another GPU with --device cuda:N, or use --device cpu."
+            )
     torch.cuda.set_device(first)
     return torch.device("cuda", first)
+
+
+def _old_driver() -> str | None:
+    """Where PyTorch finds no GPU because of the driver's age, which it tells only when made to start CUDA."""
+    if torch.version.cuda is None:
+        return None
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        if found := re.search(r"too old \(found version (\d+)\)", str(error)):
+            major, rest = divmod(int(found[1]), 1000)
+            return f"its driver is for CUDA {major}.{rest // 10}, and this PyTorch needs CUDA {torch.version.cuda}"
+    return None
 
 
 def choose_dtype(name: str, stored: torch.dtype | None, device: torch.device) -> torch.dtype:
