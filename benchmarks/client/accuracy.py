@@ -150,7 +150,7 @@ def main() -> None:
     add("--quote", action="store_true", help="make each top-level string with no format or pattern a Quote")
     add("--max-new-tokens", type=int, default=400)
     add("--concurrency", type=int, default=32)
-    add("--quantization", choices=("int8",), help="of the model that is loaded here")
+    add("--quantization", choices=("int8", "fp8"), help="of the model that is loaded here")
     add("--client", metavar="FOLDER", help="import structgen from here, to measure another release")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="load this model here")
