@@ -43,16 +43,15 @@ def _widen_tile(
         tile = tl.interleave(pairs & 15, pairs >> 4)
     GROUPS: tl.constexpr = max(DEPTH // GROUP, 1)
     places = rows[:, None] * (INNER // GROUP) + start // GROUP
-    if GROUPS > 1:
-        tile = tl.reshape(tile, (COLUMNS, GROUPS, DEPTH // GROUPS))
-        places = (places + tl.arange(0, GROUPS)[None, :])[:, :, None]
+    places += tl.arange(0, GROUPS)[None, :]
+    tile, scale = tl.reshape(tile, (COLUMNS, GROUPS, DEPTH // GROUPS)), tl.load(scales + places)[:, :, None]
     if KIND == "fp4":
         # Its bits, put in a float16's places, stand for the number divided by 2^14.
         bits = tile.to(tl.uint16)
         numbers = (((bits & 7) << 9) | ((bits & 8) << 12)).to(tl.float16, bitcast=True).to(tl.float32)
-        numbers *= (tl.load(scales + places).to(tl.int32) << 23).to(tl.float32, bitcast=True) * 16384.0
+        numbers *= (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True) * 16384.0
     else:
-        scale, zero = tl.load(scales + places).to(tl.float32), tl.load(zeros + places)
+        scale, zero = scale.to(tl.float32), tl.load(zeros + places)[:, :, None]
         if zero.dtype.is_floating():
             numbers = _whole_to_float(tile) * scale - zero.to(tl.float32)
         else:

@@ -2,6 +2,7 @@
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from structgen.models.trials import start_decoder
 from structgen.models.weights import load_weights
 from tests.models import quantizing, tiny
 from tests.models.driver import SEQUENCES, Driver, Graph, assert_close, reference_logits, typical_error
+from tests.models.tiny_vision import vision_model
 
 ON_GPU = tiny.DEVICE == "cuda"
 NEAR, FP8_NEAR = 0.03, 0.2  # A CPU's 4-bit product rounds to bfloat16. Rounding the weights to 4 bits gives 0.3.
@@ -82,6 +84,7 @@ def test_each_format_means_its_numbers(quantized, name):
         ("qwen3_moe", "awq", quantizing.LAYERS),
         ("qwen2_moe", "gptq-act-order", quantizing.LAYERS),
         ("mixtral", "fp8-blocks", quantizing.LAYERS),
+        ("qwen3_5_moe", "gptq-8-bit-rows", quantizing.LAYERS),  # in_proj_a and in_proj_b are left out.
         ("phi3", "gptq", quantizing.LAYERS),
         ("gemma3", "awq", quantizing.LAYERS),
         ("deepseek_v3", "fp8-blocks", quantizing.LAYERS),
@@ -100,6 +103,15 @@ def test_a_decoder_under_a_vision_model_is_found_and_the_tower_is_widened(tmp_pa
     packed, plain = quantizing.rewrite(tmp_path / "source", tmp_path, *quantizing.awq())
     assert "language_model.model.layers.0.mlp.up_proj.qweight" in load_file(packed / "model.safetensors")
     assert_same_model(tiny.load(packed), transformers.AutoModelForImageTextToText.from_pretrained(plain), "awq")
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_5_moe"])
+def test_qwens_vision_models_are_read_under_their_published_names(tmp_path, family):
+    source, layers = Path(vision_model(family).folder), r"(?!.*visual).*(_proj|_qkv|_z)\.weight"
+    packed, plain = quantizing.rewrite(source, tmp_path, *quantizing.block_fp8(), layers)
+    example = "language_model.layers.0.mlp.experts.3.up_proj" if "moe" in family else "model.layers.0.mlp.up_proj"
+    assert any(name.endswith(f"{example}.weight_scale_inv") for name in load_file(packed / "model.safetensors"))
+    assert_same_model(tiny.load(packed), transformers.AutoModelForImageTextToText.from_pretrained(plain), "fp8")
 
 
 def test_experts_may_be_stored_together(tmp_path):
