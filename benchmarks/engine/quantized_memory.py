@@ -2,7 +2,7 @@
 
 python -m benchmarks.engine.quantized_memory [--keep FOLDER]
 
-With --keep, each format's config stays there, for `structgen serve FOLDER/awq --load-format dummy --tokenizer-path ...`.
+With --keep, each format's config stays there, to be served with --load-format dummy and --tokenizer-path.
 """
 
 import argparse
