@@ -11,10 +11,10 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from structgen.models import forwards
 from structgen.models.devices import require_memory
 from structgen.models.edits import StandIn
 from structgen.models.experts import Experts, has_stacked_experts, set_stack, stack_rows, stack_shape, stacks
@@ -74,8 +74,8 @@ class Projections:
         if type(head) is nn.Linear and isinstance(embedding, nn.Embedding):
             tables = {embedding.weight, head.weight}
             # The reference is weak, since a cycle would outlive `close`.
-            vars(embedding)["forward"] = StandIn(_look_up, weakref.ref(embedding), self.dtype)
-            vars(head)["forward"] = StandIn(_multiply_unpacked, DenseMatrix(head.weight), head.bias)
+            vars(embedding)["forward"] = StandIn(forwards.look_up, weakref.ref(embedding), self.dtype)
+            vars(head)["forward"] = StandIn(forwards.multiply_unpacked, DenseMatrix(head.weight), head.bias)
         for tensor in {*self._model.parameters(), *self._model.buffers()} - placeholders:
             widens = tensor.is_floating_point() and tensor not in tables
             dtype = torch.promote_types(tensor.dtype, self.dtype) if widens else tensor.dtype
@@ -154,7 +154,7 @@ class Projections:
             self._packed.append((linears, product))
             for linear, rows in spans.items():
                 del self._unpacked[linear]
-                linear.forward = StandIn(_multiply, product, rows)
+                linear.forward = StandIn(forwards.multiply, product, rows)
         elif len(parts) > 1:  # The modules' weights become views of the merged one, so that none is held twice.
             for linear, rows in spans.items():
                 _set_weight(linear, merged.select(rows).dense(self.dtype))
@@ -189,13 +189,13 @@ class Projections:
         for linear in adaptable_layers(self._model).values():
             if type(linear) in (nn.Linear, Conv1D) and "forward" not in vars(linear):
                 matrix = self._unpacked[linear] = self._take(linear.weight, partial(_weight, linear))
-                linear.forward = StandIn(_multiply_unpacked, matrix, linear.bias)
+                linear.forward = StandIn(forwards.multiply_unpacked, matrix, linear.bias)
         for module in self._model.get_decoder().modules():
             if has_stacked_experts(module) and "forward" not in vars(module):
                 self._unpacked_experts[module] = [
                     self._take(stack, partial(stack_rows, module, stack)) for stack in stacks(module)
                 ]
-                module.forward = StandIn(_skip_experts)
+                module.forward = StandIn(forwards.skip_experts)
 
     def _take(self, parameter: Tensor, weight: Callable[[], Tensor]) -> Matrix:
         if parameter not in self._unread:
@@ -210,28 +210,6 @@ class Projections:
 
     def _stored(self, weight: Tensor) -> Matrix:
         return _ROUNDINGS[self._quantization](weight.to(self._device))
-
-
-def _look_up(embedding: weakref.ref[Any], dtype: torch.dtype, ids: Tensor) -> Tensor:
-    module: Any = embedding()
-    if hasattr(module, "scalar_embed_scale"):  # Its own method would scale in the table's type.
-        return F.embedding(ids, module.weight).to(dtype) * module.embed_scale.to(dtype)
-    return type(module).forward(module, ids).to(dtype)
-
-
-def _multiply_unpacked(matrix: Matrix, bias: Tensor | None, x: Tensor) -> Tensor:
-    """Slow, and only for the passes at start."""
-    return F.linear(x, matrix.dense(x.dtype), bias)
-
-
-def _skip_experts(x: Tensor, *_routes: Tensor) -> Tensor:
-    """For the survey at start, which reads only shapes."""
-    return torch.zeros_like(x)
-
-
-def _multiply(product: Product, rows: slice, x: Tensor) -> Tensor:
-    with torch._C.DisableTorchFunction():  # Bypass InvariantMode: our kernels have their own invariant form.
-        return product(x)[..., rows].contiguous()
 
 
 def _weight(linear: Any) -> Tensor:

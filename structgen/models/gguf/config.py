@@ -5,44 +5,13 @@ transformers has such a mapping too, but it drops settings that change the logit
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-Json = dict[str, Any]
+from structgen.models.gguf.header import Header, Json, rope_of
 
-_REQUIRED = object()
 _LLAMA3_ROPE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
-_YARN = {"attn_factor": "attention_factor", "beta_fast": "beta_fast", "beta_slow": "beta_slow", "truncate": "truncate"}
 _GEMMA3_27B_LAYERS = 62  # It alone scales its queries by the width for each head. No file says so.
-
-
-@dataclass(frozen=True)
-class Header:
-    values: Json
-    tensors: Json  # The gguf package's, by name.
-
-    @property
-    def architecture(self) -> str:
-        return self.values.get("general.architecture", "")
-
-    def __call__(self, key: str, default: Any = _REQUIRED) -> Any:
-        value = self.values.get(f"{self.architecture}.{key}", default)
-        if value is _REQUIRED:
-            raise ValueError(f"its metadata lacks {self.architecture}.{key}")
-        return float(str(np.float32(value))) if isinstance(value, float) else value  # 1e-5, and not 9.99999974e-6.
-
-    @property
-    def layers(self) -> int:
-        return self("block_count") - self("nextn_predict_layers", 0)
-
-    @property
-    def head_dim(self) -> int:
-        return self("attention.key_length", None) or self("embedding_length") // self("attention.head_count")
-
-    def has(self, ending: str) -> bool:
-        return any(name.endswith(ending) for name in self.tensors)
 
 
 def model_config(header: Header) -> Json:
@@ -70,31 +39,9 @@ def model_config(header: Header) -> Json:
         "rms_norm_eps": header("attention.layer_norm_rms_epsilon"),
         "tie_word_embeddings": "output.weight" not in header.tensors,
         "attention_bias": header.has("attn_q.bias"),
-        "rope_parameters": _rope(header),
+        "rope_parameters": rope_of(header),
     }
     return shared | _ARCHITECTURES[header.architecture](header)
-
-
-def _rope(header: Header) -> Json:
-    rope = {"rope_type": "default", "rope_theta": header("rope.freq_base", 1e4)}
-    if (rotated := header("rope.dimension_count", header.head_dim)) != header.head_dim:
-        rope["partial_rotary_factor"] = rotated / header.head_dim
-    scaling = header("rope.scaling.type", "none")
-    if scaling in ("linear", "yarn"):
-        rope |= {"rope_type": scaling, "factor": header("rope.scaling.factor")}
-    if scaling == "yarn":
-        rope["original_max_position_embeddings"] = header("rope.scaling.original_context_length")
-        stated = {name: header(f"rope.scaling.yarn_{key}", None) for key, name in _YARN.items()}
-        rope |= {name: value for name, value in stated.items() if value is not None}
-    if header.has("rope_factors_long.weight"):
-        rope |= {
-            f"{kind}_factor": header.tensors[f"rope_factors_{kind}.weight"].data.tolist() for kind in ("long", "short")
-        }
-        original = header("rope.scaling.original_context_length")
-        rope |= {"rope_type": "longrope", "original_max_position_embeddings": original}
-    elif scaling not in ("none", "linear", "yarn"):
-        raise ValueError(f"RoPE's scaling {scaling!r} is not supported")
-    return rope
 
 
 def _experts(header: Header) -> Json:
@@ -107,7 +54,7 @@ def _llama(header: Header) -> Json:
     if header("expert_count", 0):
         config |= {"model_type": "mixtral", "num_local_experts": header("expert_count"), **_experts(header)}
     if header.has("rope_freqs.weight"):
-        divisors, rope = header.tensors["rope_freqs.weight"].data, _rope(header)
+        divisors, rope = header.tensors["rope_freqs.weight"].data, rope_of(header)
         factor, (low, high, length) = float(divisors.max()), _LLAMA3_ROPE.values()
         turns = length / (2 * math.pi) * rope["rope_theta"] ** -np.linspace(0, 1, len(divisors), endpoint=False)
         kept = np.clip((turns - low) / (high - low), 0, 1)
@@ -133,7 +80,7 @@ def _qwen3_5(header: Header) -> Json:
         "linear_num_key_heads": header("ssm.group_count"),
         "linear_num_value_heads": header("ssm.time_step_rank"),
         "linear_value_head_dim": header("ssm.inner_size") // header("ssm.time_step_rank"),
-        "rope_parameters": {"partial_rotary_factor": 1.0} | _rope(header) | sections,
+        "rope_parameters": {"partial_rotary_factor": 1.0} | rope_of(header) | sections,
     }
 
 
@@ -151,7 +98,7 @@ def _gemma3(header: Header) -> Json:
         "model_type": "gemma3_text",
         "sliding_window": header("attention.sliding_window", 0) or header("context_length"),
         "layer_types": ["sliding_attention" if own else "full_attention" for own in slides],
-        "rope_parameters": {"full_attention": _rope(header), "sliding_attention": local},
+        "rope_parameters": {"full_attention": rope_of(header), "sliding_attention": local},
         "final_logit_softcapping": header("final_logit_softcapping", None),
         "query_pre_attn_scalar": wide if header.layers == _GEMMA3_27B_LAYERS else header.head_dim,
     }
@@ -187,7 +134,7 @@ def _gemma4(header: Header) -> Json:
 
 
 def _gpt_oss(header: Header) -> Json:
-    rope = _rope(header)
+    rope = rope_of(header)
     return {
         "model_type": "gpt_oss",
         "num_local_experts": header("expert_count"),

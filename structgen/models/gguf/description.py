@@ -13,8 +13,9 @@ from tempfile import TemporaryDirectory
 from gguf import ReaderTensor
 from huggingface_hub import cached_assets_path
 
-from structgen.models.gguf.config import Header, model_config
+from structgen.models.gguf.config import model_config
 from structgen.models.gguf.files import GgufFile, files_of
+from structgen.models.gguf.header import Header
 from structgen.models.gguf.tokenizer import end_tokens, save_tokenizer
 
 TABLE = "gguf_tensors.json"

@@ -32,7 +32,7 @@ class Shard:
         if not self._styles:
             raise ModelError(f"--tp-size must be 1: transformers has no sharding plan for {self._config.model_type}.")
         self._require_divisible(self._config.num_attention_heads, "attention heads")
-        self._slices = {name: self._slice(name, skeleton.get_submodule(name)) for name in self._styles}
+        self._slices = {name: self._slice(name, skeleton) for name in self._styles}
         self.summed: set[nn.Module] = set()  # Those whose output is the sum of the ranks'.
         self.keeps_activations_local = set(self._styles.values()) <= {"colwise", "rowwise"}
 
@@ -56,11 +56,15 @@ class Shard:
             split[name] = Factors(down, up[own]) if self._styles[name] in _BY_OUTPUT else Factors(down[:, own], up)
         return split
 
-    def _slice(self, name: str, linear: Any) -> slice:
+    def _slice(self, name: str, skeleton: Any) -> slice:
+        linear, attention = skeleton.get_submodule(name), skeleton.get_submodule(name.rpartition(".")[0])
         style, rank, parts = self._styles[name], self.group.rank, self.group.size
         width = linear.out_features if style in _BY_OUTPUT else linear.in_features
         if style == "colwise" and name.endswith(("k_proj", "v_proj")):
-            kv_heads = getattr(self._config, "num_key_value_heads", None) or self._config.num_attention_heads
+            if hasattr(attention, "head_dim"):  # Gemma 4's layers differ, so its config has no one number.
+                kv_heads = width // attention.head_dim
+            else:
+                kv_heads = getattr(self._config, "num_key_value_heads", None) or self._config.num_attention_heads
             if parts % kv_heads == 0:  # Ranks whose query heads share a KV head each hold a copy of it.
                 rank, parts = rank * kv_heads // parts, kv_heads
             else:
