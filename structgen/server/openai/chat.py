@@ -12,7 +12,7 @@ from structgen.engine.wire.sizes import by_size
 from structgen.host.pacing import paced
 from structgen.server.exchange import Exchange, exchange_of
 from structgen.server.openai.chat_choice import ChatChoiceWriter
-from structgen.server.openai.conversation import fit_conversation
+from structgen.server.openai.conversation import fit_conversation, template_tools
 from structgen.server.openai.foreign_fields import parse_request
 from structgen.server.openai.native_call import NativeCall, renamed
 from structgen.server.openai.output_grammar import OutputGrammar
@@ -46,7 +46,8 @@ async def start_chat(
 ) -> tuple[NativeCall, OutputGrammar, Any]:
     """The native call, the grammar that holds its output, and its reply or events, read. `body` is only weighed."""
     _check(request, tools)
-    call, chat = await by_size(body, _native_call, request, served, tools), _chat_options(request, served, tools)
+    call = await by_size(body, _native_call, request, served, tools)
+    chat = await by_size(body, _chat_options, request, served, tools)
     thinking = await _thinking(exchange, request, call, chat, served.thinking) if served.thinking else None
     if tools and tools.syntax.channels and request.continue_final_message:
         tools = None  # The answer's channel is open, and no call follows that.
@@ -104,7 +105,7 @@ def _chat_options(request: ChatRequest, served: ServedModel, tools: ToolUse | No
         given = [value for name in _SWITCHES if isinstance(value := request.chat_template_kwargs.get(name), bool)]
         variables |= dict.fromkeys(_SWITCHES, given[0] if given else request.reasoning_effort != "none")
     return ChatOptions(
-        tools=tools.listed if tools and served.template.lists_tools else None,
+        tools=template_tools(tools, served.template),
         template_kwargs={**variables, **request.chat_template_kwargs},
         add_generation_prompt=request.add_generation_prompt,
         continue_final_message=request.continue_final_message,

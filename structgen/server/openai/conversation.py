@@ -47,6 +47,24 @@ def fit_conversation(
     return _give_to_user(turns, unrendered)
 
 
+def template_tools(tools: ToolUse | None, skills: TemplateSkills) -> list[dict[str, Any]] | None:
+    """The tools as the chat template is given them, if it is."""
+    if tools is None or not skills.lists_tools:
+        return None
+    return list(map(_with_text_defaults, tools.listed)) if skills.needs_text_defaults else tools.listed
+
+
+def _with_text_defaults(tool: dict[str, Any]) -> dict[str, Any]:
+    schema = tool["function"]["parameters"]
+    if not isinstance(schema.get("properties"), dict):
+        return tool
+    properties = dict(schema["properties"])
+    for name, own in properties.items():
+        if isinstance(own, dict) and own.keys() & {"enum", "oneOf"} and not isinstance(own.get("default", ""), str):
+            properties[name] = {**own, "default": json.dumps(own["default"], ensure_ascii=False)}
+    return {**tool, "function": {**tool["function"], "parameters": {**schema, "properties": properties}}}
+
+
 def _instructions(tools: ToolUse, skills: TemplateSkills) -> str:
     listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools.listed)
     example = tools.syntax.spell([("function_name", {"parameter": "value"})])

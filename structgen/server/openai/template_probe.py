@@ -28,6 +28,8 @@ _RESULT = {"role": "tool", "tool_call_id": "probe0000", "content": "probe_result
 _PROPERTIES = {"probe_flag": {"type": "boolean"}, "probe_key": {"type": "string", "description": "A key."}}
 _FUNCTION = {"name": _NAME, "description": "probe_use", "parameters": {"type": "object", "properties": _PROPERTIES}}
 _TOOLS = [{"type": "function", "function": _FUNCTION}]
+_NUMBERED = {"type": "object", "properties": {"probe_key": {"enum": [1, 2], "default": 1}}}
+_WITH_DEFAULT = [{"type": "function", "function": {**_FUNCTION, "parameters": _NUMBERED}}]
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class TemplateSkills:
     takes_system: bool
     lists_tools: bool
     lists_system_tools: bool  # It lists those that the system message has as JSON text, under `tools`.
+    needs_text_defaults: bool  # It fails on a default that is no string, beside a list of choices.
     replays_calls: bool  # It renders past calls.
     replays_results: bool
     trained_to_call: bool  # The template or the operator says that the model knows some syntax for calls.
@@ -80,6 +83,7 @@ async def probe_template(backend: Backend, profile: ChatProfile, parser_flag: st
         takes_system="probe_rules" in after_system,
         lists_tools=trusted and _NAME in listing,
         lists_system_tools=trusted and _NAME not in listing and _NAME in system_listing,
+        needs_text_defaults=bool(listing) and not await render(_USER, tools=_WITH_DEFAULT),
         replays_calls=replays_calls,
         replays_results=replays_results,
         trained_to_call=trusted or _NAME in listing + replay,

@@ -12,7 +12,7 @@ from structgen.engine.async_engine import ChatProfile
 from structgen.engine.intake.prompts import PromptEncoder
 from structgen.engine.verdict.finding import examine
 from structgen.engine.wire.requests import ChatOptions, Message
-from structgen.server.openai.conversation import fit_conversation
+from structgen.server.openai.conversation import fit_conversation, template_tools
 from structgen.server.openai.output_grammar import OutputGrammar
 from structgen.server.openai.output_reader import OutputReader
 from structgen.server.openai.requests import ChatRequest
@@ -52,7 +52,7 @@ PLAN = function(
     title=TEXT,
     notes=TEXT,
     code=TEXT,
-    days={"type": "integer"},
+    days={"type": "integer", "enum": [1, 3], "default": 1},
     budget=NUMBER,
     urgent={"type": "boolean"},
     guide={"type": ["string", "null"]},
@@ -97,14 +97,14 @@ class Model:
         """The text and the ids of the prompt that the chat route makes."""
         request, tools = ChatRequest(messages=messages), self.tools()
         turns = [Message(**turn.message) for turn in fit_conversation(request.messages, tools, self.skills)]
-        chat = ChatOptions(tools=tools.listed if self.skills.lists_tools else None)
+        chat = ChatOptions(tools=template_tools(tools, self.skills))
         text = self.encoder.render(turns, chat)
         return text, self.encoder.encode_chat(turns, chat, text)
 
 
 def own_spelling(model, name, calls):
     """How the template itself writes the calls, or None if it writes none."""
-    template, listed = _compile_jinja_template(model.encoder.template_text), model.tools().listed
+    template, listed = _compile_jinja_template(model.encoder.template_text), template_tools(model.tools(), model.skills)
     for form, content in ((dict, ""), (json.dumps, ""), (json.dumps, None)):
         given = [{"name": function, "arguments": form(value)} for function, value in calls]
         past = [{"id": f"abcdefgh{i}", "type": "function", "function": one} for i, one in enumerate(given)]
