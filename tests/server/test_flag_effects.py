@@ -95,9 +95,10 @@ def test_host(pair):
 
 
 def test_tool_call_parser(pair):
-    body = {"messages": QUESTION, "tools": [ADD], "tool_choice": "required", "max_tokens": 1, "logprobs": True}
+    body = {"messages": QUESTION, "tools": [ADD], "tool_choice": "required", "max_tokens": 2, "logprobs": True}
     choices = [server.http.post("/v1/chat/completions", json=body).json()["choices"][0] for server in pair]
-    assert [choice["logprobs"]["content"][0]["token"][0] for choice in choices] == ["<", "{"]  # Hermes, then Llama 3.
+    hermes, llama = ("".join(entry["token"] for entry in choice["logprobs"]["content"]) for choice in choices)
+    assert hermes.startswith("<t") and llama.startswith(("{", "<|"))  # Llama 3 may open with <|python_tag|>.
 
 
 def test_random_seed(pair):
