@@ -35,6 +35,8 @@ OPTIONS = {
     "locale": "en-GB",
     "chunk_tokens": 40,
     "lora_path": "mine",
+    "chat_template_kwargs": {"enable_thinking": True},
+    "thinking_token_budget": 7,
 }
 
 
@@ -95,6 +97,11 @@ def test_every_option_of_the_client_is_taken_and_has_its_effect():
         result = client.extract(text, ECHO, images=[], **OPTIONS)
     assert post(backend, text=text, **OPTIONS).json()["value"] == result.value
     assert sorted(backend.bodies, key=str) == sorted(server.bodies, key=str) and len(backend.bodies) > 1
+    first = backend.bodies[0]
+    assert (first["chat_template_kwargs"], first["sampling_params"]["thinking_token_budget"]) == (
+        {"enable_thinking": True},
+        7,
+    )
 
 
 def test_examples_may_be_objects_or_pairs():

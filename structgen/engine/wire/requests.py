@@ -44,6 +44,8 @@ _FOREIGN_SAMPLING = frozenset(
     "choice grammar guided_choice guided_grammar guided_json guided_regex max_completion_tokens max_tokens "
     "min_tokens response_format schema seed structured_outputs".split()
 )
+# No template reads these. A `schema` or a `json_schema` may well be meant for one.
+_NO_VARIABLES = "guided_choice guided_grammar guided_json guided_regex structural_tag structured_outputs".split()
 
 
 class TextPart(WireModel, extra="ignore"):
@@ -236,10 +238,12 @@ def parse_prompt_request(model: type[Body], body: Any, preferred: Mapping[str, A
         raise
     extras = request.model_extra or {}
     unknown = [name for name, value in extras.items() if _is_unknown(model, name, value)]
+    remedy = "give it as json_schema, regex, ebnf or structural_tag inside the sampling_params of /generate"
     if unknown:
-        remedy = "give it as json_schema, regex, ebnf or structural_tag inside the sampling_params of /generate"
         refuse_lookalikes({name: extras[name] for name in unknown}, remedy)
         logger.warning("ignored unknown request fields: %s", quote(unknown))
+    if isinstance(request, GenerateRequest) and (variables := request.chat_template_kwargs):
+        refuse_lookalikes({"chat_template_kwargs": {name: variables.get(name) for name in _NO_VARIABLES}}, remedy)
     return request
 
 

@@ -238,6 +238,7 @@ def test_the_servers_defaults_hold_unless_the_request_has_its_own(eager):
             {"messages": QUESTION, "chat_template_kwargs": {"enable_thinking": "no"}},
             "chat_template_kwargs.enable_thinking",
         ),
+        ({"messages": QUESTION, "chat_template_kwargs": {"guided_json": CITY}}, "chat_template_kwargs.guided_json"),
         ({"messages": QUESTION, "add_special_tokens": True}, "add_special_tokens"),
     ],
 )
