@@ -187,7 +187,7 @@ class AsyncEngine:
             "is_generation": not config.is_embedding,
             "preferred_sampling_params": dict(config.preferred_sampling_params) or None,
             "weight_version": config.revision or "default",
-            "has_image_understanding": info.takes_images,
+            "has_image_understanding": info.takes_images and self._ready().encoder.images is not None,
             "has_audio_understanding": False,
             "has_thinking": self._ready().encoder.template.habits is not None,
             "model_type": info.model_type,

@@ -140,5 +140,5 @@ def test_trust_remote_code(tiny_model_dir, tmp_path, monkeypatch):
     ("line", "graph_tokens"), [("", 2048), ("--cuda-graph-max-bs 24", 24), ("--disable-cuda-graph", 0)]
 )
 def test_cuda_graph_flags_bound_the_steps_that_are_captured(line, graph_tokens):
-    model = SimpleNamespace(device=torch.device("cuda"), context_length=2048)
+    model = SimpleNamespace(state_bytes=0, device=torch.device("cuda"), context_length=2048)
     assert choose_sizes(serve.read_configs(parse(line))[0], model).graph_tokens == graph_tokens
