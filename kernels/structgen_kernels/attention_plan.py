@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,7 @@ GATHER_COST = 4  # fetching a key and its value
 MAX_BLOCK_VALUES = 1 << 19  # Numbers gathered at once for several spans; few enough to stay in the processor's cache.
 MAX_SPAN_TOKENS = 128  # A prompt chunk is cut to this, which skips most of the keys that causality hides.
 LONG_PAST_COST = 1 << 16  # Above this, a sequence's earlier keys get a block of their own, which needs no mask.
+MAX_RUN_VALUES = 1 << 20  # Of such a block's keys. A larger copy would leave the cache, and be mapped anew each time.
 INVARIANT_KEYS = 64  # In invariant mode a token's keys are padded out to multiples of this.
 
 
@@ -63,6 +65,7 @@ class BlockPlanner:
     ) -> None:
         """`pages` is [B, max_pages], each sequence's row of the page table. A token's key has `key_size` numbers."""
         self._max_keys = MAX_BLOCK_VALUES // key_size
+        self._max_run = max(1, MAX_RUN_VALUES // key_size)
         self._pages, self._page_size = pages, page_size
         self._window, self._sees_until = window, sees_until
         self._spans = [
@@ -76,7 +79,8 @@ class BlockPlanner:
         starts = {span.sequence: 0 for span in self._spans}
         if self._window is None or all(span.key_end <= self._window for span in self._spans):
             for sharers, start, end in self._shared_runs():
-                prefixes.append(self._prefix_block(sharers, start, end))
+                cuts = np.linspace(start, end, 1 - (start - end) // self._max_run, dtype=np.int64).tolist()
+                prefixes += [self._prefix_block(sharers, *run) for run in pairwise(cuts)]
                 starts.update((span.sequence, end) for span in sharers)
         pieces = [piece for span in self._spans for piece in self._cut(span, starts[span.sequence])]
         return BlockPlan([self._own_block(spans) for spans in _group_alike(pieces, self._max_keys)], prefixes)
@@ -125,8 +129,8 @@ class BlockPlanner:
                 end = self._common_depth(sharers)
                 num_keys = (end - start) * self._page_size
                 saved = num_keys * (len(sharers) - 1) * GATHER_COST
-                worthwhile = saved > BLOCK_COST or num_keys * sum(span.length for span in sharers) > LONG_PAST_COST
-                if worthwhile:
+                is_long = num_keys > self._max_run or num_keys * sum(span.length for span in sharers) > LONG_PAST_COST
+                if worthwhile := is_long or saved > BLOCK_COST:
                     yield sharers, start * self._page_size, end * self._page_size
                 pending.append((sharers, end if worthwhile else start, end))
 

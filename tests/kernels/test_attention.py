@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 import torch
 
-from structgen_kernels import paged_attention
+from structgen_kernels import attention_plan, paged_attention
 from tests.kernels.attention_cases import make_case, part_of, plain_attention, with_images
 from tests.kernels.closeness import assert_near
 
@@ -209,14 +209,24 @@ def test_torch_path_is_invariant_for_any_heads_and_threads(seed, request):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_torch_path_on_random_trees_of_shared_prefixes(seed):
+def test_torch_path_on_random_trees_of_shared_prefixes(seed, monkeypatch):
     rng = random.Random(seed)
+    if seed % 2:  # So that long runs of keys are cut.
+        monkeypatch.setattr(attention_plan, "MAX_RUN_VALUES", 5000)
     shapes = [(rng.choice([1, 300]), 700, 0)]
     for _ in range(rng.randint(1, 12)):
         shared, new = rng.choice([0, 200, 200, 640]), rng.choice([1, 1, 3, 8, 40])
         shapes.append((new, shared + rng.randint(0, 60) + new, shared))
     case = make_case(shapes, page_size=rng.choice([1, 8]))
     check(case, **options_on("cpu", list(OPTIONS)[seed % 5]))
+
+
+def test_torch_path_copies_a_long_past_in_pieces(monkeypatch):
+    case = make_case([(1, 700, 0)], kv_heads=1, dim=16)
+    monkeypatch.setattr(attention_plan, "MAX_RUN_VALUES", 16 * 100)
+    check(case)
+    (step,) = case.batch.memo.values()
+    assert max(gather.num_keys for gather in step.gathers) <= 100
 
 
 def test_torch_path_reads_a_shared_prefix_once():
