@@ -203,3 +203,19 @@ def test_the_command_takes_a_locale_and_keeps_it_with_the_job(command, server, c
     assert command.records()[0]["value"] == {"day": "2024-03-04"}
     assert command.run("--locale", "en-GB") == 2
     assert "--locale was" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("other", "expected", "is_doubtful"),
+    [
+        ("March 4, 2024", date(2024, 3, 4), False),
+        ("the 3rd of April 2024", date(2024, 4, 3), False),
+        ("9 May 2024 (5/9/24)", date(2024, 3, 4), False),
+        ("March 5, 2024", date(2024, 4, 3), True),
+        ("March 4, 2024, or 3 April 2024", date(2024, 4, 3), True),
+        ("March 4, 2024 and 25/12/2024", date(2024, 4, 3), False),
+    ],
+)
+def test_a_date_that_is_also_spelt_out_shows_which_is_the_month(other, expected, is_doubtful):
+    result, _ = extract(f"Agreed on {other}. Signed 03/04/24.", holding(date), {"it": "03/04/24"})
+    assert (result.value.it, "doubtful" in result.fields[0]) == (expected, is_doubtful)

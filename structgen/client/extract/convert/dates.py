@@ -1,5 +1,6 @@
 """Dates, alone or with a time. Patterns find them: dateparser's own search is slow and takes any number for a date."""
 
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from datetime import date
 from functools import lru_cache
@@ -36,7 +37,19 @@ _BUDDHIST_ERA = 543  # Thai years are ahead by this.
 
 def find_dates(text: str, locale: str | None, document: str) -> list[TypedMention]:
     """Dates with a day, month and year. Where nothing tells day from month, the day is first and the other a rival."""
-    mentions = _in_figures(text, locale, document)
+    mentions = _in_figures(text, locale, document) + _spelt_out(text, locale)
+    # In `3 March 20 14`, or `10 May 5, 2024`, the longest reading is the one that is meant.
+    kept: list[TypedMention] = []
+    for mention in sorted(mentions, key=lambda mention: mention.span):
+        if not kept or kept[-1].span[1] <= mention.span[0]:
+            kept.append(mention)
+        elif len(mention.spelling) > len(kept[-1].spelling):
+            kept[-1] = mention
+    return kept
+
+
+def _spelt_out(text: str, locale: str | None) -> list[TypedMention]:
+    mentions = []
     for pattern in _SPELT_OUT:
         for match in pattern.finditer(text):
             month = match["month"]
@@ -46,14 +59,7 @@ def find_dates(text: str, locale: str | None, document: str) -> list[TypedMentio
                 if regex.match(_COUNT, text, pos=match.start("year")):
                     mention = replace(mention, doubt=f"the {match['year']} of {mention.spelling} may not be a year")
                 mentions.append(mention)
-    # In `3 March 20 14`, or `10 May 5, 2024`, the longest reading is the one that is meant.
-    kept: list[TypedMention] = []
-    for mention in sorted(mentions, key=lambda mention: mention.span):
-        if not kept or kept[-1].span[1] <= mention.span[0]:
-            kept.append(mention)
-        elif len(mention.spelling) > len(kept[-1].spelling):
-            kept[-1] = mention
-    return kept
+    return mentions
 
 
 def _in_figures(text: str, locale: str | None, document: str) -> list[TypedMention]:
@@ -73,10 +79,16 @@ def _in_figures(text: str, locale: str | None, document: str) -> list[TypedMenti
 
 @lru_cache(maxsize=16)  # Each chunk of a document asks.
 def _shown_order(document: str) -> str | None:
-    """The order of the dates that can be read in only one way, if they agree."""
-    found = (_readings(match, None) for match in _IN_FIGURES.finditer(document))
-    shown = {order for readings in found if len(readings) == 1 for order in readings} - {"YMD"}
+    """The order of the dates that can be read only one way, or else of those that are also spelt out, if they agree."""
+    found = [_readings(match, None) for match in _IN_FIGURES.finditer(document)]
+    if not (shown := _only_orders(found)):
+        spelt = {mention.value for mention in _spelt_out(document, None)}
+        shown = _only_orders([[order for order in readings if spelt & {*readings[order]}] for readings in found])
     return shown.pop() if len(shown) == 1 else None
+
+
+def _only_orders(found: Iterable[Collection[str]]) -> set[str]:
+    return {order for orders in found if len(orders) == 1 for order in orders} - {"YMD"}
 
 
 def _readings(match: regex.Match[str], locale: str | None) -> dict[str, list[str]]:
