@@ -1,10 +1,18 @@
 """Families with recurrent layers, through the engine."""
 
+import math
+
 import pytest
 import torch
+import transformers
 
+from structgen.engine.core.drafts import drafter
 from structgen.engine.core.drafts.check import DraftCheck
+from structgen.engine.core.drafts.foresight import Foresight
+from structgen.engine.core.masks.accept_timing import AcceptTiming
+from structgen.engine.core.sample import Settled
 from structgen.engine.ipc.messages import LogprobOptions
+from structgen_grammars import Constraint, GrammarCompiler
 from tests.engine.core.driver import Driver as CoreDriver
 from tests.engine.core.driver import spec
 from tests.engine.core.step_costs import set_step_cost
@@ -73,6 +81,23 @@ def test_a_draft_that_gets_no_draw_leaves_the_state_right(driver, monkeypatch):
     assert dropped
     assert late.tokens == plain.tokens
     assert_close(*([position.logprob for position in each.logprobs] for each in (late, plain)))
+
+
+def test_a_draft_that_opens_with_wrongly_foreseen_text_changes_no_output(driver, saved, monkeypatch):
+    """No checkpoint is left, so the draw comes from the row of the sample's own last token."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(saved("qwen3_5", with_tokenizer=True)[0])
+    options = {"constraint": GrammarCompiler(tokenizer).lower(Constraint("regex", "[a-z]{30}"))}
+    set_step_cost(monkeypatch, fixed_s=0.0, token_s=1.0)
+    plain = driver.one(TEXTS[0], 12, **options)
+    foreseen = []
+    set_step_cost(monkeypatch, fixed_s=60.0, token_s=0.2)
+    monkeypatch.setattr(Foresight, "at", lambda _, spot: foreseen.append(spot) or Settled([5]))
+    monkeypatch.setattr(AcceptTiming, "defers", lambda *_: True)
+    monkeypatch.setattr(drafter, "_HURRY_BELOW_S", math.inf)
+    monkeypatch.setattr(driver.core._work._drafter, "_overlaps", True)  # As on a GPU.
+    misled = driver.one(TEXTS[0], 12, **options)
+    assert foreseen
+    assert misled.tokens == plain.tokens
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "lfm2"])

@@ -62,7 +62,7 @@ class Runner:
     def forward(self, plan: Plan) -> Tensor:
         """Start the forward pass. The plan's tokens lead the returned hidden states, in its order.
 
-        Only each chunk's last row and those at checkpoints mean anything, unless the plan has a prompt to score.
+        Only the rows that end a chunk or precede a draft or a checkpoint mean anything, unless a prompt is scored.
         """
         hidden, size = self._launch(plan)
         self.clock.stop(size)
@@ -88,7 +88,8 @@ class Runner:
         if has_images:
             batch = self._images.add_to(batch, plan)
         if num_tokens > len(plan.chunks) and not any(sample.prompt_logprobs for sample, _, _ in plan.chunks):
-            wanted = {row - 1 for row in plan.first_rows[1:]}.union(*plan.checked_rows().values())
+            wanted = {row - 1 for row in plan.first_rows[1:]}
+            wanted.update(plan.rows_before_drafts.values(), *plan.checked_rows().values())
             batch = replace(batch, wanted_rows=upload(sorted(wanted), np.int64, self._model.device))
         self.clock.start()
         return self._run(batch), None

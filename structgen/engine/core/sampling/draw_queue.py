@@ -34,10 +34,9 @@ class DrawQueue:
 
     def hold_undrawn(self, plan: Plan, hidden: Tensor) -> None:
         """Count as late each sample whose draft brought it no token, and which will not repeat its last one."""
-        for (sample, _, end), row in zip(plan.chunks, plan.first_rows[1:], strict=True):
-            if sample in plan.drafts and sample.awaits_draw:
-                row -= end - len(sample.tokens)
-                self._late[sample] = hidden[row - 1 : row].clone()
+        for sample, row in plan.rows_before_drafts.items():
+            if sample.awaits_draw:
+                self._late[sample] = hidden[row : row + 1].clone()
 
     def draw(
         self, hidden: Tensor | None, due: dict[CoreSample, int], check: DraftCheck

@@ -45,14 +45,18 @@ class Plan:
         ends = zip(self.chunks, self.first_rows[1:], strict=True)
         return {sample: row - 1 for (sample, _, end), row in ends if end == len(sample.tokens)}
 
-    def checked_rows(self) -> dict[CoreSample, list[int]]:
-        """For each sample with a draft, the row before each of its checkpoints."""
+    @cached_property
+    def rows_before_drafts(self) -> dict[CoreSample, int]:
+        """For each sample with a draft, the row of its own last token."""
         ends = zip(self.chunks if self.drafts else (), self.first_rows[1:], strict=False)
         return {
-            sample: [row - 1 - len(draft.tokens) + offset for offset in draft.offsets]
-            for (sample, _, _), row in ends
-            if (draft := self.drafts.get(sample))
+            sample: row - 1 - len(draft.tokens) for (sample, _, _), row in ends if (draft := self.drafts.get(sample))
         }
+
+    def checked_rows(self) -> dict[CoreSample, list[int]]:
+        """For each sample with a draft, the row before each of its checkpoints."""
+        before = self.rows_before_drafts
+        return {sample: [row + offset for offset in self.drafts[sample].offsets] for sample, row in before.items()}
 
 
 @dataclass(slots=True)
