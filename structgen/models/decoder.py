@@ -120,7 +120,7 @@ class DecoderModel(PagedModel):
     def unpaged(self) -> Iterator[None]:
         """Meanwhile the module can be called as any other of transformers."""
         self._attention.remove()
-        self._recurrent.remove()
+        self._recurrent.switch(paged=False)
         try:
             yield
         finally:
@@ -128,7 +128,7 @@ class DecoderModel(PagedModel):
 
     def _install_hooks(self) -> None:
         self._attention.install()
-        self._recurrent.install()
+        self._recurrent.switch(paged=True)
 
     def _bind(self) -> None:
         """Rebuild what is derived from the modules (packed weights, fused layers), since `apply` may edit them."""

@@ -13,12 +13,16 @@ from structgen_kernels.recurrent import causal_conv, gated_delta
 
 
 class RecurrentHook:
-    """Switches a decoder's recurrent layers between the state pool and the `forward` that they came with."""
+    """Switches a decoder's recurrent layers between the state pool and the `forward` that they came with.
+
+    The stand-in that does so stays in place, so that a user's wrapper around it follows the switch.
+    """
 
     def __init__(self, decoder: nn.Module) -> None:
         # Some layers do not pass keyword arguments on, so it is set here for the time of a pass. None in the survey.
         self.step: PagedStep | None = None
         self._decoder = decoder
+        self._is_paged = False
 
     def shapes(self, dtype: torch.dtype) -> dict[int, list[StateShape]]:
         shapes: dict[int, list[StateShape]] = {}
@@ -29,21 +33,21 @@ class RecurrentHook:
                 own.append(((module.num_v_heads, module.head_k_dim, module.head_v_dim), torch.float32))
         return shapes
 
-    def install(self) -> None:
+    def switch(self, *, paged: bool) -> None:
+        self._is_paged, self.step = paged, None
         for module, mixer in self._mixers():
             vars(module).setdefault("forward", StandIn(self._forward, mixer, module))
-
-    def remove(self) -> None:
-        for module, _ in self._mixers():
-            if isinstance(vars(module).get("forward"), StandIn):
-                del module.forward
 
     def _mixers(self) -> list[tuple[Any, Callable[..., Tensor]]]:
         kinds = {"GatedDeltaNet": _delta_net, "ShortConv": _short_conv}
         modules = self._decoder.modules()
         return [(each, mixer) for each in modules for end, mixer in kinds.items() if type(each).__name__.endswith(end)]
 
-    def _forward(self, mixer: Callable[..., Tensor], module: Any, hidden_states: Tensor, **_: Any) -> Tensor:
+    def _forward(
+        self, mixer: Callable[..., Tensor], module: Any, hidden_states: Tensor, *more: Any, **named: Any
+    ) -> Any:
+        if not self._is_paged:
+            return type(module).forward(module, hidden_states, *more, **named)
         if self.step is None:
             return torch.zeros_like(hidden_states)
         return module.out_proj(mixer(module, hidden_states, self.step)[None])

@@ -1,5 +1,6 @@
 """Families with recurrent layers, through the engine."""
 
+import copy
 import math
 
 import pytest
@@ -98,6 +99,22 @@ def test_a_draft_that_opens_with_wrongly_foreseen_text_changes_no_output(driver,
     misled = driver.one(TEXTS[0], 12, **options)
     assert foreseen
     assert misled.tokens == plain.tokens
+
+
+@pytest.mark.parametrize(("family", "name"), [("qwen3_5", "linear_attn"), ("lfm2", "conv")])
+def test_a_recurrent_layer_keeps_its_states_under_a_wrapped_forward(saved, family, name):
+    def wrap(module):
+        mixer = getattr(module.model.layers[0], name)
+        inner = mixer.forward
+        mixer.forward = lambda *args, **kwargs: 2 * inner(*args, **kwargs)
+
+    folder, reference = saved(family)
+    model, edited = tiny.load(folder), copy.deepcopy(reference)
+    wrap(edited)
+    model.apply(wrap)
+    assert_close(Driver(model).run(), reference_logits(edited))
+    ids = torch.tensor(SEQUENCES[:1], device=model.device)
+    assert_close(model.apply(lambda module: module(ids).logits[0].cpu()), reference_logits(edited)[:1])
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "lfm2"])
