@@ -15,7 +15,7 @@ _MIN_POOL_TOKENS = 64
 _CPU_POOL_BYTES = 2 * _GIB  # The prefix cache fills any pool in time, and a laptop has other uses for its memory.
 _QUANTIZED_CPU_POOL_BYTES = _GIB // 2  # Else the pool would outweigh a small model several times.
 
-_STATES_SHARE = 0.4  # Of the free memory: the most that recurrent states take by default.
+_STATES_SHARE = 0.4  # Of the memory that the settings leave: the most that recurrent states take by default.
 _SLOTS_A_SNAPSHOT, _MIN_SNAPSHOTS = 4, 4
 
 
@@ -40,7 +40,7 @@ def choose_sizes(config: EngineConfig, model: PagedModel) -> Sizes:
     context_length = config.context_length or model.context_length
     if context_length > model.context_length:
         raise ModelError(f"--context-length {context_length} is more than the model's {model.context_length} tokens")
-    num_slots = config.max_running_requests or _default_slots(model)
+    num_slots = config.max_running_requests or _default_slots(config, model)
     takes_snapshots = model.state_bytes and not config.disable_radix_cache
     chunk_size = config.chunked_prefill_size or (4096 if on_gpu else 512)
     if chunk_size < 0:
@@ -57,11 +57,16 @@ def choose_sizes(config: EngineConfig, model: PagedModel) -> Sizes:
     )
 
 
-def _default_slots(model: PagedModel) -> int:
+def _default_slots(config: EngineConfig, model: PagedModel) -> int:
     wanted = 256 if model.device.type == "cuda" else 32
     if not model.state_bytes:
         return wanted
-    num_rows = int(_STATES_SHARE * free_bytes(model.device)) // model.state_bytes
+    room: float = free_bytes(model.device)
+    if config.max_total_tokens:
+        room -= config.max_total_tokens * model.kv_bytes_per_token
+    elif config.mem_fraction_static:
+        room = min(room, _left_of(config.mem_fraction_static, model.device))
+    num_rows = int(_STATES_SHARE * room) // model.state_bytes
     return max(1, min(wanted, num_rows * _SLOTS_A_SNAPSHOT // (_SLOTS_A_SNAPSHOT + 1)))
 
 
@@ -80,7 +85,7 @@ def choose_num_pages(config: EngineConfig, model: PagedModel, sizes: Sizes) -> i
         return -(-tokens // sizes.page_size) + 1
 
     if config.mem_fraction_static:
-        budget = min(config.mem_fraction_static * total - _static_bytes(model.device), 0.98 * free)
+        budget = min(_left_of(config.mem_fraction_static, model.device), 0.98 * free)
     elif on_gpu:
         # The rest is for graphs, logits and fragmentation. Other programs may hold most of the GPU.
         budget = free - max(min(0.06 * total, free / 2), _GIB)
@@ -88,13 +93,17 @@ def choose_num_pages(config: EngineConfig, model: PagedModel, sizes: Sizes) -> i
         wanted = _QUANTIZED_CPU_POOL_BYTES if config.quantization == "int8" else _CPU_POOL_BYTES
         budget = min(free / 2, max(wanted, sizes.context_length * bytes_per_token))
     if budget < _MIN_POOL_TOKENS * bytes_per_token:
+        fewer = "lower --max-running-requests, " if model.state_bytes else ""
         raise ModelError(
             f"too little memory is left for the KV cache: {free / _GIB:.1f} of {total / _GIB:.1f} GiB are free after "
-            "loading the model. Use a smaller model or --dtype, or raise --mem-fraction-static."
+            f"loading the model. Use a smaller model or --dtype, {fewer}or raise --mem-fraction-static."
         )
     useful = sizes.num_slots * -(-sizes.context_length // sizes.page_size)
     return min(int(budget) // (bytes_per_token * sizes.page_size), useful) + 1
 
 
-def _static_bytes(device: torch.device) -> int:
-    return torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+def _left_of(fraction: float, device: torch.device) -> float:
+    """The bytes of that share of the device's memory which this process does not hold yet."""
+    if device.type == "cuda":
+        return fraction * torch.cuda.mem_get_info(device)[1] - torch.cuda.memory_allocated(device)
+    return fraction * host_bytes() - psutil.Process().memory_info().rss
