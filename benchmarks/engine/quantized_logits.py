@@ -36,7 +36,7 @@ def dequantized(path: str) -> Any:
         widening = transformers.CompressedTensorsConfig(run_compressed=False)
         model = AutoModelForCausalLM.from_pretrained(path, quantization_config=widening, **plain)
         return model.apply(disable_quantization)  # Of activations.
-    return by_gptqmodel(path, method)
+    return by_gptqmodel(path, "awq" if settings.get("format") == "gemm" else method)
 
 
 def by_gptqmodel(path: str, method: str) -> Any:

@@ -112,6 +112,20 @@ def compressed(preset, **changes):
     return config.model_dump(mode="json") | {"quantization_status": "compressed"}, pack
 
 
+def compressed_act_order():
+    """As the library wrote it until it dropped `weight_g_idx`."""
+
+    def pack(weight):
+        group_of = torch.randperm(weight.shape[1], generator=torch.Generator().manual_seed(0)) // 32
+        codes, scales, zeros, numbers = _round(weight, 4, group_of)
+        tensors = {"packed": _words(codes, 4), "scale": scales, "zero_point": _words(zeros.T, 4).T}
+        tensors |= {"g_idx": group_of.int(), "shape": torch.tensor(weight.shape)}
+        return {f"weight_{name}": tensor for name, tensor in tensors.items()}, numbers
+
+    groups = {"a": {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 32, "actorder": "group"}}}
+    return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups}, pack
+
+
 def _round(weight, bits, group_of):
     """Codes, [out, in]; scales and zero points, [out, groups]; and the numbers that they mean."""
     groups = [weight[:, group_of == group].float() for group in range(int(group_of.max()) + 1)]

@@ -24,6 +24,7 @@ NEAR, FP8_NEAR = 0.03, 0.2  # A CPU's 4-bit product rounds to bfloat16. Rounding
 SIZES = {"intermediate_size": 192, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
 FORMATS = {
     "awq": quantizing.awq,
+    "awq-by-gptqmodel": lambda: (quantizing.gptq(version="gemm")[0], quantizing.awq()[1]),
     "gptq": quantizing.gptq,
     "gptq-act-order": lambda: quantizing.gptq(act_order=True),
     "gptq-short-last-group": lambda: quantizing.gptq(group=128, act_order=True, version="gptq_v2"),
@@ -32,6 +33,7 @@ FORMATS = {
     "fp8-short-last-block": lambda: quantizing.block_fp8(128),
     "W4A16": lambda: quantizing.compressed("W4A16", group_size=32),
     "W4A16_ASYM": lambda: quantizing.compressed("W4A16_ASYM", group_size=32),
+    "W4A16-act-order": quantizing.compressed_act_order,
     "W8A16": lambda: quantizing.compressed("W8A16", group_size=64),
     "W8A8": lambda: quantizing.compressed("W8A8"),
     "FP8": lambda: quantizing.compressed("FP8"),

@@ -34,6 +34,8 @@ class CompressedTensors(TensorScheme):
             raise UnknownFormat("compressed-tensors with transforms, such as SpinQuant's or QuIP's")
         if (sparse := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
             raise UnknownFormat(f"compressed-tensors in the {sparse} format")
+        if config.get("moe_sparsity_config"):
+            raise UnknownFormat("compressed-tensors with sparse experts (moe_sparsity_config)")
         self._ignored = config.get("ignore") or ()
         self._layouts: list[tuple[list[str], Layout]] = []
         self._blocks: list[tuple[int, int]] = []
@@ -69,6 +71,8 @@ class CompressedTensors(TensorScheme):
             raise UnknownFormat(f"compressed-tensors with {bits}-bit {number} weights")
         if (strategy := weights.get("strategy") or "channel") not in _STRATEGIES:
             raise UnknownFormat(f"compressed-tensors with the {strategy} strategy")
+        if weights.get("sub_block_structure"):
+            raise UnknownFormat("compressed-tensors with sub-blocks")
         rows, group = weights.get("block_structure") or (1, max(weights.get("group_size") or 0, 0))
         self._blocks += [(rows, group)] if group else []
         self._layouts.append((targets, Layout("fp8" if number == "float" else KINDS[bits], group or None)))

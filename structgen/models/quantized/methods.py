@@ -30,6 +30,8 @@ def take_scheme(config: Any) -> Scheme | None:
     method = settings.get("quant_method")
     if method is None and (settings.get("load_in_4bit") or settings.get("load_in_8bit")):
         method = "bitsandbytes"
+    if method == "gptq" and settings.get("checkpoint_format") == "gemm":  # GPTQModel's, in AWQ's layout.
+        method = "awq"
     if str(method).lower() not in _METHODS:
         raise UnknownFormat(f"the method {method!r}" if method else "a format that names no quant_method, as MLX's")
     return _METHODS[method.lower()](settings)
