@@ -15,7 +15,7 @@ from structgen.models.quantized.composite import join, pieces
 
 logger = logging.getLogger(__name__)
 
-_WORDS = {"int4": "4-bit", "int8": "8-bit", "fp4": "MXFP4", "fp8": "FP8"}
+_WORDS = {"int4": "4-bit", "int8": "5- to 8-bit", "fp4": "MXFP4", "fp8": "FP8"}
 
 
 def widened_type(dtype: torch.dtype, device: torch.device) -> torch.dtype:
