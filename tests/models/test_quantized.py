@@ -36,6 +36,7 @@ FORMATS = {
     "W4A16-act-order": quantizing.compressed_act_order,
     "W8A16": lambda: quantizing.compressed("W8A16", group_size=64),
     "W8A8": lambda: quantizing.compressed("W8A8"),
+    "fbgemm_fp8": lambda: ({"quant_method": "fbgemm_fp8"}, quantizing.compressed("FP8_DYNAMIC")[1]),
     "FP8": lambda: quantizing.compressed("FP8"),
     "FP8_DYNAMIC": lambda: quantizing.compressed("FP8_DYNAMIC"),
     "FP8_BLOCK": lambda: quantizing.compressed("FP8_BLOCK", block_structure=[32, 32]),
