@@ -95,18 +95,22 @@ class Checkpoint:
             elif self.scheme:
                 model, readers = self._read_quantized(self.scheme, keeps=keeps_packed, as_stored=as_stored)
             else:
-                model = self._read_weights(self._stored_dtype() if as_stored else self.dtype)
+                model = self._read_as_stored() if as_stored else self._read_weights(self.dtype)
             if (dummy or self.converter or self.scheme) and not options.is_embedding:
                 self._read_generation_config(model)
         return model.eval().requires_grad_(False), readers
 
-    def _stored_dtype(self) -> torch.dtype:
-        """The one 16-bit type that all weights have, if any. The files say, since a config may be wrong."""
+    def _read_as_stored(self) -> Any:
+        """In the one 16-bit type that all matrices have, if any. The files say, since a config may be wrong."""
+        tensors: dict[str, Tensor] = {}
         if self.converter is None:  # A converter may compute with the weights.
             with suppress(ValueError):  # They are not in safetensors files.
-                tensors = read_tensors(self._path, self._options.revision, safe_only=True).values()
-                return _narrow_type(tensors) or self.dtype
-        return self.dtype
+                tensors = read_tensors(self._path, self._options.revision, safe_only=True)
+        vectors = [name for name, tensor in self.skeleton.state_dict().items() if tensor.ndim == 1 and name in tensors]
+        wide = {name: tensors.pop(name) for name in vectors if tensors[name].dtype == torch.float32}
+        model = self._read_weights(_narrow_type(tensors.values()) or self.dtype)
+        model.load_state_dict(wide, strict=False, assign=True)  # Such as Qwen3.5's rates of decay.
+        return model
 
     def _read_config(self) -> Any:
         if self.converter is None:

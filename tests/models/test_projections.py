@@ -76,6 +76,18 @@ def test_gemmas_embeddings_are_scaled_in_float32(family, tmp_path):
     assert_close(Driver(model).run(), reference_logits(reference))
 
 
+def test_a_few_vectors_in_float32_stay_exact_and_widen_nothing_else(tmp_path):
+    """As in Qwen3.5's own files."""
+    built = tiny.build(*tiny.FAMILIES["qwen3_5"])
+    for name, parameter in built.named_parameters():
+        if not name.endswith(("A_log", "linear_attn.norm.weight")):
+            parameter.data = parameter.bfloat16()
+    built.save_pretrained(tmp_path, save_original_format=False)
+    model = tiny.load(tmp_path, device="cpu")
+    assert model.module.lm_head.weight.dtype == torch.bfloat16
+    assert_close(Driver(model).run(), reference_logits(built.float()))
+
+
 def test_a_config_that_names_a_narrower_type_than_the_files_costs_no_precision(saved, tmp_path):
     reference = saved("llama")[1]
     reference.save_pretrained(tmp_path)
