@@ -101,16 +101,23 @@ class Checkpoint:
         return model.eval().requires_grad_(False), readers
 
     def _read_as_stored(self) -> Any:
-        """In the one 16-bit type that all matrices have, if any. The files say, since a config may be wrong."""
         tensors: dict[str, Tensor] = {}
         if self.converter is None:  # A converter may compute with the weights.
             with suppress(ValueError):  # They are not in safetensors files.
                 tensors = read_tensors(self._path, self._options.revision, safe_only=True)
-        vectors = [name for name, tensor in self.skeleton.state_dict().items() if tensor.ndim == 1 and name in tensors]
-        wide = {name: tensors.pop(name) for name in vectors if tensors[name].dtype == torch.float32}
-        model = self._read_weights(_narrow_type(tensors.values()) or self.dtype)
-        model.load_state_dict(wide, strict=False, assign=True)  # Such as Qwen3.5's rates of decay.
+        dtype, wide = self._stored_types(tensors)
+        model = self._read_weights(dtype)
+        model.load_state_dict(wide, strict=False, assign=True)
         return model
+
+    def _stored_types(self, tensors: dict[str, Tensor]) -> tuple[torch.dtype, dict[str, Tensor]]:
+        """The one 16-bit type that all have, if any, except some vectors in float32, such as Qwen3.5's rates of decay.
+
+        The files say, since a config may be wrong.
+        """
+        vectors = [name for name, tensor in self.skeleton.state_dict().items() if tensor.ndim == 1 and name in tensors]
+        wide = {name: tensors[name] for name in vectors if tensors[name].dtype == torch.float32}
+        return _narrow_type(tensor for name, tensor in tensors.items() if name not in wide) or self.dtype, wide
 
     def _read_config(self) -> Any:
         if self.converter is None:
@@ -179,10 +186,11 @@ class Checkpoint:
     def _read_quantized(self, scheme: Scheme, *, keeps: bool, as_stored: bool) -> tuple[Any, dict[str, Reader]]:
         tensors, claimed = scheme.read(self._path, self._options.revision, self.skeleton)
         readers = claim_readers(self.skeleton, tensors, claimed)
-        dtype = (_narrow_type(tensors.values()) if as_stored else None) or self.dtype
+        dtype, wide = self._stored_types(tensors) if as_stored else (self.dtype, {})
         kept = {name: readers[name] for name in holdable(self.skeleton) if name in readers} if keeps else {}
         tensors |= stand_ins(self.skeleton, readers, kept, dtype)
         model = self._from_pretrained(dtype, tensors)
+        model.load_state_dict(wide, strict=False, assign=True)
         if as_stored and dtype == torch.float32:  # Tables that were widened need not take four bytes.
             widened = {model.get_parameter(name) for name in readers.keys() - kept.keys()}
             for table in widened & {model.get_input_embeddings().weight, model.get_output_embeddings().weight}:
