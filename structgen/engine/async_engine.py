@@ -110,7 +110,7 @@ class AsyncEngine:
         """
         if self._default_lora and not body.get("lora_path"):
             body = {**body, "lora_path": self._default_lora}
-        options, adapter = options or GenerateOptions(is_native=True), body.get("lora_path")
+        options, adapter = options or GenerateOptions(), body.get("lora_path")
         if options.is_native and isinstance(adapter, str) and adapter in self._tunings:
             options = dataclasses.replace(options, chat=dataclasses.replace(options.chat, is_tuned=True))
         return await self._ready().generate(body, options)

@@ -221,7 +221,7 @@ class GenerateOptions:
     thinking: Thinking | None = None  # Its tokens are counted, and `skip_special_tokens` does not hide its markers.
     shield: Callable[[], Shield] | None = None  # Makes one for each output that has stops.
     token_bytes: bool = False  # The third item of a logprob triple is the token's bytes.
-    is_native: bool = False  # No route translates, so the engine itself sees to the thought.
+    is_native: bool = True  # No route translates, so the engine itself sees to the thought.
 
 
 Body = TypeVar("Body", bound=PromptRequest)

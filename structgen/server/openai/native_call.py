@@ -67,6 +67,7 @@ class NativeCall:
             token_bytes=True,
             thinking=grammar.thinking,
             shield=grammar.readers.shield if grammar.tools else None,
+            is_native=False,
         )
         try:
             reply = await exchange.generate({**self.body, "sampling_params": self.params}, options)

@@ -8,6 +8,8 @@ import pytest
 
 from structgen import AsyncClient, Client
 from structgen.client.errors import InputError, TruncatedError
+from structgen.engine.async_engine import AsyncEngine
+from structgen.engine.wire.requests import GenerateOptions
 from tests.real_templates import save_model, tokenizer_for
 from tests.server.live import events_of, live_server
 
@@ -253,3 +255,9 @@ def test_a_raw_prompt_gets_one_bos_or_on_request_none(eager):
         ]
 
     assert (count("a"), count(eager.tokenizer.bos_token + "a"), count("a", add_special_tokens=False)) == (2, 2, 1)
+
+
+def test_an_engine_that_is_given_plain_options_as_a_replica_is_sees_to_the_thought(eager, monkeypatch):
+    native = AsyncEngine.generate
+    monkeypatch.setattr(AsyncEngine, "generate", lambda engine, body, _: native(engine, body, GenerateOptions()))
+    assert generate(eager, {"json_schema": CITY}, among=rambling(eager))["reasoning_content"] == "a" * 5
