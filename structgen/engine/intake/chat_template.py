@@ -95,7 +95,11 @@ class ChatTemplate:
         if habits is None or chat.thinks is None:
             return self._apply(messages, chat, {**defaults, **chat.template_kwargs})
         switch = habits.on if chat.thinks else habits.off
-        prompt = self._apply(messages, chat, {**defaults, **switch, **chat.template_kwargs})
+        # The request's own value of the switch may say how hard to think, but not whether to.
+        own = {
+            name: value for name, value in chat.template_kwargs.items() if name not in switch or (chat.thinks and value)
+        }
+        prompt = self._apply(messages, chat, {**defaults, **switch, **own})
         return habits.opened(prompt) if chat.thinks else habits.closed(prompt)
 
     def _apply(self, messages: list[Message], chat: ChatOptions, variables: Mapping[str, Any]) -> str:

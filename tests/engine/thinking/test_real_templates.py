@@ -37,9 +37,9 @@ ENDINGS = {  # Under a constraint, and when thinking is asked for.
 }
 
 
-def prompt_of(encoder, turns, **variables):
+def prompt_of(encoder, turns, budget=None, **variables):
     messages = [Message(**turn) for turn in turns]
-    chat = native_chat(encoder.template, ChatOptions(template_kwargs=variables), constrained=True)
+    chat = native_chat(encoder.template, ChatOptions(template_kwargs=variables), budget, constrained=True)
     return encoder.encode_chat(messages, chat, encoder.render(messages, chat))
 
 
@@ -97,6 +97,14 @@ def test_asking_for_thinking_works_the_templates_own_switch(name, sign):
     assert sign not in tokenizer.decode(prompt_of(encoder, turns))
     for variables in ({"enable_thinking": True}, {"thinking": True}, {"reasoning_effort": "high"}):
         assert sign in tokenizer.decode(prompt_of(encoder, turns, **variables))
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gemma4_v5"])
+def test_a_budget_of_0_outweighs_the_switch_and_null_says_nothing(name):
+    encoder, turns = PromptEncoder(tokenizer_for(name)), extraction("Off to Wien.")
+    assert prompt_of(encoder, turns, 0, enable_thinking=True) == prompt_of(encoder, turns)
+    for budget in (None, 5):
+        assert prompt_of(encoder, turns, budget, enable_thinking=None) == prompt_of(encoder, turns, budget)
 
 
 def test_markers_of_no_known_family_are_learnt_from_the_template_and_the_tokenizer():
