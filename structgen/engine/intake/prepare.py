@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -26,6 +27,8 @@ DEFAULT_NEW_TOKENS = 128
 TOKEN_BYTES = 80  # An int in a list, in the front end and again in the core.
 _PREDICTION_CHARS = 1 << 17
 _SLICE_IDS = 1 << 16
+_TIGHT_TOKENS = 16  # A limit below this may have been counted to the token.
+_NO_WORDS = re.compile(r"\d|\\[dpu]|[^\x00-\x7f]|integer|number")  # Before these a space is a token of its own.
 _TOO_LONG = {"code_name": "context_length_exceeded"}  # OpenAI's, on which clients shorten a conversation.
 
 
@@ -195,7 +198,10 @@ class Preparer:
         if constraint is None or constraint.kind == "structural_tag" or constraint.after or prepared.thought:
             return False
         is_new_turn = prepared.item.prompt_param == "messages" and not chat.continue_final_message
-        return is_new_turn and not chat.is_tuned and prepared.prompt_ids[-1:] == [self._encoder.template.spaced_after]
+        if not is_new_turn or chat.is_tuned or prepared.prompt_ids[-1:] != [self._encoder.template.spaced_after]:
+            return False
+        is_tight = (prepared.item.params.max_new_tokens or _TIGHT_TOKENS) < _TIGHT_TOKENS
+        return not (is_tight and _NO_WORDS.search(constraint.text))
 
     def _tokenize(self, item: Item, chat: ChatOptions) -> tuple[list[int], str]:
         """The prompt's ids, and its text if it has one."""

@@ -75,6 +75,8 @@ def test_a_reply_opens_with_the_token_that_sentencepiece_would_give_it(tmp_path)
             meta = reply["meta_info"]
             assert (reply["text"], reply["output_ids"], meta["valid"]) == ("cat", [cat], True)
             assert meta["fields"][0]["span"] == [0, 3]
+        rating = engine.generate(messages=QUESTION, sampling_params={"regex": "[1-5]", "max_new_tokens": 1})
+        assert rating["meta_info"]["valid"]
         assert cat not in engine.generate("a", params)["output_ids"]  # A raw prompt is continued byte for byte.
         schema = {"type": "object", "properties": {"a": {"enum": ["cat", "act"]}}, "required": ["a"]}
         with Client(engine) as client:
