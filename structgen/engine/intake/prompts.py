@@ -69,7 +69,8 @@ class PromptEncoder:
         self.special_tokens = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         self._literals = Literals(tokenizer, images.placeholder if images else None)
         self._openings = Openings(tokenizer.backend_tokenizer) if tokenizer.is_fast else None
-        self.encode("")  # The first call clears saved padding and truncation, which is not safe among threads.
+        # The first call clears saved padding and truncation, which is not safe among threads.
+        self._adds_bos = tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
 
     def encode(self, text: str, *, add_special_tokens: bool = True, most: int = sys.maxsize) -> list[int]:
         """The ids of a raw prompt, in which a special token's spelling is that token.
@@ -78,7 +79,7 @@ class PromptEncoder:
         soon as it has more than `most`.
         """
         ids = self._gathered(self._runs(text, add_special_tokens), len(text), most)
-        return ids[1:] if add_special_tokens and ids[:2] == [self.tokenizer.bos_token_id] * 2 else ids
+        return ids[1:] if add_special_tokens and self._adds_bos and ids[1:2] == ids[:1] else ids
 
     def decode(self, ids: list[int], *, skip_special_tokens: bool) -> str:
         """The tokenizer's own text for some ids."""
@@ -115,8 +116,8 @@ class PromptEncoder:
         else:
             ids = self.encode(rendered, add_special_tokens=False, most=most)
         # An image processor's template may leave the opening token to the tokenizer.
-        opening = self.encode("")[:1] if self.images else []
-        return opening + ids if opening == [self.tokenizer.bos_token_id] and ids[:1] != opening else ids
+        opening = [self.tokenizer.bos_token_id]
+        return opening + ids if self.images and self._adds_bos and ids[:1] != opening else ids
 
     def _runs(self, text: str, add_special_tokens: bool) -> Iterator[list[int]]:
         if len(text) <= _WHOLE_CHARS or not self.tokenizer.is_fast:

@@ -13,7 +13,7 @@ from structgen.engine.intake.prompts import PromptEncoder
 from structgen.engine.wire.requests import ChatOptions, Message
 from structgen.models.tokenizer import load_tokenizer
 from tests.grammars.test_vocabulary import sentencepiece
-from tests.real_templates import template_of
+from tests.real_templates import template_of, tokenizer_for
 
 QUESTION = [{"role": "user", "content": "a"}]
 
@@ -82,3 +82,9 @@ def test_a_reply_opens_with_the_token_that_sentencepiece_would_give_it(tmp_path)
         with Client(engine) as client:
             [report] = client.extract("a cat", schema).fields
         assert (report["span"], len(report["alternatives"])) == ([6, 11], 1)
+
+
+def test_only_an_opening_token_that_the_tokenizer_added_is_dropped():
+    tokenizer = tokenizer_for("qwen2")
+    tokenizer.bos_token = "<|im_start|>"
+    assert PromptEncoder(tokenizer).encode("<|im_start|>" * 2) == [tokenizer.bos_token_id] * 2
