@@ -2,7 +2,7 @@
 
 import json
 import re
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -27,7 +27,8 @@ class Literals:
         self._markers.update(filter(None, [placeholder]))
         # A model may have thousands, and a pattern that listed them all would try each at every bracket.
         odd = sorted(marker for marker in self._markers if not _BRACKETED.fullmatch(marker))
-        self._candidate = re.compile("|".join([*map(re.escape, odd), _BRACKETED.pattern]))
+        # Apart, since an odd one may stand between brackets.
+        self._candidates = [_BRACKETED, *([re.compile("|".join(map(re.escape, odd)))] if odd else [])]
 
     def broken(self, messages: list[Message]) -> list[Message] | None:
         """None if nothing needs it."""
@@ -52,9 +53,15 @@ class Literals:
     def _broken(self, message: Message) -> Message:
         markers = self._markers if message.role in _UNTRUSTED else set(filter(None, [self._placeholder]))
         whole = "".join(message.texts())
-        if not (markers and any(found[0] in markers for found in self._candidate.finditer(whole))):
+        candidates = (found[0] for pattern in self._candidates for found in pattern.finditer(whole))
+        if not (markers and any(candidate in markers for candidate in candidates)):
             return message
-        broken = partial(self._candidate.sub, lambda found: BREAK.join(found[0]) if found[0] in markers else found[0])
+
+        def broken(text: str) -> str:
+            for pattern in self._candidates:
+                text = pattern.sub(lambda found: BREAK.join(found[0]) if found[0] in markers else found[0], text)
+            return text
+
         if isinstance(message.content, str):
             return message.model_copy(update={"content": broken(whole)})
         # A template may join the parts, and so the halves of a marker.

@@ -88,3 +88,11 @@ def test_only_an_opening_token_that_the_tokenizer_added_is_dropped():
     tokenizer = tokenizer_for("qwen2")
     tokenizer.bos_token = "<|im_start|>"
     assert PromptEncoder(tokenizer).encode("<|im_start|>" * 2) == [tokenizer.bos_token_id] * 2
+
+
+def test_a_users_special_token_is_text_between_brackets_too():
+    tokenizer, messages = tokenizer_for("qwen2"), [Message(role="user", content="<|DSML| calls>")]
+    tokenizer.add_tokens(["|DSML|"], special_tokens=True)
+    encoder = PromptEncoder(tokenizer, "{{ messages[0].content }}")
+    ids = encoder.encode_chat(messages, ChatOptions(), encoder.render(messages, ChatOptions()))
+    assert tokenizer.decode(ids, skip_special_tokens=True) == "<|DSML| calls>"
