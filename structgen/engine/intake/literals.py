@@ -5,7 +5,7 @@ import re
 from functools import cached_property
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer, models, normalizers
 
 from structgen.engine.wire.requests import Message, TextPart
 from structgen_grammars.tokenizer_spec import is_markup
@@ -37,18 +37,26 @@ class Literals:
 
     @cached_property
     def backend(self) -> Tokenizer:
-        """The copy. No merge and no piece of its model leads to a marker either."""
+        """The copy. It shares the model if it can, since copying a large one holds the GIL for seconds."""
+        own, markers = self._tokenizer.backend_tokenizer, self._markers
+        pieces = (marker for marker in markers if own.model.token_to_id(marker) is not None)
+        is_reachable = any([token.value for token in own.model.tokenize(piece)] == [piece] for piece in pieces)
+        backend = Tokenizer(self._model_without_markers() if is_reachable else own.model)
+        backend.normalizer = normalizers.Sequence([normalizers.Replace(BREAK, ""), *filter(None, [own.normalizer])])
+        backend.pre_tokenizer = own.pre_tokenizer
+        added = (token for _, token in sorted(own.get_added_tokens_decoder().items()))
+        backend.add_tokens([_unnormalized(token) if token.content in markers else token for token in added])
+        return backend
+
+    def _model_without_markers(self) -> models.Model:
+        """No merge and no piece of it leads to one."""
         config, markers = json.loads(self._tokenizer.backend_tokenizer.to_str()), self._markers
-        mend = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}
-        config["normalizer"] = {"type": "Sequence", "normalizers": [mend, *filter(None, [config["normalizer"]])]}
-        for token in config["added_tokens"]:
-            token["normalized"] &= token["content"] not in markers
         model = config["model"]
         if model["type"] == "BPE":
             model["merges"] = [merge for merge in model["merges"] if "".join(merge) not in markers]
         elif model["type"] == "Unigram":
             model["vocab"] = [[piece, -1e9 if piece in markers else score] for piece, score in model["vocab"]]
-        return Tokenizer.from_str(json.dumps(config))
+        return Tokenizer.from_str(json.dumps(config)).model
 
     def _broken(self, message: Message) -> Message:
         markers = self._markers if message.role in _UNTRUSTED else set(filter(None, [self._placeholder]))
@@ -70,3 +78,9 @@ class Literals:
             for index, part in enumerate(message.parts())
         ]
         return message.model_copy(update={"content": parts})
+
+
+def _unnormalized(token: AddedToken) -> AddedToken:
+    """It is then looked for in the text as it came."""
+    flags = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "special")}
+    return AddedToken(token.content, normalized=False, **flags)

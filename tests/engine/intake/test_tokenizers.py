@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 
 from structgen import Client, Engine
 from structgen.engine.errors import ConfigError
+from structgen.engine.intake import literals
 from structgen.engine.intake.chat_template import read_chat_template
 from structgen.engine.intake.prompts import PromptEncoder
 from structgen.engine.wire.requests import ChatOptions, Message
@@ -96,3 +97,10 @@ def test_a_users_special_token_is_text_between_brackets_too():
     encoder = PromptEncoder(tokenizer, "{{ messages[0].content }}")
     ids = encoder.encode_chat(messages, ChatOptions(), encoder.render(messages, ChatOptions()))
     assert tokenizer.decode(ids, skip_special_tokens=True) == "<|DSML| calls>"
+
+
+def test_a_users_markup_does_not_have_the_whole_tokenizer_copied(monkeypatch):
+    encoder, messages = PromptEncoder(tokenizer_for("qwen3")), [Message(role="user", content="<think>")]
+    monkeypatch.setattr(literals, "json", None)
+    rendered = encoder.render(messages, ChatOptions())
+    assert encoder.tokenizer.decode(encoder.encode_chat(messages, ChatOptions(), rendered)) == rendered
