@@ -12,7 +12,7 @@ from typing import Any
 import jinja2
 
 from structgen.engine.errors import ConfigError, RequestError
-from structgen.engine.intake.system_turns import SYSTEM_ROLES, with_one_system_turn
+from structgen.engine.intake.system_turns import SYSTEM_ROLES, with_system_turns_joined
 from structgen.engine.thinking.habits import find_habits
 from structgen.engine.wire.requests import ChatOptions, Message, TextPart
 
@@ -89,8 +89,10 @@ class ChatTemplate:
         check_variables(chat.template_kwargs, "chat_template_kwargs")
         for index, message in enumerate(messages):
             self._check(message, f"messages[{index}].content")
+        if messages and messages[0].role in SYSTEM_ROLES and not (chat.is_probe or self._takes_system_turn):
+            messages = with_system_turns_joined(messages, keeps_first=False)
         if any(message.role in SYSTEM_ROLES for message in messages[1:]) and not self._takes_later_system_turns:
-            messages = with_one_system_turn(messages)
+            messages = with_system_turns_joined(messages, keeps_first=True)
         defaults, habits = self.defaults_for(chat), self.habits
         if habits is None or chat.thinks is None:
             return self._apply(messages, chat, {**defaults, **chat.template_kwargs})
@@ -152,11 +154,15 @@ class ChatTemplate:
         return prompt[-1] if piece.startswith(_SPACES) else None
 
     @cached_property
+    def _takes_system_turn(self) -> bool:
+        return self._keeps("system user") or not self._keeps("user")  # One that takes neither is not understood.
+
+    @cached_property
     def _takes_later_system_turns(self) -> bool:
-        """Others refuse them, or drop one in silence."""
-        for roles in _LATER_SYSTEM_TURNS:
-            turns = [{"role": role, "content": f"probe_{index}"} for index, role in enumerate(roles.split())]
-            prompt = self._try(turns, {})
-            if not all(turn["content"] in prompt for turn in turns):
-                return False
-        return True
+        return all(map(self._keeps, _LATER_SYSTEM_TURNS))
+
+    def _keeps(self, roles: str) -> bool:
+        """Whether it neither refuses turns of these roles nor drops one in silence."""
+        turns = [{"role": role, "content": f"probe_{index}"} for index, role in enumerate(roles.split())]
+        prompt = self._try(turns, {})
+        return all(turn["content"] in prompt for turn in turns)

@@ -1,12 +1,12 @@
-"""For templates that know only one system message, at the start."""
+"""For templates that know only one system message, at the start, or none."""
 
 from structgen.engine.wire.requests import ImagePart, Message, TextPart
 
 SYSTEM_ROLES = ("system", "developer")
 
 
-def with_one_system_turn(messages: list[Message]) -> list[Message]:
-    """Those at the start become one. Each later one joins a user's turn beside it, or else becomes such a turn."""
+def with_system_turns_joined(messages: list[Message], *, keeps_first: bool) -> list[Message]:
+    """Each joins a user's turn beside it, or else becomes one. With `keeps_first`, those at the start are one turn."""
     runs: list[list[Message]] = []
     roles: list[str] = []
     for message in messages:
@@ -14,7 +14,7 @@ def with_one_system_turn(messages: list[Message]) -> list[Message]:
         if is_system and roles in (["system"], ["developer"]):
             runs[-1].append(message)
             continue
-        role = "user" if is_system and runs else message.role
+        role = "user" if is_system and (runs or not keeps_first) else message.role
         if role == "user" and roles[-1:] == ["user"] and (is_system or runs[-1][-1].role in SYSTEM_ROLES):
             runs[-1].append(message)
         else:

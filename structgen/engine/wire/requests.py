@@ -193,6 +193,7 @@ class ChatOptions:
     continue_final_message: bool = False
     thinks: bool | None = None  # Whether the prompt ends inside a thought or past one. None is the template's way.
     is_tuned: bool = False  # An adapter has learnt its prompt with no server's defaults, and its first token.
+    is_probe: bool = False  # A first system turn reaches even a template that refuses or drops it.
 
 
 class Run(NamedTuple):

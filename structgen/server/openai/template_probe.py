@@ -54,7 +54,7 @@ async def probe_template(backend: Backend, profile: ChatProfile, parser_flag: st
 
     async def render(*messages: Message, tools: list[dict[str, Any]] | None = _TOOLS) -> str:
         try:
-            return await backend.render_chat(list(messages), ChatOptions(tools=tools))
+            return await backend.render_chat(list(messages), ChatOptions(tools=tools, is_probe=True))
         except RequestError:
             return ""
 

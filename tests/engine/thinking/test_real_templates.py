@@ -80,11 +80,10 @@ def test_an_extraction_has_one_bos_no_open_thought_and_every_message(name):
     assert_all_in_order(turns, tokenizer.decode(with_markup))
     assert [one for one in with_markup if one in added.values()] == [one for one in ids if one in added.values()]
 
-    if name not in ("gemma", "mistral_v3"):  # These refuse even a first system message.
-        roles = ("system", "developer", "user", "assistant", "system", "user", "assistant", "user", "developer")
-        turns = [{"role": role, "content": f"Message {index}."} for index, role in enumerate(roles)]
-        text = tokenizer.decode(prompt_of(encoder, turns))
-        assert all(text.count(turn["content"]) == 1 for turn in turns)
+    roles = ("system", "developer", "user", "assistant", "system", "user", "assistant", "user", "developer")
+    turns = [{"role": role, "content": f"Message {index}."} for index, role in enumerate(roles)]
+    text = tokenizer.decode(prompt_of(encoder, turns))
+    assert all(text.count(turn["content"]) == 1 for turn in turns)
 
 
 @pytest.mark.parametrize(
