@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import jsonschema_rs
@@ -125,8 +126,9 @@ def _strings(value: Any) -> Iterator[str]:
             parts += [*part, *part.values()] if isinstance(part, dict) else part
 
 
-def parse_json(text: str) -> Any:
-    return json.loads(text, object_pairs_hook=_distinct, parse_float=_finite, parse_constant=_finite)
+def parse_json(text: str, number: type[float] = float) -> Any:
+    finite = partial(_finite, number)
+    return json.loads(text, object_pairs_hook=_distinct, parse_float=finite, parse_constant=finite)
 
 
 def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -136,10 +138,10 @@ def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-def _finite(text: str) -> float:
-    if not math.isfinite(float(text)):
+def _finite(number: type[float], text: str) -> float:
+    if not math.isfinite(value := number(text)):
         raise _NotJsonError("a number is not finite")
-    return float(text)
+    return value
 
 
 class _Rewriter:

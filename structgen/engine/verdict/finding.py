@@ -1,10 +1,10 @@
 """What the validator finds in one finished JSON text, wherever it runs."""
 
-import json
 from functools import lru_cache
 from typing import NamedTuple
 
 from structgen_grammars.schema.source import Span
+from structgen_grammars.schema.styles.near_json import json_text
 from structgen_grammars.schema.styles.reading import read_arguments
 from structgen_grammars.schema.styles.table import STYLES
 from structgen_grammars.schema.validator import Validator
@@ -32,6 +32,6 @@ def examine(question: Question) -> Finding:
     validator = _validator(schema)
     if style:
         value, _, is_valid = read_arguments(text, STYLES[style], validator, source=source)
-        return Finding(is_valid, as_json=json.dumps(value, ensure_ascii=False))
+        return Finding(is_valid, as_json=json_text(value))
     spans = validator.source_spans(text, source) if wants_spans and source is not None else None
     return Finding(validator.verdict(text, source), spans)

@@ -12,6 +12,7 @@ from structgen.server.backend import Backend
 from structgen.server.openai.envelope import Event
 from structgen.server.openai.output_grammar import OutputGrammar
 from structgen.server.openai.pieces import Piece
+from structgen_grammars.schema.styles.near_json import json_text
 from structgen_grammars.schema.styles.reading import likeliest_reading
 from structgen_grammars.schema.styles.table import STYLES
 
@@ -84,6 +85,6 @@ def _likeliest_json(text: str, style: str) -> tuple[str | None, bool]:
     """None if it is nested too deeply to be read, or has an integer that is too long."""
     try:
         value, is_only = likeliest_reading(text, STYLES[style])
-        return json.dumps(value, ensure_ascii=False), is_only
+        return json_text(value), is_only
     except (ValueError, RecursionError):
         return None, False

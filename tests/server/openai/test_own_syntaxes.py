@@ -73,6 +73,13 @@ def test_the_schema_holds_and_says_what_a_value_means(family):
     assert calls_of(puppet.chat(calls, tools=tools, parallel_tool_calls=False)) == [("add", '{"a": 1, "b": 7}')]
 
 
+def test_a_number_keeps_every_digit(family):
+    puppet, calls = family
+    tools, amount = [function("add", a={"type": "number"}, b={"type": "number"}), NOTE], "12345678901234567.890"
+    made = calls_of(puppet.chat(calls.replace("1", amount, 1), tools=tools))
+    assert made == [("add", f'{{"a": {amount}, "b": 2}}'), MEMO]
+
+
 def test_a_call_that_was_cut_short_has_no_arguments(family):
     puppet, calls = family
     cut = puppet.chat(calls.replace("42", "4" * 500), tools=TOOLS)

@@ -13,6 +13,22 @@ _KEYWORD = re.compile(rf"{_GAP}([^=()]++)=")
 _IN_JSON = {"True": "true", "False": "false", "None": "null", "(": "{", ")": "}", "\\'": "'", '"': '\\"'}
 
 
+class SpeltFloat(float):
+    """It keeps the digits that it was read from."""
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
+
+
+def json_text(value: Any) -> str:
+    """The JSON of a value that was read in a style, with every digit."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json_text(key)}: {json_text(part)}" for key, part in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(json_text, value)) + "]"
+    return value.spelling if isinstance(value, SpeltFloat) else json.dumps(value, ensure_ascii=False)
+
+
 def read_bare_keys(text: str, at: int, style: Style) -> tuple[Any, int]:
     quote, stops = re.escape(style.closing), re.escape(style.not_in_keys)
     string, word = rf"{_GAP}{quote}(?P<string>.*?){quote}", rf"{_GAP}(?P<mark>[][{{}},]|[\w.+-]+)"
@@ -29,7 +45,7 @@ def read_bare_keys(text: str, at: int, style: Style) -> tuple[Any, int]:
         else:
             parts.append(json.dumps(found["string"]))
         at, depth = found.end(), depth + (parts[-1] in ("[", "{")) - (parts[-1] in ("]", "}"))
-    return parse_json(" ".join(parts)), at
+    return parse_json(" ".join(parts), SpeltFloat), at
 
 
 def read_python(text: str, at: int) -> tuple[Any, int]:
@@ -48,7 +64,7 @@ def read_python(text: str, at: int) -> tuple[Any, int]:
             inside = re.sub(r'\\.|"', lambda escape: _IN_JSON.get(escape[0], escape[0]), found[2])
             parts.append(json.dumps(json.loads(f'"{inside}"', strict=False)))
         at = found.end()
-    return parse_json(" ".join(parts)), at
+    return parse_json(" ".join(parts), SpeltFloat), at
 
 
 def parse_python(text: str) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from structgen_grammars.schema.styles.near_json import parse_python, read_bare_keys, read_python
+from structgen_grammars.schema.styles.near_json import SpeltFloat, parse_python, read_bare_keys, read_python
 from structgen_grammars.schema.styles.table import BLANKS, GAP, KEY, TYPE, Style, pieces
 from structgen_grammars.schema.validator import Validator, parse_json
 
@@ -96,7 +96,9 @@ class _Elements:
         if end < 0:
             raise ValueError(f"the element whose value begins at character {at} is not closed")
         text = self._text[at:end]
-        value = self._unmarked(text) if not style.types else text if kinds == ["string"] else parse_json(text)
+        value = (
+            self._unmarked(text) if not style.types else text if kinds == ["string"] else parse_json(text, SpeltFloat)
+        )
         return value, self._close(end, closing)
 
     def _unmarked(self, text: str) -> Any:
@@ -104,7 +106,7 @@ class _Elements:
         if self._style.item and not text.strip(BLANKS):
             return _Either([string, [], {}])
         try:
-            value = parse_python(text) if self._style.python else parse_json(text)
+            value = parse_python(text) if self._style.python else parse_json(text, SpeltFloat)
         except (ValueError, RecursionError):
             return string
         is_string = isinstance(value, str) or (self._style.item and isinstance(value, list | dict))
@@ -133,11 +135,13 @@ def _choose(tree: Any, validator: Validator, source: str | None) -> tuple[Any, b
         tried.add(reading)
         picks, open_places = dict(reading), dict[_Path, _Either]()
         value = _value(tree, (), picks, open_places)
-        verdict = validator.verdict(json.dumps(value), source)
+        verdict = validator.verdict(text := json.dumps(value), source)
         if verdict:
             return value, True
         is_certain &= verdict is False
-        blamed = _blamed(validator.faults(value, source), open_places) if open_places and verdict is False else ()
+        # The validator takes no subclass of float.
+        faults = validator.faults(json.loads(text), source) if open_places and verdict is False else []
+        blamed = _blamed(faults, open_places)
         pending.extendleft(_advanced(picks, changed) for changed in reversed(list(blamed)))
         if len(pending) < MAX_READINGS:
             pending.extend(_advanced(picks, {either}) for either in list(open_places.values())[:MAX_READINGS])
