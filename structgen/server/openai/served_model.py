@@ -77,6 +77,8 @@ async def served_model(request: Request) -> ServedModel:
 
 async def _ask(backend: Backend, config: ServerConfig) -> ServedModel:
     info, profile = await backend.model_info(), await backend.chat_profile()
+    settings = await backend.server_info()
+    has_styles = settings["grammar_backend"] in ("auto", "llguidance")
     preferred = info["preferred_sampling_params"] or {}
     defaults = profile.sampling_defaults if config.sampling_defaults == "model" else {}
     return ServedModel(
@@ -86,8 +88,8 @@ async def _ask(backend: Backend, config: ServerConfig) -> ServedModel:
         adapters=tuple(info["lora_adapters"]),
         preferred_params=preferred,
         chat_defaults={name: value for name, value in defaults.items() if name not in preferred},
-        allows_flexible=not (await backend.server_info())["constrained_json_disable_any_whitespace"],
-        template=await probe_template(backend, profile, config.tool_call_parser),
+        allows_flexible=not settings["constrained_json_disable_any_whitespace"],
+        template=await probe_template(backend, profile, config.tool_call_parser, has_styles=has_styles),
         thinking=profile.thinking,
         strict_types=config.strict_openai_types,
     )

@@ -49,8 +49,13 @@ class TemplateSkills:
     thought_key: str  # Under which it finds the thinking that led to some calls
 
 
-async def probe_template(backend: Backend, profile: ChatProfile, parser_flag: str) -> TemplateSkills:
-    """A template whose calls are in none of our syntaxes is not shown the tools, since it would teach its own."""
+async def probe_template(
+    backend: Backend, profile: ChatProfile, parser_flag: str, *, has_styles: bool = True
+) -> TemplateSkills:
+    """A template whose calls are in none of our syntaxes is not shown the tools, since it would teach its own.
+
+    Unless the grammar back end `has_styles`, only syntaxes with JSON arguments are looked for.
+    """
 
     async def render(*messages: Message, tools: list[dict[str, Any]] | None = _TOOLS) -> str:
         try:
@@ -59,6 +64,8 @@ async def probe_template(backend: Backend, profile: ChatProfile, parser_flag: st
             return ""
 
     call, candidates = _calling(_ARGUMENTS), BY_FLAG[parser_flag]
+    if parser_flag == "auto" and not has_styles:
+        candidates = tuple(syntax for syntax in candidates if syntax.style == "json")
     listing, replay = await render(_USER), await render(_USER, call, _RESULT)
     system_listing = await render({**_SYSTEM, "tools": json.dumps([_FUNCTION])}, _USER, tools=None)
     # Some templates take arguments only as text. Their past calls are then spelt by the server.

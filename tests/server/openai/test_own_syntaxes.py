@@ -100,6 +100,13 @@ def test_what_the_syntax_cannot_spell_is_blamed_on_its_tool(family):
     assert "no key may" in error["message"] and '"json"' not in error["message"]
 
 
+def test_a_back_end_without_styles_asks_for_hermes_calls(tmp_path):
+    pytest.importorskip("xgrammar")
+    with puppet_of(save_model("qwen3_5_nothink", tmp_path), grammar_backend="xgrammar") as puppet:
+        call = '<tool_call>\n{"name": "add", "arguments": {"a": 1, "b": 2}}\n</tool_call>'
+        assert calls_of(puppet.chat(call, tools=TOOLS)) == [SUM]
+
+
 @pytest.mark.parametrize("thought", ["", THOUGHT])
 def test_harmony_answers_or_makes_one_call(harmony, thought):
     answer = harmony.chat(thought, FINAL, "Three.", tools=TOOLS)
