@@ -44,7 +44,7 @@ class CallReader:
         self._skipped: list[str] = []
         self._styled: list[str] = []  # The arguments so far
         self._end: JsonEnd | StyledEnd = JsonEnd()
-        self._has_called = False
+        self._has_called = self._has_spoken = False
         self._state: Callable[[], Callable | None] = self._read_first_head
         if syntax.channels or beside == "text":
             self._state = self._read_header if syntax.channels else self._read_text
@@ -83,6 +83,7 @@ class CallReader:
         for header, state in ((channels.answer, self._read_answer), (channels.remark, self._read_text)):
             if self._held.startswith(header):
                 self._skip(len(header))
+                self._pieces += [Piece("gap", "\n\n")] * self._has_spoken
                 return state
             if header.startswith(self._held):
                 return None
@@ -155,7 +156,7 @@ class CallReader:
             start = self.num_read - len(self._held)
             self.content_spans.append((start, start + length))
             self._pieces.append(Piece("content", self._held[:length], "".join(self._skipped)))
-            self._held, self._skipped = self._held[length:], []
+            self._held, self._skipped, self._has_spoken = self._held[length:], [], True
 
 
 def reads_back(syntax: CallSyntax, function: str) -> bool:

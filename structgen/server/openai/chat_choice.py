@@ -8,6 +8,8 @@ from structgen.server.openai.envelope import Choice, Event, ending
 from structgen.server.openai.logprobs import chat_logprobs
 from structgen.server.openai.pieces import Piece
 
+_FIELDS = {"reasoning_content": "reasoning_content", "content": "content", "gap": "content"}  # By a piece's kind
+
 
 def new_call_id() -> str:
     return f"call_{uuid.uuid4().hex[:24]}"
@@ -43,7 +45,7 @@ class ChatChoiceWriter:
             elif kind == "arguments":
                 message["tool_calls"][-1]["function"]["arguments"] += text
             else:
-                message[kind] = (message.get(kind) or "") + text
+                message[_FIELDS[kind]] = (message.get(_FIELDS[kind]) or "") + text
         if message.keys() == {"role", "content"}:
             message["content"] = message["content"] or ""
         return {
@@ -59,7 +61,7 @@ class ChatChoiceWriter:
         elif piece.kind == "arguments":
             call = {"function": {"arguments": piece.text}}
         else:
-            return {piece.kind: piece.text}
+            return {_FIELDS[piece.kind]: piece.text}
         return {"tool_calls": [{"index": self._num_calls - 1, **call}]}
 
     def _new_call(self, name: str) -> dict[str, Any]:

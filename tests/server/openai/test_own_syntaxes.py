@@ -138,6 +138,9 @@ def test_harmony_may_remark_before_its_call(harmony):
     remark = "<|channel|>commentary<|message|>I will add.<|end|><|start|>assistant"
     thought, said, call = respond(harmony, THOUGHT, remark, CALL)
     assert (thought.content[0].text, said.content[0].text, call.name) == ("Hm.", "I will add.", "add")
+    assert harmony.chat(remark, FINAL, "Three.", tools=TOOLS).message.content == "I will add.\n\nThree."
+    [said] = respond(harmony, remark, FINAL, "c\n\nx", include=["message.output_text.logprobs"])
+    assert "".join(entry.token for entry in said.content[0].logprobs) == "I will add.c\n\nx"
 
 
 def test_a_harmony_answer_that_spells_a_call_is_an_answer(harmony):
