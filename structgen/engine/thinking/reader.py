@@ -35,8 +35,12 @@ class ThinkingReader:
         return self._read()
 
     def flush(self) -> tuple[str, str]:
-        """What was held back in case it became a marker."""
+        """What was held back in case it became a marker. One that was cut off after its first token is dropped."""
         held, self._held = self._held + self._run.rest(), ""
+        thinking, cut = self._thinking, held.lstrip()
+        markers = (thinking.opener, thinking.closer, thinking.lead)
+        if cut.startswith(thinking.token_names) and any(marker.startswith(cut) for marker in markers):
+            return "", ""
         is_thought = self._read == self._read_thought or (self._read == self._read_start and self._thinking.begun)
         return (self._trimmed(held.rstrip()), "") if is_thought else ("", held)
 

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from structgen.engine.thinking.markers import Thinking
+from structgen.engine.thinking.markers import ANALYSIS_CHANNEL, Thinking
 from structgen.engine.thinking.reader import ThinkingReader
 from structgen.server.openai import argument_ends
 from structgen.server.openai.call_families import BY_FLAG, HARMONY, LLAMA3
@@ -100,6 +100,12 @@ def test_thinking_is_parted_from_the_answer(text, begun, exact, expected):
         reader = ThinkingReader(Thinking("<think>", "</think>", begun), exact_answer=exact)
         pairs = [*map(reader.push, cut(text, rng)), reader.flush()]
         assert tuple(map("".join, zip(*pairs, strict=True))) == expected
+
+
+@pytest.mark.parametrize("end", ["<|end|>", "<|end|><|start|>", "<|end|><|start|>assistant<|channel|>final"])
+def test_a_marker_that_the_limit_cuts_is_neither_thought_nor_answer(end):
+    reader = ThinkingReader(ANALYSIS_CHANNEL, exact_answer=False)
+    assert [reader.push(f"{ANALYSIS_CHANNEL.opener}Hm{end}"), reader.flush()] == [("Hm", ""), ("", "")]
 
 
 def test_many_calls_in_one_reply_are_lexed_in_linear_time(monkeypatch):
