@@ -101,7 +101,10 @@ class ChatTemplate:
         own = {
             name: value for name, value in chat.template_kwargs.items() if name not in switch or (chat.thinks and value)
         }
-        prompt = self._apply(messages, chat, {**defaults, **switch, **own})
+        variables = {**defaults, **switch, **own}
+        if variables.get("reasoning_effort") == "none" and "reasoning_effort" not in switch:
+            del variables["reasoning_effort"]  # Such a template would refuse that effort, or print it.
+        prompt = self._apply(messages, chat, variables)
         return habits.opened(prompt) if chat.thinks else habits.closed(prompt)
 
     def _apply(self, messages: list[Message], chat: ChatOptions, variables: Mapping[str, Any]) -> str:

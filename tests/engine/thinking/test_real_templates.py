@@ -106,6 +106,12 @@ def test_a_budget_of_0_outweighs_the_switch_and_null_says_nothing(name):
         assert prompt_of(encoder, turns, budget, enable_thinking=None) == prompt_of(encoder, turns, budget)
 
 
+@pytest.mark.parametrize("name", ["deepseekv4_1_flash", "gptoss", "mistral_large_4", "mistral_medium_3_5"])
+def test_no_effort_turns_thinking_off_whatever_efforts_the_template_knows(name):
+    encoder, turns = PromptEncoder(tokenizer_for(name)), extraction("Off to Wien.")
+    assert prompt_of(encoder, turns, reasoning_effort="none") == prompt_of(encoder, turns)
+
+
 def test_markers_of_no_known_family_are_learnt_from_the_template_and_the_tokenizer():
     template = (
         "{% for m in messages %}{% if m.reasoning_content %}<muse>{{ m.reasoning_content }}</muse>\n{% endif %}"
