@@ -10,7 +10,7 @@ from torch import Tensor
 from structgen.models.attention import AttentionHook, PagedStep, Step, SurveyStep
 from structgen.models.batch import ForwardBatch
 from structgen.models.devices import choose_kv_dtype
-from structgen.models.edits import Snapshot, intercepts_calls
+from structgen.models.edits import Inventory, intercepts_calls
 from structgen.models.fused import FusedDecoder, can_fuse
 from structgen.models.head import Head, OuterHead
 from structgen.models.images import IMAGE_FAMILIES, PromptImage
@@ -62,8 +62,8 @@ class DecoderModel(PagedModel):
         self.kv_bytes_per_token = self.pool.bytes_per_token
         self._kernel_options = {"invariant": self._invariant, "reuse_plan": True, "alibi_slopes": self._alibi_slopes()}
 
-        self._pristine_decoder = Snapshot(self._decoder)
-        self._pristine_head = Snapshot(module.get_output_embeddings())
+        self._pristine_decoder = Inventory(self._decoder)
+        self._pristine_head = Inventory(module.get_output_embeddings())
         self.capturable = weights.shard is None  # The other ranks would not replay a graph.
         self._bind()
 

@@ -14,7 +14,7 @@ class StandIn(partial[Any]):
     """A `forward` that we set on a module, and so no edit of the user's."""
 
 
-class Snapshot:
+class Inventory:
     """A module tree's structure, hooks, methods and settings. Edited weights need no record: they are repacked."""
 
     def __init__(self, root: nn.Module) -> None:
