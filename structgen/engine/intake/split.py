@@ -78,8 +78,6 @@ def split_request(request: GenerateRequest, batch: Batch, options: GenerateOptio
     """One item for each prompt."""
     if request.chat_template_kwargs and request.messages is None:
         raise RequestError("needs messages, since a raw prompt goes through no chat template", "chat_template_kwargs")
-    if request.add_special_tokens and request.text is None:
-        raise RequestError("needs text; messages and input_ids bring their own special tokens", "add_special_tokens")
     shared = not isinstance(request.sampling_params, list)
     items: list[Item] = []
     texts: dict[int, str] = {}  # By the id of a constraint's value, since thousands of prompts may share one.

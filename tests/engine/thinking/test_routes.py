@@ -241,7 +241,6 @@ def test_the_servers_defaults_hold_unless_the_request_has_its_own(eager):
             "chat_template_kwargs.enable_thinking",
         ),
         ({"messages": QUESTION, "chat_template_kwargs": {"guided_json": CITY}}, "chat_template_kwargs.guided_json"),
-        ({"messages": QUESTION, "add_special_tokens": True}, "add_special_tokens"),
     ],
 )
 def test_what_could_have_no_effect_is_refused(eager, body, param):
@@ -261,3 +260,9 @@ def test_an_engine_that_is_given_plain_options_as_a_replica_is_sees_to_the_thoug
     native = AsyncEngine.generate
     monkeypatch.setattr(AsyncEngine, "generate", lambda engine, body, _: native(engine, body, GenerateOptions()))
     assert generate(eager, {"json_schema": CITY}, among=rambling(eager))["reasoning_content"] == "a" * 5
+
+
+def test_a_conversation_that_asks_for_special_tokens_has_them_once(eager):
+    body = {"messages": QUESTION, "sampling_params": {"max_new_tokens": 1}}
+    plain, asking = (eager.server.generate(**body, **more)["meta_info"] for more in ({}, {"add_special_tokens": True}))
+    assert asking["prompt_tokens"] == plain["prompt_tokens"]
