@@ -61,6 +61,21 @@ def gptq(bits=4, group=32, act_order=False, version="gptq"):
     return {"quant_method": "gptq", **config}, pack
 
 
+def symmetric_gptq(bits, stored_zero):
+    """With Qwen3.5's config, which does not say how zeros are stored."""
+
+    def pack(weight):
+        tensors, middle = gptq(bits)[1](weight)[0], 2 ** (bits - 1)
+        steps = (weight.abs().unflatten(1, (-1, 32)).amax(2) / (middle - 1)).half()
+        wide = steps.float().repeat_interleave(32, 1)
+        codes, zeros = (weight / wide).round().long(), torch.full(steps.T.shape, stored_zero)
+        tensors |= {"qweight": _words(codes + middle, bits).T, "qzeros": _words(zeros, bits), "scales": steps.T}
+        return tensors, codes * wide
+
+    config = {"bits": bits, "group_size": 32, "desc_act": False, "sym": True, "dynamic": {"lm_head": {}}}
+    return {"quant_method": "gptq", **config}, pack
+
+
 def block_fp8(side=32):
     def pack(weight):
         """Of stacked experts too."""

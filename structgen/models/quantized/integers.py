@@ -100,6 +100,9 @@ class Gptq(TensorScheme):
         if bits not in KINDS:
             raise UnknownFormat(f"{bits}-bit GPTQ")
         zeros = unpack_words(qzeros + _ONES[bits] if self._zeros_less_one else qzeros, bits)
+        # A symmetric zero is the middle code. Qwen3.5's files store it as it is, and their config does not say so.
+        if self._config.get("sym", True) and zeros.min() == zeros.max():
+            zeros = torch.full_like(zeros, 2 ** (bits - 1))
         return integer_matrix(bits, unpack_words(qweight.T, bits), scales.T, zeros.T, self._groups, g_idx)
 
 
