@@ -56,7 +56,8 @@ class Checkpoint:
             self.config = self._read_config()
             self.scheme = read_scheme(self.config, options)
             check_config(self.config, generates=not options.is_embedding)
-            self._stated_dtype = self.config.dtype or self.config.get_text_config().dtype
+            unstated = torch.bfloat16 if self.scheme else None  # gpt-oss's config names no type.
+            self._stated_dtype = self.config.dtype or self.config.get_text_config().dtype or unstated
             self.dtype = choose_dtype(options.dtype, self._stated_dtype, device)
             self._auto_class = self._choose_auto_class()
             self.skeleton = self._build_skeleton()

@@ -123,6 +123,14 @@ def test_the_type_may_stand_in_the_text_config_alone(tmp_path):
     assert Checkpoint(ModelOptions(folder), GPU).dtype == torch.bfloat16
 
 
+def test_a_quantized_checkpoint_that_names_no_type_computes_in_bfloat16(tmp_path):
+    """As gpt-oss is published."""
+    folder = folder_of(tmp_path, "gpt_oss", quantizing.mxfp4()[0], num_hidden_layers=2)
+    assert Checkpoint(ModelOptions(folder), GPU).dtype == torch.bfloat16
+    quantizing.set_config(tmp_path, quantization_config=None)
+    assert Checkpoint(ModelOptions(folder), GPU).dtype == torch.float32
+
+
 def test_a_tower_that_is_never_run_needs_no_package(tmp_path):
     if transformers.utils.is_timm_available():
         pytest.skip("timm is installed")
