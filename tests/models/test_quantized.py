@@ -274,3 +274,12 @@ def test_scales_that_the_config_does_not_mention_are_not_dropped(saved, tmp_path
     packed, _ = quantizing.rewrite(saved("llama")[0], tmp_path, None, quantizing.block_fp8()[1])
     with pytest.raises(ModelError, match=r"weight_scale_inv shows quantized weights"):
         tiny.load(packed)
+
+
+def test_awqs_scales_on_an_activation_are_not_dropped(quantized, tmp_path):
+    folder = quantized("llama", "awq")[0]
+    tensors = load_file(folder / "model.safetensors") | {"model.layers.0.mlp.act.scales": torch.full((192,), 2.0)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_bytes((folder / "config.json").read_bytes())
+    with pytest.raises(ModelError, match=r"act\.scales.*not supported.*GPTQ"):
+        tiny.load(tmp_path)

@@ -44,10 +44,16 @@ class Awq(TensorScheme):
         return None if is_listed(layer, self._left_out) else Layout("int4", self._group)
 
     def claim(self, tensors: Tensors) -> dict[str, Stored]:
-        return {
+        found = {
             f"{prefix}weight": Stored(take(tensors, prefix, ("qweight", "qzeros", "scales")), self._decode)
             for prefix in prefixes(tensors, "qweight")
         }
+        if scaled := prefixes(tensors, ".act.scales"):  # AutoAWQ's, in MLPs without a gate, such as GPT-NeoX's.
+            raise ValueError(
+                f"{scaled[0]}.act.scales scales an activation, which is not supported. "
+                "Use a GPTQ checkpoint or the original one."
+            )
+        return found
 
     def _decode(self, qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Matrix:
         codes, zeros = (
