@@ -24,7 +24,7 @@ _LEAST_CAPABILITY = 8  # Older GPUs have no bfloat16, and Triton does not suppor
 _NEWER_DRIVER = "Update the NVIDIA driver, or install a PyTorch that was built for its CUDA from pytorch.org"
 
 
-def use_device(name: str | None, count: int = 1) -> torch.device:
+def use_device(name: str | None, count: int = 1, *, needs_kernels: bool = True) -> torch.device:
     """Return the first of `count` consecutive devices: the one named, else a GPU where there is one.
 
     A GPU becomes the thread's current device, which is where Triton launches.
@@ -48,7 +48,7 @@ def use_device(name: str | None, count: int = 1) -> torch.device:
         raise ModelError(f"--device {name} with --tp-size {count} needs {first + count} GPUs, but there are {found}.")
     for index in range(first, first + count):
         major, minor = torch.cuda.get_device_capability(index)
-        if major < _LEAST_CAPABILITY and not torch.version.hip:
+        if needs_kernels and major < _LEAST_CAPABILITY and not torch.version.hip:
             raise ModelError(
                 f"cuda:{index} ({torch.cuda.get_device_name(index)}) has compute capability {major}.{minor}, and the "
                 f"kernels need {_LEAST_CAPABILITY}.0 or more, as an A10, an A100, an L4 or an RTX 3060 has. "

@@ -16,7 +16,9 @@ from structgen.models.weights import load_weights
 def load_model(options: ModelOptions) -> PagedModel:
     """Return the model, ready for `allocate_kv`, or raise ModelError with the reason."""
     _check_options(options)
-    device = use_device(options.device, options.tp_size)
+    device = use_device(
+        options.device, options.tp_size, needs_kernels=options.deterministic or not options.is_embedding
+    )
     try:
         # Weights made in inference mode could not be edited later.
         with torch.inference_mode(False), torch.no_grad():

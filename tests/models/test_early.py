@@ -95,12 +95,24 @@ def test_each_format_has_its_way_to_leave_layers_out(saved, tmp_path, config):
     }
 
 
-def test_an_old_gpu_is_refused(monkeypatch):
+def pretend_a_t4(monkeypatch):
     answers = {"is_available": True, "device_count": 1, "get_device_capability": (7, 5), "get_device_name": "Tesla T4"}
-    for name, answer in answers.items():
+    for name, answer in (answers | {"set_device": None}).items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+
+
+def test_an_old_gpu_is_refused(monkeypatch):
+    pretend_a_t4(monkeypatch)
     with pytest.raises(ModelError, match=r"Tesla T4\) has compute capability 7\.5.*need 8\.0.*--device cpu"):
         tiny.load("any/model", device=None)
+
+
+def test_embedding_needs_none_of_our_kernels_and_so_takes_an_old_gpu(monkeypatch, tmp_path):
+    pretend_a_t4(monkeypatch)
+    with pytest.raises(ModelError, match=r"no config\.json"):
+        tiny.load(tmp_path, device=None, is_embedding=True)
+    with pytest.raises(ModelError, match="compute capability"):
+        tiny.load(tmp_path, device=None, is_embedding=True, deterministic=True)
 
 
 @pytest.mark.parametrize("error", [OLD_DRIVER, "Found no NVIDIA driver on your system."])
