@@ -26,12 +26,12 @@ class Footprint:
     dtype: torch.dtype
     stored_dtype: torch.dtype | None
     device: torch.device
-    as_stored: bool  # As for `Checkpoint.load`.
+    as_stored: bool  # As for `Checkpoint.load_packed`.
 
     def require(self) -> None:
         """Raise ModelError, with the ways out, unless the weights fit beside the least that serving needs."""
         what, needed = f"the weights of {self.options.model_path!r}", self.weight_bytes()
-        if not self.options.is_embedding:
+        if not (self.options.is_embedding or self.options.pool_is_sized):
             what += f" ({in_words(needed)}) and a KV pool of {_LEAST_TOKENS} tokens"
             needed += _LEAST_TOKENS * self._kv_bytes_a_token() + (_GPU_RESERVE if self.device.type == "cuda" else 0)
         require_memory(what, needed, self.device, f"Use {' or '.join(self._ways_out())}.")

@@ -22,3 +22,4 @@ class ModelOptions:
     is_embedding: bool = False
     lora_paths: Mapping[str, str] = field(default_factory=dict)
     max_lora_rank: int | None = None
+    pool_is_sized: bool = False  # Whether the settings give the KV pool's size, and so decide how much is to spare.

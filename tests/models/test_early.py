@@ -5,6 +5,8 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+from structgen.engine.config import EngineConfig
+from structgen.engine.core.loop import _model_options
 from structgen.models import ModelError, devices, memory
 from structgen.models.checkpoint import Checkpoint
 from structgen.models.options import ModelOptions
@@ -62,6 +64,18 @@ def test_weights_count_as_they_will_be_held_beside_a_least_pool(
     gpu(weights + 1.2)
     with pytest.raises(ModelError, match="Cannot load the weights"):
         load_on_gpu(folder, **options)
+
+
+@pytest.mark.parametrize("setting", [{"max_total_tokens": 512}, {"mem_fraction_static": 0.98}])
+def test_a_pool_that_the_settings_size_needs_no_room_to_spare(tmp_path, gpu, setting):
+    folder = folder_of(tmp_path, **LLAMA_8B)
+    checkpoint = Checkpoint(_model_options(EngineConfig(folder, **setting)), GPU)
+    gpu(15.5)
+    with pytest.raises(ModelError, match="Cannot load the weights"):
+        checkpoint.load_packed(as_stored=False)
+    gpu(14.5)
+    with pytest.raises(ModelError, match=r"15\.0 GiB is needed"):
+        checkpoint.load_packed(as_stored=False)
 
 
 def test_weights_that_a_cpu_widens_count_as_wide(tmp_path, monkeypatch):

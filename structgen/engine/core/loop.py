@@ -167,4 +167,5 @@ def _model_options(config: EngineConfig) -> ModelOptions:
         is_embedding=config.is_embedding,
         lora_paths=config.lora_paths,
         max_lora_rank=config.max_lora_rank,
+        pool_is_sized=bool(config.max_total_tokens or config.mem_fraction_static),
     )
