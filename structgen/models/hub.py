@@ -75,6 +75,10 @@ def read_tensors(path: str, revision: str | None, *, folder: str = "", safe_only
 def read_tensor_file(file: Path) -> dict[str, Any]:
     """Return the tensors of a safetensors file, or of a PyTorch file that holds nothing else."""
     import torch
+    from safetensors import SafetensorError
     from safetensors.torch import load_file
 
-    return load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
+    try:
+        return load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
+    except SafetensorError as error:
+        raise OSError(f"{file} is cut short or damaged ({error}). Fetch it again.") from error

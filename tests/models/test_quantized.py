@@ -270,6 +270,14 @@ def test_tensors_that_do_not_fit_the_format_are_never_misread(quantized, tmp_pat
         tiny.load(tmp_path)
 
 
+def test_a_cut_file_is_named(quantized, tmp_path):
+    folder = quantized("llama", "awq")[0]
+    (tmp_path / "config.json").write_bytes((folder / "config.json").read_bytes())
+    (tmp_path / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-5000])
+    with pytest.raises(ModelError, match=r"model\.safetensors is cut short.*Fetch it again"):
+        tiny.load(tmp_path)
+
+
 def test_scales_that_the_config_does_not_mention_are_not_dropped(saved, tmp_path):
     packed, _ = quantizing.rewrite(saved("llama")[0], tmp_path, None, quantizing.block_fp8()[1])
     with pytest.raises(ModelError, match=r"weight_scale_inv shows quantized weights"):
