@@ -14,7 +14,7 @@ from structgen_grammars import Constraint, GrammarCompiler, Vocabulary
 def prompts(*patterns):
     shared = {"params": SamplingParams(), "constraint_param": "regex", "source": None}
     items = (SimpleNamespace(constraint=Constraint("regex", pattern), **shared) for pattern in patterns)
-    return [SimpleNamespace(item=item, source=None, lowered=None) for item in items]
+    return [SimpleNamespace(item=item, thought=None, source=None, lowered=None) for item in items]
 
 
 def test_a_batch_of_many_grammars_takes_one_place_and_bounded_memory():

@@ -10,7 +10,7 @@ import pytest
 
 from structgen.engine.inflight.sample import Sample
 from structgen.engine.verdict import judge as judging
-from structgen.engine.verdict.finding import Question
+from structgen.engine.verdict.finding import Finding, Question
 from structgen.engine.verdict.lane import Lane
 from structgen_grammars import Constraint, Lowered
 from structgen_grammars.schema.validator import Validator
@@ -62,10 +62,10 @@ def test_a_batch_overruns_each_lane_once_and_the_lanes_go_on(judge, monkeypatch)
 def test_a_killed_process_is_replaced_and_closing_ends_it():
     lane, before = Lane(5), set(psutil.Process().children(recursive=True))
     question = Question('{"x-verbatim": true}', '"b"', "a b", wants_spans=True)
-    assert lane.ask(question) == (True, {"": (2, 3)})
+    assert lane.ask(question) == Finding(True, {"": (2, 3)})
     [parent] = set(psutil.Process().children()) - before
     parent.children()[0].kill()
-    assert lane.ask(question) == (True, {"": (2, 3)})
+    assert lane.ask(question) == Finding(True, {"": (2, 3)})
     lane.close()
     assert set(psutil.Process().children()) <= before
     assert lane.ask(question) is None
