@@ -2,20 +2,16 @@
 
 import os
 import signal
-from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 import torch
 
 from structgen.models import ModelError
-from structgen.models.checkpoint import Checkpoint
 from structgen.models.options import ModelOptions
-from structgen.models.parallel.group import RankGroup
-from structgen.models.trials import start_decoder
-from structgen.models.weights import load_weights
 from tests.models import tiny
 from tests.models.driver import SEQUENCES, Driver, assert_close, reference_logits
+from tests.models.ranks import run_on_two_ranks
 
 
 @pytest.fixture
@@ -34,16 +30,8 @@ def two_ranks():
 @pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family not in ("gpt2", "dbrx")])
 def test_each_familys_shards_add_up(saved, family, tmp_path):
     folder, reference = saved(family)
-    options, cpu = ModelOptions(str(folder), tp_size=2), torch.device("cpu")
-
-    def run(weights):
-        weights.shard.group.connect(str(tmp_path / "store"), cpu)
-        return Driver(start_decoder(weights, options), SEQUENCES[2:]).run([(11,), (1,)])
-
-    shards = [load_weights(Checkpoint(options, cpu), options, RankGroup(rank, 2)) for rank in range(2)]
-    with ThreadPoolExecutor(2) as threads:
-        for found in threads.map(run, shards):
-            assert_close(found, reference_logits(reference, SEQUENCES[2:]))
+    for found in run_on_two_ranks(ModelOptions(str(folder), tp_size=2), tmp_path):
+        assert_close(found, reference_logits(reference, SEQUENCES[2:]))
 
 
 def test_two_fused_ranks_equal_one_with_adapters_and_edits_until_one_dies_in_mid_pass(saved, two_ranks, tmp_path):

@@ -2,7 +2,6 @@
 
 import copy
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,12 +10,10 @@ from structgen.models import ModelError, precision
 from structgen.models.checkpoint import Checkpoint
 from structgen.models.matrices import DenseMatrix, Fp8Matrix, Int8Matrix
 from structgen.models.options import ModelOptions
-from structgen.models.parallel.group import RankGroup
-from structgen.models.trials import start_decoder
-from structgen.models.weights import load_weights
 from structgen_kernels.linear_int8 import has_int8_products
 from tests.models import tiny
 from tests.models.driver import SEQUENCES, Driver, assert_close, reference_logits, typical_error
+from tests.models.ranks import run_on_two_ranks
 
 pytestmark = pytest.mark.skipif(not has_int8_products(), reason="needs an x86 processor")
 
@@ -149,16 +146,8 @@ def test_edits_are_rounded_to_int8_again(saved):
 @pytest.mark.parametrize("family", ["llama", "phi3"])
 def test_int8_shards_add_up(saved, family, tmp_path):
     folder, reference = saved(family)
-    options, cpu = ModelOptions(str(folder), tp_size=2, quantization="int8"), torch.device("cpu")
-
-    def run(weights):
-        weights.shard.group.connect(str(tmp_path / "store"), cpu)
-        return Driver(start_decoder(weights, options), SEQUENCES[2:]).run([(11,), (1,)])
-
-    shards = [load_weights(Checkpoint(options, cpu), options, RankGroup(rank, 2)) for rank in range(2)]
-    with ThreadPoolExecutor(2) as threads:
-        for found in threads.map(run, shards):
-            assert typical_error(found, reference_logits(reference, SEQUENCES[2:])) < NEAR
+    for found in run_on_two_ranks(ModelOptions(str(folder), tp_size=2, quantization="int8"), tmp_path):
+        assert typical_error(found, reference_logits(reference, SEQUENCES[2:])) < NEAR
 
 
 def test_int8_is_refused_where_it_cannot_work(saved, monkeypatch):

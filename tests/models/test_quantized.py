@@ -1,7 +1,6 @@
 """Quantised checkpoints against the same numbers in a plain one, on a GPU if there is one."""
 
 import functools
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -12,11 +11,9 @@ from safetensors.torch import load_file, save_file
 from structgen.models import ModelError
 from structgen.models.checkpoint import Checkpoint
 from structgen.models.options import ModelOptions
-from structgen.models.parallel.group import RankGroup
-from structgen.models.trials import start_decoder
-from structgen.models.weights import load_weights
 from tests.models import quantizing, tiny
 from tests.models.driver import SEQUENCES, Driver, Graph, assert_close, reference_logits, typical_error
+from tests.models.ranks import run_on_two_ranks
 from tests.models.tiny_vision import vision_model
 
 ON_GPU = tiny.DEVICE == "cuda"
@@ -163,16 +160,8 @@ def test_adapters_work_on_packed_weights(quantized, tmp_path):
 )
 def test_shards_add_up(quantized, family, name, layers, tmp_path):
     folder, reference = quantized(family, name, layers)
-    options, cpu = ModelOptions(str(folder), tp_size=2), torch.device("cpu")
-
-    def run(weights):
-        weights.shard.group.connect(str(tmp_path / "store"), cpu)
-        return Driver(start_decoder(weights, options), SEQUENCES[2:]).run([(11,), (1,)])
-
-    shards = [load_weights(Checkpoint(options, cpu), options, RankGroup(rank, 2)) for rank in range(2)]
-    with ThreadPoolExecutor(2) as threads:
-        for found in threads.map(run, shards):
-            assert typical_error(found, reference_logits(reference, SEQUENCES[2:])) < NEAR
+    for found in run_on_two_ranks(ModelOptions(str(folder), tp_size=2), tmp_path):
+        assert typical_error(found, reference_logits(reference, SEQUENCES[2:])) < NEAR
 
 
 def test_act_order_cannot_be_sharded(quantized):
