@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor
 
 from structgen.models.converters import BUILT_IN
-from structgen.models.devices import choose_dtype, in_words
+from structgen.models.devices import NARROW_DTYPES, choose_dtype, in_words
 from structgen.models.errors import ModelError
 from structgen.models.hub import described_in, explained, read_json, read_tensors
 from structgen.models.images import IMAGE_FAMILIES
@@ -29,7 +29,6 @@ from structgen.models.support import check_config, check_skeleton, refusal
 logger = logging.getLogger(__name__)
 
 _LOAD_FORMATS = ("auto", "safetensors", "dummy")
-_NARROW = {torch.bfloat16, torch.float16}
 _NO_CONFIG = (
     "no config.json was found. Check the name, and that you have access to the model. "
     "A GGUF file is named by its path, or as REPO:FILE.gguf."
@@ -229,4 +228,4 @@ class Checkpoint:
 
 def _narrow_type(tensors: Iterable[Tensor]) -> torch.dtype | None:
     types = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
-    return types.pop() if len(types) == 1 and types <= _NARROW else None
+    return types.pop() if len(types) == 1 and types <= NARROW_DTYPES else None

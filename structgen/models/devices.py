@@ -18,6 +18,7 @@ _DTYPES = {
     "float": torch.float32,
     "float32": torch.float32,
 }
+NARROW_DTYPES = frozenset({torch.bfloat16, torch.float16})
 _KV_DTYPES = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 _GIB = 2**30
 _LEAST_CAPABILITY = 8  # Older GPUs have no bfloat16, and Triton does not support them.

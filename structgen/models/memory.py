@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from structgen.models.devices import in_words, require_memory
+from structgen.models.devices import NARROW_DTYPES, in_words, require_memory
 from structgen.models.options import ModelOptions
 from structgen.models.quantized.assembly import holdable
 from structgen.models.quantized.grouped import has_products
@@ -15,7 +15,6 @@ from structgen_kernels.linear_fp8 import has_fp8_products
 _LEAST_TOKENS = 1024  # A smaller KV pool would not hold one document with its schema.
 _GPU_RESERVE = 2**30  # The core leaves at least this much out of the pool, for a step's activations and graphs.
 _FOUR_BITS = Layout("int4", 128)
-_NARROW = {torch.bfloat16, torch.float16}
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class Footprint:
         options, on_gpu = self.options, self.device.type == "cuda"
         dummy, held = options.load_format == "dummy", set(holdable(self.skeleton) if options.quantization else ())
         packs = self.as_stored and (not dummy or bool(self.layouts))
-        stored = 2 if self.stored_dtype in _NARROW else 4
+        stored = 2 if self.stored_dtype in NARROW_DTYPES else 4
         if packs:
             plain = 1 if options.quantization == "int8" else 4 if options.deterministic else stored
         else:  # On a CPU, PackedLinear may keep a second copy of each weight, mostly in float16.
