@@ -14,6 +14,7 @@ from functools import cache, partial
 from typing import Any
 
 import httpx
+import orjson
 
 from structgen.client.errors import (
     AuthenticationError,
@@ -24,6 +25,7 @@ from structgen.client.errors import (
     ServerError,
     UnreachableError,
 )
+from structgen.client.http.direct import is_direct
 from structgen.client.http.shared_replies import SharedReplies
 from structgen.client.http.steps import Emit, Flow, Pause, Read, Send
 from structgen.client.http.vigil import VIGIL, Vigil
@@ -36,6 +38,7 @@ _FIRST_BACKOFF_S = 0.5
 _LONGEST_BACKOFF_S = 30.0
 _LONGEST_RETRY_AFTER_S = 600.0  # A server that asks for more is not waited for.
 _NO_SUCH_ROUTE = (404, 405, 501)
+_ENCODER = json.JSONEncoder(allow_nan=False)
 
 Json = dict[str, Any]
 
@@ -50,21 +53,31 @@ DEFAULT_TIMEOUT_S = Patience(600)
 class Api:
     """The routes of one server.
 
-    A client that `blocks_on_sockets` checks on the server while it waits, which saves a thread for each request.
+    Where the client `has_sockets` of its own and they are direct, or it `blocks` on them, it checks on the server while
+    it waits. That saves a thread or a task for each request.
     """
 
     def __init__(
-        self, url: str, api_key: str | None, timeout: float | None, max_retries: int, *, blocks_on_sockets: bool = False
+        self,
+        url: str,
+        api_key: str | None,
+        timeout: float | None,
+        max_retries: int,
+        *,
+        has_sockets: bool = False,
+        blocks: bool = False,
     ) -> None:
         if max_retries < 0:
             raise InputError(f"max_retries must be 0 or more, got {max_retries}")
         server = _checked_url(url)
         self._url_of = cache(lambda path: server.copy_with(path=server.path.rstrip("/") + path))
-        self._headers = {"Content-Type": "application/json", **_authorization(api_key)}
+        self._headers = httpx.Headers({"Content-Type": "application/json", **_authorization(api_key)})
         connect = min(timeout or math.inf, _CONNECT_TIMEOUT_S)
         self._timeout = httpx.Timeout(timeout, connect=connect)
         self._patience_s = timeout if isinstance(timeout, Patience) else None
-        self._client_keeps_vigil = blocks_on_sockets and server.scheme == "http"  # TLS has traffic of its own.
+        self.is_direct = has_sockets and is_direct(server)
+        is_quiet = server.scheme == "http"  # TLS has traffic of its own.
+        self._client_keeps_vigil = self.is_direct or (has_sockets and blocks and is_quiet)
         self.address = str(server.copy_with(username=None, password=None))  # For messages.
         self._max_retries = max_retries
         self._model_info: Json | None = None
@@ -113,7 +126,7 @@ class Api:
     def current_model_info(self) -> Flow[Json]:
         """`model_info`, asked for anew."""
         try:
-            info = yield from self._retrying(self._request("GET", "/model_info"), _read_json)
+            info = yield from self._retrying(self._request("GET", "/model_info"), _read_exact_json)
         except ForeignServerError:
             return {}
         return info if isinstance(info, dict) else {}
@@ -135,7 +148,7 @@ class Api:
         self, method: str, path: str, body: Json | None = None, timeout: httpx.Timeout | None = None
     ) -> httpx.Request:
         try:
-            content = None if body is None else json.dumps(body, allow_nan=False)
+            content = None if body is None else _ENCODER.encode(body)
         except (TypeError, ValueError) as error:
             raise InputError(f"the request cannot be written as JSON: {error}") from None
         extensions = {"timeout": (timeout or self._timeout).as_dict()}
@@ -219,12 +232,22 @@ def _read_json() -> Flow[Any]:
     return _parse((yield from _read_all()))
 
 
-def _parse(content: bytes) -> Any:
-    from pydantic_core import from_json  # On logprobs it takes half the time of `json.loads`.
+def _read_exact_json() -> Flow[Any]:
+    return _parse((yield from _read_all()), json.loads)
 
+
+def _quick_loads(content: bytes) -> Any:
+    """For what /generate gives. orjson would round an integer beyond 64 bits, and those replies hold none."""
     try:
-        reply = from_json(content)
+        return orjson.loads(content)
     except ValueError:
+        return json.loads(content)  # It reads NaN and the infinities.
+
+
+def _parse(content: bytes, loads: Callable[[bytes], Any] = _quick_loads) -> Any:
+    try:
+        reply = loads(content)
+    except (ValueError, RecursionError):
         reply = None
     if not isinstance(reply, dict | list):
         raise ServerError(f"the reply is not structgen's JSON, so check the URL: {_excerpt(content)}", status=200)

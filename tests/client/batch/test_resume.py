@@ -11,7 +11,6 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-import httpx
 import pytest
 
 from structgen.client.batch.journal import VERSION, Journal
@@ -107,9 +106,9 @@ def test_a_dead_server_stops_the_run_and_its_rows_are_tried_again(command, serve
 
 def test_a_server_that_takes_no_connections_stops_the_run_at_once(command, monkeypatch, capsys):
     def refuse(*arguments, **options):
-        raise httpx.ConnectError("refused")
+        raise ConnectionRefusedError("refused")
 
-    monkeypatch.setattr(httpx.AsyncClient, "send", refuse)
+    monkeypatch.setattr("asyncio.open_connection", refuse)
     command.write_input(TEXTS)
     assert command.run() == 2
     assert "0 failed, 200 still to do" in capsys.readouterr().err
