@@ -7,6 +7,7 @@ from decimal import Decimal, InvalidOperation
 from typing import Any
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False)  # `json.dumps` would make one for each value.
+_WORDS = {None: "null", True: "true", False: "false"}
 
 
 class SpeltNumber(float):
@@ -23,6 +24,10 @@ def loads(text: str, *, strict: bool = True) -> Any:
 
 def dumps(value: Any) -> str:
     """`json.dumps`, which cannot itself be told how to write a number."""
+    if isinstance(value, str):
+        return _ENCODER.encode(value)
+    if value is None or isinstance(value, bool):
+        return _WORDS[value]
     if isinstance(value, SpeltNumber):
         return value.spelling
     if isinstance(value, dict):

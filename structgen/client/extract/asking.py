@@ -14,8 +14,9 @@ from structgen.client.extract.documents import Document
 from structgen.client.extract.evidence import Evidence
 from structgen.client.extract.examples import Example
 from structgen.client.extract.guessing import Leanings
+from structgen.client.extract.lazy import lazy_property
 from structgen.client.extract.loops import bound_loop
-from structgen.client.extract.narrowing import Narrowing
+from structgen.client.extract.narrowing import Narrowing, may_narrow
 from structgen.client.extract.odds import ASK_FOR_ODDS, Odds
 from structgen.client.extract.prompt import IMAGE_TEXT, Prompt
 from structgen.client.extract.pruning import prune
@@ -46,6 +47,10 @@ class Asking:
     leanings: Leanings = field(default_factory=dict)
     is_tuned: bool = False  # It has learnt this schema under the mask.
 
+    @lazy_property
+    def _may_narrow(self) -> bool:
+        return may_narrow(self.spelling.schema.json)
+
     def read(
         self,
         document: Document,
@@ -58,7 +63,7 @@ class Asking:
         evidence = Evidence(document.text[slice(*chunk)], self.spelling.locale, document)
         may_help = not (document.images or self.spelling.is_plain)  # An image may hold what the text does not.
         schema, narrowing = self.spelling.request_schema(evidence), Narrowing(evidence)
-        if narrows := self.is_unguided and may_help:
+        if (narrows := self.is_unguided and may_help) and self._may_narrow:
             narrowing.apply(schema)
         prompt = self.image_prompt if document.images else self.prompt
         body = self._body([*prompt.messages(evidence.text or IMAGE_TEXT, examples), *correction], schema, evidence)
@@ -66,11 +71,12 @@ class Asking:
         body |= {"image_data": list(document.images)} if document.images else {}
         root, most_loops = self.spelling.root, _MOST_LOOPS if may_help else 0
         reply, result = yield from self._answer(body, view, chunk, evidence, most_loops)
-        if narrows and (bent := second_look.rule_out_bent_nulls(schema, tree_of(result, chunk), root)):
+        tree = tree_of(result, chunk)
+        if narrows and (bent := second_look.rule_out_bent_nulls(schema, tree, root)):
             with suppress(*_NO_SECOND_ANSWER):
                 reply, result = yield from self._answer(body, view, chunk, evidence, most_loops)
                 second_look.excuse_quotation_marks(bent, result, evidence)
-        tree = tree_of(result, chunk)
+            tree = tree_of(result, chunk)
         weigh(
             tree,
             root,

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections import defaultdict
 from collections.abc import Sequence
 from difflib import get_close_matches
-from functools import cached_property, lru_cache
+from functools import lru_cache
+from itertools import compress, count
 
 from structgen.client.extract.convert.kinds import find, shows_zone
 from structgen.client.extract.convert.mention import TypedMention
 from structgen.client.extract.documents import Document
+from structgen.client.extract.lazy import lazy_property
 from structgen.client.extract.splitting import Span
 
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, Japanese and Chinese: each character is a word.
@@ -58,10 +59,10 @@ class Evidence:
         """Where a phrase stands in any case, spacing and punctuation, other than inside a word or a number."""
         if not (wanted := _letters(phrase)):  # A sign, such as that of a currency.
             return [match.span() for match in re.finditer(re.escape(phrase), self.text)] if phrase.strip() else []
-        letters, offsets = self._letters
+        letters = self._all_letters
         spans, at = [], letters.find(wanted)
         while at >= 0:
-            span = offsets[at], offsets[at + len(wanted) - 1] + 1
+            span = self._offsets[at], self._offsets[at + len(wanted) - 1] + 1
             is_cut = any(0 < edge < len(self.text) and _is_joined(self.text[edge - 1 : edge + 1]) for edge in span)
             spans += [] if is_cut else [span]
             at = letters.find(wanted, at + (1 if is_cut else len(wanted)))
@@ -80,7 +81,7 @@ class Evidence:
         if not labels:
             return {}
         if (key := tuple(labels)) not in self._named:
-            found = {label: self._label_places(label) for label in labels}
+            found = {label: self._label_places(label) for label in labels if self._may_name(label)}
             copied = {label: {*self.copies(label)} for label, places in found.items() if places}
             claimed = set().union(*copied.values())
             found = {
@@ -95,6 +96,19 @@ class Evidence:
             self._named[key] = {label: places for label, places in own.items() if places}
         return self._named[key]
 
+    def _may_name(self, label: str) -> bool:
+        """A quick test that most labels fail, and none that has a place."""
+        letters, wordings = _forms(label)
+        if letters in self._all_letters:
+            return True
+        for words in wordings:
+            for word in words:
+                if word[:2] not in self._index or not self._positions(word):
+                    break
+            else:
+                return True
+        return False
+
     def _label_places(self, label: str) -> list[Span]:
         places = self.places(label)
         if not places and _CAMEL_CASE.search(label):
@@ -102,23 +116,29 @@ class Evidence:
         is_code = label.isupper() and len(label) <= 2  # "us" does not name "US", nor "it's" the size "S".
         return [place for place in places if not (is_code and self.text[slice(*place)].islower())]
 
-    @cached_property
-    def _letters(self) -> tuple[str, list[int]]:
-        """The text's letters and digits, and the offset of each."""
-        pieces = list(map(_letters_of_character, self.text))
-        return "".join(pieces), [offset for offset, piece in enumerate(pieces) for _ in piece]
+    @lazy_property
+    def _all_letters(self) -> str:
+        """The text's letters and digits."""
+        return _letters(self.text)
 
-    @cached_property
+    @lazy_property
+    def _offsets(self) -> list[int]:
+        """Where each of them stands."""
+        if self.text.isascii():
+            return list(compress(count(), map(str.isalnum, self.text)))
+        return [offset for offset, piece in enumerate(map(_letters_of_character, self.text)) for _ in piece]
+
+    @lazy_property
     def _words(self) -> list[re.Match[str]]:
         return list(_WORD.finditer(self.text))
 
-    @cached_property
+    @lazy_property
     def _index(self) -> dict[str, dict[str, set[int]]]:
         """The positions of each word, under its first two letters."""
-        index: dict[str, dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
+        index: dict[str, dict[str, set[int]]] = {}
         for position, match in enumerate(self._words):
             word = _stem(match[0])
-            index[word[:2]][word].add(position)
+            index.setdefault(word[:2], {}).setdefault(word, set()).add(position)
         return index
 
     def _positions(self, word: str) -> set[int]:
@@ -138,6 +158,12 @@ def _letters(text: str) -> str:
 
 
 _letters_of_character = lru_cache(maxsize=8192)(_letters)
+
+
+@lru_cache(maxsize=4096)
+def _forms(label: str) -> tuple[str, set[tuple[str, ...]]]:
+    """A label's letters, and its words with and without its camel case undone."""
+    return _letters(label), {tuple(words_of(form)) for form in (label, _CAMEL_CASE.sub(" ", label))}
 
 
 @lru_cache(maxsize=4096)

@@ -31,9 +31,7 @@ class Narrowing:
     _all_keys: set[tuple[frozenset[str], tuple[str, ...]]] = field(default_factory=set)  # Those left, and all.
 
     def apply(self, sent: Node) -> None:
-        """Narrow a schema in place."""
-        if not any("items" in node or _is_closed(node) for node in subschemas(sent)):
-            return
+        """Narrow a schema in place, if it is one that `may_narrow`."""
         whole = Schema(sent)
         slots = [(node, Slot(whole, node)) for node in subschemas(sent)]
         self._names_labels = any(self.evidence.named(slot.labels) for _, slot in slots)
@@ -60,6 +58,8 @@ class Narrowing:
 
     def restore(self, tree: Tree, slot: Slot) -> None:
         """Put back the lists that were taken out."""
+        if not self._all_keys:
+            return
         for key, branch in children(tree):
             self.restore(branch, slot.inner(key))
         for kept, keys in sorted(self._all_keys, key=lambda pair: pair[1]):
@@ -90,6 +90,11 @@ class Narrowing:
         count = sum(map(len, self.evidence.named(slot.labels).values()))
         is_judged = not count and (len(slot.labels) <= _FEW_LABELS or not self._names_labels)
         return min(len(slot.labels), _FEW_LABELS) if is_judged else count
+
+
+def may_narrow(schema: Node) -> bool:
+    """Whether a schema has a list to narrow. Quotes make no difference to that."""
+    return any("items" in node or _is_closed(node) for node in subschemas(schema))
 
 
 def _is_closed(node: object) -> bool:

@@ -16,6 +16,8 @@ from structgen.client.http.protocol import Json
 ASK_FOR_ODDS = {"return_logprob": True, "top_logprobs_num": 6, "return_text_in_logprobs": True}
 LOGPROB_LISTS = ("output_token_logprobs", "output_top_logprobs")
 
+_IMPOSSIBLE = -1e30  # The server writes the least float32 for a logprob of -inf.
+
 
 class Odds:
     """The logprobs of one reply, without the effect of the request's temperature and `logit_bias`."""
@@ -30,7 +32,8 @@ class Odds:
         self._shift = int(bool(self._chosen) and self._chosen[0][2][:1] == " " != self._text[:1])
         self._text = " " * self._shift + self._text
         # A token may hold part of a character, so places are counted in ASCII characters alone.
-        self._ends = list(accumulate(len(_ascii(token[2])) for token in self._chosen))
+        texts = [token[2] for token in self._chosen]
+        self._ends = list(accumulate(map(len, texts if "".join(texts).isascii() else map(_ascii, texts))))
 
     def of(self, span: Sequence[int], options: Sequence[Any]) -> dict[Any, float]:
         """The probability of each option at the value that was written at `span`, or nothing without logprobs.
@@ -38,8 +41,10 @@ class Odds:
         Only the path that was taken is known beyond its first token. Options that begin with one token that was not
         taken share its probability equally.
         """
+        if not (self._tops and options):
+            return {}
         span = [place + self._shift for place in span]
-        if not (self._tops and options) or (value := json.loads(self._text[slice(*span)])) not in options:
+        if (value := json.loads(self._text[slice(*span)])) not in options:
             return {}
         before = _ascii(self._text[: span[0]])
         first = bisect_right(self._ends, len(before) - 1)
@@ -49,6 +54,9 @@ class Odds:
         odds = dict.fromkeys(options, 0.0)
         so_far, reach = "", 1.0
         for (_, token_id, text), top in zip(self._chosen[first : last + 1], self._tops[first:], strict=False):
+            if len(top) > 1 and top[0][1] == token_id and top[1][0] * self._temperature < _IMPOSSIBLE:
+                so_far += text  # Nothing else was allowed, as at most tokens of a label.
+                continue
             chances = self._chances(top)
             for _, other_id, other_text in top:
                 if other_id == token_id or not chances[other_id]:

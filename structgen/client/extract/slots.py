@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Hashable, Iterator
-from functools import cached_property
+from functools import lru_cache
 from typing import Any
 
+from structgen.client import exact_json
 from structgen.client.extract.convert.kinds import kind_of
+from structgen.client.extract.lazy import lazy_property
 from structgen.client.extract.schemas import Schema
 from structgen.client.extract.tree import Column, Leaf, Tree
 from structgen.client.pointers import children
@@ -15,6 +17,8 @@ from structgen.client.pointers import children
 Node = dict[str, Any]
 _MORE_KEYS = ("additionalProperties", "patternProperties", "unevaluatedProperties", "minProperties")
 _MOST_SLOTS = 5000  # Unions of recursive schemas can combine in very many ways.
+
+_option = lru_cache(maxsize=4096)(json.loads)  # Narrowing reads the same labels for each text.
 
 
 class Slot:
@@ -39,7 +43,7 @@ class Slot:
         """A keyword's value in each branch that has it."""
         return [branch[keyword] for branch in self.branches if keyword in branch]
 
-    @cached_property
+    @lazy_property
     def members(self) -> dict[str, Slot]:
         """The slot of each property. Where branches share one, it is their union."""
         found: dict[str, list[Any]] = {}
@@ -48,16 +52,16 @@ class Slot:
                 found.setdefault(name, []).append(node)
         return {name: self.union(nodes) for name, nodes in found.items()}
 
-    @cached_property
+    @lazy_property
     def items(self) -> list[Any]:
         return [node for key in ("prefixItems", "items") for value in self.values(key) for node in listed(value)]
 
-    @cached_property
+    @lazy_property
     def item(self) -> Slot:
         """The slot of any item of a list."""
         return self.union(self.items)
 
-    @cached_property
+    @lazy_property
     def _other_member(self) -> Slot:
         patterned = [node for nodes in self.values("patternProperties") for _, node in children(nodes)]
         return self.union([*self.values("additionalProperties"), *patterned])
@@ -78,33 +82,33 @@ class Slot:
     def union(self, nodes: list[Any]) -> Slot:
         return Slot(self.schema, {"anyOf": nodes})
 
-    @cached_property
+    @lazy_property
     def types(self) -> list[str]:
         """The type names, or in their place the listed values as JSON."""
         return list(dict.fromkeys(name for branch in self.branches for name in types_of(branch)))
 
-    @property
+    @lazy_property
     def may_be_tag(self) -> bool:
         """Whether several branches of a union have this member, so that its value may settle what stands beside it."""
         return len(listed(self.branches[0].get("anyOf"))) > 1
 
-    @property
+    @lazy_property
     def is_nullable(self) -> bool:
         return "null" in self.types
 
-    @cached_property
+    @lazy_property
     def options(self) -> list[Any]:
         """Every value that may stand here, where that is a choice among listed strings, booleans and null."""
         spelt = [word for name in self.types for word in (("true", "false") if name == "boolean" else (name,))]
         is_choice = all(word in ("true", "false", "null") or word.startswith('"') for word in spelt)
-        return [json.loads(word) for word in dict.fromkeys(spelt)] if is_choice and len(spelt) > 1 else []
+        return list(map(_option, dict.fromkeys(spelt))) if is_choice and len(spelt) > 1 else []
 
-    @cached_property
+    @lazy_property
     def labels(self) -> list[str]:
         """The strings among the options."""
         return [option for option in self.options if isinstance(option, str)]
 
-    @cached_property
+    @lazy_property
     def convertible(self) -> list[tuple[str, Node]]:
         """Each branch whose value may be quoted, with its kind. Where any string may stand, a quote would be one."""
         kinds = [(kind_of(branch), branch) for branch in self.branches]
@@ -112,7 +116,7 @@ class Slot:
             return []
         return [(kind, branch) for kind, branch in kinds if kind]
 
-    @cached_property
+    @lazy_property
     def least_items(self) -> int:
         """How many items a list cannot do without."""
         tuples = [
@@ -126,7 +130,11 @@ def slotted(tree: Tree, slot: Slot, column: Column = ()) -> Iterator[tuple[Colum
     if isinstance(tree, Leaf):
         yield column, slot, tree
     for key, branch in children(tree):
-        yield from slotted(branch, slot.inner(key), (*column, key if isinstance(key, str) else None))
+        inner = (*column, key if isinstance(key, str) else None)
+        if isinstance(branch, Leaf):  # Most are, and a generator for each would double the cost.
+            yield inner, slot.inner(key), branch
+        else:
+            yield from slotted(branch, slot.inner(key), inner)
 
 
 def subschemas(node: Any) -> Iterator[Node]:
@@ -134,10 +142,10 @@ def subschemas(node: Any) -> Iterator[Node]:
     if isinstance(node, dict):
         yield node
         for key in ("properties", "patternProperties", "$defs", "definitions"):
-            for _, inner in children(node.get(key)):
+            for _, inner in children(node[key]) if key in node else ():
                 yield from subschemas(inner)
         for key in ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf"):
-            for inner in listed(node.get(key)):
+            for inner in listed(node[key]) if key in node else ():
                 yield from subschemas(inner)
 
 
@@ -163,7 +171,7 @@ def types_of(node: Node) -> list[str]:
     """The type names of one branch, or its listed values as JSON."""
     if "const" in node or "enum" in node:
         values = [node["const"]] if "const" in node else listed(node["enum"])
-        return [json.dumps(value, ensure_ascii=False) for value in values]
+        return list(map(exact_json.dumps, values))
     implied = "object" if "properties" in node else "array" if "items" in node else None
     return [*map(str, listed(node.get("type", implied))), *(["null"] if node.get("nullable") is True else [])]
 

@@ -126,12 +126,12 @@ class Spelling:
         )
 
     def _allowed(self, kind: str, node: Node, evidence: Evidence) -> Iterator[TypedMention]:
-        bounds = json.dumps({key: node[key] for key in _BOUNDS if key in node})
+        bounds = json.dumps(given := {key: node[key] for key in _BOUNDS if key in node})
         if bounds not in self._bounds:
             self._bounds[bounds] = Schema(bounds)
         for mention in () if node.get(_UNQUOTED) else evidence.typed(kind):
             readings = [value for value in (mention.value, mention.rival) if value is not None]
-            allowed = [value for value in readings if not self._bounds[bounds].errors(_plain(value, kind))]
+            allowed = [value for value in readings if not (given and self._bounds[bounds].errors(_plain(value, kind)))]
             if allowed:
                 yield mention if allowed == readings else replace(mention, value=allowed[0], rival=None)
 

@@ -52,9 +52,9 @@ def tree_of(part: Result, chunk: Span) -> Tree:
 
 
 def _tree(value: Any, pointer: str, reports: dict[str, FieldReport], chunk: Span) -> Tree:
-    branches: dict[Any, Tree] = {key: _tree(item, child(pointer, key), reports, chunk) for key, item in children(value)}
-    if not branches:
+    if not (value and isinstance(value, (dict, list))):
         return Leaf(value, reports.get(pointer), chunk)
+    branches: dict[Any, Tree] = {key: _tree(item, child(pointer, key), reports, chunk) for key, item in children(value)}
     return branches if isinstance(value, dict) else list(branches.values())
 
 

@@ -18,7 +18,7 @@ class Strand:
 
     def __init__(self) -> None:
         self.abandoned = threading.Event()
-        self._inbox: queue.Queue[Any] = queue.Queue(MOST_UNREAD)
+        self._inbox: queue.Queue[Any] | None = None  # Until it starts a flow, which most never do.
         self._started: set[Strand] = set()
         self._hang_up: Callable[[], None] | None = None
         self._lock = threading.Lock()
@@ -29,8 +29,9 @@ class Strand:
             self.abandoned.set()
             if self._hang_up:
                 self._hang_up()
-        with suppress(queue.Full):
-            self._inbox.put_nowait(None)
+        if inbox := self._inbox:
+            with suppress(queue.Full):
+                inbox.put_nowait(None)
 
     def on_abandon(self, hang_up: Callable[[], None] | None) -> None:
         """Say how to abort the request in flight, or with None that there is none."""
@@ -41,7 +42,8 @@ class Strand:
 
     def start(self, flow: Flow[Any], drive: Callable[[Flow[None], Strand], Iterator[Any]]) -> None:
         """Carry out `Start`."""
-        child, inbox, ended = Strand(), self._inbox, Ended()
+        self._inbox = inbox = self._inbox or queue.Queue(MOST_UNREAD)
+        child, ended = Strand(), Ended()
 
         def relay() -> None:
             try:
@@ -58,6 +60,7 @@ class Strand:
 
     def receive(self, seconds: float | None) -> Any:
         """Carry out `Receive`."""
+        assert self._inbox is not None
         try:
             message = self._inbox.get(timeout=seconds)
         except queue.Empty:
@@ -70,7 +73,7 @@ class Strand:
         """Abandon the runs that this one started, and drop what they have yet to tell."""
         for child in self._started.copy():
             child.abandon()
-        self._inbox = queue.Queue(MOST_UNREAD)
+        self._inbox = None
 
     def _post(self, inbox: queue.Queue[Any], message: Any) -> None:
         while not self.abandoned.is_set():
