@@ -62,6 +62,7 @@ class FullCollections:
 
 def _tidy_for_ever(collections: FullCollections) -> None:
     while True:
+        gc.collect(0)  # A quiet process may not reach its threshold for hours.
         collections.collect_if_due(time.monotonic())
         trim()
         time.sleep(_PERIOD_S)

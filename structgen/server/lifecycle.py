@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import gc
 import logging
 import resource
 import signal
@@ -31,6 +32,7 @@ _READY = (
     "%(max_total_tokens)d tokens, %(max_running_requests)d requests at once. Serving at %(url)s"
 )
 _POLL_S = 0.05
+_YOUNG_OBJECTS = 20_000  # At Python's 700, one reply's logprobs set off a collection through all requests in flight.
 _DEATH_NOTICE_S = 1.0  # How long a dead engine's server still answers, so that callers learn why.
 _KEEP_ALIVE_S = 75  # Above clients' and proxies' idle limits, so that none reuses a connection as we close it.
 # The event loop gives up the GIL at every write, and would wait 5 ms to get it back from a busy text thread.
@@ -50,7 +52,7 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
         for signal_number in (signal.SIGINT, signal.SIGTERM):
             runner.get_loop().add_signal_handler(signal_number, server.stop)
         try:
-            runner.run(server.run(on_ready=keep_tidy))
+            runner.run(server.run(on_ready=_keep_tidy))
         finally:
             EXTRACT_WORKER.close()
             FILE_WORKERS.close()  # Or the exit would wait for a file that /convert is stuck on.
@@ -143,3 +145,8 @@ class Server:
         logger.info("Stopping. %d requests in flight have %g s to finish.", gate.in_flight, self._drain_s)
         while gate.in_flight and loop.time() - start < self._drain_s:
             await asyncio.sleep(_POLL_S)
+
+
+def _keep_tidy() -> None:
+    gc.set_threshold(_YOUNG_OBJECTS, 1, 1)
+    keep_tidy()

@@ -36,6 +36,7 @@ class Transfer:
         finally:
             if self._watcher is not None:
                 self._watcher.cancel()
+                self._watcher = None  # Its error's traceback leads back here, and that cycle would keep the request.
 
     async def read_body(self, declared_bytes: bytes | None, max_bytes: int, take: Callable[[bytes], None]) -> None:
         """Give the whole body to `take`, in chunks. One that is declared too large is refused unread."""
