@@ -16,6 +16,7 @@ from structgen.engine.inflight.reader import ReplyReader
 from structgen.engine.inflight.registry import Registry
 from structgen.engine.inflight.request import InflightRequest
 from structgen.engine.inflight.sample import Sample
+from structgen.engine.intake.familiar import FamiliarChats
 from structgen.engine.intake.prepare import PreparedPrompt, Preparer, sample_seed
 from structgen.engine.intake.prompts import PromptEncoder
 from structgen.engine.intake.split import Batch, Item, split_request
@@ -59,6 +60,7 @@ class FrontEnd:
         self._config = config
         self._core = core
         self._preparer = Preparer(config, info, encoder)
+        self._familiar = FamiliarChats()
         self._grammars = None if compiler is None else GrammarService(config, compiler, self.metrics)
         self.judge = None if compiler is None else Judge(compiler, self.threads)
         self._seeds = random.Random(config.random_seed)
@@ -143,7 +145,10 @@ class FrontEnd:
     async def _prepare(self, items: list[Item], options: GenerateOptions, large: bool) -> list[PreparedPrompt]:
         """Tokenize and check each prompt, then compile its constraint."""
         heavy = large or any(item.images or item.params.stop_regex for item in items)
-        prompts = await self.threads.run(self._preparer.prepare, items, options, heavy=heavy)
+        if not heavy and self._familiar.note(items, options.chat):
+            prompts = self._preparer.prepare(items, options)
+        else:
+            prompts = await self.threads.run(self._preparer.prepare, items, options, heavy=heavy)
         await self.grammars.attach(prompts)
         return prompts
 

@@ -69,6 +69,8 @@ def _item_weight(container: Any) -> int:
 
 
 def _listed(value: Any) -> list[Any]:
+    if isinstance(value, LazyList) and value.make_all:
+        return value.make_all(value.rows)
     if isinstance(value, LazyList | array):
         return list(value)
     raise TypeError(f"{type(value).__name__} is not JSON data")

@@ -26,7 +26,11 @@ class Detokenizer:
 
     def push(self, token_id: int, *, is_stop_token: bool = False) -> str:
         """The characters that this token completes."""
-        if self._skip_special and self._vocabulary.is_special(token_id) and token_id not in self._shown:
+        if not self._vocabulary.is_special(token_id):
+            data = self._vocabulary.text_bytes[token_id]
+            if not self._partial and data.isascii():
+                return data.decode()
+        elif self._skip_special and token_id not in self._shown:
             # A special token inside constrained output is there because the grammar spells it.
             spelt = self._constrained and not is_stop_token and token_id not in self._vocabulary.eos_token_ids
             if not spelt:

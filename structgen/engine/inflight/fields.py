@@ -12,7 +12,6 @@ A token that decides two neighbouring values counts in full for both, which errs
 
 from __future__ import annotations
 
-import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,7 +26,7 @@ from structgen_grammars.jsontext.paths import Steps, after_lexeme, awaits_key, p
 _POINTER_CHARS_PER_CHAR = 256
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class OutputToken:
     """One generated token. One that adds no text (part of a character, an end marker) repeats the `end` before it."""
 
@@ -36,7 +35,7 @@ class OutputToken:
     forced: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _WrittenLeaf:
     pointer: str
     span: tuple[int, int]
@@ -56,9 +55,9 @@ def field_reports(
     Of a text that was cut short, the values that are whole are reported. Output that is not JSON is one value,
     with the empty pointer. `source_spans` gives, by pointer, where verbatim strings lie in the source.
     """
-    starts = [0, *(token.end for token in tokens[:-1])]
+    starts = [0, *[token.end for token in tokens[:-1]]]
     # A token without text belongs to the character that it begins, or to the place after the last.
-    ends = [max(token.end, begin + 1) for token, begin in zip(tokens, starts, strict=False)]
+    ends = [token.end if token.end > begin else begin + 1 for token, begin in zip(tokens, starts, strict=False)]
     leaves = _json_leaves(text, start) if is_json else [_WrittenLeaf("", (start, len(text)), (start, len(text) + 1))]
     reports, room = [], _POINTER_CHARS_PER_CHAR * len(text)
     for leaf in leaves:
@@ -76,12 +75,18 @@ def field_reports(
 
 
 def _report(leaf: _WrittenLeaf, tokens: Sequence[OutputToken]) -> dict[str, Any]:
+    probability, allowed_mass, forced = 1.0, 1.0, True
+    for token in tokens:
+        probability *= token.confidence.probability
+        if token.confidence.allowed_mass < allowed_mass:
+            allowed_mass = token.confidence.allowed_mass
+        forced = forced and token.forced
     return {
         "pointer": leaf.pointer,
         "span": list(leaf.span),
-        "confidence": min(1.0, math.prod((token.confidence.probability for token in tokens), start=1.0)),
-        "allowed_mass": min([1.0, *(token.confidence.allowed_mass for token in tokens)]),
-        "forced": all(token.forced for token in tokens),
+        "confidence": min(1.0, probability),
+        "allowed_mass": allowed_mass,
+        "forced": forced,
     }
 
 

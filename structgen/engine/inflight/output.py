@@ -60,6 +60,9 @@ class Output:
 
     def add(self, update: Update) -> dict[str, Any] | None:
         """Take the update's tokens up to the first stop. Returns the finish reason if the output has ended."""
+        if not (update.finish or self.thought or self._stops or self._drops_space):
+            self._add_plain(update)
+            return None
         ids, kind = update.token_ids, update.finish.kind if update.finish else None
         first_forced = len(ids) - update.num_forced
         stop_index = len(ids) - 1 if kind == "token" else -1
@@ -103,6 +106,19 @@ class Output:
         self._stops = None
         return match
 
+    def _add_plain(self, update: Update) -> None:
+        """Most updates: nothing can end the output, or hold back or take away any of its text."""
+        ids, confidence, length = update.token_ids, update.confidence, self._decoded_chars
+        first_forced = len(ids) - update.num_forced
+        for index, token_id in enumerate(ids):
+            self.pieces.append(piece := self._detokenizer.push(token_id))
+            length += len(piece)
+            if confidence:
+                self.field_tokens.append(OutputToken(length, confidence[index], index >= first_forced))
+        self.token_ids += ids
+        self._decoded_chars = length
+        self._note(update, len(ids))
+
     def _flush(self) -> str:
         rest = self._detokenizer.flush()
         return self.thought.flush(rest) if isinstance(self.thought, Parting) else rest
@@ -110,7 +126,8 @@ class Output:
     def _note(self, update: Update, kept: int) -> None:
         if update.num_forced:
             self.forced_tokens += max(0, kept - (len(update.token_ids) - update.num_forced))
-        self.drafted_tokens += min(update.num_drafted, kept)
+        if update.num_drafted:
+            self.drafted_tokens += min(update.num_drafted, kept)
         self.cached_tokens = self.cached_tokens or update.cached_tokens
         self.num_preemptions = update.num_preemptions or self.num_preemptions
         self.steered |= update.steered

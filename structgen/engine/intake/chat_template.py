@@ -88,7 +88,8 @@ class ChatTemplate:
             raise RequestError("this model has no chat template; send text, or start with --chat-template", "messages")
         check_variables(chat.template_kwargs, "chat_template_kwargs")
         for index, message in enumerate(messages):
-            self._check(message, f"messages[{index}].content")
+            if not isinstance(message.content, str):
+                self._check(message, f"messages[{index}].content")
         if messages and messages[0].role in SYSTEM_ROLES and not (chat.is_probe or self._takes_system_turn):
             messages = with_system_turns_joined(messages, keeps_first=False)
         if any(message.role in SYSTEM_ROLES for message in messages[1:]) and not self._takes_later_system_turns:

@@ -20,11 +20,12 @@ class Literals:
 
     def __init__(self, tokenizer: Any, placeholder: str | None = None) -> None:
         """An image's `placeholder` is plain text in any role's message."""
-        self._placeholder = placeholder
+        self._markers_in_any_role = set(filter(None, [placeholder]))
         self._tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder.values()
         self._markers = {token.content for token in added if token.special or is_markup(token.content)}
-        self._markers.update(filter(None, [placeholder]))
+        self._markers |= self._markers_in_any_role
+        self._openings = {marker[:1] for marker in self._markers}
         # A model may have thousands, and a pattern that listed them all would try each at every bracket.
         odd = sorted(marker for marker in self._markers if not _BRACKETED.fullmatch(marker))
         # Apart, since an odd one may stand between brackets.
@@ -59,10 +60,13 @@ class Literals:
         return Tokenizer.from_str(json.dumps(config)).model
 
     def _broken(self, message: Message) -> Message:
-        markers = self._markers if message.role in _UNTRUSTED else set(filter(None, [self._placeholder]))
+        markers = self._markers if message.role in _UNTRUSTED else self._markers_in_any_role
+        if not markers:
+            return message
         whole = "".join(message.texts())
-        candidates = (found[0] for pattern in self._candidates for found in pattern.finditer(whole))
-        if not (markers and any(candidate in markers for candidate in candidates)):
+        if not any(opening in whole for opening in self._openings):  # Far quicker than a pattern's search.
+            return message
+        if not any(found[0] in markers for pattern in self._candidates for found in pattern.finditer(whole)):
             return message
 
         def broken(text: str) -> str:

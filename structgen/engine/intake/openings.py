@@ -2,6 +2,7 @@
 
 import threading
 from bisect import bisect_left, bisect_right
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cachetools import LRUCache
@@ -28,7 +29,9 @@ class Openings:
     they agree there.
     """
 
-    def __init__(self, backend: Any) -> None:
+    def __init__(self, backend: Any, shared_ints: Callable[[list[int]], list[int]] = list) -> None:
+        """`shared_ints` gives equal ids, as objects that other prompts have too."""
+        self._shared_ints = shared_ints
         self._backend = backend
         self._known = LRUCache[tuple[str, str], _Prompt](_MOST_CHARS, lambda prompt: len(prompt.text))
         self._lock = threading.Lock()
@@ -41,6 +44,7 @@ class Openings:
         if known and (joined := self._continued(known, text)):
             return joined
         ids, begins = encode_window(self._backend, text, 0, len(text))
+        ids = self._shared_ints(ids)
         if _KEY_CHARS < len(text) <= _MOST_CHARS:
             with self._lock:
                 self._known[key] = _Prompt(text, ids.copy(), begins)
@@ -61,4 +65,4 @@ class Openings:
         found = bisect_left(begins, known.begins[joint] - start)
         is_aligned = found < len(ids) and start + begins[found] == known.begins[joint]
         agrees = is_aligned and ids[found : found + _AGREEING_TOKENS] == known.ids[joint : joint + _AGREEING_TOKENS]
-        return known.ids[:joint] + ids[found:] if agrees else None
+        return known.ids[:joint] + self._shared_ints(ids[found:]) if agrees else None

@@ -3,7 +3,7 @@
 import itertools
 import sys
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from structgen.engine.errors import RequestError
@@ -45,6 +45,10 @@ def check_length(text: str, max_chars: int, param: str) -> str:
     return text
 
 
+def _picked(items: list[int], places: list[int]) -> list[int]:
+    return list(map(items.__getitem__, places))
+
+
 class PromptEncoder:
     """A tokenizer with its chat template, and the image encoder of a model that has one."""
 
@@ -68,7 +72,9 @@ class PromptEncoder:
         self._ids = list(range(max(vocabulary.values()) + 1))  # Prompts share these ints, and take 8 bytes a token.
         self.special_tokens = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         self._literals = Literals(tokenizer, images.placeholder if images else None)
-        self._openings = Openings(tokenizer.backend_tokenizer) if tokenizer.is_fast else None
+        self._openings = (
+            Openings(tokenizer.backend_tokenizer, partial(_picked, self._ids)) if tokenizer.is_fast else None
+        )
         # The first call clears saved padding and truncation, which is not safe among threads.
         self._adds_bos = tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
 
@@ -112,7 +118,7 @@ class PromptEncoder:
             text = self.template.render(broken, chat)
             ids = self._gathered(windows.windowed_ids(self._literals.backend, text), len(text), most)
         elif self._openings and len(rendered) <= _WHOLE_CHARS:
-            ids = list(map(self._ids.__getitem__, self._openings.encode(rendered, salt)))
+            ids = self._openings.encode(rendered, salt)
         else:
             ids = self.encode(rendered, add_special_tokens=False, most=most)
         # An image processor's template may leave the opening token to the tokenizer.

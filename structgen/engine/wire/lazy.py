@@ -11,11 +11,15 @@ from typing import Any
 
 @dataclass(frozen=True, slots=True)
 class LazyList:
-    """The list of `make(row)` for each row. An item is plain data, and about `item_weight` JSON values."""
+    """The list of `make(row)` for each row. An item is plain data, and about `item_weight` JSON values.
+
+    `make_all` is a quicker way to all the items, for writing them: it may give tuples in place of lists.
+    """
 
     rows: Sequence[Any]
     make: Callable[[Any], Any]
     item_weight: int
+    make_all: Callable[[Sequence[Any]], list[Any]] | None = None
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -17,10 +17,13 @@ _SEQUENCES = (list, tuple)
 def outweighs(data: Any, most: int, value_weight: int = 1) -> bool:
     """Whether data weighs more than `most`. A character weighs 1, and a member of a list or object `value_weight`."""
     pending = [data]
-    while pending and most >= 0:
-        value = pending.pop()
+    for value in pending:
+        if most < 0:
+            break
         if isinstance(value, str):
             most -= len(value)
+        elif value is None:
+            continue
         elif isinstance(value, dict):
             if (most := most - value_weight * len(value)) >= 0:
                 pending += value
@@ -30,7 +33,7 @@ def outweighs(data: Any, most: int, value_weight: int = 1) -> bool:
                 pending += value
         elif isinstance(value, int):
             most -= value.bit_length() ** 2 >> 12  # The time to write its digits is quadratic.
-        elif value is not None and isinstance(value, BaseModel):
+        elif isinstance(value, BaseModel):
             pending += (value.__dict__, value.model_extra)
     return most < 0
 

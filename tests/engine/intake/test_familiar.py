@@ -1,0 +1,35 @@
+"""Which conversations are prepared without a thread."""
+
+import pytest
+
+from structgen.engine.intake.familiar import FamiliarChats
+from structgen.engine.intake.split import Batch, split_request
+from structgen.engine.wire.requests import ChatOptions, GenerateOptions, GenerateRequest, parse_prompt_request
+
+
+def items(last="b", first="a", extra=None, **fields):
+    messages = [{"role": "system", "content": first, **(extra or {})}, {"role": "user", "content": last}]
+    request = parse_prompt_request(GenerateRequest, {"messages": messages, **fields})
+    return split_request(request, Batch(request), GenerateOptions())
+
+
+def test_earlier_turns_are_familiar_the_second_time_and_under_the_same_salt():
+    chats = FamiliarChats()
+    asked = [items(), items("c"), items(first="other"), items(cache_salt="s"), items("d", cache_salt="s")]
+    assert [chats.note(one, ChatOptions()) for one in asked] == [False, True, False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("asked", "chat"),
+    [
+        (items("b" * 1000), ChatOptions()),
+        (items(first="a" * 10_000), ChatOptions()),
+        (items([{"type": "text", "text": "b"}]), ChatOptions()),
+        (items(extra={"name": "x"}), ChatOptions()),
+        (items(), ChatOptions(tools=[{"type": "function"}])),
+        (items(), ChatOptions(template_kwargs={"notes": "x"})),
+    ],
+)
+def test_what_may_take_long_never_is(asked, chat):
+    chats = FamiliarChats()
+    assert not any(chats.note(asked, chat) for _ in range(2))
