@@ -50,8 +50,7 @@ class Odds:
         first = bisect_right(self._ends, len(before) - 1)
         last = bisect_left(self._ends, len(_ascii(self._text[: span[1]])))
         lead = before[self._ends[first - 1] if first else 0 :]
-        spellings = {option: lead + _spelling(option) for option in options}
-        odds = dict.fromkeys(options, 0.0)
+        odds, choice = dict.fromkeys(options, 0.0), tuple(options)
         so_far, reach = "", 1.0
         for (_, token_id, text), top in zip(self._chosen[first : last + 1], self._tops[first:], strict=False):
             if len(top) > 1 and top[0][1] == token_id and top[1][0] * self._temperature < _IMPOSSIBLE:
@@ -61,8 +60,7 @@ class Odds:
             for _, other_id, other_text in top:
                 if other_id == token_id or not chances[other_id]:
                     continue
-                begun = so_far + other_text
-                fitting = [o for o, spelt in spellings.items() if spelt.startswith(begun) or begun.startswith(spelt)]
+                fitting = _fitting(choice, lead, so_far + other_text)
                 for option in fitting:
                     odds[option] += reach * chances[other_id] / len(fitting)
             so_far, reach = so_far + text, reach * chances.get(token_id, 0.0)
@@ -76,6 +74,13 @@ class Odds:
         weights = {token_id: math.exp(logit - highest) for token_id, logit in logits.items()}
         total = sum(weights.values())
         return {token_id: weight / total for token_id, weight in weights.items()}
+
+
+@lru_cache(maxsize=4096)
+def _fitting(options: tuple[str | bool | None, ...], lead: str, begun: str) -> list[Any]:
+    """The options that `begun` may be the start of, after `lead`. A job's records ask the same again and again."""
+    spellings = {option: lead + _spelling(option) for option in options}
+    return [option for option, spelt in spellings.items() if spelt.startswith(begun) or begun.startswith(spelt)]
 
 
 @lru_cache(maxsize=4096)
