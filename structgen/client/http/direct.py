@@ -69,13 +69,15 @@ class DirectConnection(_Connection):
         timeouts, on_abandon = request.extensions["timeout"], request.extensions[ON_ABANDON]
         if not self._is_reusable():
             self._connect(request.url, timeouts["connect"])
-        assert self._socket is not None and self._readiness is not None
-        readiness, abort = self._readiness, partial(hang_up, self._socket)
         self._idle_since = None
+        connection, readiness = self._socket, self._readiness
+        if connection is None or readiness is None:  # Another thread has just closed the client.
+            raise httpx.ConnectError("the connection has been closed")
+        abort = partial(hang_up, connection)
         self._reply.begin()
         try:
             on_abandon(abort)
-            self._write(self._socket, request_bytes(request), timeouts["write"])
+            self._write(connection, request_bytes(request), timeouts["write"])
             if vigil := request.extensions.get(VIGIL):
                 vigil.note_life()
                 while not readiness.wait(vigil.interval_s):
