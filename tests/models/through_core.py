@@ -8,7 +8,7 @@ import torch
 from structgen.engine.core.drafts.guesser import Guesser
 from structgen.engine.ipc.messages import LogprobOptions
 from tests.engine.core.driver import Driver, spec
-from tests.engine.core.step_costs import set_step_cost
+from tests.engine.core.step_costs import set_shifts, set_step_cost
 from tests.models import tiny
 from tests.models.driver import assert_close
 
@@ -18,7 +18,7 @@ _PAGE = 4
 
 
 def check_through_core(folder, prompts, logits_of, tolerance=3e-4, **settings):
-    """Chunked prefill, batched decoding, a warm prefix cache, preemption, and right and wrong guesses.
+    """Chunked prefill, batched decoding, a warm prefix cache, preemption, right and wrong guesses, and two shifts.
 
     `prompts` are (ids, images), at least two of them and each over 36 tokens. `logits_of(index, ids)` gives
     transformers' logits at each position of that prompt with its output. The folder has a tokenizer.
@@ -60,17 +60,21 @@ def check_through_core(folder, prompts, logits_of, tolerance=3e-4, **settings):
         before = driver.call("stats").guesses
         check(drafted := run(driver, "drafted"))
         assert 0 < sum(outcome.num_drafted for outcome in drafted) < driver.call("stats").guesses - before
+
+        overlapped = set_shifts(patch)
+        check(run(driver, "in shifts"))
+        assert any(overlapped)
         driver.core._work._scheduler.audit()
 
 
 def _preempt_each_once(patch, scheduler):
     plan = scheduler.plan
 
-    def preempt_and_plan():
+    def preempt_and_plan(*args):
         for sample in list(scheduler.running):
             if sample.num_output >= 3 and not sample.num_preemptions:
                 scheduler._preempt(sample)
-        return plan()
+        return plan(*args)
 
     patch.setattr(scheduler, "plan", preempt_and_plan)
 

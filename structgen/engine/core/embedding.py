@@ -62,6 +62,9 @@ class EmbeddingStepper:
         self._totals.step_seconds += time.perf_counter() - started
         self._emit(updates)
 
+    def finish_step(self) -> None:
+        """Its steps end within `step`."""
+
     def report(self) -> None:
         """No update is held back."""
 

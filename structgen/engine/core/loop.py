@@ -89,6 +89,7 @@ class EngineCore:
                 while self._serve_commands():
                     work.step()
                     work.check_alive()
+                work.finish_step()
             for core_id in work.core_ids:
                 work.abort(core_id)
             work.report()
@@ -108,6 +109,8 @@ class EngineCore:
                     for core_id in ids:
                         work.abort(core_id)
                 case Call() as call:
+                    if call.action != "stats":
+                        work.finish_step()
                     work.report()
                     self._emit([self._answer(call)])
                 case Shutdown():

@@ -229,3 +229,6 @@ class CoreSample:
     def _own_lists(self) -> None:
         if self._shares_lists:
             self.tokens, self.page_keys, self._shares_lists = self.tokens.copy(), self.page_keys.copy(), False
+
+
+Outcomes = dict[CoreSample, Draw | Settled]  # What comes next for some samples.

@@ -2,11 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import replace
 from functools import partial
-
-from torch import Tensor
 
 from structgen.engine.config import EngineConfig
 from structgen.engine.core.binder import Binder
@@ -19,15 +17,18 @@ from structgen.engine.core.masks.table import MaskTable
 from structgen.engine.core.outbox import Outbox
 from structgen.engine.core.run.images import ImageError
 from structgen.engine.core.run.runner import Runner
-from structgen.engine.core.sample import NOTHING, CoreSample, Draw, Settled
+from structgen.engine.core.sample import NOTHING, CoreSample, Draw, Outcomes, Settled
 from structgen.engine.core.sampling.draw_queue import DrawQueue
 from structgen.engine.core.sampling.processors import LogitProcessors
 from structgen.engine.core.sampling.sampler import Sampler
-from structgen.engine.core.schedule.scheduler import Plan, Scheduler
+from structgen.engine.core.schedule.scheduler import Scheduler
+from structgen.engine.core.schedule.shifts import Shifts
 from structgen.engine.core.schedule.snapshots import Snapshots
 from structgen.engine.core.sizing import choose_num_pages, choose_sizes
+from structgen.engine.core.step import Step
 from structgen.engine.core.warmup import warm_up
 from structgen.engine.ipc.messages import CoreStats, Emit, Finish, SampleSpec
+from structgen.host.clocks import work_time
 from structgen.models.paged import PagedModel
 from structgen_grammars import GrammarCompiler
 
@@ -91,65 +92,106 @@ class Stepper:
         self._drafter = Drafter(self._scheduler, self._masks, vocabulary, sizes, num_checkpoints, self._on_gpu)
         self._timing = AcceptTiming(can_overlap=self._on_gpu)
         self._outbox = Outbox(emit)
+        self._shifts = Shifts(self._runner.clock.graph_seconds)
+        self._step: Step | None = None  # Launched and not yet drawn from. Only a shift is that between two calls.
+        self._left_some_out = False  # Whether the last step was a shift that no other followed.
         self._live: dict[str, CoreSample] = {}  # By id, from submission to the end.
         self._num_steps = self._num_audited_steps = 0
         self._step_seconds = self._stepped_at = 0.0
 
     def step(self) -> None:
-        """Plan, forward, sample, commit."""
-        started = time.perf_counter()
-        plan = self._drafter.extend(self._scheduler.plan())
-        planned = time.perf_counter()
+        """Plan, forward, sample, commit. While shifts pay, the other one is planned and launched in between."""
+        started, following = time.perf_counter(), None
         try:
-            hidden = self._runner.forward(plan) if plan.chunks else None
+            if self._step is None:
+                self._step = self._plan(self._shifts.pay and not self._left_some_out)
+                self._step.launch()
+                self._prepare_draw(self._step)
+            following = self._plan_beside(self._step)
         except ImageError as error:
+            self.finish_step()
             self._end(error.sample, Finish("error", str(error), 500, "image_data"))
             self._scheduler.drop_kv()  # The plan's pages count as written, and others may share them.
             return
-        self._drafter.catch_up(plan)
-        check = DraftCheck(plan, self._masks.guides, self._sampler, self.sizes.num_slots)
-        outcomes = self._sample(plan, hidden, check)
-        sampled = time.perf_counter()
-        self._timing.note_step(sampled - started, len(outcomes) + len(plan.drafts))
-        deadline = sampled + _COMMIT_S + _COMMIT_EACH_S * len(plan.chunks)
-        skipped = check.skip_ahead(self._outbox)
-        if foreseen := self._drafter.take_foreseen(skipped):
-            self._commit(foreseen, deadline=-math.inf)  # Their accepts are put off.
-        self._commit(outcomes | skipped, deadline)
-        while outcomes := check.next_turn(deadline):
-            self._commit(outcomes, deadline)
-        self._drafter.settle(plan, time.perf_counter() - planned)
-        if plan.drafts and hidden is not None and self._scheduler.repeats_drafts:
-            self._draws.hold_undrawn(plan, hidden)
-        if not self._on_gpu:  # A GPU is given its next pass first.
-            self._outbox.send()
+        self.finish_step(following)
         self._stepped_at = time.perf_counter()
-        self._num_steps += bool(plan.chunks)
         self._step_seconds += self._stepped_at - started
 
-    def _sample(self, plan: Plan, hidden: Tensor | None, check: DraftCheck) -> dict[CoreSample, Draw | Settled]:
-        """What comes next for each sample that is due a token. On a GPU, all before the draw overlaps the pass."""
-        due = plan.last_rows()
-        # An output that was whole from the start, being all forced or of no tokens, only waited for its prompt.
-        whole = {sample: Settled() for sample in due if sample.finish}
-        for sample in whole:
-            del due[sample]
-        self._draws.request_masks(due, check)
+    def finish_step(self, following: Step | None = None) -> None:
+        """Sample and commit the step that is under way, if one is. The device goes on with `following` meanwhile."""
+        if (step := self._step) is None:
+            return
+        outcomes = self._draws.draw(step.hidden, step.due, step.check) | step.whole
+        self._runner.wait()  # The next step overwrites this one's masks.
+        seconds = time.perf_counter() - step.launched_at
+        holds_undrawn = step.plan.drafts and self._scheduler.repeats_drafts
+        if following:
+            if holds_undrawn and step.hidden is not None:
+                step.hidden = step.hidden.clone()  # The next graph replay overwrites it.
+            following.launch()
+            seconds = self._runner.clock.last_seconds
+        self._commit_step(step, outcomes, seconds)
+        if holds_undrawn and step.hidden is not None:
+            self._draws.hold_undrawn(step.plan, step.hidden)
+        self._step = None
+        for core_id in step.aborted:
+            self.abort(core_id)
+        self._step, self._left_some_out = following, step.is_shift and not following
+        if following:
+            self._prepare_draw(following)
+        elif not self._on_gpu:  # A GPU is given its next pass first.
+            self._outbox.send()
+        self._num_steps += bool(step.plan.chunks)
+
+    def _plan(self, is_shift: bool, busy: Set[CoreSample] = frozenset()) -> Step:
+        started = work_time()
+        drafted = self._drafter.extend(self._scheduler.plan(is_shift, busy))
+        forward = self._runner.stage(drafted.plan) if drafted.plan.chunks else None
+        return Step(drafted, forward, is_shift, work_time() - started)
+
+    def _plan_beside(self, step: Step) -> Step | None:
+        """The other shift. A step whose commit draws again would wait for that one's pass, so it goes alone."""
+        if not self._shifts.pay or step.check.in_turns:
+            return None
+        busy = {*step.waiting, *self._draws.late}
+        if not self._masks.builds_only_for(busy):
+            return None
+        following = self._plan(True, busy)
+        return following if following.plan.chunks else None
+
+    def _prepare_draw(self, step: Step) -> None:
+        """All that comes before the draw and, on a GPU, overlaps the pass."""
+        plan = step.plan
+        self._drafter.catch_up(step.drafted)
+        step.check = DraftCheck(plan, self._masks.guides, self._sampler, self.sizes.num_slots)
+        self._draws.request_masks(step.due, step.check)
         self._outbox.send()
         self._drafter.learn()
         self._sampler.state.admit(plan.admitted)
         self._binder.go_on_after(plan.admitted)
-        if hidden is not None:
-            for sample in self._sampler.score_prompts(plan, hidden):
+        if step.hidden is not None:
+            for sample in self._sampler.score_prompts(plan, step.hidden):
                 self._outbox.note_scores(sample)
-        for sample in due:
+        for sample in step.due:
             if sample.num_forced:  # The text that an output opens with need not wait for a slow first mask.
                 self._outbox.note_forced(sample)
-        outcomes = self._draws.draw(hidden, due, check)
-        self._runner.wait()  # The next step overwrites this one's inputs.
-        return outcomes | whole
 
-    def _commit(self, outcomes: dict[CoreSample, Draw | Settled], deadline: float) -> None:
+    def _commit_step(self, step: Step, outcomes: Outcomes, seconds: float) -> None:
+        """Its pass and draw took so long."""
+        plan, check, started, worked = step.plan, step.check, time.perf_counter(), work_time()
+        self._timing.note_step(seconds, len(outcomes) + len(plan.drafts))
+        deadline = started + _COMMIT_S + _COMMIT_EACH_S * len(plan.chunks)
+        skipped = check.skip_ahead(self._outbox)
+        if foreseen := self._drafter.take_foreseen(step.drafted, skipped):
+            self._commit(foreseen, deadline=-math.inf)  # Their accepts are put off.
+        self._commit(outcomes | skipped, deadline)
+        while outcomes := check.next_turn(deadline):
+            self._commit(outcomes, deadline)
+        self._drafter.settle(step.drafted, seconds + time.perf_counter() - started, step.is_shift)
+        host_s = 0.0 if check.in_turns else step.planning_s + work_time() - worked
+        self._shifts.note(plan.first_rows[-1], host_s, step.is_shift)
+
+    def _commit(self, outcomes: Outcomes, deadline: float) -> None:
         """Show each drawn token to its sample's guide. The output advances by it, and by what that settles."""
         guides, timing, now = self._masks.guides, self._timing, time.perf_counter
         self._outbox.note_changes(outcomes)
@@ -173,7 +215,7 @@ class Stepper:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._scheduler.running or self._scheduler.waiting)
+        return bool(self._scheduler.running or self._scheduler.waiting or self._step)
 
     @property
     def num_graphs(self) -> int:
@@ -188,7 +230,11 @@ class Stepper:
         self._binder.bind([sample for sample in samples if sample.spec.needs_binding])
 
     def abort(self, core_id: str) -> None:
-        if sample := self._live.get(core_id):
+        if (sample := self._live.get(core_id)) is None:
+            return
+        if self._step and (sample in self._step.waiting or sample in self._draws.late):
+            self._step.aborted.append(core_id)
+        else:
             self._end(sample, Finish("abort"))
 
     def report(self) -> None:

@@ -5,7 +5,7 @@ from structgen.engine.core.run.runner import Runner
 from structgen.engine.core.sample import CoreSample
 from structgen.engine.core.sampling.sampler import DrawRow, Sampler
 from structgen.engine.core.schedule.pages import SCRATCH_PAGE
-from structgen.engine.core.schedule.scheduler import Plan
+from structgen.engine.core.schedule.plan import Plan
 from structgen.engine.core.sizing import Sizes
 from structgen.engine.ipc.messages import LogprobOptions, SampleSpec, Sampling
 
@@ -23,7 +23,7 @@ def warm_up(runner: Runner, sampler: Sampler, masks: MaskTable, sizes: Sizes) ->
     ):
         for length in sorted({1, num_tokens // num_sequences}):
             samples = _samples(SampleSpec("", [0] * length, _SAMPLINGS[0]), num_sequences, sizes)
-            hidden = runner.forward(Plan([(sample, 0, length) for sample in samples]))
+            hidden = runner.stage(Plan([(sample, 0, length) for sample in samples]))()
             runner.wait()
         masks.write({slot: bytes(masks.rows[0].nbytes) for slot in range(num_sequences)})
         for sampling in _SAMPLINGS:

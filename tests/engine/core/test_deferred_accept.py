@@ -12,7 +12,7 @@ from structgen.engine.ipc.messages import LogprobOptions
 from structgen_grammars import MaskFiller
 from structgen_grammars.backends.parses.matcher import ParsesMatcher, ParsesProgram
 from tests.engine.core.driver import Driver, spec
-from tests.engine.core.step_costs import set_step_cost
+from tests.engine.core.step_costs import set_shifts, set_step_cost
 from tests.engine.core.test_constraints import PROMPT, RECORD
 
 
@@ -45,8 +45,13 @@ def test_deferring_every_accept_changes_no_output(driver, lower, tokenizer, monk
     assert deferred == at_once and fewer_steps < steps
 
 
-def test_forced_text_that_is_found_late_survives_preemption(driver, tiny_model_dir, lower, tokenizer, monkeypatch):
+@pytest.mark.parametrize("in_shifts", [False, True])
+def test_forced_text_that_is_found_late_survives_preemption(
+    driver, tiny_model_dir, lower, tokenizer, monkeypatch, in_shifts
+):
     expected = summary(driver.run(*specs(lower, tokenizer)))
+    if in_shifts:
+        set_shifts(monkeypatch)
     fill = MaskFiller.fill
     monkeypatch.setattr(AcceptTiming, "defers", lambda *_: True)
     monkeypatch.setattr(PassClock, "time_left", lambda *_: 0)

@@ -18,7 +18,7 @@ from structgen.engine.ipc.messages import LogprobOptions
 from structgen_grammars import Constraint, GrammarCompiler
 from structgen_grammars.matching.memo.matcher import MemoMatcher
 from tests.engine.core.driver import Driver, spec
-from tests.engine.core.step_costs import set_step_cost
+from tests.engine.core.step_costs import set_shifts, set_step_cost
 from tests.engine.core.test_constraints import PROMPT, RECORD
 from tests.models import tiny
 
@@ -163,6 +163,15 @@ def test_a_mixed_batch_with_few_pages_and_deferred_accepts(expected, start, case
     assert 0 < num_drafted(found) < stats.guesses and stats.preemptions > 0 and stats.used_pages == 0
 
 
+@pytest.mark.parametrize("pool", [96, 4096])
+def test_two_shifts_change_no_output(expected, start, cases, monkeypatch, pool):
+    overlapped = set_shifts(monkeypatch)
+    with start(max_total_tokens=pool, chunked_prefill_size=16) as driver:
+        found, stats = driver.run(*(make(1) for make in cases.values())), driver.call("stats")
+    assert visible(found) == [each[-1] for each in expected.values()]
+    assert 0 < num_drafted(found) < stats.guesses and stats.used_pages == 0 and sum(overlapped) > 5
+
+
 def test_a_processor_never_sees_a_wrong_guess(plain, drafting, cases):
     def make(seed):
         made = cases["filtered"](seed)
@@ -224,9 +233,9 @@ def test_a_stalled_or_failing_mask_costs_only_the_draft(expected, drafting, case
             step_is_over.wait(60)
         raise ZeroDivisionError
 
-    def settle(self, plan, seconds):
-        plain_settle(self, plan, seconds)
-        if plan.drafts:
+    def settle(self, step, *args):
+        plain_settle(self, step, *args)
+        if step.plan.drafts:
             step_is_over.set()
 
     step_is_over, plain_apply, plain_settle = threading.Event(), Endings.apply, drafter.Drafter.settle

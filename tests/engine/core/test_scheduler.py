@@ -92,6 +92,40 @@ def test_random_traffic_reads_the_right_keys_and_loses_no_page(seed):
     assert under_test.pool.num_available == under_test.pool.capacity
 
 
+@pytest.mark.parametrize("seed", range(30))
+def test_a_shift_leaves_the_busy_alone_and_all_get_their_turn(seed):
+    rng = random.Random(seed)
+    under_test = scheduler(
+        num_slots=rng.randint(2, 8),
+        num_pages=rng.choice([14, 24, 200]),
+        chunk_size=rng.choice([5, 64]),
+        rope_switch=rng.choice([None, 14]),
+    )
+    prompts = [[7] * rng.randint(0, 16) + [number] for number in range(30)]
+    waiting = [sample(prompt, rng.randint(1, 16), request=rng.choice("aab ").strip()) for prompt in prompts]
+    model, busy, rested, num_shifts = PretendModel(), {}, set(), 0
+    while waiting or under_test.running or under_test.waiting:
+        if waiting and rng.random() < 0.5:
+            under_test.add(waiting.pop())
+        before = set(under_test.running)
+        plan = under_test.plan(bool(busy) or not rested, busy.keys())
+        assert all((each.slot, each.pages) == seat for each, seat in busy.items())
+        taken = {each for each, _, _ in plan.chunks}
+        assert taken.isdisjoint(busy)
+        num_shifts += bool(busy and taken)
+        left_out = (before & set(under_test.running)) - taken - busy.keys()
+        assert not (taken and left_out & rested and busy and len(busy) * 2 >= len(before))
+        rested = left_out
+        model.run(plan)
+        for each in busy:
+            each.tokens += [7] * min(rng.choice([1, 1, 6]), each.room)
+            if not each.room:
+                under_test.remove(each)
+        busy = {each: (each.slot, each.pages.copy()) for each in plan.last_rows()}
+        under_test.audit()
+    assert num_shifts and under_test.pool.num_available == under_test.pool.capacity
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_no_chunk_ends_within_an_image_that_is_seen_both_ways_and_a_step_runs_over_by_one_at_most(seed):
     rng, chunk_size, image_size = random.Random(seed), [1, 5, 16, 40][seed % 4], 12

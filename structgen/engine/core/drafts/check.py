@@ -9,11 +9,9 @@ from structgen.engine.core.masks.endings import has_own_endings
 from structgen.engine.core.masks.guide import Guide
 from structgen.engine.core.masks.table import NO_MASK
 from structgen.engine.core.outbox import Outbox
-from structgen.engine.core.sample import CoreSample, Draw, Settled
+from structgen.engine.core.sample import CoreSample, Draw, Outcomes, Settled
 from structgen.engine.core.sampling.sampler import DrawBatch, DrawRow, Draws, Sampler
-from structgen.engine.core.schedule.scheduler import Plan
-
-_Outcomes = dict[CoreSample, Draw | Settled]
+from structgen.engine.core.schedule.plan import Plan
 
 
 class DraftCheck:
@@ -55,9 +53,9 @@ class DraftCheck:
         """The step's batches, and what was drawn from them. The draws at checkpoints are taken out of `draws`."""
         self._batches, self._draws = batches, {row: draws.pop(row) for row in self.rows if row in draws}
 
-    def skip_ahead(self, outbox: Outbox) -> _Outcomes:
+    def skip_ahead(self, outbox: Outbox) -> Outcomes:
         """Give the samples that need no turns their right guesses. The draw after those is still to be committed."""
-        outcomes: _Outcomes = {}
+        outcomes: Outcomes = {}
         for sample, rows in list(self._open.items()):
             draft, guide = self._drafts[sample], self._guides[sample]
             if not rows or guide.budget or _depends_on_output(sample):
@@ -80,13 +78,13 @@ class DraftCheck:
             del self._open[sample]
         return outcomes
 
-    def next_turn(self, deadline: float) -> _Outcomes:
+    def next_turn(self, deadline: float) -> Outcomes:
         """What comes next for each sample that is still on its draft. Commit it before asking again.
 
         After the deadline only those go on that have got no draw yet.
         """
         is_late = time.perf_counter() > deadline
-        outcomes: _Outcomes = {}
+        outcomes: Outcomes = {}
         due: list[DrawRow] = []
         for sample, rows in list(self._open.items()):
             draft = self._drafts[sample]

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from structgen.engine.core.drafts.account import GUESS_S, Account, Ledger, Terms
@@ -14,8 +15,9 @@ from structgen.engine.core.drafts.trail import Trail
 from structgen.engine.core.drafts.walk import write_draft
 from structgen.engine.core.masks.builder import MaskBuilder
 from structgen.engine.core.masks.guide import Guide
-from structgen.engine.core.sample import CoreSample, Draw, Settled
-from structgen.engine.core.schedule.scheduler import Plan, Scheduler
+from structgen.engine.core.sample import CoreSample, Draw, Outcomes
+from structgen.engine.core.schedule.plan import Plan
+from structgen.engine.core.schedule.scheduler import Scheduler
 from structgen.engine.core.sizing import Sizes
 from structgen.host.clocks import work_time
 from structgen_grammars import Vocabulary
@@ -36,6 +38,17 @@ class _Written(NamedTuple):
     foresight: Foresight | None
     num_guesses: int
     seconds: float
+
+
+@dataclass
+class Drafted:
+    """A step's plan with its drafts, and what the drafter needs of them again."""
+
+    plan: Plan
+    terms: Terms
+    written: dict[CoreSample, _Written] = field(default_factory=dict)
+    lessons: list[tuple[Lesson, CoreSample]] = field(default_factory=list)
+    overrun_s: float = 0.0  # Of the share of the step that catching up may take.
 
 
 class Drafter:
@@ -63,71 +76,66 @@ class Drafter:
         self._accounts: dict[CoreSample, Account] = {}
         self._guessers: dict[CoreSample, Guesser] = {}  # Of those that have been tried.
         self._given_up: set[CoreSample] = set()
-        self._written: dict[CoreSample, _Written] = {}  # In this step, though a sample may have ended since.
-        self._spent: dict[CoreSample, _Written] = {}  # The same of the last, since freeing forks takes time too.
+        self._settled: list[Drafted] = []  # Kept until `learn`, since freeing their forks takes time too.
         self._ended: list[CoreSample] = []  # Whose outputs are still to be kept.
-        self._lessons: list[tuple[Lesson, CoreSample]] = []  # Of this step.
-        self._due_lessons: list[tuple[Lesson, CoreSample]] = []  # Of steps that have been committed.
-        self._overrun_s = 0.0  # Of that share, in this step.
-        self._num_steps = 0
+        self._num_rounds = 0.0  # In each, every running sample has had a step.
 
-    def extend(self, plan: Plan) -> Plan:
+    def extend(self, plan: Plan) -> Drafted:
         """The plan with drafts after some of those chunks that end in a draw."""
-        self._spent, self._written = self._written, {}
+        step = Drafted(plan, terms := self._terms(plan))
         if not plan.chunks or not self._num_checkpoints:
-            return plan
-        terms = self._terms(plan)
+            return step
         if terms.num_tokens <= 0 or terms.hit_s < _TRY_S or not terms.pays(_BEST_CHANCE, 1):
-            return plan
+            return step
         self._keep_outputs()
         ends = (sample for sample, _, end in plan.chunks if end == len(sample.tokens) and not sample.finish)
         guides = list(self._masks.at_ease(sample for sample in ends if self._is_due(sample, terms)))
-        drafts = self._write_all(guides, terms)
-        return self._scheduler.add_drafts(plan, drafts) if drafts else plan
+        if drafts := self._write_all(step, guides):
+            step.plan = self._scheduler.add_drafts(plan, drafts)
+        return step
 
-    def catch_up(self, plan: Plan) -> None:
+    def catch_up(self, step: Drafted) -> None:
         """Once the pass is under way, give the checkpoints that were foreseen their forks."""
-        if not plan.drafts:
+        if not (plan := step.plan).drafts:
             return
         started, cost = work_time(), self._cost
         deadline = time.perf_counter() + _HOST_SHARE * cost.fixed_s
         for sample, draft in plan.drafts.items():
             try:
-                self._written[sample].trail.catch_up(deadline)
+                step.written[sample].trail.catch_up(deadline)
             except BaseException as error:
                 self._give_up(sample, error)
                 del draft.offsets[len(draft.matchers) :]
         free_s = _FREE_SHARE * (cost.fixed_s + plan.first_rows[-1] * cost.token_s)
-        self._overrun_s = max(0.0, work_time() - started - free_s)
+        step.overrun_s = max(0.0, work_time() - started - free_s)
 
-    def take_foreseen(self, outcomes: dict[CoreSample, Draw | Settled]) -> dict[CoreSample, Draw | Settled]:
+    def take_foreseen(self, step: Drafted, outcomes: Outcomes) -> Outcomes:
         """Take out the draws that no matcher need see yet, since the next draft will open with what they force."""
-        taken: dict[CoreSample, Draw | Settled] = {}
-        for sample, (_, account, foresight, _, _) in self._written.items():
+        taken: Outcomes = {}
+        for sample, (_, account, foresight, _, _) in step.written.items():
             if foresight and account.period == 1 and isinstance(draw := outcomes.get(sample), Draw):
                 foreseen = foresight.at(Place(sample, len(sample.tokens), self._vocabulary).spot(draw.token))
                 if not (foreseen and foreseen.finish):
                     taken[sample] = outcomes.pop(sample)
         return taken
 
-    def settle(self, plan: Plan, seconds: float) -> None:
+    def settle(self, step: Drafted, seconds: float, is_shift: bool) -> None:
         """Book a step that has been committed, which took so long once it was planned."""
-        if not plan.chunks or not self._num_checkpoints:
+        if not (plan := step.plan).chunks or not self._num_checkpoints:
             return
         if plan.drafts:
-            self._book(plan)
+            self._book(step)
             self._scheduler.drop_drafts(plan)
-        self._due_lessons += self._lessons
-        self._lessons.clear()
+        self._settled.append(step)
         self._cost.note(plan.first_rows[-1], seconds)
-        self._num_steps += 1
+        self._num_rounds += 0.5 if is_shift else 1
 
     def learn(self) -> None:
         """Score the clues of earlier steps, and keep their outputs. No pass has to wait for that."""
-        for lesson, sample in self._due_lessons:
-            lesson.learn(sample.tokens)
-        self._due_lessons.clear()
-        self._spent = {}
+        for step in self._settled:
+            for lesson, sample in step.lessons:
+                lesson.learn(sample.tokens)
+        self._settled.clear()
         self._keep_outputs()
 
     def retire(self, sample: CoreSample) -> None:
@@ -151,7 +159,7 @@ class Drafter:
         """Drafts never make a step too large for the CUDA graph that it could have had."""
         num_tokens, sizes, cost = plan.first_rows[-1], self._sizes, self._cost
         most = sizes.graph_tokens if num_tokens <= sizes.graph_tokens else sizes.max_step_tokens
-        hit_s, seconds = cost.fixed_s / len(plan.chunks), _HOST_SHARE * cost.fixed_s
+        hit_s, seconds = cost.fixed_s / max(1, len(plan.chunks)), _HOST_SHARE * cost.fixed_s
         repeats = self._scheduler.repeats_drafts
         return Terms(hit_s, cost.token_s, most - num_tokens, self._num_checkpoints, seconds, repeats)
 
@@ -161,11 +169,12 @@ class Drafter:
                 self._given_up.add(sample)  # Its matcher may compute a mask to take a guess, and the loop would wait.
             ledger = Ledger() if sample.spec.prediction else self._histories.of(sample.spec).ledger
             account = self._accounts[sample] = Account(ledger, terms)
-        return self._num_steps % account.period == 0 and sample not in self._given_up
+        return int(self._num_rounds) % account.period == 0 and sample not in self._given_up
 
-    def _write_all(self, guides: list[Guide], terms: Terms) -> dict[CoreSample, Draft]:
+    def _write_all(self, step: Drafted, guides: list[Guide]) -> dict[CoreSample, Draft]:
         """Each gets an equal part of the time and the checkpoints that those before it have left."""
         drafts: dict[CoreSample, Draft] = {}
+        terms = step.terms
         num_tokens, num_checkpoints = terms.num_tokens, terms.num_checkpoints
         is_hurried = self._overlaps and terms.hit_s < _HURRY_BELOW_S
         end, worked = time.perf_counter() + terms.seconds, work_time()
@@ -186,11 +195,11 @@ class Drafter:
             except BaseException as error:  # A panic in native code is no Exception.
                 self._give_up(sample, error)
                 continue
-            self._lessons.append((guesser.take_lesson(), sample))
+            step.lessons.append((guesser.take_lesson(), sample))
             started, worked, draft = worked, work_time(), trail.draft
             if draft.tokens:
                 drafts[sample] = draft
-                self._written[sample] = _Written(trail, account, foresight, len(draft.offsets) - 1, worked - started)
+                step.written[sample] = _Written(trail, account, foresight, len(draft.offsets) - 1, worked - started)
                 num_tokens, num_checkpoints = num_tokens - len(draft.tokens), num_checkpoints - len(draft.offsets)
             else:
                 account.book(worked - started, terms)
@@ -207,12 +216,12 @@ class Drafter:
         guesser.history.refresh(num_together)
         return guesser
 
-    def _book(self, plan: Plan) -> None:
+    def _book(self, step: Drafted) -> None:
         """What the model and the matcher did for a right guess they would have done anyway."""
-        terms = self._terms(plan)
+        plan, terms = step.plan, step.terms
         for sample, draft in plan.drafts.items():
-            _, account, _, num_guesses, seconds = self._written[sample]
-            seconds += self._overrun_s / len(plan.drafts)
+            _, account, _, num_guesses, seconds = step.written[sample]
+            seconds += step.overrun_s / len(plan.drafts)
             self.num_guesses += num_guesses
             if not draft.num_reached:
                 account.write_off(seconds + terms.hit_s)

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from operator import attrgetter
 from queue import Empty, SimpleQueue
@@ -77,16 +77,22 @@ class MaskBuilder:
             self._receive(built, _IDLE_WAIT_S)  # The loop has nothing else to do, and must not spin.
         while not self._results.empty():
             self._receive(built, 0)
+        self._fresh.clear()
         return built
 
     def at_ease(self, samples: Iterable[CoreSample]) -> Iterator[Guide]:
-        """Their guides whose next mask should be a quick and plain one, and for whose lock no thread is at work."""
-        held = set(map(lock_of, self._building))
+        """Their guides whose next mask should be a quick and plain one, and whose lock no slow or late one holds."""
+        held = {lock_of(guide) for guide in self._building if guide.is_slow or guide not in self._fresh}
         for guide in map(self.guides.__getitem__, samples):
             if guide.thought and guide.thought.is_near:
                 continue
             if not (guide.is_slow or guide.is_in_doubt or guide.stays_off_loop or (held and lock_of(guide) in held)):
                 yield guide
+
+    def builds_only_for(self, samples: Container[CoreSample]) -> bool:
+        """Whether `collect` can have news for no other live sample."""
+        owed = (guide.sample for guide in self._building if guide.num_ahead is None)
+        return all(sample in samples or sample not in self.guides for sample in owed)
 
     def check_alive(self) -> None:
         """Raise if a thread is gone, since the masks that it owes would never come."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from structgen.engine.core.run.transfer import upload
 from structgen.engine.core.sample import CoreSample
-from structgen.engine.core.schedule.scheduler import Plan
+from structgen.engine.core.schedule.plan import Plan
 from structgen.models.batch import ForwardBatch
 from structgen.models.paged import PagedModel
 
@@ -35,7 +35,6 @@ class StepImages:
                 for image in sample.spec.images:
                     if start <= image.positions[-1] and (end > image.positions[0] or sample.rope_shift):
                         return True
-        self._open = {}
         return False
 
     def add_to(self, batch: ForwardBatch, plan: Plan) -> ForwardBatch:

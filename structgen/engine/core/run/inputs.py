@@ -1,13 +1,13 @@
 """Lays a plan out as the tensors of a forward pass."""
 
 from functools import lru_cache
-from itertools import accumulate, pairwise
+from itertools import accumulate, cycle, pairwise
 
 import numpy as np
 import torch
 
 from structgen.engine.core.run.transfer import upload
-from structgen.engine.core.schedule.scheduler import Plan
+from structgen.engine.core.schedule.plan import Plan
 from structgen.engine.core.schedule.snapshots import own_row
 from structgen.models.batch import ForwardBatch
 from structgen_kernels.layouts import AttentionBatch, StateBatch
@@ -38,9 +38,11 @@ class StepInputs:
         device: torch.device,
     ) -> None:
         size = _offsets(max_tokens, num_slots)[-1]
-        self._host = torch.zeros(size, dtype=torch.int32, pin_memory=device.type == "cuda")
-        self._array = self._host.numpy()
-        self._packed = self._host.to(device)
+        on_gpu = device.type == "cuda"
+        # A GPU has two on the host, since a step may be written while the copy of the last is still queued.
+        hosts = [torch.zeros(size, dtype=torch.int32, pin_memory=on_gpu) for _ in range(1 + on_gpu)]
+        self._hosts = cycle([(host, host.numpy()) for host in hosts])
+        self._packed = hosts[0].to(device)
         num_cells = _SPARE_CELLS + num_slots * -(-context_length // page_size)
         self._cells = torch.zeros(num_cells, dtype=torch.int32, device=device)
         self._page_table = self._cells[_SPARE_CELLS:].view(num_slots, -1)
@@ -67,7 +69,7 @@ class StepInputs:
         )
 
     def write(self, plan: Plan, num_tokens: int, num_sequences: int) -> None:
-        """Send a plan to the device, padded to this shape. The device must be done with the last one."""
+        """Send a plan to the device, padded to this shape. The device must be done with all but the last one."""
         page_size = self._page_size
         input_ids: list[int] = []
         positions: list[int] = []
@@ -94,13 +96,13 @@ class StepInputs:
         if self._has_states:
             sections += _state_rows(plan)
 
-        *starts, size = _offsets(num_tokens, num_sequences)
+        (*starts, size), (host, array) = _offsets(num_tokens, num_sequences), next(self._hosts)
         # Padding is token 0 at position 0, stored in the scratch page. numpy's own fill would give up the GIL.
-        self._array.data.cast("B")[: 4 * size] = bytes(4 * size)
+        array.data.cast("B")[: 4 * size] = bytes(4 * size)
         for offset, values in zip(starts, sections, strict=False):
-            self._array[offset : offset + len(values)] = values
-        if self._packed is not self._host:
-            self._packed[:size].copy_(self._host[:size], non_blocking=True)
+            array[offset : offset + len(values)] = values
+        if self._packed is not host:
+            self._packed[:size].copy_(host[:size], non_blocking=True)
 
     def update_page_table(self) -> None:
         """Set the entries that `write` sent. A graph captures this, which saves each step a launch."""

@@ -1,4 +1,4 @@
-"""Tells how long a step should wait for its masks."""
+"""Times the passes on a GPU, which tells how long a step should wait for its masks."""
 
 import time
 
@@ -16,7 +16,8 @@ class PassClock:
         self._timed = device.type == "cuda"
         # Two pairs, so that the last pass can be read once the next is under way.
         self._events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(2 * self._timed)]
-        self._seconds: dict[int | None, float] = {}
+        self.graph_seconds: dict[int, float] = {}  # By the graph's number of tokens.
+        self.last_seconds = 0.0  # Of the pass before the one that was launched last.
         self._size: int | None = None
         self._launched = 0.0
 
@@ -25,15 +26,17 @@ class PassClock:
             self._events.reverse()
             self._events[0][0].record()
 
-    def stop(self, graph_size: int | None) -> None:
-        """Call once the pass is launched, with None if it replays no graph."""
+    def stop(self, graph_size: int) -> None:
+        """Call once the pass is launched, with 0 if it replays no graph."""
         self._launched = time.perf_counter()
         if not self._timed:
             return
         (_, end), (last_start, last_end) = self._events
         end.record()
         if self._size is not None and last_end.query():
-            self._seconds[self._size] = last_start.elapsed_time(last_end) / 1e3
+            self.last_seconds = last_start.elapsed_time(last_end) / 1e3
+            if self._size:
+                self.graph_seconds[self._size] = self.last_seconds
         self._size = graph_size
 
     def time_left(self, missing_share: float) -> float:
@@ -44,7 +47,7 @@ class PassClock:
         elapsed = time.perf_counter() - self._launched
         if not self._timed:
             return _GRACE_S - elapsed
-        if (seconds := self._seconds.get(self._size)) is not None:
+        if self._size and (seconds := self.graph_seconds.get(self._size)):
             return (_WAITING_SHARE + missing_share) * seconds - elapsed
         if not self._events[0][1].query():
             return _POLL_S

@@ -1,7 +1,9 @@
 """Runs a plan through the model, by CUDA graph where there is one."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,7 +13,7 @@ from structgen.engine.core.run.images import StepImages
 from structgen.engine.core.run.inputs import StepInputs
 from structgen.engine.core.run.pass_clock import PassClock
 from structgen.engine.core.run.transfer import upload
-from structgen.engine.core.schedule.scheduler import Plan
+from structgen.engine.core.schedule.plan import Plan
 from structgen.engine.core.sizing import Sizes
 from structgen.models.batch import ForwardBatch
 from structgen.models.graphs import StepGraphs
@@ -59,30 +61,19 @@ class Runner:
         except RuntimeError as error:
             logger.warning("Capturing CUDA graphs failed, so the model runs eagerly, which is slower: %s", error)
 
-    def forward(self, plan: Plan) -> Tensor:
-        """Start the forward pass. The plan's tokens lead the returned hidden states, in its order.
+    def stage(self, plan: Plan) -> Callable[[], Tensor]:
+        """Send a plan's inputs, behind any pass that is under way. Gives what starts its own, once that is drawn from.
 
-        Only the rows that end a chunk or precede a draft or a checkpoint mean anything, unless a prompt is scored.
+        The plan's tokens lead the hidden states that this returns, in its order. Only the rows that end a chunk or
+        precede a draft or a checkpoint mean anything, unless a prompt is scored.
         """
-        hidden, size = self._launch(plan)
-        self.clock.stop(size)
-        return hidden
-
-    def wait(self) -> None:
-        """Block until the device is idle."""
-        if self._model.device.type == "cuda":
-            torch.cuda.current_stream().synchronize()
-
-    def _launch(self, plan: Plan) -> tuple[Tensor, int | None]:
-        """The hidden states, and the size of the graph that gives them, if one does."""
         num_tokens = plan.first_rows[-1]
         self.num_tokens += num_tokens
         has_images = self._images.matter_to(plan)
         if not has_images and self._graphs and (size := self._graphs.bucket(num_tokens)):
             self._inputs.write(plan, size, min(size, self._sizes.num_slots))
             self.num_graph_steps += 1
-            self.clock.start()
-            return self._graphs.replay(size), size
+            return partial(self._launch, partial(self._graphs.replay, size), size)
         self._inputs.write(plan, num_tokens, len(plan.chunks))
         batch = self._inputs.batch(num_tokens, len(plan.chunks))
         if has_images:
@@ -91,8 +82,18 @@ class Runner:
             wanted = {row - 1 for row in plan.first_rows[1:]}
             wanted.update(plan.rows_before_drafts.values(), *plan.checked_rows().values())
             batch = replace(batch, wanted_rows=upload(sorted(wanted), np.int64, self._model.device))
+        return partial(self._launch, partial(self._run, batch), 0)
+
+    def wait(self) -> None:
+        """Block until the device is idle."""
+        if self._model.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
+
+    def _launch(self, forward: Callable[[], Tensor], graph_size: int) -> Tensor:
         self.clock.start()
-        return self._run(batch), None
+        hidden = forward()
+        self.clock.stop(graph_size)
+        return hidden
 
     def _run(self, batch: ForwardBatch) -> Tensor:
         self._inputs.update_page_table()

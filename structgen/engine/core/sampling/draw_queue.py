@@ -1,5 +1,7 @@
 """Pairs each sample's last hidden state with its mask, in the same step or, for a slow mask, a later one."""
 
+from collections.abc import KeysView
+
 import torch
 from torch import Tensor
 
@@ -7,9 +9,9 @@ from structgen.engine.core.drafts.check import DraftCheck
 from structgen.engine.core.masks.builder import MaskBuilder
 from structgen.engine.core.masks.table import NO_MASK, MaskTable
 from structgen.engine.core.run.pass_clock import PassClock
-from structgen.engine.core.sample import CoreSample, Draw, Settled
+from structgen.engine.core.sample import CoreSample, Draw, Outcomes, Settled
 from structgen.engine.core.sampling.sampler import DrawRow, Sampler
-from structgen.engine.core.schedule.scheduler import Plan
+from structgen.engine.core.schedule.plan import Plan
 
 
 class DrawQueue:
@@ -32,15 +34,18 @@ class DrawQueue:
         # A late one's mask is under way, unless its draw was taken back.
         self._builder.request([*due, *self._late], check.forks)
 
+    @property
+    def late(self) -> KeysView[CoreSample]:
+        """Those that the next `draw` takes up again. From `request_masks` on, none may end or be preempted."""
+        return self._late.keys()
+
     def hold_undrawn(self, plan: Plan, hidden: Tensor) -> None:
         """Count as late each sample whose draft brought it no token, and which will not repeat its last one."""
         for sample, row in plan.rows_before_drafts.items():
             if sample.awaits_draw:
                 self._late[sample] = hidden[row : row + 1].clone()
 
-    def draw(
-        self, hidden: Tensor | None, due: dict[CoreSample, int], check: DraftCheck
-    ) -> dict[CoreSample, Draw | Settled]:
+    def draw(self, hidden: Tensor | None, due: dict[CoreSample, int], check: DraftCheck) -> Outcomes:
         """What comes next for each sample whose mask is not late. The draws for drafts go to `check`."""
         first_late = 0 if hidden is None else len(hidden)
         indices = due | {sample: index for index, sample in enumerate(self._late, first_late)}
@@ -50,7 +55,7 @@ class DrawQueue:
         batches = [] if hidden is None else self._sampler.prepare(hidden, [*rows.values(), *check.rows], check.in_turns)
 
         ready = {row for row in rows.values() if row.mask_row == NO_MASK}
-        outcomes: dict[CoreSample, Draw | Settled] = {}
+        outcomes: Outcomes = {}
         masks: dict[int, bytes] = {}
         all_built = self._builder.collect(self._clock, len(ready) + len(check.rows) - len(check.forks))
         for guide, built in all_built.items():

@@ -15,7 +15,7 @@ from structgen.engine.core.sample import CoreSample, Draw
 from structgen.engine.core.sampling.logprobs import read_confidence, read_logprobs
 from structgen.engine.core.sampling.processors import LogitProcessors
 from structgen.engine.core.sampling.state import SamplerState
-from structgen.engine.core.schedule.scheduler import Plan
+from structgen.engine.core.schedule.plan import Plan
 from structgen.engine.ipc.messages import Finish
 from structgen.models.paged import PagedModel
 from structgen_kernels import adjust_logits, apply_token_bitmask, layouts, sample_tokens

@@ -1,20 +1,17 @@
 """Decides which tokens of which samples go through the model next. No tensors here."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import accumulate, islice
+from itertools import islice
 
 from structgen.engine.core.drafts.draft import Draft
 from structgen.engine.core.sample import NO_SLOT, CoreSample
 from structgen.engine.core.schedule.line import WaitingLine
 from structgen.engine.core.schedule.pages import PagePool
+from structgen.engine.core.schedule.plan import Chunk, NewPages, Plan
 from structgen.engine.core.schedule.prefix_cache import PrefixCache
-from structgen.engine.core.schedule.snapshots import Move, Snapshots
-
-Chunk = tuple[CoreSample, int, int]  # The start and end of the sample's tokens that a step computes.
-NewPages = tuple[int, int, list[int]]  # A slot, the first column of its page table row to set, and the pages.
+from structgen.engine.core.schedule.snapshots import Snapshots
 
 _MUCH = 8
 _MIN_CHUNK = 32
@@ -22,60 +19,30 @@ _NEXT_IN_LINE = 4  # Requests whose prompts a new sample's snapshots are planned
 _PAGES_PER_STEP = 16_384  # Admitted. A cached prompt uses up no tokens, but each of its pages takes time.
 
 
-@dataclass(frozen=True)
-class Plan:
-    """One step, as a flat batch. A chunk is part of a prompt, or a drawn token with the forced text after it.
-
-    The chunk of a sample with a draft goes on past that sample's last token.
-    """
-
-    chunks: Sequence[Chunk] = ()
-    admitted: Sequence[CoreSample] = ()  # New to their slots.
-    new_pages: Sequence[NewPages] = ()
-    drafts: Mapping[CoreSample, Draft] = field(default_factory=dict)
-    state_moves: Mapping[CoreSample, Move] = field(default_factory=dict)  # All other states stay in their slots' rows.
-
-    @cached_property
-    def first_rows(self) -> list[int]:
-        """Where each chunk starts among the step's tokens, and then their number."""
-        return [0, *accumulate([end - start for _, start, end in self.chunks])]
-
-    def last_rows(self) -> dict[CoreSample, int]:
-        """The last row of each sample that has no token left to compute, and no draft."""
-        ends = zip(self.chunks, self.first_rows[1:], strict=True)
-        return {sample: row - 1 for (sample, _, end), row in ends if end == len(sample.tokens)}
-
-    @cached_property
-    def rows_before_drafts(self) -> dict[CoreSample, int]:
-        """For each sample with a draft, the row of its own last token."""
-        ends = zip(self.chunks if self.drafts else (), self.first_rows[1:], strict=False)
-        return {
-            sample: row - 1 - len(draft.tokens) for (sample, _, _), row in ends if (draft := self.drafts.get(sample))
-        }
-
-    def checked_rows(self) -> dict[CoreSample, list[int]]:
-        """For each sample with a draft, the row before each of its checkpoints."""
-        before = self.rows_before_drafts
-        return {sample: [row + offset for offset in self.drafts[sample].offsets] for sample, row in before.items()}
-
-
 @dataclass(slots=True)
 class _Sketch:
     """A plan in the making. A sample that has its chunk may have offered pages to others, so it cannot be preempted."""
 
+    busy: Set[CoreSample]  # In an earlier step that is not committed yet. They cannot be preempted either.
+    resting: Set[CoreSample]  # Running samples that sit this step out, the busy ones among them.
     chunks: dict[CoreSample, Chunk] = field(default_factory=dict)
     admitted: list[CoreSample] = field(default_factory=list)
     new_pages: dict[int, NewPages] = field(default_factory=dict)  # By slot.
     pages_looked_up: int = 0
     num_scored: int = 0
 
+    def __contains__(self, sample: object) -> bool:
+        """Whether the sample must keep its slot and pages."""
+        return sample in self.chunks or sample in self.busy
+
 
 class Scheduler:
     """Continuous batching, in the order of the WaitingLine, with preemption by recompute.
 
-    Every running sample gets at least one token in each step. Prompt chunks and forced text share `chunk_size` further
-    tokens, oldest first, so a long prompt slows the others' streams by a bounded amount. At most `max_scored` of those
-    get prompt logprobs. Attention costs more the further a prompt has got, so past `deep_position` they are fewer.
+    Every running sample gets at least one token in each step, or in every other one while they go in two shifts.
+    Prompt chunks and forced text share `chunk_size` further tokens, oldest first, so a long prompt slows the others'
+    streams by a bounded amount. At most `max_scored` of those get prompt logprobs. Attention costs more the further a
+    prompt has got, so past `deep_position` they are fewer.
     An image whose tokens all see each other is never cut: a step runs over by one such, and the others wait.
 
     A sample may pass what is _MUCH times its length. It then gets up to half of the step's tokens, or pages that the
@@ -129,14 +96,25 @@ class Scheduler:
                 self._cache.publish(sample)  # What its last draft got right.
             self._release(sample)
 
-    def plan(self) -> Plan:
-        """Plan a step and count its tokens as computed: the caller must run it."""
+    def plan(self, is_shift: bool = False, busy: Set[CoreSample] = frozenset()) -> Plan:
+        """Plan a step and count its tokens as computed: the caller must run it.
+
+        A shift has at most half of the running samples, and any new ones. If some are `busy`, it has none of those,
+        and is empty unless the pool has room for the others' new tokens.
+        """
+        resting = busy
+        if is_shift:
+            others = [sample for sample in self.running if sample not in busy]
+            resting = {*busy, *others[-(-len(self.running) // 2) :]}
         if self._rope_switch:
             for sample in self.running[::-1]:
-                if self._position_offset(sample) != sample.position_offset:
+                if self._position_offset(sample) != sample.position_offset and sample not in resting:
                     self._preempt(sample)
-        sketch, preemptions = _Sketch(), self.num_preemptions
-        for sample in [sample for sample in self.running if len(sample.tokens) > len(sample.pages) * self._page_size]:
+        sketch, preemptions, size = _Sketch(busy, resting), self.num_preemptions, self._page_size
+        grown = [each for each in self.running if len(each.tokens) > len(each.pages) * size and each not in resting]
+        if busy and sum(self._pages_for(sample) - len(sample.pages) for sample in grown) > self.pool.num_available:
+            return Plan()
+        for sample in grown:
             self._grow(sample, sketch)
         all_fit = self._share_tokens(sketch, may_admit=self.num_preemptions == preemptions)
         chunks = self._all_chunks(sketch, all_fit)
@@ -201,7 +179,7 @@ class Scheduler:
         behind = {
             sample: self._reach(sample, sketch) - sample.num_computed - 1 if sample.prompt_logprobs else lag
             for sample in self.running
-            if (lag := len(sample.tokens) - sample.num_computed - 1) > 0
+            if (lag := len(sample.tokens) - sample.num_computed - 1) > 0 and sample not in sketch.resting
         }
         budget, backlog = self._budget(behind), sum(behind.values())
         if backlog < budget:
@@ -226,10 +204,12 @@ class Scheduler:
 
     def _all_chunks(self, sketch: _Sketch, all_fit: bool) -> list[Chunk]:
         """Give the other samples what they lack, or one token. Most get theirs here, while the device waits."""
-        chunks, given, cache, page_size = [], sketch.chunks, self._cache, self._page_size
+        chunks, given, resting, cache, page_size = [], sketch.chunks, sketch.resting, self._cache, self._page_size
         for sample in self.running:
             if sample in given:
                 chunks.append(given[sample])
+            elif sample in resting:
+                continue
             elif (start := sample.num_computed) < (length := len(sample.tokens)):  # Or it waits for its mask.
                 end = length if all_fit else start + 1
                 if end < length and sample.cut_at(end) > end:
@@ -340,9 +320,9 @@ class Scheduler:
         lacking = num_pages - self.pool.num_available
         if lacking <= 0 and self.free_slots:
             return
-        victims = _enough(self.waiting.surplus(sample, num_pages, sketch.chunks), lacking)
+        victims = _enough(self.waiting.surplus(sample, num_pages, sketch), lacking)
         if not victims and in_turn and lacking > 0:
-            victims = _enough((passer for passer in reversed(self._passers) if passer not in sketch.chunks), lacking)
+            victims = _enough((passer for passer in reversed(self._passers) if passer not in sketch), lacking)
         for victim in victims:
             self._preempt(victim)
 
