@@ -93,9 +93,11 @@ def _attention_kernel(
     k_page, k_row, k_head, v_page, v_row, v_head,
     HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE_SIZE: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
     MAIN: tl.constexpr, TAIL: tl.constexpr, V_BLOCK: tl.constexpr, LATENT: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, SEQS: tl.constexpr, SEGMENT: tl.constexpr, OVERLAP: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, SEQS: tl.constexpr, SEGMENT: tl.constexpr,
+    SETTLED: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(OVERLAP)
+    """If the batch's tensors are SETTLED, it finds its work while the kernel before it still runs."""
+    await_inputs(OVERLAP and not SETTLED)
     KV_HEADS: tl.constexpr = HEADS // GROUP
     index, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     v_dims = tl.arange(0, V_BLOCK)[None, :]
@@ -103,6 +105,12 @@ def _attention_kernel(
     seq, tile, split, num_splits = _find_work(
         index, query_start, seq_lens, num_seqs, done_tokens, split_budget, GROUP, ROWS, KEYS, SEQS, SEGMENT
     )
+    has_work = seq < num_seqs
+    first_token = tl.load(query_start + seq, mask=has_work, other=0)
+    new_tokens = tl.load(query_start + seq + 1, mask=has_work, other=0) - first_token
+    past = tl.load(seq_lens + seq, mask=has_work, other=0) - new_tokens
+    pages = page_table + tl.load(slots + seq, mask=has_work, other=0).to(tl.int64) * table_stride
+    await_inputs(OVERLAP and SETTLED)
     if tl.program_id(0) == 0:
         tl.store(splits_used, num_splits)
 
@@ -110,13 +118,9 @@ def _attention_kernel(
         padding = spare + tl.arange(0, ROWS)[:, None]
         padding_rows = (padding // GROUP).to(tl.int64) * HEADS + kv_head * GROUP + padding % GROUP
         tl.store(out + padding_rows * V_DIM + v_dims, 0.0, mask=(padding < num_tokens * GROUP) & (v_dims < V_DIM))
-    if seq >= num_seqs:
+    if not has_work:
         return
 
-    first_token = tl.load(query_start + seq)
-    new_tokens = tl.load(query_start + seq + 1) - first_token
-    past = tl.load(seq_lens + seq) - new_tokens
-    pages = page_table + tl.load(slots + seq).to(tl.int64) * table_stride
     rows = tile * ROWS + tl.arange(0, ROWS)
     live = rows < new_tokens * GROUP
     tokens, heads = (first_token + rows // GROUP).to(tl.int64), kv_head * GROUP + rows % GROUP
@@ -290,7 +294,7 @@ def paged_attention(
         num_tokens, num_seqs, done_tokens, budget, table.stride(0),
         *q.stride()[:2], *k_pool.stride()[:3], *v_pool.stride()[:3],
         HEADS=heads, GROUP=group, PAGE_SIZE=page_size, LATENT=latent, SEQS=seq_block(batch),
-        SEGMENT=SEGMENT_UNIT if invariant else 0, **blocks, **tile.options, **gpu.overlap,
+        SEGMENT=SEGMENT_UNIT if invariant else 0, SETTLED=reuse_plan, **blocks, **tile.options, **gpu.overlap,
     )  # fmt: skip
     if budget:
         _merge_kernel[num_tokens, heads](

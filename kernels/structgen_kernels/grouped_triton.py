@@ -18,7 +18,7 @@ from structgen_kernels.grouped import GroupedWeight
 from structgen_kernels.launch_triton import Gpu, await_inputs, ceil_div, dense_rows, gpu_of, power_of_two
 from structgen_kernels.linear_triton import STRIP, ProductTile, sum_planes
 
-MANY_ROWS = 256  # With more, the whole weight is widened once for cuBLAS, and not again for each tile of rows.
+MANY_ROWS = 128  # With more, the whole weight is widened once for cuBLAS, and not again for each tile of rows.
 _PROGRAMS_A_MULTIPROCESSOR = 4  # Widening keeps a program busy, so several are needed to keep memory busy too.
 _LEAST_PART, _MOST_PARTS = 512, 8
 
@@ -187,9 +187,9 @@ def count_parts(weight: GroupedWeight, gpu: Gpu) -> int:
 
 
 def choose_tile(height: int, element_size: int, depth: int, gpu: Gpu) -> ProductTile:
-    """Not yet tuned on a GPU: `benchmarks/kernels/quantized.py --tiles` tries others."""
+    """Measured on an H200, by `benchmarks/kernels/quantized.py --tiles`."""
     rows = min(power_of_two(height, 16), 16 if element_size > 2 else 128)
-    columns, warps = (2 * STRIP, 8) if rows == 128 else (STRIP, 4)
+    columns, warps = (2 * STRIP, 8) if rows >= 64 else (STRIP, 4)
     tile = ProductTile(rows, columns, depth, warps, 3, spread=True).fitted(element_size, gpu)
     return tile._replace(stages=max(tile.stages, 1))
 

@@ -50,7 +50,7 @@ def ceil_div(n: int, d: int) -> int:
 
 @triton.jit
 def await_inputs(OVERLAP: tl.constexpr):
-    """Wait for the kernel before this one, and let the next be launched meanwhile. Touch no tensor before this."""
+    """Wait for the kernel before this one, and let the next be launched meanwhile. Only then touch what it writes."""
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()

@@ -66,12 +66,18 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = No
 
 
 @triton.jit
+def activated(gate, GELU: tl.constexpr):
+    """SiLU, or GELU's tanh form, in float32."""
+    logit = (gate * gate * _GELU_CUBIC + _GELU_LINEAR) * gate if GELU else gate
+    return gate / (1 + tl.exp(-logit))
+
+
+@triton.jit
 def gated(row, columns, width, GELU: tl.constexpr):
     """activation(gate) * up, in float32, at some columns of a row that holds the gate and then `up`."""
     gate = tl.load(row + columns, mask=columns < width, other=0).to(tl.float32)
     up = tl.load(row + width + columns, mask=columns < width, other=0).to(tl.float32)
-    logit = (gate * gate * _GELU_CUBIC + _GELU_LINEAR) * gate if GELU else gate
-    return (gate / (1 + tl.exp(-logit))).to(row.dtype.element_ty).to(tl.float32) * up
+    return activated(gate, GELU).to(row.dtype.element_ty).to(tl.float32) * up
 
 
 @triton.jit

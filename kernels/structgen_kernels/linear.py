@@ -29,6 +29,7 @@ class PackedLinear:
         self._out_features = len(weight)
         bias = None if bias is None else bias.detach()
         self._product, self._unpack = _choose_product(weight.detach(), bias, invariant)
+        self._may_fuse = dispatch.uses_triton(weight) and bias is None and not invariant
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.numel() == 0:
@@ -36,6 +37,14 @@ class PackedLinear:
         if x.ndim == 2:
             return self._product(x)
         return self._product(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], self._out_features)
+
+    def gated(self, x: Tensor, gelu: bool) -> Tensor | None:
+        """`gelu_and_mul` or `silu_and_mul` of the product of [R, in_features], if the device has a kernel for both."""
+        if not self._may_fuse:
+            return None
+        from structgen_kernels.gated_triton import gated_product
+
+        return gated_product(x, self._unpack(), gelu)
 
     def unpack(self) -> Tensor:
         """The weight that this multiplies by, so that its owner need not keep one."""

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from structgen_kernels.launch_triton import Gpu, await_inputs, ceil_div, dense_rows, gpu_of, power_of_two
+from structgen_kernels.layers_triton import activated
 
 PART_ALIGNMENT = 256  # A part's length is a multiple of every tile depth.
 STRIP = 64  # rows of the weight that one program streams
@@ -40,11 +41,28 @@ def _finish(total, bias, columns, width):
     return total
 
 
+@triton.jit
+def _rows_for(columns, width, GELU: tl.constexpr):
+    """The weight's row for each column of a tile. Before an activation, the gate's rows and `up`'s alternate."""
+    inside = tl.minimum(columns, width - 1)
+    return inside if GELU is None else inside // 2 + inside % 2 * (width // 2)
+
+
+@triton.jit
+def _store_gated(out, rows, live, strip, total, width, GELU: tl.constexpr):
+    """Write activation(gate) * up for a transposed tile whose columns went by `_rows_for`."""
+    COLUMNS: tl.constexpr = total.shape[0] // 2
+    gate, up = tl.trans(total).reshape(total.shape[1], COLUMNS, 2).split()
+    columns = strip * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    targets = out + rows.to(tl.int64)[:, None] * (width // 2) + columns
+    tl.store(targets, activated(gate, GELU) * up, mask=live[:, None] & (columns < width // 2))
+
+
 @triton.jit(do_not_specialize=["height"])
 def _product_kernel(
     x, weight, x_scales, weight_scales, bias, out, height, width, depth, part_depth, x_stride, weight_stride,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PARTS: tl.constexpr, EVEN: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    GELU: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Sums PARTS parts, from the program's own on, into plane `program_id(1)` of `out`."""
     await_inputs(OVERLAP)
@@ -55,7 +73,7 @@ def _product_kernel(
     rows = (8 * band + in_band % band_height) * ROWS + tl.arange(0, ROWS)
     columns = in_band // band_height * COLUMNS + tl.arange(0, COLUMNS)
     x_rows = x + rows.to(tl.int64)[:, None] * x_stride
-    weight_rows = weight + tl.minimum(columns, width - 1).to(tl.int64)[:, None] * weight_stride
+    weight_rows = weight + _rows_for(columns, width, GELU).to(tl.int64)[:, None] * weight_stride
 
     # The tile is transposed, so that the weight takes the tensor cores' wide side and few rows waste little.
     total = tl.zeros((COLUMNS, ROWS), tl.float32)
@@ -75,9 +93,12 @@ def _product_kernel(
             partial_sum *= tl.load(weight_scales + columns, mask=columns < width, other=0)[:, None]
             partial_sum *= tl.load(x_scales + rows, mask=rows < height, other=0)[None, :]
         total = partial_sum if PARTS == 1 else total + partial_sum
-    targets = out + (tl.program_id(1) * height + rows).to(tl.int64)[:, None] * width + columns[None, :]
-    inside = (rows[:, None] < height) & (columns[None, :] < width)
-    tl.store(targets, _finish(tl.trans(total), bias, columns[None, :], width), mask=inside)
+    if GELU is None:
+        targets = out + (tl.program_id(1) * height + rows).to(tl.int64)[:, None] * width + columns[None, :]
+        inside = (rows[:, None] < height) & (columns[None, :] < width)
+        tl.store(targets, _finish(tl.trans(total), bias, columns[None, :], width), mask=inside)
+    else:
+        _store_gated(out, rows, rows < height, in_band // band_height, total, width, GELU)
 
 
 @triton.jit
@@ -119,19 +140,19 @@ def tiled_product(
     tile: ProductTile,
     scales: tuple[Tensor, Tensor] | None = None,  # for 8-bit floats: of the rows of x, and of those of the weight
     dtype: torch.dtype | None = None,  # of the result, if not x's
+    gelu: bool | None = None,  # With one part and no bias or scales, the result can go through this gate, or SiLU's.
 ) -> Tensor:
     x, dtype = dense_rows(x), dtype or x.dtype
     height, (width, depth) = len(x), weight.shape
     overlap = gpu_of(x.device).overlap
     spread = tile.spread and parts > 1
-    planes = x.new_empty(
-        (parts, height, width) if spread else (height, width), dtype=torch.float32 if spread else dtype
-    )
+    shape = (parts, height, width) if spread else (height, width if gelu is None else width // 2)
+    planes = x.new_empty(shape, dtype=torch.float32 if spread else dtype)
     _product_kernel[ceil_div(height, tile.rows) * ceil_div(width, tile.columns), parts if spread else 1](
         x, weight, *(scales or (None, None)), None if spread else bias, planes, height, width, depth,
         ceil_div(depth, parts * PART_ALIGNMENT) * PART_ALIGNMENT, x.stride(0), weight.stride(0),
         ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth, PARTS=1 if spread else parts,
-        EVEN=depth % tile.depth == 0,
+        EVEN=depth % tile.depth == 0, GELU=gelu,
         num_warps=tile.warps, num_stages=tile.stages, **overlap,
         # A part is scaled and then added. Fusing the two would round unlike parts that have programs of their own.
         enable_fp_fusion=scales is None,

@@ -64,6 +64,11 @@ class Projection:
             y += self._low_rank(x, adapters)
         return self._parts.whole(self._module, y)
 
+    def gated(self, x: Tensor | Fp8Rows, gelu: bool) -> Tensor | None:
+        """Its result through an MLP's gate, where one kernel does both."""
+        may_fuse = self._low_rank is None and isinstance(self._product, PackedLinear | Fp8Linear)
+        return self._product.gated(x, gelu) if may_fuse else None
+
 
 class GatedMlp:
     def __init__(self, mlp: Any, parts: Parts) -> None:
@@ -73,6 +78,8 @@ class GatedMlp:
         self.takes_rounded = self._gate_up.takes_rounded
 
     def __call__(self, x: Tensor | Fp8Rows, adapters: Tensor | None) -> Tensor:
+        if (inner := self._gate_up.gated(x, self._gelu)) is not None:
+            return self._down(inner, adapters)
         gate_up = self._gate_up(x, adapters)
         if self._down.takes_rounded:
             return self._down(gate_rounded(gate_up, gelu=self._gelu), adapters)
