@@ -14,22 +14,22 @@ _MOST_KEPT = 64
 
 
 class FamiliarChats:
-    """Those of a job differ only in a short last turn, so `Openings` has the tokens of the rest. For one thread."""
+    """Those of a job differ only in a short ending, so `Openings` has the tokens of the rest. For one thread."""
 
     def __init__(self) -> None:
-        self._seen = LRUCache[int, bool](_MOST_KEPT)
+        self._last_turns = LRUCache[int, str](_MOST_KEPT)  # By the hash of the earlier ones.
 
     def note(self, items: list[Item], chat: ChatOptions) -> bool:
-        """Whether this is one short conversation of plain text, whose earlier turns a recent one had too."""
+        """Whether this is one short conversation of plain text, and a recent one had all but its end."""
         item, *others = items
         if others or item.prompt_param != "messages" or chat.tools or chat.template_kwargs:
             return False
         messages: Any = item.prompt
-        if not 1 < len(messages) <= _MOST_TURNS:
+        if len(messages) > _MOST_TURNS:
             return False
         texts = [message.content for message in messages if type(message.content) is str and not message.model_extra]
-        if len(texts) < len(messages) or len(texts[-1]) > _MOST_NEW_CHARS or sum(map(len, texts)) > _MOST_CHARS:
+        if len(texts) < len(messages) or sum(map(len, texts)) > _MOST_CHARS:
             return False
         key = hash((item.cache_salt, *texts[:-1]))
-        is_familiar, self._seen[key] = key in self._seen, True
-        return is_familiar
+        known, self._last_turns[key] = self._last_turns.get(key), texts[-1]
+        return known is not None and known.startswith(texts[-1][:-_MOST_NEW_CHARS])

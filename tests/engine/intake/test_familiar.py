@@ -19,10 +19,15 @@ def test_earlier_turns_are_familiar_the_second_time_and_under_the_same_salt():
     assert [chats.note(one, ChatOptions()) for one in asked] == [False, True, False, False, True]
 
 
+def test_a_long_last_turn_is_familiar_if_only_its_end_is_new():
+    chats, fields = FamiliarChats(), "field " * 200
+    asked = [items(fields + "one"), items(fields + "two"), items(fields + "x" * 1000), items("other " * 200)]
+    assert [chats.note(one, ChatOptions()) for one in asked] == [False, True, False, False]
+
+
 @pytest.mark.parametrize(
     ("asked", "chat"),
     [
-        (items("b" * 1000), ChatOptions()),
         (items(first="a" * 10_000), ChatOptions()),
         (items([{"type": "text", "text": "b"}]), ChatOptions()),
         (items(extra={"name": "x"}), ChatOptions()),
