@@ -11,11 +11,9 @@ from typing import Any, Self, Unpack
 import httpx
 
 from structgen.client.base_client import DEFAULT_CONCURRENCY, BaseClient, read_ahead
-from structgen.client.errors import UnreachableError
 from structgen.client.extract.documents import Document
 from structgen.client.extract.extraction import Extraction, ExtractOptions
 from structgen.client.extract.result import Result
-from structgen.client.http.direct import RUN
 from structgen.client.http.protocol import Json
 from structgen.client.http.side_by_side import Lanes
 from structgen.client.http.steps import (
@@ -120,7 +118,7 @@ class AsyncClient(BaseClient):
 
     async def _finish(self, flow: Flow[None]) -> Any:
         async with aclosing(self._drive(flow)) as items:
-            return await anext(items, None)
+            return await anext(items)
 
     async def _advance(self, flow: Flow[None], outcome: Any) -> Step | None:
         """All of a flow's own work happens here. The server times it."""
@@ -140,7 +138,6 @@ class AsyncClient(BaseClient):
                     match step:
                         case Send(request):
                             http = exchange.enter_context(self._connections.borrow())
-                            request.extensions[RUN] = self._finish
                             outcome = await http.send(request, stream=True)
                             exchange.push_async_callback(outcome.aclose)
                             body = await exchange.enter_async_context(aclosing(outcome.aiter_bytes()))
@@ -154,7 +151,7 @@ class AsyncClient(BaseClient):
                             started.add(other)
                         case Receive(seconds):
                             outcome = await started.receive(seconds)
-                except (httpx.RequestError, UnreachableError) as error:
+                except httpx.RequestError as error:
                     outcome = error
 
 

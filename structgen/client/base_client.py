@@ -48,9 +48,9 @@ class BaseClient:
                 raise InputError("the target must be a URL, or an Engine with no transport")
             transport = EngineTransport(target)
             target, timeout = "http://engine.invalid", None
-        blocks = self._http_type is httpx.Client
-        self._api = Api(target, api_key, timeout, max_retries, has_sockets=not transport, blocks=blocks)
-        self._connections = Connections(self._http_type, transport, is_direct=self._api.is_direct)
+        blocks_on_sockets = self._http_type is httpx.Client and not transport
+        self._api = Api(target, api_key, timeout, max_retries, blocks_on_sockets=blocks_on_sockets)
+        self._connections = Connections(self._http_type, transport)
 
     def _generate_flow(self, text: Any, sampling_params: Any, stream: bool, fields: Json) -> Flow[None]:
         given = {"text": text, "sampling_params": sampling_params, **fields}

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import httpx
 
-from structgen.client.http.direct import ON_ABANDON
+from structgen.client.http.connections import ON_ABANDON
 
 if TYPE_CHECKING:
     from structgen.engine.engine import Engine

@@ -25,7 +25,6 @@ from structgen.client.errors import (
     ServerError,
     UnreachableError,
 )
-from structgen.client.http.direct import is_direct
 from structgen.client.http.shared_replies import SharedReplies
 from structgen.client.http.steps import Emit, Flow, Pause, Read, Send
 from structgen.client.http.vigil import VIGIL, Vigil
@@ -53,19 +52,11 @@ DEFAULT_TIMEOUT_S = Patience(600)
 class Api:
     """The routes of one server.
 
-    Where the client `has_sockets` of its own and they are direct, or it `blocks` on them, it checks on the server while
-    it waits. That saves a thread or a task for each request.
+    A client that `blocks_on_sockets` checks on the server while it waits, which saves a thread for each request.
     """
 
     def __init__(
-        self,
-        url: str,
-        api_key: str | None,
-        timeout: float | None,
-        max_retries: int,
-        *,
-        has_sockets: bool = False,
-        blocks: bool = False,
+        self, url: str, api_key: str | None, timeout: float | None, max_retries: int, *, blocks_on_sockets: bool = False
     ) -> None:
         if max_retries < 0:
             raise InputError(f"max_retries must be 0 or more, got {max_retries}")
@@ -75,9 +66,7 @@ class Api:
         connect = min(timeout or math.inf, _CONNECT_TIMEOUT_S)
         self._timeout = httpx.Timeout(timeout, connect=connect)
         self._patience_s = timeout if isinstance(timeout, Patience) else None
-        self.is_direct = has_sockets and is_direct(server)
-        is_quiet = server.scheme == "http"  # TLS has traffic of its own.
-        self._client_keeps_vigil = self.is_direct or (has_sockets and blocks and is_quiet)
+        self._client_keeps_vigil = blocks_on_sockets and server.scheme == "http"  # TLS has traffic of its own.
         self.address = str(server.copy_with(username=None, password=None))  # For messages.
         self._max_retries = max_retries
         self._model_info: Json | None = None

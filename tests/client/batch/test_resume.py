@@ -11,6 +11,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+import httpx
 import pytest
 
 from structgen.client.batch.journal import VERSION, Journal
@@ -106,9 +107,9 @@ def test_a_dead_server_stops_the_run_and_its_rows_are_tried_again(command, serve
 
 def test_a_server_that_takes_no_connections_stops_the_run_at_once(command, monkeypatch, capsys):
     def refuse(*arguments, **options):
-        raise ConnectionRefusedError("refused")
+        raise httpx.ConnectError("refused")
 
-    monkeypatch.setattr("asyncio.open_connection", refuse)
+    monkeypatch.setattr(httpx.AsyncClient, "send", refuse)
     command.write_input(TEXTS)
     assert command.run() == 2
     assert "0 failed, 200 still to do" in capsys.readouterr().err
