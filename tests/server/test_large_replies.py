@@ -16,7 +16,7 @@ from structgen.engine.inflight.fields import field_reports
 from structgen.engine.inflight.logprob_room import LogprobRoom
 from structgen.engine.inflight.logprobs import logprob_lists
 from structgen.engine.inflight.registry import Registry
-from structgen.engine.ipc.messages import Finish, LogprobOptions, Update
+from structgen.engine.ipc.messages import DRAWN, FORCED, Finish, LogprobOptions, Update
 from structgen.engine.ipc.packed_logprobs import LOWEST, certain, unscored
 from structgen.engine.verdict import judge
 from structgen.engine.verdict.finding import Finding
@@ -98,8 +98,10 @@ def test_scored_prompt_positions_count_though_they_have_no_alternatives(served):
 
 def test_a_long_forced_run_is_split_into_updates_that_add_up():
     ids, finish = list(range(2500)), Finish("grammar")
-    parts = split_update(Update("0", ids, 1400, confidence=ids, prompt_logprobs=[b""], finish=finish))
-    assert [(len(part.token_ids), part.num_forced) for part in parts] == [(1024, 0), (1024, 948), (452, 452)]
+    parts = split_update(
+        Update("0", ids, bytes([DRAWN] * 1100 + [FORCED] * 1400), confidence=ids, prompt_logprobs=[b""], finish=finish)
+    )
+    assert [(len(part.token_ids), part.origins.count(FORCED)) for part in parts] == [(1024, 0), (1024, 948), (452, 452)]
     assert [token for part in parts for token in part.confidence] == ids
     assert [(part.prompt_logprobs, part.finish) for part in parts] == [([b""], None), (None, None), (None, finish)]
 

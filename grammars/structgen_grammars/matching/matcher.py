@@ -59,6 +59,13 @@ class Matcher(ABC):
         """The words that `fill_mask` would write, if they take no work."""
         return None
 
+    def accept_known(self, token: int) -> tuple[list[int], bool] | None:
+        """If it takes no work: `accept`, and then what `accept_forced` and `is_finished` give. None changes nothing.
+
+        The list must not be changed.
+        """
+        return None
+
     def may_accept(self, token: int) -> bool:
         """A quick look at a text token, which moves nothing and never costs a mask. It may err either way."""
         return True

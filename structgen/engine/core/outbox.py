@@ -7,15 +7,15 @@ from dataclasses import replace
 from structgen.engine.core.sample import CoreSample
 from structgen.engine.ipc.messages import Emit, Event, Update
 
-QUIET_S = 0.025
+QUIET_S = 0.1
 _MOST_TOKENS = 1024  # In one update, which the front end decodes without a pause.
 _SCORES_BYTES = 1 << 20
 
 
 class Outbox:
-    """Sends a sample's drawn tokens at most every QUIET_S, unless it streams or has stop strings.
+    """Sends a sample's tokens at most every QUIET_S, unless it streams or has stop strings.
 
-    Forced text and the end are sent at once. An abort may therefore lack its last QUIET_S of tokens.
+    The end is sent at once. An abort may therefore lack its last QUIET_S of tokens.
     """
 
     def __init__(self, emit: Emit) -> None:
@@ -26,10 +26,6 @@ class Outbox:
     def note_changes(self, samples: Iterable[CoreSample]) -> None:
         self._changed |= dict.fromkeys(samples)
 
-    def note_forced(self, sample: CoreSample) -> None:
-        """Call before a draw follows forced text that is still unsent, as forced tokens stand last in an update."""
-        self._ready += split_update(sample.take_update())
-
     def note_scores(self, sample: CoreSample) -> None:
         """A long prompt's logprobs go in parts, since all others' updates would wait behind the whole."""
         if update := sample.take_scores(_SCORES_BYTES):
@@ -39,7 +35,7 @@ class Outbox:
         now, changed = time.perf_counter(), self._changed
         self._changed = {}
         for sample in changed:
-            if sample.finish or sample.num_forced or now >= sample.quiet_until:
+            if sample.finish or now >= sample.quiet_until:
                 update = sample.take_update()
                 self._ready += [update] if len(update.token_ids) <= _MOST_TOKENS else split_update(update)
                 if not sample.spec.each_step:
@@ -62,8 +58,7 @@ def split_update(update: Update) -> list[Update]:
         part = replace(
             update,
             token_ids=update.token_ids[start:end],
-            num_forced=max(0, end - max(start, total - update.num_forced)),
-            num_drafted=0 if start else update.num_drafted,
+            origins=update.origins[start:end],
             logprobs=update.logprobs and update.logprobs[start:end],
             confidence=update.confidence and update.confidence[start:end],
             prompt_logprobs=None if start else update.prompt_logprobs,

@@ -5,11 +5,22 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from structgen.engine.ipc.messages import Finish, SampleSpec, Sampling, TokenConfidence, TokenLogprobs, Update
+from structgen.engine.ipc.messages import (
+    DRAWN,
+    FORCED,
+    GUESSED,
+    Finish,
+    SampleSpec,
+    Sampling,
+    TokenConfidence,
+    TokenLogprobs,
+    Update,
+)
 from structgen.engine.ipc.packed_logprobs import certain, unscored
 
 NO_SLOT = -1
 
+_FORCED, _CERTAIN = bytes([FORCED]), TokenConfidence(1.0, 1.0)
 _GREEDY_BELOW = 1e-6
 _union = lru_cache(16)(operator.or_)  # The thousands of samples of one request share their ending ids.
 
@@ -33,7 +44,7 @@ class Draw(NamedTuple):
     token: int
     logprobs: TokenLogprobs | None = None
     confidence: TokenConfidence | None = None
-    was_guessed: bool = False
+    origin: int = DRAWN
 
 
 class Settled(NamedTuple):
@@ -60,8 +71,8 @@ class CoreSample:
     # Python keeps so many attributes in a plain dict, which makes every pass over a step's samples slower.
     __slots__ = (
         "_num_borrowed", "_num_scores_taken", "_shares_lists", "cached_tokens", "confidence", "ending_ids", "finish",
-        "is_detailed", "is_penalised", "last_forced", "logprobs", "max_tokens", "num_computed", "num_counted",
-        "num_drafted", "num_forced", "num_preemptions", "num_prompt", "num_published", "num_reported", "page_keys",
+        "has_own_endings", "is_detailed", "is_penalised", "last_forced", "logprobs", "max_tokens", "num_computed",
+        "num_counted", "num_preemptions", "num_prompt", "num_published", "num_reported", "origins", "page_keys",
         "pages", "position_offset", "prompt_logprobs", "quiet_until", "request", "rope_shift", "sampling", "slot",
         "spec", "steered", "tokens", "truncates",
     )  # fmt: skip
@@ -78,6 +89,10 @@ class CoreSample:
         self.ending_ids = frozenset[int]()
         if not spec.sampling.ignore_eos:
             self.ending_ids = _union(eos_token_ids, spec.sampling.stop_token_ids)
+        # Whether a grammar's masks may need a change.
+        self.has_own_endings = bool(
+            spec.sampling.min_new_tokens or spec.sampling.ignore_eos or spec.sampling.stop_token_ids
+        )
         # Whether it needs a processor, logprobs or confidence.
         self.is_detailed = bool(spec.logprobs or spec.confidence or spec.sampling.processor)
         self.is_penalised, self.truncates = has_penalty(spec.sampling), truncates(spec.sampling)
@@ -98,10 +113,9 @@ class CoreSample:
         self.num_preemptions = 0
 
         self.num_reported = self.num_prompt
-        self.quiet_until = 0.0  # Before this time, drawn tokens alone are not worth an update.
-        self.num_forced = 0  # Of the unreported tokens; they are the last ones.
-        self.num_drafted = 0  # Of the same: the drawn ones that a draft had guessed.
-        self.logprobs: list[TokenLogprobs] = []  # Parallel to the unreported tokens, as is the next.
+        self.quiet_until = 0.0  # Before this time, its tokens are not worth an update.
+        self.origins = bytearray()  # Parallel to the unreported tokens, as are the next two.
+        self.logprobs: list[TokenLogprobs] = []
         self.confidence: list[TokenConfidence] = []
         self.prompt_logprobs: list[TokenLogprobs] | None = None
         start = spec.logprobs.prompt_start if spec.logprobs else -1
@@ -174,12 +188,12 @@ class CoreSample:
         self.slot, self.pages, self._num_borrowed = slot, pages, num_borrowed
         self._own_lists()
 
-    def append_drawn(self, draw: Draw) -> None:
+    def append_drawn(self, draw: Draw, was_guessed: bool = False) -> None:
         if self._shares_lists:
             self._own_lists()
-        token, logprobs, confidence, was_guessed = draw
+        token, logprobs, confidence, origin = draw
         self.tokens.append(token)
-        self.num_drafted += was_guessed
+        self.origins.append(GUESSED if was_guessed else origin)
         if logprobs:
             self.logprobs.append(logprobs)
         if confidence:
@@ -195,21 +209,22 @@ class CoreSample:
                 self.tokens = [*self.tokens, *forced]
             else:
                 self.tokens += forced
-            self.num_forced += len(forced)
+            self.origins += _FORCED * len(forced)
             self.last_forced = (len(self.tokens) - len(forced), len(self.tokens))
             if options := self.spec.logprobs:
                 self.logprobs += [certain(token, options) for token in forced]
             if self.spec.confidence:
-                self.confidence += [TokenConfidence(1.0, 1.0) for _ in forced]
+                self.confidence += [_CERTAIN] * len(forced)
         if self.finish is None:
             self.finish = finish or (None if len(self.tokens) < self.max_tokens else Finish("length"))
 
     def take_update(self) -> Update:
         """Everything since the last update."""
-        update = Update(self.spec.id, self.tokens[self.num_reported :], self.num_forced, self.num_drafted)
+        update = Update(self.spec.id, self.tokens[self.num_reported :], bytes(self.origins))
         update.cached_tokens, update.num_preemptions = self.cached_tokens, self.num_preemptions
         update.finish, update.steered = self.finish, self.steered
-        self.num_reported, self.num_forced, self.num_drafted = len(self.tokens), 0, 0
+        self.num_reported = len(self.tokens)
+        self.origins.clear()
         if self.spec.logprobs:
             update.logprobs, self.logprobs = self.logprobs, []
             update.prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
@@ -224,7 +239,7 @@ class CoreSample:
             return None
         self.prompt_logprobs = scores[-1:]
         self._num_scores_taken += len(scores) - 1
-        return Update(self.spec.id, [], 0, prompt_logprobs=scores[:-1])
+        return Update(self.spec.id, [], prompt_logprobs=scores[:-1])
 
     def _own_lists(self) -> None:
         if self._shares_lists:

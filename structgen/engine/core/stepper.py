@@ -165,6 +165,8 @@ class Stepper:
         self._drafter.catch_up(step.drafted)
         step.check = DraftCheck(plan, self._masks.guides, self._sampler, self.sizes.num_slots)
         self._draws.request_masks(step.due, step.check)
+        # The text that an output opens with need not wait for a slow first mask.
+        self._outbox.note_changes([sample for sample in step.due if sample.origins])
         self._outbox.send()
         self._drafter.learn()
         self._sampler.state.admit(plan.admitted)
@@ -172,16 +174,13 @@ class Stepper:
         if step.hidden is not None:
             for sample in self._sampler.score_prompts(plan, step.hidden):
                 self._outbox.note_scores(sample)
-        for sample in step.due:
-            if sample.num_forced:  # The text that an output opens with need not wait for a slow first mask.
-                self._outbox.note_forced(sample)
 
     def _commit_step(self, step: Step, outcomes: Outcomes, seconds: float) -> None:
         """Its pass and draw took so long."""
         plan, check, started, worked = step.plan, step.check, time.perf_counter(), work_time()
         self._timing.note_step(seconds, len(outcomes) + len(plan.drafts))
         deadline = started + _COMMIT_S + _COMMIT_EACH_S * len(plan.chunks)
-        skipped = check.skip_ahead(self._outbox)
+        skipped = check.skip_ahead()
         if foreseen := self._drafter.take_foreseen(step.drafted, skipped):
             self._commit(foreseen, deadline=-math.inf)  # Their accepts are put off.
         self._commit(outcomes | skipped, deadline)
@@ -198,8 +197,6 @@ class Stepper:
         for sample, outcome in outcomes.items():
             guide = guides[sample]
             if isinstance(outcome, Draw):
-                if sample.num_forced:
-                    self._outbox.note_forced(sample)
                 sample.append_drawn(outcome)
                 outcome = guide.accept(outcome.token, timing, now() > deadline)
             if outcome is not NOTHING or (len(sample.tokens) == sample.max_tokens and guide.owed_token is None):

@@ -8,7 +8,7 @@ from structgen.engine.inflight.parting import Parting
 from structgen.engine.inflight.stops.buffer import StopBuffer
 from structgen.engine.inflight.stops.shielded import ShieldedBuffer
 from structgen.engine.intake.prepare import PreparedPrompt
-from structgen.engine.ipc.messages import TokenLogprobs, Update
+from structgen.engine.ipc.messages import FORCED, GUESSED, TokenLogprobs, Update
 from structgen.engine.thinking.counter import ThoughtCounter
 from structgen.engine.wire.requests import GenerateOptions
 from structgen_grammars import Vocabulary
@@ -64,7 +64,6 @@ class Output:
             self._add_plain(update)
             return None
         ids, kind = update.token_ids, update.finish.kind if update.finish else None
-        first_forced = len(ids) - update.num_forced
         stop_index = len(ids) - 1 if kind == "token" else -1
         before, match = len(self.token_ids), None
         for index, token_id in enumerate(ids):
@@ -80,7 +79,7 @@ class Output:
                     self.thought.push(piece)
                 match = self._write(piece)
             if update.confidence and not is_thought:
-                token = OutputToken(self._decoded_chars, update.confidence[index], index >= first_forced)
+                token = OutputToken(self._decoded_chars, update.confidence[index], update.origins[index] == FORCED)
                 self.field_tokens.append(token)
             if match is not None:
                 break
@@ -109,12 +108,11 @@ class Output:
     def _add_plain(self, update: Update) -> None:
         """Most updates: nothing can end the output, or hold back or take away any of its text."""
         ids, confidence, length = update.token_ids, update.confidence, self._decoded_chars
-        first_forced = len(ids) - update.num_forced
         for index, token_id in enumerate(ids):
             self.pieces.append(piece := self._detokenizer.push(token_id))
             length += len(piece)
             if confidence:
-                self.field_tokens.append(OutputToken(length, confidence[index], index >= first_forced))
+                self.field_tokens.append(OutputToken(length, confidence[index], update.origins[index] == FORCED))
         self.token_ids += ids
         self._decoded_chars = length
         self._note(update, len(ids))
@@ -124,10 +122,8 @@ class Output:
         return self.thought.flush(rest) if isinstance(self.thought, Parting) else rest
 
     def _note(self, update: Update, kept: int) -> None:
-        if update.num_forced:
-            self.forced_tokens += max(0, kept - (len(update.token_ids) - update.num_forced))
-        if update.num_drafted:
-            self.drafted_tokens += min(update.num_drafted, kept)
+        self.forced_tokens += update.origins.count(FORCED, 0, kept)
+        self.drafted_tokens += update.origins.count(GUESSED, 0, kept)
         self.cached_tokens = self.cached_tokens or update.cached_tokens
         self.num_preemptions = update.num_preemptions or self.num_preemptions
         self.steered |= update.steered

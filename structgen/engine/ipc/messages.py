@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from structgen_grammars import Lowered, Vocabulary
 
 
+DRAWN, GUESSED, FORCED = range(3)  # A guessed token was drawn too, as a draft had expected. A forced one was not.
+
+
 @dataclass(frozen=True, slots=True)
 class Sampling:
     """Validated parameters of one sample. A temperature below 1e-6 is greedy."""
@@ -149,8 +152,7 @@ class Update:
 
     id: str
     token_ids: list[int]
-    num_forced: int = 0  # This many ids at the end of `token_ids` needed no sampling step.
-    num_drafted: int = 0  # This many of the others were guessed. In the tokens of one step, they come first.
+    origins: bytes = b""  # DRAWN, GUESSED or FORCED
     logprobs: list[TokenLogprobs] | None = None
     confidence: list[TokenConfidence] | None = None
     prompt_logprobs: list[TokenLogprobs] | None = None  # All come before the first token, or with it.

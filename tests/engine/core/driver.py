@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from structgen.engine.config import EngineConfig
 from structgen.engine.core.loop import EngineCore
 from structgen.engine.ipc.messages import (
+    FORCED,
+    GUESSED,
     Call,
     CallResult,
     Finish,
@@ -69,16 +71,17 @@ class Outcome:
 
     def add(self, update):
         assert self.finish is None, "an update came after the last one"
+        assert len(update.origins) == len(update.token_ids)
+        self.forced_at += [at for at, origin in enumerate(update.origins, len(self.tokens)) if origin == FORCED]
         self.tokens += update.token_ids
-        self.forced_at += range(len(self.tokens) - update.num_forced, len(self.tokens))
         self.num_updates += 1
         self.logprobs += [Position.unpack(packed, self.options) for packed in update.logprobs or []]
         self.confidence += update.confidence or []
         if update.prompt_logprobs:
             part = [Position.unpack(packed, self.options) for packed in update.prompt_logprobs]
             self.prompt_logprobs = (self.prompt_logprobs or []) + part
-        self.num_forced += update.num_forced
-        self.num_drafted += update.num_drafted
+        self.num_forced += update.origins.count(FORCED)
+        self.num_drafted += update.origins.count(GUESSED)
         self.steered |= update.steered
         self.cached_tokens, self.num_preemptions = update.cached_tokens, update.num_preemptions
         self.finish = update.finish

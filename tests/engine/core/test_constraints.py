@@ -151,4 +151,4 @@ def test_a_sample_in_no_hurry_gets_the_same_output_in_fewer_updates(driver, lowe
     prompt, held = driver.run(*specs)
     assert (held.tokens, held.forced_at, held.finish) == (prompt.tokens, prompt.forced_at, prompt.finish)
     assert len(held.confidence) == len(held.tokens) and held.forced_at
-    assert held.num_updates <= 5 and prompt.num_updates + prompt.num_drafted >= 18
+    assert held.num_updates <= 2 and prompt.num_updates + prompt.num_drafted >= 18

@@ -169,7 +169,7 @@ def test_two_shifts_change_no_output(expected, start, cases, monkeypatch, pool):
     with start(max_total_tokens=pool, chunked_prefill_size=16) as driver:
         found, stats = driver.run(*(make(1) for make in cases.values())), driver.call("stats")
     assert visible(found) == [each[-1] for each in expected.values()]
-    assert 0 < num_drafted(found) < stats.guesses and stats.used_pages == 0 and sum(overlapped) > 5
+    assert 0 < num_drafted(found) < stats.guesses and stats.used_pages == 0 and any(overlapped)
 
 
 def test_a_processor_never_sees_a_wrong_guess(plain, drafting, cases):

@@ -69,7 +69,10 @@ def walk(plain, remembering, rng, favourites):
         token = rng.choice(usual) if usual and rng.random() < 0.9 else int(rng.choice(np.flatnonzero(bits)))
         if rng.random() < 0.1:
             token = rng.choice(favourites)  # Allowed or not.
-        assert remembering.accept(token) == plain.accept(token)
+        if rng.random() < 0.5 and (known := remembering.accept_known(token)):
+            assert plain.accept(token) and known == (plain.accept_forced(), plain.is_finished())
+        else:
+            assert remembering.accept(token) == plain.accept(token)
         if rng.random() < 0.02 and plain._tokens:
             remembering = remembering.fork()
             plain.rollback(1)
@@ -85,6 +88,18 @@ def test_answers_equal_the_real_matchers(compiler, tokenizer, monkeypatch, name,
     favourites = [token for piece in [*PIECES, "猫"] for token in tokenizer.encode(piece)]
     for _ in range(40):
         walk(grammar.matcher(), memo.wrap(lowered, grammar.matcher()), rng, favourites)
+
+
+def test_a_token_is_known_once_an_output_has_gone_its_way(compiler, tokenizer):
+    lowered = compiler.lower(Constraint("json_schema", json.dumps(record(size={"enum": ["small", "large"]}))))
+    memo, mask = MaskMemo(compiler.vocabulary), np.zeros(compiler.vocabulary.num_words, np.int32)
+    *_, first, second = (memo.wrap(lowered, compiler.bind(lowered).matcher()) for _ in range(3))
+    (small,), (large,) = tokenizer.encode("small"), tokenizer.encode("large")
+    assert first.accept_forced() == second.accept_forced() and second.accept_known(small) is None
+    first.fill_mask(mask)
+    assert first.accept(small)
+    expected = first.accept_forced(), first.is_finished()
+    assert second.accept_known(large) is None and second.accept_known(small) == expected and second.is_complete()
 
 
 def test_new_words_in_a_known_shape_need_no_new_mask(compiler, tokenizer, monkeypatch):

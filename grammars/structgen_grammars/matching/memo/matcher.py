@@ -66,6 +66,20 @@ class MemoMatcher(Matcher):
         self._num_misses = 0
         return state.mask
 
+    def accept_known(self, token: int) -> tuple[list[int], bool] | None:
+        state, tokens = self._state, self._tokens
+        if state is None or (mask := state.mask) is None or not mask[token >> 3] >> (token & 7) & 1:
+            return None
+        if (after := state.edges.get(self._table.edge(state, token))) is None or (forced := after.forced) is None:
+            return None
+        end = after.after_forced if forced else after
+        if end is None or end.finished is None or self._num_ends or len(tokens) - self._num_shown > _MAX_LAG:
+            return None
+        tokens.append(token)
+        tokens += forced
+        self._state = end
+        return forced, end.finished
+
     def may_accept(self, token: int) -> bool:
         if (mask := self.known_mask()) is None:
             return self._caught_up().may_accept(token)

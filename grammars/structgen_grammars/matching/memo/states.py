@@ -50,9 +50,12 @@ class StateTable:
         self._lengths = lengths
         self._clear()
 
+    def edge(self, state: MemoState, token: int) -> int:
+        return -length if state.outline.in_free_string and (length := self._lengths[token]) else token
+
     def after(self, state: MemoState, token: int) -> MemoState | None:
         """Where an allowed token leads; None where the outline has grown too long to be worth keeping."""
-        edge = -length if state.outline.in_free_string and (length := self._lengths[token]) else token
+        edge = self.edge(state, token)
         if (known := state.edges.get(edge)) is not None:
             return known
         outline = state.outline.after(self.vocabulary.token_bytes(token), self._sites)

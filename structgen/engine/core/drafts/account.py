@@ -5,9 +5,7 @@ from typing import NamedTuple
 GUESS_S = 60e-6  # About how long the device waits for a guess: finding it, what it forces, and its commit.
 
 _MAX_CREDIT, _MAX_DEBT = 3, 5  # In right guesses.
-_MISSES_A_DOUBLING = (
-    6  # Tries in a row. Each costs little beside what a hit would save, so debt alone grows too slowly.
-)
+_MISSES_A_DOUBLING = 6  # In a row. Each costs little beside what a hit would save, so debt alone grows too slowly.
 _LEDGER_MEMORY = 1 - 1 / 32  # What each new sample leaves of it. So a kind that has lost is soon tried again.
 _LEDGER_SLACK = 32  # In right guesses, so that a job's first records, which have little to go by, do not decide.
 
@@ -32,8 +30,10 @@ class Ledger:
 
     def __init__(self) -> None:
         self._num_hits = self._cost_s = 0.0
+        self.num_misses = 0  # Tries since the last right guess.
 
     def book(self, cost_s: float, num_hits: int) -> None:
+        self.num_misses = 0 if num_hits else self.num_misses + 1
         self._num_hits += num_hits
         self._cost_s += cost_s
 
@@ -47,13 +47,13 @@ class Ledger:
 class Account:
     """A sample whose guesses have cost more than they saved is tried the more rarely the greater its debt.
 
-    So is one that has long had no right guess.
+    So is one that has long had no right guess, or whose kind has not.
     """
 
     def __init__(self, ledger: Ledger, terms: Terms) -> None:
         self._ledger = ledger
         self._balance = ledger.opening_balance(terms)
-        self._num_misses = 0
+        self._num_misses = max(0, ledger.num_misses - _LEDGER_SLACK)
 
     @property
     def period(self) -> int:

@@ -5,13 +5,12 @@ from collections.abc import Iterator, Mapping
 
 from structgen.engine.core.drafts.draft import Draft
 from structgen.engine.core.masks.builder import Built
-from structgen.engine.core.masks.endings import has_own_endings
 from structgen.engine.core.masks.guide import Guide
 from structgen.engine.core.masks.table import NO_MASK
-from structgen.engine.core.outbox import Outbox
 from structgen.engine.core.sample import CoreSample, Draw, Outcomes, Settled
 from structgen.engine.core.sampling.sampler import DrawBatch, DrawRow, Draws, Sampler
 from structgen.engine.core.schedule.plan import Plan
+from structgen.engine.ipc.messages import GUESSED
 
 
 class DraftCheck:
@@ -53,7 +52,7 @@ class DraftCheck:
         """The step's batches, and what was drawn from them. The draws at checkpoints are taken out of `draws`."""
         self._batches, self._draws = batches, {row: draws.pop(row) for row in self.rows if row in draws}
 
-    def skip_ahead(self, outbox: Outbox) -> Outcomes:
+    def skip_ahead(self) -> Outcomes:
         """Give the samples that need no turns their right guesses. The draw after those is still to be committed."""
         outcomes: Outcomes = {}
         for sample, rows in list(self._open.items()):
@@ -70,10 +69,7 @@ class DraftCheck:
                     guide.adopt(matcher)
                     outcomes[sample] = self._outcome(row)
                     break
-                if sample.num_forced:
-                    outbox.note_forced(sample)
-                sample.append_drawn(draw)
-                sample.num_drafted += 1
+                sample.append_drawn(draw, was_guessed=True)
                 at = offset + 1
             del self._open[sample]
         return outcomes
@@ -105,7 +101,7 @@ class DraftCheck:
         return outcomes
 
     def _make_rows(self, sample: CoreSample, indices: list[int]) -> Iterator[DrawRow]:
-        draft, mask_rows, is_plain = self._drafts[sample], self._mask_rows, not has_own_endings(sample.sampling)
+        draft, mask_rows, is_plain = self._drafts[sample], self._mask_rows, not sample.has_own_endings
         first = draft.start - sample.num_prompt
         for offset, matcher, index in zip(draft.offsets, draft.matchers, indices, strict=True):
             row = DrawRow(sample, index, first + offset, NO_MASK)
@@ -131,7 +127,7 @@ class DraftCheck:
         draft = self._drafts[sample]
         has_guess = draft.num_reached < len(self._open[sample])
         if has_guess and outcome.token == draft.tokens[len(sample.tokens) - draft.start]:
-            outcome = outcome._replace(was_guessed=True)
+            outcome = outcome._replace(origin=GUESSED)
         if (vetted := self._guides[sample].vet(outcome)) is None:  # A plain step will repeat the draw.
             del self._open[sample]
             return Settled()

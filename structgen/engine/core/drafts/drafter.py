@@ -87,10 +87,11 @@ class Drafter:
             return step
         if terms.num_tokens <= 0 or terms.hit_s < _TRY_S or not terms.pays(_BEST_CHANCE, 1):
             return step
+        ends = [sample for sample, _, end in plan.chunks if end == len(sample.tokens) and not sample.finish]
+        if not (due := [sample for sample in ends if self._is_due(sample, terms)]):
+            return step
         self._keep_outputs()
-        ends = (sample for sample, _, end in plan.chunks if end == len(sample.tokens) and not sample.finish)
-        guides = list(self._masks.at_ease(sample for sample in ends if self._is_due(sample, terms)))
-        if drafts := self._write_all(step, guides):
+        if drafts := self._write_all(step, list(self._masks.at_ease(due))):
             step.plan = self._scheduler.add_drafts(plan, drafts)
         return step
 

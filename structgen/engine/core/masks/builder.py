@@ -39,6 +39,7 @@ class MaskBuilder:
         self._building: set[Guide] = set()
         self._fresh: set[Guide] = set()  # Those of them that this step asked for.
         self._forks: Sequence[Guide] = ()  # Those of these that belong to drafts.
+        self._recalled: Built = {}  # This step's that needed no thread.
         self._shared_is_free = True
         self._results: SimpleQueue[tuple[Lane, Built, float]] = SimpleQueue()
         num_quick = min(12, max(2, usable_cores() - 4))
@@ -56,8 +57,10 @@ class MaskBuilder:
     def request(self, samples: Iterable[CoreSample], forks: Sequence[Guide] = ()) -> None:
         """Start on the masks of those samples that need one, and on those of the forks in the step's drafts."""
         guides, building = self.guides, self._building
-        wanted = [guide for sample in samples if sample.needs_mask and (guide := guides[sample]) not in building]
-        wanted += forks
+        needy = [guide for sample in samples if sample.needs_mask and (guide := guides[sample]) not in building]
+        self._recalled = {guide: mask for guide in needy if (mask := guide.recall_mask())}
+        self.num_built += len(self._recalled)
+        wanted = [*(guide for guide in needy if guide not in self._recalled), *forks]
         building.update(wanted)
         self._fresh, self._forks = set(wanted), forks
         for lane, task in make_tasks(wanted, self._shared_is_free):
@@ -66,8 +69,8 @@ class MaskBuilder:
 
     def collect(self, clock: PassClock, num_unmasked: int) -> Built:
         """The masks that are worth this step's wait; the rest come later. `num_unmasked` rows of it need none built."""
-        built: Built = {}
-        num_rows = num_unmasked + len(self._fresh)
+        built, self._recalled = self._recalled, {}
+        num_rows = num_unmasked + len(built) + len(self._fresh)
         while self._fresh and (left_s := clock.time_left(len(self._fresh) / num_rows)) > 0:
             self._receive(built, left_s)
         deadline = time.perf_counter() + _FORK_GRACE_S * len(self._fresh) / max(1, num_rows)

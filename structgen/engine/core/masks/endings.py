@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from structgen.engine.core.masks.guide import Guide
-from structgen.engine.ipc.messages import Sampling
 from structgen_grammars import Vocabulary
 
 
@@ -33,11 +32,6 @@ class Endings:
                 mask |= stops
             else:
                 _ban(mask, stops)
-
-
-def has_own_endings(sampling: Sampling) -> bool:
-    """Whether a grammar's masks may need a change."""
-    return bool(sampling.min_new_tokens or sampling.ignore_eos or sampling.stop_token_ids)
 
 
 def _ban(mask: NDArray[np.uint32], tokens: NDArray[np.uint32]) -> None:

@@ -47,6 +47,8 @@ class Guide:
         self._in_free_text = False  # Whether the latest mask allowed most of the vocabulary.
         self._text_bytes = vocabulary.text_bytes if vocabulary else []
         self._jumps_forward = jumps_forward
+        # Whether what a matcher remembers can be taken as it is.
+        self._recalls = jumps_forward and sample.spec.thought is None and not sample.has_own_endings
         constraint = sample.spec.constraint.constraint if sample.spec.constraint else None
         self._kind = constraint.kind if constraint else None
         self._is_json = constraint is not None and constraint.kind == "json_schema" and constraint.after is None
@@ -94,6 +96,8 @@ class Guide:
                 return self.failure(error)
         if self.matcher is None:
             return self.catch_up() if self.thought else NOTHING
+        if self._recalls and (known := self.matcher.accept_known(token)):
+            return _recalled(*known)
         self.owed_token, self.in_field = token, self._stays_in_field(self._text_bytes[token])
         if self.thought and (self._answer or self.thought.is_due):
             self.in_field = False  # The shared lane would not catch up before the mask.
@@ -139,8 +143,17 @@ class Guide:
         """For a fork: take a token that is no ending."""
         if self.matcher is None:
             return NOTHING
+        if self._recalls and (known := self.matcher.accept_known(token)):
+            return _recalled(*known)
         self.owed_token = token
         return self.catch_up()
+
+    def recall_mask(self) -> bytes | None:
+        """Its next mask, if no thread need work for that."""
+        if not self._recalls or self.owed_token is not None or self.num_ahead is not None or not self.matcher:
+            return None
+        mask = self.matcher.known_mask()
+        return mask and self.note_mask(mask)
 
     def note_mask(self, row: memoryview | bytes) -> bytes:
         """The mask as bytes: the very object as last time if it is the same, so that it is not sent again."""
@@ -194,3 +207,7 @@ class Guide:
         # A stop token is left to a draw, where the mask and `accept` deal with it.
         forced = takewhile(lambda token: token not in self.sample.ending_ids, matcher.forced_tokens())
         return list(takewhile(matcher.accept, forced))
+
+
+def _recalled(forced: list[int], is_finished: bool) -> Settled:
+    return Settled(forced, _GRAMMAR if is_finished else None) if forced or is_finished else NOTHING

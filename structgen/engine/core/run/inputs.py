@@ -1,10 +1,13 @@
 """Lays a plan out as the tensors of a forward pass."""
 
-from functools import lru_cache
+from array import array
+from collections.abc import Callable
+from functools import lru_cache, partial
 from itertools import accumulate, cycle, pairwise
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from structgen.engine.core.run.transfer import upload
 from structgen.engine.core.schedule.plan import Plan
@@ -21,6 +24,14 @@ def _offsets(num_tokens: int, num_sequences: int) -> list[int]:
     """Where each input starts in the packed buffer, at a multiple of 16 bytes, and where the last one ends."""
     sizes = [_PAGE_ENTRIES] * 2 + [num_tokens] * 4 + [num_sequences + 1] * 6
     return [0, *accumulate(-(-size // 4) * 4 for size in sizes)]
+
+
+def _sender(host: Tensor, packed: Tensor) -> Callable[[int], object]:
+    """What copies the first so many cells. Slicing would take as long as the copy, so the views are kept."""
+    if packed is host:
+        return lambda size: None
+    copier = lru_cache(256)(lambda size: partial(packed[:size].copy_, host[:size], non_blocking=True))
+    return lambda size: copier(size)()
 
 
 class StepInputs:
@@ -41,8 +52,8 @@ class StepInputs:
         on_gpu = device.type == "cuda"
         # A GPU has two on the host, since a step may be written while the copy of the last is still queued.
         hosts = [torch.zeros(size, dtype=torch.int32, pin_memory=on_gpu) for _ in range(1 + on_gpu)]
-        self._hosts = cycle([(host, host.numpy()) for host in hosts])
         self._packed = hosts[0].to(device)
+        self._hosts = cycle([(host.numpy().data, _sender(host, self._packed)) for host in hosts])
         num_cells = _SPARE_CELLS + num_slots * -(-context_length // page_size)
         self._cells = torch.zeros(num_cells, dtype=torch.int32, device=device)
         self._page_table = self._cells[_SPARE_CELLS:].view(num_slots, -1)
@@ -87,7 +98,8 @@ class StepInputs:
                 positions += range(start + offset, end + offset)
                 for first in range(start - start % page_size, end, page_size):
                     shift = pages[first // page_size] * page_size - first
-                    kv_rows += range(max(first, start) + shift, min(first + page_size, end) + shift)
+                    last = first + page_size
+                    kv_rows += range((first if first > start else start) + shift, (last if last < end else end) + shift)
         query_start = plan.first_rows + [len(input_ids)] * (num_sequences - len(plan.chunks))
         seq_lens = [end for _, _, end in plan.chunks]
         slots = [sample.slot for sample, _, _ in plan.chunks]
@@ -96,13 +108,13 @@ class StepInputs:
         if self._has_states:
             sections += _state_rows(plan)
 
-        (*starts, size), (host, array) = _offsets(num_tokens, num_sequences), next(self._hosts)
+        (*starts, size), (cells, send) = _offsets(num_tokens, num_sequences), next(self._hosts)
         # Padding is token 0 at position 0, stored in the scratch page. numpy's own fill would give up the GIL.
-        array.data.cast("B")[: 4 * size] = bytes(4 * size)
+        cells.cast("B")[: 4 * size] = bytes(4 * size)
         for offset, values in zip(starts, sections, strict=False):
-            array[offset : offset + len(values)] = values
-        if self._packed is not host:
-            self._packed[:size].copy_(host[:size], non_blocking=True)
+            if values:
+                cells[offset : offset + len(values)] = array("i", values)
+        send(size)
 
     def update_page_table(self) -> None:
         """Set the entries that `write` sent. A graph captures this, which saves each step a launch."""

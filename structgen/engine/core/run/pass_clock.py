@@ -14,6 +14,7 @@ class PassClock:
 
     def __init__(self, device: torch.device) -> None:
         self._timed = device.type == "cuda"
+        self.stream = torch.cuda.current_stream(device) if self._timed else None  # Looking it up takes a while.
         # Two pairs, so that the last pass can be read once the next is under way.
         self._events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(2 * self._timed)]
         self.graph_seconds: dict[int, float] = {}  # By the graph's number of tokens.
@@ -24,7 +25,7 @@ class PassClock:
     def start(self) -> None:
         if self._timed:
             self._events.reverse()
-            self._events[0][0].record()
+            self._events[0][0].record(self.stream)
 
     def stop(self, graph_size: int) -> None:
         """Call once the pass is launched, with 0 if it replays no graph."""
@@ -32,7 +33,7 @@ class PassClock:
         if not self._timed:
             return
         (_, end), (last_start, last_end) = self._events
-        end.record()
+        end.record(self.stream)
         if self._size is not None and last_end.query():
             self.last_seconds = last_start.elapsed_time(last_end) / 1e3
             if self._size:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from structgen.engine.core.run.images import StepImages
@@ -86,8 +85,8 @@ class Runner:
 
     def wait(self) -> None:
         """Block until the device is idle."""
-        if self._model.device.type == "cuda":
-            torch.cuda.current_stream().synchronize()
+        if self.clock.stream:
+            self.clock.stream.synchronize()
 
     def _launch(self, forward: Callable[[], Tensor], graph_size: int) -> Tensor:
         self.clock.start()

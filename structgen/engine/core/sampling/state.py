@@ -1,6 +1,7 @@
 """Keeps each slot's row of the sampler's tables in step with the sample that owns it."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 import torch
@@ -42,9 +43,11 @@ class SamplerState:
             sample.num_counted = sample.num_prompt
             if sample.is_penalised:
                 tables.counts[sample.slot].zero_()
-            if bias := sample.sampling.logit_bias:
-                ids, values = upload(list(bias), np.int64, device), upload(list(bias.values()), np.float32, device)
-                tables.bias[sample.slot].zero_().index_copy_(0, ids, values)
+        if biases := {sample.slot: bias for sample in samples if (bias := sample.sampling.logit_bias)}:
+            cells = np.concatenate([np.array(list(bias)) + slot * self._vocab_size for slot, bias in biases.items()])
+            values = list(chain.from_iterable(bias.values() for bias in biases.values()))
+            tables.bias.index_fill_(0, upload(list(biases), np.int64, device), 0.0)
+            tables.bias.view(-1).index_copy_(0, upload(cells, np.int64, device), upload(values, np.float32, device))
 
     def count_new_tokens(self, samples: list[CoreSample]) -> None:
         """Add each penalised sample's latest output, sampled or forced, to its counts."""
