@@ -7,11 +7,13 @@ from torch import Tensor
 
 from structgen_kernels.launch_triton import await_inputs, ceil_div, dense_rows, gpu_of, power_of_two
 from structgen_kernels.layouts import StateBatch
-from structgen_kernels.recurrent_chunks_triton import EPS, can_chunk, gates, run_chunks
+from structgen_kernels.recurrent_chunks_triton import EPS, MAX_KEY_DIM, can_chunk, gates, run_chunks
 from structgen_kernels.recurrent_plan_triton import LONG_TOKENS, STEP_INDICES, plan_step
 
 CONV_TOKENS, CONV_CHANNELS = 8, 512
-STEP_COLUMNS = 16  # Of a state, in one warp, whose sums then need no barrier.
+# A warp takes some columns of a state, so its sums need no barrier. Many move memory better, and few take less time a
+# token. Measured on an H200.
+FEW_COLUMNS, MANY_COLUMNS = 16, 32
 STEP_SEQS = 32  # Programs take further sequences by turns, because a graph would launch the idle ones too.
 
 
@@ -165,11 +167,12 @@ def gated_delta(
     if not invariant and can_chunk(k):
         run_chunks(q, k, v, a, b, a_log, dt_bias, states, out, batch, plan)
         long_tokens = LONG_TOKENS
-    _step_kernel[ceil_div(value_dim, STEP_COLUMNS), heads, min(num_seqs, STEP_SEQS)](
+    columns = MANY_COLUMNS if key_dim <= MAX_KEY_DIM and (invariant or num_seqs > STEP_SEQS) else FEW_COLUMNS
+    _step_kernel[ceil_div(value_dim, columns), heads, min(num_seqs, STEP_SEQS)](
         q, k, v, a, b, a_log, dt_bias, states, out, batch.query_start, batch.sources, batch.targets, batch.kept,
         plan.counts, num_seqs, tokens, long_tokens,
         *q.stride()[:2], *k.stride()[:2], *v.stride()[:2], a.stride(0), b.stride(0), states.stride(0),
         HEADS=heads, SHARERS=heads // key_heads, KEY_DIM=key_dim, VALUE_DIM=value_dim, BLOCK_KEY=power_of_two(key_dim),
-        COLUMNS=STEP_COLUMNS, num_warps=1, **gpu_of(v.device).overlap,
+        COLUMNS=columns, num_warps=1, **gpu_of(v.device).overlap,
     )  # fmt: skip
     return out

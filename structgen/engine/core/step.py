@@ -21,7 +21,8 @@ class Step:
         self.drafted = drafted
         self.plan = drafted.plan
         self.is_shift = is_shift
-        self.planning_s = planning_s
+        self.planning_s = planning_s  # Of the loop's own work.
+        self.preparing_s = 0.0  # What the loop spent on its draw, or waiting for masks, before the draw began.
         self.hidden: Tensor | None = None  # It has none if it only draws for samples whose masks were late.
         self.launched_at = 0.0
         self.aborted: list[str] = []  # The ids of samples that are to end after the commit.

@@ -22,7 +22,7 @@ from structgen.engine.core.sampling.draw_queue import DrawQueue
 from structgen.engine.core.sampling.processors import LogitProcessors
 from structgen.engine.core.sampling.sampler import Sampler
 from structgen.engine.core.schedule.scheduler import Scheduler
-from structgen.engine.core.schedule.shifts import Shifts
+from structgen.engine.core.schedule.shifts import Load, Shifts
 from structgen.engine.core.schedule.snapshots import Snapshots
 from structgen.engine.core.sizing import choose_num_pages, choose_sizes
 from structgen.engine.core.step import Step
@@ -121,7 +121,9 @@ class Stepper:
         """Sample and commit the step that is under way, if one is. The device goes on with `following` meanwhile."""
         if (step := self._step) is None:
             return
+        started = time.perf_counter()
         outcomes = self._draws.draw(step.hidden, step.due, step.check) | step.whole
+        step.preparing_s += self._draws.ready_at - started
         self._runner.wait()  # The next step overwrites this one's masks.
         seconds = time.perf_counter() - step.launched_at
         holds_undrawn = step.plan.drafts and self._scheduler.repeats_drafts
@@ -161,7 +163,7 @@ class Stepper:
 
     def _prepare_draw(self, step: Step) -> None:
         """All that comes before the draw and, on a GPU, overlaps the pass."""
-        plan = step.plan
+        plan, started = step.plan, time.perf_counter()
         self._drafter.catch_up(step.drafted)
         step.check = DraftCheck(plan, self._masks.guides, self._sampler, self.sizes.num_slots)
         self._draws.request_masks(step.due, step.check)
@@ -174,6 +176,7 @@ class Stepper:
         if step.hidden is not None:
             for sample in self._sampler.score_prompts(plan, step.hidden):
                 self._outbox.note_scores(sample)
+        step.preparing_s = time.perf_counter() - started
 
     def _commit_step(self, step: Step, outcomes: Outcomes, seconds: float) -> None:
         """Its pass and draw took so long."""
@@ -187,8 +190,8 @@ class Stepper:
         while outcomes := check.next_turn(deadline):
             self._commit(outcomes, deadline)
         self._drafter.settle(step.drafted, seconds + time.perf_counter() - started, step.is_shift)
-        host_s = 0.0 if check.in_turns else step.planning_s + work_time() - worked
-        self._shifts.note(plan.first_rows[-1], host_s, step.is_shift)
+        between_s = 0.0 if check.in_turns else step.planning_s + work_time() - worked
+        self._shifts.note(Load(plan.first_rows[-1], between_s, step.preparing_s, bool(plan.drafts)), step.is_shift)
 
     def _commit(self, outcomes: Outcomes, deadline: float) -> None:
         """Show each drawn token to its sample's guide. The output advances by it, and by what that settles."""

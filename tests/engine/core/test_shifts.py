@@ -2,7 +2,7 @@
 
 import pytest
 
-from structgen.engine.core.schedule.shifts import Shifts
+from structgen.engine.core.schedule.shifts import Load, Shifts
 from structgen.engine.ipc.messages import Abort
 from tests.engine.core.driver import Driver, spec
 from tests.engine.core.step_costs import set_shifts
@@ -12,17 +12,17 @@ from tests.engine.core.test_constraints import PROMPT
 PASSES = {1: 0.004, 128: 0.005, 256: 0.008, 1024: 0.027}
 
 
-def decide(shifts, num_tokens, host_s):
+def decide(shifts, num_tokens, host_s, during_s=0.0, drafts=False):
     """After many rounds of so many tokens, each with that much work for the host."""
     for _ in range(100):
         steps = 1 + shifts.pay
-        shifts.note(num_tokens // steps, host_s / steps, shifts.pay)
+        shifts.note(Load(num_tokens // steps, host_s / steps, during_s / steps, drafts), shifts.pay)
     return shifts.pay
 
 
 @pytest.mark.parametrize(
     ("num_tokens", "host_s", "pays"),
-    [(16, 0.002, False), (16, 0.007, True), (512, 0.001, False), (512, 0.004, True), (8000, 0.002, True)],
+    [(16, 0.002, False), (16, 0.007, True), (512, 0.001, False), (512, 0.004, True), (8000, 0.009, True)],
 )
 def test_shifts_pay_where_the_host_takes_longer_than_a_second_reading_of_the_weights(num_tokens, host_s, pays):
     shifts = Shifts(PASSES)
@@ -30,10 +30,15 @@ def test_shifts_pay_where_the_host_takes_longer_than_a_second_reading_of_the_wei
     assert not decide(shifts, 1, 0.0002)
 
 
+def test_drafts_favour_shifts_and_a_host_that_is_busy_throughout_gains_nothing():
+    assert not decide(Shifts(PASSES), 128, 0.004) and decide(Shifts(PASSES), 128, 0.004, drafts=True)
+    assert decide(Shifts(PASSES), 128, 0.008, 0.002) and not decide(Shifts(PASSES), 128, 0.008, 0.005)
+
+
 def test_one_stall_starts_no_shifts():
     decide(shifts := Shifts(PASSES), 16, 0.001)
     for host_s in (5.0, 0.001, 0.001, 0.001):
-        shifts.note(16, host_s, False)
+        shifts.note(Load(16, host_s), False)
     assert not shifts.pay
 
 

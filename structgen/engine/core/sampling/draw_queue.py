@@ -1,5 +1,6 @@
 """Pairs each sample's last hidden state with its mask, in the same step or, for a slow mask, a later one."""
 
+import time
 from collections.abc import KeysView
 
 import torch
@@ -25,6 +26,7 @@ class DrawQueue:
         self._builder = builder
         self._table = table
         self._clock = clock
+        self.ready_at = 0.0  # When the last draw had all that it needed but the device.
         self._late: dict[CoreSample, Tensor] = {}  # [1, hidden]
 
     def request_masks(self, due: dict[CoreSample, int], check: DraftCheck) -> None:
@@ -70,6 +72,7 @@ class DrawQueue:
         ready.update(check.take_masks(all_built))
         self._table.write(masks | check.masks)
 
+        self.ready_at = time.perf_counter()
         draws = self._sampler.draw(batches, ready)
         check.take_draws(batches, draws)
         for row, draw in draws.items():
