@@ -1,7 +1,9 @@
 """This checkout against another one, such as the last release. Both serve the same requests, by turns."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from benchmarks.engine.documents import beside_checkout
@@ -79,21 +81,25 @@ def shared_prefix(launcher, workloads, args):
 
 
 def extract_many(launcher, workloads, args):
-    """Each side has its own checkout's client, in a process of its own."""
-    clients = _CROWD
-    texts = [[row["text"] for row in workloads.rows(clients * (args.rounds + 1))] for _ in range(args.turns + 1)]
+    """Each side has its own checkout's client, in processes that share the documents and the requests in flight."""
+    texts = [[row["text"] for row in workloads.rows(_CROWD * (args.rounds + 1))] for _ in range(args.turns + 1)]
 
-    def timed(server, turn):
-        job = {"url": server.url, "schema": workloads.schema, "clients": clients}
-        job |= {"warm_up": texts[turn][:clients], "texts": texts[turn][clients:] if turn else []}
+    def timed(server, turn, count):
+        job = {"url": server.url, "schema": workloads.schema, "clients": _CROWD // count}
+        warm_up, own = texts[turn][:_CROWD], texts[turn][_CROWD:] if turn else []
+        jobs = [json.dumps(job | {"warm_up": warm_up[at::count], "texts": own[at::count]}) for at in range(count)]
         server.flush()
-        seconds, busy, failed = json.loads(server.python(_EXTRACT_MANY, json.dumps(job)))
-        print(
-            f"  {failed} of {len(job['texts'])} records failed; the client was busy for {busy:.1f} s of {seconds:.1f}"
-        )
-        return len(job["texts"]) - failed, seconds
+        with ThreadPoolExecutor(count) as pool:
+            reports = map(json.loads, pool.map(partial(server.python, _EXTRACT_MANY), jobs))
+            starts, ends, busy, failed = zip(*reports, strict=True)
+        seconds = max(ends) - min(starts)
+        if own:
+            print(f"  {sum(failed)} of {len(own)} records failed; clients were busy {sum(busy):.1f} s of {seconds:.1f}")
+        return len(own) - sum(failed), seconds
 
-    _report(f"extract_many, {clients} at a time, records a second", _by_turns(launcher, args, timed))
+    for count in args.processes:
+        turns = _by_turns(launcher, args, partial(timed, count=count))
+        _report(f"extract_many, {_CROWD} at a time from {count} processes, records a second", turns)
 
 
 def _by_turns(launcher, args, timed):

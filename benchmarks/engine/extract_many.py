@@ -10,7 +10,7 @@ if __name__ == "__main__":
     job = json.load(sys.stdin)
     with Client(job["url"]) as client:
         list(client.extract_many(job["warm_up"], job["schema"], concurrency=job["clients"]))
-        started, was_busy = time.perf_counter(), time.process_time()
+        started, was_busy = time.time(), time.process_time()
         results = list(client.extract_many(job["texts"], job["schema"], concurrency=job["clients"]))
-        seconds, busy = time.perf_counter() - started, time.process_time() - was_busy
-    print(json.dumps([seconds, busy, sum(result.error is not None for result in results)]))
+        ended, busy = time.time(), time.process_time() - was_busy
+    print(json.dumps([started, ended, busy, sum(result.error is not None for result in results)]))
