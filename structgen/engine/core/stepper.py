@@ -167,8 +167,6 @@ class Stepper:
         self._drafter.catch_up(step.drafted)
         step.check = DraftCheck(plan, self._masks.guides, self._sampler, self.sizes.num_slots)
         self._draws.request_masks(step.due, step.check)
-        # The text that an output opens with need not wait for a slow first mask.
-        self._outbox.note_changes([sample for sample in step.due if sample.origins])
         self._outbox.send()
         self._drafter.learn()
         self._sampler.state.admit(plan.admitted)
@@ -176,6 +174,8 @@ class Stepper:
         if step.hidden is not None:
             for sample in self._sampler.score_prompts(plan, step.hidden):
                 self._outbox.note_scores(sample)
+        # The text that an output opens with need not wait for a slow first mask, but comes after the prompt's scores.
+        self._outbox.note_changes([sample for sample in step.due if sample.origins])
         step.preparing_s = time.perf_counter() - started
 
     def _commit_step(self, step: Step, outcomes: Outcomes, seconds: float) -> None:

@@ -142,6 +142,12 @@ def test_a_word_in_free_text_may_end_the_grammar_or_force_text(driver, tokenizer
     assert outcome.finish.kind == "grammar"
 
 
+def test_forced_text_that_opens_an_output_comes_after_all_of_the_prompts_logprobs(driver, lower):
+    settings = {"constraint": lower("regex", "The answer is [0-9]"), "logprobs": LogprobOptions(prompt_start=0)}
+    outcome = driver.one(PROMPT, 20, **settings)
+    assert outcome.forced_at[0] == 0 and [position.token_id for position in outcome.prompt_logprobs] == PROMPT
+
+
 def test_a_sample_in_no_hurry_gets_the_same_output_in_fewer_updates(driver, lower, token, monkeypatch):
     monkeypatch.setattr(outbox, "QUIET_S", 3600.0)
     field = {"type": "string", "minLength": 9, "maxLength": 9}
