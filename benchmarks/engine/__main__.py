@@ -33,7 +33,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=8, help="requests for each client")
     parser.add_argument("--turns", type=int, default=1, help="runs of each side, in turn, so that drift hits both")
     parser.add_argument("--jobs", nargs="+", default=documents.JOBS, help="for `documents` and `drafts`")
-    parser.add_argument("--warm-up", type=int, default=16, help="the least `train` rows that those two start with")
+    parser.add_argument("--warm-up", type=int, default=100, help="the least `train` rows that those two start with")
     parser.add_argument("--processes", type=int, nargs="+", default=[1], help="of the client, for `extract-many`")
     parser.add_argument("--steer", action="store_true", help="make the model write the jobs' expected records")
     parser.add_argument("--llama-server", default="http://127.0.0.1:30001", help="where llama-server listens")

@@ -91,7 +91,7 @@ def _by_turns(servers, job, workloads, clients, args):
     """
     for server in servers:
         server.flush()
-        server.run([job.body(workloads, row, "0") for row in job.train[: max(clients, args.warm_up)]], clients)
+        server.run([job.body(workloads, row, "0") for row in job.train[: max(clients, args.warm_up)]], max(clients, 16))
     count, rows, runs = max(clients * args.rounds, _LEAST_A_TURN), [], [[] for _ in servers]
     for turn in range(args.turns):
         places = [divmod(number, len(job.dev)) for number in range(turn * count, (turn + 1) * count)]

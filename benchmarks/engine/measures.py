@@ -143,7 +143,7 @@ def step_seconds(server, workloads, batch):
 
 
 def added_step_seconds(server, prompts, pairs):
-    """What each further step adds to the time of one request for all the prompts."""
+    """What each further step adds to the time of one request for all the prompts. Two shifts count as one step."""
 
     def timed(length):
         run = server.run([endless(prompts, length)], 1)
@@ -152,7 +152,7 @@ def added_step_seconds(server, prompts, pairs):
 
     timed(_SHORT)  # Puts the prompts in the prefix cache.
     runs = [(timed(_SHORT), timed(_LONG)) for _ in range(pairs)]
-    return median((long[0] - short[0]) / (long[1] - short[1]) for short, long in runs)
+    return median((long[0] - short[0]) / min(long[1] - short[1], _LONG - _SHORT) for short, long in runs)
 
 
 def _count_distinct(server, workloads, clients):

@@ -138,8 +138,10 @@ class MaskBuilder:
 
     def _build(self, guides: list[Guide], filler: MaskFiller, scratch: NDArray[np.int32]) -> Built:
         deadline = time.perf_counter() + _FORKS_S
+        native = [guide for guide in guides if guide.may_mask_first]
+        built = self._build_shared(native, filler, scratch) if native else {}
         found = ((guide, guide.catch_up()) for guide in guides if guide.owed_token is not None)
-        built: Built = {guide: settled for guide, settled in found if settled.is_news or not guide.sample.room}
+        built |= {guide: settled for guide, settled in found if settled.is_news or not guide.sample.room}
         own = [guide for guide in guides if guide.num_ahead is None]
         forks = sorted((guide for guide in guides if guide.num_ahead is not None), key=attrgetter("num_ahead"))
         self._fill(built, own + forks[:_FORKS_AT_ONCE], filler, scratch)
@@ -148,7 +150,10 @@ class MaskBuilder:
         return built | dict.fromkeys(forks, NOTHING)
 
     def _build_shared(self, guides: list[Guide], filler: MaskFiller, scratch: NDArray[np.int32]) -> Built:
-        """As `_build`, with the accepts in one native call. Only a mask that changed can hide forced text."""
+        """With the accepts in one native call, and the masks before any forced text is asked for.
+
+        A mask works that text out without the GIL. Only one that changed can hide some.
+        """
         matchers = cast(list[Matcher], [guide.matcher for guide in guides])
         failures = filler.accept_allowed(matchers, cast(list[int], [guide.owed_token for guide in guides]))
         built: Built = {guides[index]: guides[index].failure(error) for index, error in failures.items()}

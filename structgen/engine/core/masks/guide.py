@@ -47,8 +47,9 @@ class Guide:
         self._in_free_text = False  # Whether the latest mask allowed most of the vocabulary.
         self._text_bytes = vocabulary.text_bytes if vocabulary else []
         self._jumps_forward = jumps_forward
-        # Whether what a matcher remembers can be taken as it is.
-        self._recalls = jumps_forward and sample.spec.thought is None and not sample.has_own_endings
+        # Whether its matcher remembers, and what that gives can be taken as it is.
+        is_plain = jumps_forward and sample.spec.thought is None and not sample.has_own_endings
+        self._recalls = is_plain and matcher is not None and matcher.remembers
         constraint = sample.spec.constraint.constraint if sample.spec.constraint else None
         self._kind = constraint.kind if constraint else None
         self._is_json = constraint is not None and constraint.kind == "json_schema" and constraint.after is None
@@ -57,6 +58,13 @@ class Guide:
     def position(self) -> int:
         """Of its next mask in the output."""
         return self.sample.num_output + (self.num_ahead or 0)
+
+    @property
+    def may_mask_first(self) -> bool:
+        """Whether native code can take the owed token and fill a mask, before anything else is asked."""
+        if self.owed_token is None or self.matcher is None or self.thought or not self._text_bytes[self.owed_token]:
+            return False
+        return self.matcher.accepts_in_parallel and self.sample.room > 0
 
     def begin_thought(self, limit: ThoughtLimit, matcher: Matcher | None) -> None:
         """Before anything else. A thought with a matcher of its own is written first, and the sample's own waits."""
@@ -103,7 +111,8 @@ class Guide:
             self.in_field = False  # The shared lane would not catch up before the mask.
         if self.stays_off_loop:
             return NOTHING
-        if (self.in_field or self.is_slow or is_late or timing.defers(type(self.matcher))) and self.sample.room:
+        has_room = len(self.sample.tokens) < self.sample.max_tokens
+        if has_room and (self.in_field or self.is_slow or is_late or timing.defers(type(self.matcher))):
             return NOTHING
         started = time.perf_counter()
         settled = self.catch_up()
@@ -128,7 +137,7 @@ class Guide:
     def fork(self, matcher: Matcher | None, num_ahead: int) -> "Guide":
         """A guide for a fork of its matcher, which is so many tokens of a draft past the output."""
         twin = Guide(self.sample, matcher, jumps_forward=self._jumps_forward)
-        twin.num_ahead = num_ahead
+        twin.num_ahead, twin._recalls = num_ahead, self._recalls
         return twin
 
     def fork_matcher(self) -> Matcher | None:
