@@ -17,6 +17,13 @@ os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 # A shell's background job ignores Ctrl-C, and so would the commands that tests start and then interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+LONGEST_FILES = ("test_on_ray.py", "test_tune.py", "test_wheels.py")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no worker is left with one at the end."""
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
+
 
 @pytest.fixture(scope="session")
 def tokenizer():
