@@ -95,17 +95,16 @@ class ChatTemplate:
         if any(message.role in SYSTEM_ROLES for message in messages[1:]) and not self._takes_later_system_turns:
             messages = with_system_turns_joined(messages, keeps_first=True)
         defaults, habits = self.defaults_for(chat), self.habits
-        if habits is None or chat.thinks is None:
+        if habits is None:
             return self._apply(messages, chat, {**defaults, **chat.template_kwargs})
+        if chat.thinks is None:
+            return self._apply(messages, chat, habits.understood({**defaults, **chat.template_kwargs}))
         switch = habits.on if chat.thinks else habits.off
         # The request's own value of the switch may say how hard to think, but not whether to.
         own = {
             name: value for name, value in chat.template_kwargs.items() if name not in switch or (chat.thinks and value)
         }
-        variables = {**defaults, **switch, **own}
-        if variables.get("reasoning_effort") == "none" and "reasoning_effort" not in switch:
-            del variables["reasoning_effort"]  # Such a template would refuse that effort, or print it.
-        prompt = self._apply(messages, chat, variables)
+        prompt = self._apply(messages, chat, habits.understood({**defaults, **switch, **own}))
         return habits.opened(prompt) if chat.thinks else habits.closed(prompt)
 
     def _apply(self, messages: list[Message], chat: ChatOptions, variables: Mapping[str, Any]) -> str:

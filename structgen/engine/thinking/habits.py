@@ -27,6 +27,11 @@ class Habits:
     off: Mapping[str, Any]
     opens_itself: bool  # It always thinks, though its template leaves the opener to it.
 
+    def understood(self, variables: dict[str, Any]) -> dict[str, Any]:
+        """Without the effort "none", unless that is the switch. Another template would refuse it, or print it."""
+        is_foreign = variables.get("reasoning_effort") == "none" and "reasoning_effort" not in self.off
+        return {name: value for name, value in variables.items() if not (is_foreign and name == "reasoning_effort")}
+
     def opened(self, prompt: str) -> str:
         """The prompt, ending inside a thought."""
         markers = self.markers

@@ -112,6 +112,13 @@ def test_no_effort_turns_thinking_off_whatever_efforts_the_template_knows(name):
     assert prompt_of(encoder, turns, reasoning_effort="none") == prompt_of(encoder, turns)
 
 
+@pytest.mark.parametrize("name", ["deepseekv4_1_flash", "gptoss"])
+def test_a_template_that_does_not_know_the_effort_none_is_not_given_it_on_the_chat_route(name):
+    encoder, messages = PromptEncoder(tokenizer_for(name)), [Message(role="user", content="Off to Wien.")]
+    plain = encoder.render(messages, ChatOptions())
+    assert encoder.render(messages, ChatOptions(template_kwargs={"reasoning_effort": "none"})) == plain
+
+
 def test_markers_of_no_known_family_are_learnt_from_the_template_and_the_tokenizer():
     template = (
         "{% for m in messages %}{% if m.reasoning_content %}<muse>{{ m.reasoning_content }}</muse>\n{% endif %}"
