@@ -37,13 +37,14 @@ class Fp8Linear:
             return x.scales.new_empty(0, self._width, dtype=self._dtype)
         return self._multiply(x)
 
-    def gated(self, x: Fp8Rows, gelu: bool) -> Tensor | None:
+    def gated(self, x: Tensor | Fp8Rows, gelu: bool) -> Tensor | None:
         """As in PackedLinear."""
         if not isinstance(self._values, Tensor) or self._bias is not None or self._invariant:
             return None
         from structgen_kernels.gated_triton import gated_product
 
-        return gated_product(x.values, self._values, gelu, (x.scales, self._scales), self._dtype)
+        rows = round_rows(x) if isinstance(x, Tensor) else x
+        return gated_product(rows.values, self._values, gelu, (rows.scales, self._scales), self._dtype)
 
     def unpack(self) -> Tensor:
         """The weight that this multiplies by."""

@@ -42,7 +42,7 @@ class BlockFp8Linear(Fp8Linear):
             return self._weight.unpack().to(self._dtype)
         return widen(self._weight, self._dtype)
 
-    def gated(self, x: Fp8Rows, gelu: bool) -> None:
+    def gated(self, x: Tensor | Fp8Rows, gelu: bool) -> None:
         """No kernel has both the blocks and the gate."""
 
     def _multiply(self, x: Fp8Rows) -> Tensor:

@@ -47,6 +47,12 @@ def test_rounded_operands_are_scaled_before_the_gate(operands):
     assert_gated(found, rounded.widen(torch.float32), rounded_weight.widen(torch.float32), False)
 
 
+def test_rows_that_are_not_rounded_yet_are_taken_too(operands):
+    x, weight = operands(140)
+    product = Fp8Linear(round_rows(weight), None, x.dtype)
+    assert torch.equal(product.gated(x, False), product.gated(round_rows(x), False))
+
+
 def test_what_it_cannot_take_is_left_to_two_kernels(operands):
     x, weight = operands(8)
     assert PackedLinear(weight, weight[:, 0].clone()).gated(x, False) is None
