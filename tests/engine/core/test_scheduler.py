@@ -126,6 +126,35 @@ def test_a_shift_leaves_the_busy_alone_and_all_get_their_turn(seed):
     assert num_shifts and under_test.pool.num_available == under_test.pool.capacity
 
 
+def in_shifts(under_test, num_steps):
+    """Plans as the stepper does while shifts pay, and gives each plan. A sample gets its token a step later."""
+    busy, left_some_out = {}, False
+    for _ in range(num_steps):
+        plan = under_test.plan(not left_some_out, busy.keys())
+        for each in busy:
+            each.tokens.append(7)
+            if not each.room:
+                under_test.remove(each)
+        busy, left_some_out = plan.last_rows(), not plan.chunks
+        yield plan
+
+
+def test_a_long_prompt_keeps_no_younger_sample_out_of_the_shifts():
+    long, short = sample(range(2000)), sample([1, 2], 100, request="short")
+    list(in_shifts(scheduler(long, short, num_pages=600), 21))
+    assert short.num_output >= 9 and 1200 < long.num_computed < 2000
+
+
+def test_those_that_passed_the_head_of_the_line_give_way_from_both_shifts():
+    first, head = sample(range(40), 6, request="first"), sample(range(100, 340), request="head")
+    under_test = scheduler(first, head, num_slots=16)
+    for step, plan in enumerate(in_shifts(under_test, 40)):
+        under_test.add(sample([step] * 5, 4, request=str(step)))
+        if head in plan.admitted:
+            break
+    assert step < 20
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_no_chunk_ends_within_an_image_that_is_seen_both_ways_and_a_step_runs_over_by_one_at_most(seed):
     rng, chunk_size, image_size = random.Random(seed), [1, 5, 16, 40][seed % 4], 12

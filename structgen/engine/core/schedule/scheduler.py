@@ -79,6 +79,7 @@ class Scheduler:
         self._snapshots = snapshots  # For a model with recurrent layers.
         self._max_scored = max_scored or chunk_size
         self._passers: dict[CoreSample, None] = {}  # Running samples that went ahead of the present head of the line.
+        self._needs_busy = False  # Whether the head waits for pages that busy ones among those hold.
 
     def look_ahead(self, sample: CoreSample) -> None:
         """Do the part of admitting a sample that touches nothing else, on any thread."""
@@ -99,12 +100,17 @@ class Scheduler:
     def plan(self, is_shift: bool = False, busy: Set[CoreSample] = frozenset()) -> Plan:
         """Plan a step and count its tokens as computed: the caller must run it.
 
-        A shift has at most half of the running samples, and any new ones. If some are `busy`, it has none of those,
-        and is empty unless the pool has room for the others' new tokens.
+        A shift has at most half of the running samples, besides any that are new or far behind. If some are `busy`, it
+        has none of those, and is empty if the others' new tokens or the head of the line need their pages.
         """
-        resting = busy
+        if busy and self._needs_busy:
+            return Plan()
+        resting, self._needs_busy = busy, False
         if is_shift:
-            others = [sample for sample in self.running if sample not in busy]
+            # One that is far behind is never busy, so it would take a younger sample's place in both shifts.
+            others = [
+                each for each in self.running if each not in busy and len(each.tokens) - each.num_computed <= _MIN_CHUNK
+            ]
             resting = {*busy, *others[-(-len(self.running) // 2) :]}
         if self._rope_switch:
             for sample in self.running[::-1]:
@@ -322,7 +328,9 @@ class Scheduler:
             return
         victims = _enough(self.waiting.surplus(sample, num_pages, sketch), lacking)
         if not victims and in_turn and lacking > 0:
-            victims = _enough((passer for passer in reversed(self._passers) if passer not in sketch), lacking)
+            passers = [passer for passer in reversed(self._passers) if passer not in sketch.chunks]
+            victims = _enough((passer for passer in passers if passer not in sketch.busy), lacking)
+            self._needs_busy |= not victims and bool(_enough(passers, lacking))
         for victim in victims:
             self._preempt(victim)
 
