@@ -60,7 +60,7 @@ class FrontEnd:
         self._config = config
         self._core = core
         self._preparer = Preparer(config, info, encoder)
-        self._familiar = FamiliarChats()
+        self._familiar = FamiliarChats(encoder.reuses_opening)
         self._grammars = None if compiler is None else GrammarService(config, compiler, self.metrics)
         self.judge = None if compiler is None else Judge(compiler, self.threads)
         self._seeds = random.Random(config.random_seed)

@@ -110,6 +110,10 @@ class PromptEncoder:
             return self.template.render(broken, chat).replace(BREAK, "")
         return self.template.render(messages, chat)
 
+    def reuses_opening(self, messages: list[Message]) -> bool:
+        """Not with a slow tokenizer, nor with markers in a user's text, whose tokenizer may take seconds to make."""
+        return self._openings is not None and not self._literals.broken(messages)
+
     def encode_chat(
         self, messages: list[Message], chat: ChatOptions, rendered: str, most: int = sys.maxsize, salt: str = ""
     ) -> list[int]:
