@@ -150,7 +150,7 @@ def grouped_product(
     many = height > MANY_ROWS and not invariant
     if many and weight.kind != "fp8":
         return F.linear(x, _widen(weight, dtype), bias)
-    parts, tile = 1 if many else count_parts(weight, gpu), choose_tile(height, x.element_size(), weight.depth, gpu)
+    parts, tile = 1 if many else count_parts(weight, gpu), choose_tile(height, x.element_size(), weight, gpu)
     planes = x.new_empty(parts, height, width, dtype=torch.float32 if parts > 1 else dtype)
     _product_kernel[ceil_div(height, tile.rows) * ceil_div(width, tile.columns), parts](
         x, x_scales, *weight[1:], None if parts > 1 else bias, planes, height, x.stride(0), **_layout(weight, width),
@@ -171,7 +171,7 @@ def routed_product(
     width = weight.shape[0] // experts
     out = x.new_empty(num_pairs, width, dtype=dtype)
     # Twice the mean, since experts are not chosen evenly and each further tile widens the weight again.
-    tile = choose_tile(2 * num_pairs // experts, x.element_size(), weight.depth, gpu)
+    tile = choose_tile(2 * num_pairs // experts, x.element_size(), weight, gpu)
     _routed_kernel[(count_tiles(routes, tile) * ceil_div(width, tile.columns),)](
         x, x_scales, *weight[1:], out, *listed_pairs(routes), x.stride(0), **_layout(weight, width),
         PAIRS_A_ROW=num_pairs // len(x), EXPERTS=experts, EXPERT_BLOCK=power_of_two(experts), **_launch(tile, gpu),
@@ -186,11 +186,12 @@ def count_parts(weight: GroupedWeight, gpu: Gpu) -> int:
     return power_of_two(max(min(wanted, inner // _LEAST_PART, _MOST_PARTS), 1) + 1) // 2
 
 
-def choose_tile(height: int, element_size: int, depth: int, gpu: Gpu) -> ProductTile:
+def choose_tile(height: int, element_size: int, weight: GroupedWeight, gpu: Gpu) -> ProductTile:
     """Measured on an H200, by `benchmarks/kernels/quantized.py --tiles`."""
     rows = min(power_of_two(height, 16), 16 if element_size > 2 else 128)
-    columns, warps = (2 * STRIP, 8) if rows >= 64 else (STRIP, 4)
-    tile = ProductTile(rows, columns, depth, warps, 3, spread=True).fitted(element_size, gpu)
+    widens_early = weight.kind == "fp4" or (weight.kind == "int4" and weight.group >= 128)
+    columns, warps = (2 * STRIP, 8) if rows >= (64 if widens_early else 128) else (STRIP, 4)
+    tile = ProductTile(rows, columns, weight.depth, warps, 3, spread=True).fitted(element_size, gpu)
     return tile._replace(stages=max(tile.stages, 1))
 
 
