@@ -38,7 +38,8 @@ $(VENV)/.installed: pyproject.toml $(VENV)/.torch
 	$(PIP) --editable .
 	touch $@
 
-# Few of the installed modules are ever imported, so compiling them all would take longer than it saves.
+# Few of the installed modules are ever imported, so each is compiled when it first is, and then kept.
+unexport PYTHONDONTWRITEBYTECODE
 $(VENV)/.installed-dev: pyproject.toml $(VENV)/.torch
 	@echo "Installing structgen and its test tools into $(VENV)"
 	$(PIP) --no-compile --editable '.[dev]'
