@@ -14,7 +14,6 @@ from functools import cache, partial
 from typing import Any
 
 import httpx
-import orjson
 
 from structgen.client.errors import (
     AuthenticationError,
@@ -115,7 +114,7 @@ class Api:
     def current_model_info(self) -> Flow[Json]:
         """`model_info`, asked for anew."""
         try:
-            info = yield from self._retrying(self._request("GET", "/model_info"), _read_exact_json)
+            info = yield from self._retrying(self._request("GET", "/model_info"), _read_json)
         except ForeignServerError:
             return {}
         return info if isinstance(info, dict) else {}
@@ -221,22 +220,12 @@ def _read_json() -> Flow[Any]:
     return _parse((yield from _read_all()))
 
 
-def _read_exact_json() -> Flow[Any]:
-    return _parse((yield from _read_all()), json.loads)
+def _parse(content: bytes) -> Any:
+    from pydantic_core import from_json  # On logprobs it takes half the time of `json.loads`.
 
-
-def _quick_loads(content: bytes) -> Any:
-    """For what /generate gives. orjson would round an integer beyond 64 bits, and those replies hold none."""
     try:
-        return orjson.loads(content)
+        reply = from_json(content)
     except ValueError:
-        return json.loads(content)  # It reads NaN and the infinities.
-
-
-def _parse(content: bytes, loads: Callable[[bytes], Any] = _quick_loads) -> Any:
-    try:
-        reply = loads(content)
-    except (ValueError, RecursionError):
         reply = None
     if not isinstance(reply, dict | list):
         raise ServerError(f"the reply is not structgen's JSON, so check the URL: {_excerpt(content)}", status=200)
