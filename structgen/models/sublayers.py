@@ -12,7 +12,7 @@ from structgen.models.parallel.sharding import Shard
 from structgen.models.projections import Projections
 from structgen_kernels import PackedLinear, rms_norm, silu_and_mul
 from structgen_kernels.experts import choose_experts
-from structgen_kernels.fp8 import Fp8Rows, gate_rounded, rms_norm_rounded
+from structgen_kernels.fp8 import Fp8Rows, gate_rounded, rms_norm_rounded, round_rows
 from structgen_kernels.layers import gelu_and_mul, sigmoid_gate
 from structgen_kernels.linear_fp8 import Fp8Linear
 
@@ -78,6 +78,8 @@ class GatedMlp:
         self.takes_rounded = self._gate_up.takes_rounded
 
     def __call__(self, x: Tensor | Fp8Rows, adapters: Tensor | None) -> Tensor:
+        if self.takes_rounded and isinstance(x, Tensor):  # A shared expert's, since the router needs it whole.
+            x = round_rows(x)
         if (inner := self._gate_up.gated(x, self._gelu)) is not None:
             return self._down(inner, adapters)
         gate_up = self._gate_up(x, adapters)
