@@ -63,12 +63,12 @@ def gated_product(
         return tiled_product(x, weight, None, 1, choose_tile(height, weight, gpu), gelu=gelu)
     if not _fills(gpu, height, width // 2):
         return None
-    side, depth = _SIDE, _DEPTH_BYTES // x.element_size()
+    depth = _DEPTH_BYTES // x.element_size()
     out, describe = x.new_empty(height, width // 2, dtype=dtype), TensorDescriptor.from_tensor
     _gated_kernel[(gpu.multiprocessors,)](
-        describe(x, [side, depth]), describe(weight.view(2, -1, inner), [2, side, depth]), describe(out, [side, side]),
-        *(scales or (None, None)), height, WIDTH=width // 2, INNER=inner, SIDE=side, DEPTH=depth, BAND=_BAND, GELU=gelu,
-        num_warps=8, num_stages=3,
+        describe(x, [_SIDE, depth]), describe(weight.view(2, -1, inner), [2, _SIDE, depth]),
+        describe(out, [_SIDE, _SIDE]), *(scales or (None, None)), height,
+        WIDTH=width // 2, INNER=inner, SIDE=_SIDE, DEPTH=depth, BAND=_BAND, GELU=gelu, num_warps=8, num_stages=3,
     )  # fmt: skip
     return out
 

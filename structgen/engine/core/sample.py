@@ -8,7 +8,6 @@ from typing import NamedTuple
 from structgen.engine.ipc.messages import (
     DRAWN,
     FORCED,
-    GUESSED,
     Finish,
     SampleSpec,
     Sampling,
@@ -188,12 +187,12 @@ class CoreSample:
         self.slot, self.pages, self._num_borrowed = slot, pages, num_borrowed
         self._own_lists()
 
-    def append_drawn(self, draw: Draw, was_guessed: bool = False) -> None:
+    def append_drawn(self, draw: Draw) -> None:
         if self._shares_lists:
             self._own_lists()
         token, logprobs, confidence, origin = draw
         self.tokens.append(token)
-        self.origins.append(GUESSED if was_guessed else origin)
+        self.origins.append(origin)
         if logprobs:
             self.logprobs.append(logprobs)
         if confidence:

@@ -60,9 +60,6 @@ class Output:
 
     def add(self, update: Update) -> dict[str, Any] | None:
         """Take the update's tokens up to the first stop. Returns the finish reason if the output has ended."""
-        if not (update.finish or self.thought or self._stops or self._drops_space):
-            self._add_plain(update)
-            return None
         ids, kind = update.token_ids, update.finish.kind if update.finish else None
         stop_index = len(ids) - 1 if kind == "token" else -1
         before, match = len(self.token_ids), None
@@ -104,18 +101,6 @@ class Output:
             match = self._ending()
         self._stops = None
         return match
-
-    def _add_plain(self, update: Update) -> None:
-        """Most updates: nothing can end the output, or hold back or take away any of its text."""
-        ids, confidence, length = update.token_ids, update.confidence, self._decoded_chars
-        for index, token_id in enumerate(ids):
-            self.pieces.append(piece := self._detokenizer.push(token_id))
-            length += len(piece)
-            if confidence:
-                self.field_tokens.append(OutputToken(length, confidence[index], update.origins[index] == FORCED))
-        self.token_ids += ids
-        self._decoded_chars = length
-        self._note(update, len(ids))
 
     def _flush(self) -> str:
         rest = self._detokenizer.flush()

@@ -69,7 +69,7 @@ class DraftCheck:
                     guide.adopt(matcher)
                     outcomes[sample] = self._outcome(row)
                     break
-                sample.append_drawn(draw, was_guessed=True)
+                sample.append_drawn(draw._replace(origin=GUESSED))
                 at = offset + 1
             del self._open[sample]
         return outcomes

@@ -111,8 +111,7 @@ class Guide:
             self.in_field = False  # The shared lane would not catch up before the mask.
         if self.stays_off_loop:
             return NOTHING
-        has_room = len(self.sample.tokens) < self.sample.max_tokens
-        if has_room and (self.in_field or self.is_slow or is_late or timing.defers(type(self.matcher))):
+        if self.sample.room and (self.in_field or self.is_slow or is_late or timing.defers(type(self.matcher))):
             return NOTHING
         started = time.perf_counter()
         settled = self.catch_up()
